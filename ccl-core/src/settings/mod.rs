@@ -1,0 +1,91 @@
+//! The `CCL_*` variables. The environment is read once, at the first use, and never written.
+
+pub mod parse;
+mod table;
+
+pub use table::{Multirail, Network, Settings};
+
+use crate::{Result, error, log};
+use std::{collections::BTreeMap, sync::Arc, sync::OnceLock};
+
+/// One variable, as `ccl info` and the settings reference show it.
+#[derive(Clone, Copy, Debug)]
+pub struct Variable {
+    pub name: &'static str,
+    pub default: &'static str,
+    pub meaning: &'static str,
+}
+
+/// A copy of the process's variables, with values trimmed and empty ones left out.
+#[derive(Clone, Default)]
+pub struct Environment(BTreeMap<String, String>);
+
+impl Environment {
+    pub fn get(&self, name: &str) -> Option<&str> {
+        self.0.get(name).map(String::as_str)
+    }
+
+    pub fn set(&mut self, name: &str, value: &str) {
+        match value.trim() {
+            "" => self.0.remove(name),
+            value => self.0.insert(name.to_owned(), value.to_owned()),
+        };
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.0.iter().map(|(name, value)| (name.as_str(), value.as_str()))
+    }
+
+    pub fn read<T>(
+        &self,
+        name: &str,
+        default: &str,
+        parse: impl FnOnce(&str) -> parse::Parsed<T>,
+    ) -> Result<T> {
+        let value = self.get(name).unwrap_or(default);
+        parse(value).map_err(|allowed| error!(Setting, "{name}={value} is not allowed: it takes {allowed}"))
+    }
+}
+
+impl<N: AsRef<str>, V: AsRef<str>> FromIterator<(N, V)> for Environment {
+    fn from_iter<I: IntoIterator<Item = (N, V)>>(pairs: I) -> Self {
+        let mut environment = Self::default();
+        pairs.into_iter().for_each(|(name, value)| environment.set(name.as_ref(), value.as_ref()));
+        environment
+    }
+}
+
+impl Settings {
+    /// The settings of this process.
+    pub fn global() -> Result<&'static Arc<Self>> {
+        static GLOBAL: OnceLock<Result<Arc<Settings>>> = OnceLock::new();
+        let read = || {
+            let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
+            let settings =
+                Self::new(std::env::vars_os().map(|(name, value)| (text(name), text(value))).collect())?;
+            if settings.log_level >= log::Level::Warn {
+                settings
+                    .unknown_names()
+                    .for_each(|warning| log::print(log::Level::Warn, format_args!("{warning}")));
+            }
+            Ok(Arc::new(settings))
+        };
+        GLOBAL.get_or_init(read).as_ref().map_err(Clone::clone)
+    }
+
+    /// A warning for each `CCL_*` name that means nothing here or in oneCCL.
+    pub fn unknown_names(&self) -> impl Iterator<Item = String> {
+        let known = Self::variables();
+        self.environment.iter().filter_map(move |(name, _)| {
+            let upper = name.to_uppercase();
+            if !upper.starts_with("CCL_")
+                || table::is_inert(name)
+                || known.iter().any(|known| known.name == name)
+            {
+                return None;
+            }
+            let nearest = known.iter().min_by_key(|known| strsim::damerau_levenshtein(known.name, &upper))?;
+            Some(format!("{name} is not a setting and is ignored; the nearest is {}", nearest.name))
+        })
+    }
+}

@@ -1,0 +1,81 @@
+//! Values as people type them. Each parser's error says what is allowed.
+
+use crate::log::Level;
+use std::{ops::RangeInclusive, time::Duration};
+
+pub type Parsed<T> = Result<T, String>;
+
+pub fn choice<T: Clone>(text: &str, choices: &[(&str, T)]) -> Parsed<T> {
+    let found = choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(text));
+    found.map(|(_, value)| value.clone()).ok_or_else(|| {
+        format!("one of {}", choices.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(", "))
+    })
+}
+
+pub fn switch(text: &str) -> Parsed<bool> {
+    let words = ["0", "1", "false", "true", "off", "on", "no", "yes"];
+    choice(text, &std::array::from_fn::<_, 8, _>(|at| (words[at], at % 2 == 1)))
+}
+
+pub fn level(text: &str) -> Parsed<Level> {
+    use Level::*;
+    choice(
+        text,
+        &[
+            ("error", Error),
+            ("warn", Warn),
+            ("warning", Warn),
+            ("info", Info),
+            ("debug", Debug),
+            ("trace", Debug),
+        ],
+    )
+}
+
+/// A size in bytes. `4M`, `4MB` and `4 MiB` are all 4 × 2²⁰, as in nccl-tests.
+pub fn bytes(text: &str) -> Parsed<usize> {
+    let size = parse_size::Config::new().with_binary().parse_size(text.trim());
+    size.ok().and_then(|size| size.try_into().ok()).ok_or_else(|| "a size such as 512, 64K or 4MiB".into())
+}
+
+/// Seconds, where 0 means never.
+pub fn seconds(text: &str) -> Parsed<Option<Duration>> {
+    let number = text.trim_end_matches(['s', 'S']).trim_end().parse().ok();
+    let duration = number.and_then(|number| Duration::try_from_secs_f64(number).ok());
+    duration
+        .map(|time| Some(time).filter(|time| !time.is_zero()))
+        .ok_or_else(|| "seconds, or 0 for never".into())
+}
+
+pub fn number(text: &str, allowed: RangeInclusive<usize>) -> Parsed<usize> {
+    let number = text.parse().ok().filter(|number| allowed.contains(number));
+    number.ok_or_else(|| format!("a whole number from {} to {}", allowed.start(), allowed.end()))
+}
+
+/// `3` or `2-5`, with neither end above `most`.
+pub fn range(text: &str, most: usize) -> Parsed<RangeInclusive<usize>> {
+    let (low, high) = text.split_once(['-', ':']).unwrap_or((text, text));
+    match (number(low.trim(), 0..=most), number(high.trim(), 0..=most)) {
+        (Ok(low), Ok(high)) if low <= high => Ok(low..=high),
+        _ => Err(format!("a number or a range LOW-HIGH, from 0 to {most}")),
+    }
+}
+
+/// `0,2,4-7`
+pub fn cpus(text: &str) -> Parsed<Vec<usize>> {
+    let most = rustix::thread::CpuSet::MAX_CPU - 1;
+    let ranges: Parsed<Vec<_>> = text.split(',').map(|part| range(part, most)).collect();
+    ranges.map(|ranges| ranges.into_iter().flatten().collect()).map_err(|_| "CPUs such as 0,2,4-7".into())
+}
+
+pub fn text(text: &str) -> Parsed<Option<String>> {
+    Ok(Some(text.to_owned()).filter(|text| !text.is_empty()))
+}
+
+/// `None` for `auto`, else what `parse` makes of it.
+pub fn or_auto<T>(text: &str, parse: impl FnOnce(&str) -> Parsed<T>) -> Parsed<Option<T>> {
+    if text.eq_ignore_ascii_case("auto") {
+        return Ok(None);
+    }
+    parse(text).map(Some).map_err(|allowed| format!("auto, or {allowed}"))
+}

@@ -1,0 +1,110 @@
+//! Every setting: its variable, default, parser and meaning.
+
+use super::{Environment, Variable, parse};
+use crate::{Result, log::Level};
+use std::{ops::RangeInclusive, time::Duration};
+
+/// What carries data between hosts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub enum Network {
+    Tcp,
+    Ofi,
+    Mpi,
+}
+
+/// Which NICs a rank stripes over.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Multirail {
+    None,
+    Local,
+    Global,
+}
+
+macro_rules! settings {
+    ($($(#[doc = $meaning:literal])+ $field:ident: $type:ty = $name:literal, $default:literal, $parse:expr;)*) => {
+        /// The parsed variables. It has no `Debug`, as it holds the job's key.
+        #[derive(Clone)]
+        pub struct Settings {
+            $($(#[doc = $meaning])+ pub $field: $type,)*
+            /// All variables, the launcher's too.
+            pub environment: Environment,
+        }
+
+        impl Settings {
+            pub fn new(environment: Environment) -> Result<Self> {
+                Ok(Self { $($field: environment.read($name, $default, $parse)?,)* environment })
+            }
+
+            pub fn variables() -> Vec<Variable> {
+                vec![$(Variable { name: $name, default: $default, meaning: concat!($($meaning),+).trim_ascii() },)*]
+            }
+        }
+    };
+}
+
+settings! {
+    /// What goes to stderr: error, warn, info or debug.
+    log_level: Level = "CCL_LOG_LEVEL", "warn", parse::level;
+    /// Seconds to wait for a live rank, at start-up or in a call, before failing; 0 is never.
+    timeout: Option<Duration> = "CCL_TIMEOUT", "1800", parse::seconds;
+    /// Seconds to wait for a live rank before warning; 0 is never.
+    warn_after: Option<Duration> = "CCL_WARN_AFTER", "60", parse::seconds;
+    /// Threads that share a large call's copying and reducing, the caller included. The default is the
+    /// rank's own cores, up to 4.
+    worker_count: Option<usize> = "CCL_WORKER_COUNT", "auto",
+        |text| parse::or_auto(text, |text| parse::number(text, 0..=256));
+    /// CPUs for those workers, such as 4-7, shared out in order among the host's ranks.
+    worker_affinity: Option<Vec<usize>> = "CCL_WORKER_AFFINITY", "auto", |text| parse::or_auto(text, parse::cpus);
+    /// Whether ranks on one host use shared memory.
+    shared_memory: bool = "CCL_ATL_SHM", "1", parse::switch;
+    /// What carries data between hosts: tcp, ofi or mpi. The default is ofi where libfabric offers a real
+    /// fabric, else tcp.
+    network: Option<Network> = "CCL_ATL_TRANSPORT", "auto", |text| parse::or_auto(text, |text| {
+        parse::choice(text, &[("tcp", Network::Tcp), ("ofi", Network::Ofi), ("mpi", Network::Mpi)])
+    });
+    /// The interface for TCP, by name, prefix or subnet; several are separated by commas. The default is
+    /// the one that reaches the rendezvous.
+    tcp_interface: Option<String> = "CCL_TCP_IFACE", "", parse::text;
+    /// The ports that a rank may listen on, such as 40000-40099.
+    tcp_ports: Option<RangeInclusive<usize>> = "CCL_TCP_PORT_RANGE", "auto",
+        |text| parse::or_auto(text, |text| parse::range(text, 65535));
+    /// The interface on which a unique id is served, in the form of CCL_TCP_IFACE, which is the default.
+    store_interface: Option<String> = "CCL_KVS_IFACE", "", parse::text;
+    /// The secret that connections must prove, where no launcher or unique id brings one.
+    job_key: Option<String> = "CCL_JOB_KEY", "", parse::text;
+    /// Seconds of silence after which another host counts as gone; 0 is never.
+    heartbeat_timeout: Option<Duration> = "CCL_HEARTBEAT_TIMEOUT", "20", parse::seconds;
+    /// The NICs that ofi stripes over: none (the nearest only), local (all near the rank) or global (all).
+    multirail: Multirail = "CCL_MNIC", "none", |text| {
+        parse::choice(text, &[("none", Multirail::None), ("local", Multirail::Local), ("global", Multirail::Global)])
+    };
+    /// The NICs that ofi may use, as name prefixes separated by commas; ^ before one excludes it.
+    nic_names: Option<String> = "CCL_MNIC_NAME", "", parse::text;
+    /// Whether an element's bits are independent of the buffer's size and its place in it across hosts too.
+    reproducible: bool = "CCL_REPRODUCIBLE", "0", parse::switch;
+    /// A file from `ccl tune` that chooses the algorithms.
+    tuning_file: Option<String> = "CCL_TUNING_FILE", "", parse::text;
+    /// A folder into which each rank records its calls, for `ccl trace`.
+    trace: Option<String> = "CCL_TRACE", "", parse::text;
+    /// 1 emits ITT tasks for PTI, unitrace and VTune.
+    itt_level: usize = "CCL_ITT_LEVEL", "0", |text| parse::number(text, 0..=9);
+    /// PyTorch back ends to stand in for: gloo, nccl or both, separated by a comma.
+    torch_replace: Option<String> = "CCL_TORCH_REPLACE", "", parse::text;
+}
+
+/// oneCCL's variables that job scripts set and that mean nothing here. A final `_` stands for a family.
+const INERT: &str = "ABORT_ON_THROW ALGO_FALLBACK ALLREDUCE_2D_ ALLREDUCE_NREDUCE_ ALLGATHERV_MONOLITHIC_ \
+    ALLGATHERV_TOPO_ ALLTOALL_SCATTER_ ALLTOALLV_MONOLITHIC_ ATL_CACHE ATL_EXTRA_EP ATL_HMEM ATL_MPI_ ATL_RMA \
+    ATL_SEND_PROXY ATL_SYNC_COLL BACKEND BARRIER_SYNC BCAST_PART_COUNT BF16 BLOCKING_WAIT BUFFER_CACHE CACHE_ \
+    CHUNK_COUNT COMM_ CONFIGURATION CONFIGURATION_PATH DRMFD_ ENABLE_ FP16 FRAMEWORK FUSION FUSION_ KERNEL_ \
+    KVS_CONNECTION_TIMEOUT KVS_GET_TIMEOUT KVS_IP_EXCHANGE KVS_IP_PORT KVS_MODE KVS_MPI_ALLGATHER KVS_PREFER_IPV6 \
+    KVS_USE_MPI_RANKS LOCAL_RANK LOCAL_SIZE MAX_SHORT_SIZE MIN_CHUNK_SIZE MNIC_COUNT MNIC_OFFSET MPI_LIBRARY_PATH \
+    OFI_ OP_SYNC PLATFORM_TYPE PLUGIN PM_TYPE PMIX_ PRIORITY PROCESS_LAUNCHER QUEUE_DUMP RECV REDUCE_SCATTER_MONOLITHIC_ \
+    REDUCE_SCATTER_TOPO_ ROOT RS_ SAME_STREAM SCHED_ SEND SKIP_SCHEDULER SPIN_COUNT STAGING_BUFFER SYCL_ TOPO_ \
+    UNORDERED_COLL USE_EXTERNAL_QUEUE USE_HMEM WORKER_MEM_AFFINITY WORKER_OFFLOAD WORKER_WAIT WORLD_SIZE YIELD ZE_";
+
+pub(super) fn is_inert(name: &str) -> bool {
+    name.strip_prefix("CCL_").is_some_and(|name| {
+        INERT.split_whitespace().any(|inert| name == inert || inert.ends_with('_') && name.starts_with(inert))
+    })
+}

@@ -1,0 +1,106 @@
+//! How bytes reach other ranks. A transport knows no collective and no data type, and never blocks.
+
+use crate::{Result, error};
+use std::ptr::NonNull;
+
+/// Messages that any transport takes for one peer before that peer has released the first.
+/// The plan checker proves every algorithm free of deadlock at this depth.
+pub const QUEUE_DEPTH: usize = 4;
+
+/// The largest message between hosts. Every network takes it, in pieces if it has to.
+pub const NETWORK_MESSAGE_BYTES: usize = 512 << 10;
+
+/// A received message, lent until it is released.
+#[derive(Clone, Copy, Debug)]
+pub struct Message {
+    pub data: NonNull<u8>,
+    pub len: usize,
+    /// What the sender committed with it: for a collective, the digest of its calls so far.
+    pub stamp: u64,
+}
+
+/// The state of a receive that skips staging.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Delivery {
+    Pending,
+    Done,
+    /// The next message is not the expected one, and none of it was written.
+    Unexpected {
+        len: usize,
+        stamp: u64,
+    },
+}
+
+/// An ordered, bounded queue of messages to and from every other rank of one communicator.
+///
+/// A communicator has two of these, one for collectives and one for send and receive. Peers are its ranks.
+/// Messages may be empty. A peer that is gone is no error here: its queue just stays as it is, what it sent
+/// can still be read, and the communicator's roster says why nothing more comes.
+pub trait Transport: Send {
+    /// Room for the next message to `peer`, or `None` while the queue is full.
+    /// Asking again before `commit` gives the same room.
+    fn reserve(&mut self, peer: usize, len: usize) -> Result<Option<NonNull<u8>>>;
+
+    /// Sends the room that was reserved with this `len`.
+    fn commit(&mut self, peer: usize, len: usize, stamp: u64) -> Result<()>;
+
+    /// The oldest message from `peer` that has not been released.
+    fn peek(&mut self, peer: usize) -> Result<Option<Message>>;
+
+    /// Is done with the message that `peek` gave.
+    fn release(&mut self, peer: usize) -> Result<()>;
+
+    /// Like `reserve`, for an answer as long as the message peeked from `peer`. The room may be that very
+    /// message, whose cache lines are already here. The caller releases first, then commits.
+    #[inline]
+    fn reserve_reply(&mut self, peer: usize, len: usize) -> Result<Option<NonNull<u8>>> {
+        self.reserve(peer, len)
+    }
+
+    /// Pushes queued messages on and wakes sleeping peers. The caller polls whenever it is stuck, and ends a
+    /// call only on `None`; otherwise this names a peer whose messages still need polling or the caller's memory.
+    fn poll(&mut self) -> Result<Option<usize>>;
+
+    /// A peer with a message waiting, searching from `first` round all ranks; for a receive from any source.
+    fn any_waiting(&mut self, first: usize) -> Result<Option<usize>>;
+
+    /// Gives up after a failure. On return nothing touches memory that was lent by a direct call.
+    fn revoke(&mut self) {}
+
+    /// Whether a plain move of `len` bytes to or from `peer` should use the two calls below.
+    /// Either end may go direct without the other.
+    #[inline]
+    fn prefers_direct(&self, _peer: usize, _len: usize) -> bool {
+        false
+    }
+
+    /// Sends from the caller's memory; `false` means "call again with the same arguments".
+    ///
+    /// # Safety
+    /// The bytes stay valid and unchanged until this returns `true`, or `revoke` returns. After either, the
+    /// transport no longer reads them. To keep [`QUEUE_DEPTH`], `true` must not wait for the peer to receive.
+    unsafe fn send_direct(
+        &mut self,
+        _peer: usize,
+        _data: *const u8,
+        _len: usize,
+        _stamp: u64,
+    ) -> Result<bool> {
+        Err(error!(Unsupported, "this transport has no direct sends"))
+    }
+
+    /// Receives the next message into the caller's memory, if it has this length and stamp.
+    ///
+    /// # Safety
+    /// The memory stays valid, and the call is repeated with the same arguments, while it is `Pending`,
+    /// or until `revoke` returns.
+    unsafe fn receive_direct(
+        &mut self,
+        _peer: usize,
+        _data: *mut u8,
+        _len: usize,
+        _stamp: u64,
+    ) -> Result<Delivery> {
+        Err(error!(Unsupported, "this transport has no direct receives"))
+    }
+}

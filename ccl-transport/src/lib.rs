@@ -1,0 +1,3 @@
+//! Internals of ccl-rs: how ranks find and reach each other. Depend on `ccl-rs` instead.
+
+pub mod bootstrap;
