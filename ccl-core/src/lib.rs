@@ -3,6 +3,7 @@
 mod call;
 mod dtype;
 mod error;
+pub mod kernel;
 pub mod log;
 mod op;
 pub mod settings;

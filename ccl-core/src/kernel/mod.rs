@@ -1,0 +1,129 @@
+//! Host kernels that reduce and copy. docs/arithmetic.md has the rules that they follow.
+//!
+//! Every reduction can run as a few simple loops over a block in the cache ([`staged`]).
+
+mod copy;
+mod custom;
+mod float_mode;
+mod isa;
+mod memory;
+mod number;
+mod staged;
+mod stages;
+
+pub use copy::copy;
+pub use isa::{cpu_features, instruction_set};
+
+use crate::{CustomOp, DataType, Op, Result, error};
+use float_mode::StandardFloatMode;
+use isa::Isa;
+use stages::Stages;
+
+/// Up to here a rank count is exact in `f32`, and no integer average overflows.
+const MAX_RANKS: usize = 1 << 23;
+
+/// How far a value has come in a reduction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Form {
+    /// One rank's untouched elements.
+    Raw,
+    /// Some ranks' elements combined, in the accumulator's type.
+    Partial,
+    /// The result, in the element's type.
+    Final,
+}
+
+/// One operand of [`Reduction::combine`].
+#[derive(Clone, Copy, Debug)]
+pub struct Source {
+    /// The first element, at any alignment.
+    pub data: *const u8,
+    /// [`Form::Raw`] or [`Form::Partial`].
+    pub form: Form,
+}
+
+/// An operator on a type, with its kernels chosen for this CPU.
+#[derive(Clone, Debug)]
+pub struct Reduction {
+    element_width: usize,
+    partial_width: usize,
+    isa: Isa,
+    method: Method,
+}
+
+#[derive(Clone, Debug)]
+enum Method {
+    Staged(Stages),
+    Custom(CustomOp),
+}
+
+/// The arguments of one [`Reduction::combine`].
+struct Operands<'a> {
+    sources: &'a [Source],
+    destinations: &'a [*mut u8],
+    result: Form,
+    count: usize,
+    stream_first: bool,
+}
+
+impl Reduction {
+    /// Checks that `op` applies to `dtype`. An average divides by `ranks`.
+    pub fn new(dtype: DataType, op: &Op, ranks: usize) -> Result<Self> {
+        Self::with_isa(Isa::best(), dtype, op, ranks)
+    }
+
+    fn with_isa(isa: Isa, dtype: DataType, op: &Op, ranks: usize) -> Result<Self> {
+        let element_width = dtype.size();
+        if let Op::Custom(custom) = op {
+            custom::check(custom, dtype)?;
+            let method = Method::Custom(custom.clone());
+            return Ok(Self { element_width, partial_width: element_width, isa, method });
+        }
+        if matches!(op, Op::Avg) && !(1..=MAX_RANKS).contains(&ranks) {
+            return Err(error!(InvalidArgument, "op: avg takes 1 to {MAX_RANKS} ranks, not {ranks}"));
+        }
+        let stages = Stages::new(isa, dtype, op, ranks)?;
+        Ok(Self { element_width, partial_width: stages.width, isa, method: Method::Staged(stages) })
+    }
+
+    /// Bytes of one element in that form.
+    #[inline]
+    pub fn width(&self, form: Form) -> usize {
+        if form == Form::Partial { self.partial_width } else { self.element_width }
+    }
+
+    /// Whether raw sources are multiplied by this rank's factor, so that no other rank may take them raw.
+    #[inline]
+    pub fn scales_input(&self) -> bool {
+        matches!(&self.method, Method::Staged(stages) if stages.scale.is_some())
+    }
+
+    /// Folds `count` elements of `sources` from the left, and writes them as `result` to each destination.
+    ///
+    /// `stream_first` writes the first destination past the caches. Only a custom operator can fail.
+    ///
+    /// # Safety
+    /// There is at least one source and one destination, each valid for `count` elements of its form.
+    /// A destination may be exactly a source of the same width; nothing else overlaps a destination.
+    #[inline]
+    pub unsafe fn combine(
+        &self,
+        sources: &[Source],
+        destinations: &[*mut u8],
+        result: Form,
+        count: usize,
+        stream_first: bool,
+    ) -> Result<()> {
+        debug_assert!(!sources.is_empty() && !destinations.is_empty() && result != Form::Raw);
+        let operands = Operands { sources, destinations, result, count, stream_first };
+        let _mode = StandardFloatMode::enter();
+        // SAFETY: the caller vouches for the operands.
+        unsafe {
+            match &self.method {
+                Method::Staged(stages) => staged::combine(self, stages, &operands),
+                Method::Custom(op) => return custom::combine(self, op, &operands),
+            }
+        }
+        Ok(())
+    }
+}
