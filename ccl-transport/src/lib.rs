@@ -1,3 +1,4 @@
 //! Internals of ccl-rs: how ranks find and reach each other. Depend on `ccl-rs` instead.
 
 pub mod bootstrap;
+pub mod socket;

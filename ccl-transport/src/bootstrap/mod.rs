@@ -1,11 +1,9 @@
 //! How ranks first find each other, apart from what carries their data afterwards.
 
+pub use crate::socket::JobKey;
+
 use ccl_core::Result;
 use std::net::IpAddr;
-
-/// The secret that a job's connections prove.
-#[derive(Clone, PartialEq, Eq)]
-pub struct JobKey(pub [u8; 32]);
 
 /// One rank's seat at the meeting that makes a communicator. It is dropped once that is made.
 pub trait Rendezvous {

@@ -1,0 +1,164 @@
+//! The connecting end: it tries a peer's addresses, backing off, until one proves the key.
+
+use super::{
+    JobKey, family,
+    handshake::{Handshake, Role},
+    random, stream_socket,
+};
+use rustix::{
+    event::{PollFd, PollFlags},
+    io::Errno,
+    net::{AddressFamily, SocketAddrAny, SocketAddrUnix, connect},
+};
+use std::{
+    fmt, io,
+    net::SocketAddr,
+    os::fd::OwnedFd,
+    time::{Duration, Instant},
+};
+
+/// The head start of each address over the next, unless it fails sooner.
+const STAGGER: Duration = Duration::from_millis(100);
+/// After this an unanswered connection is made anew, as the kernel's own retries grow a minute apart.
+const CONNECT_LIMIT: Duration = Duration::from_secs(4);
+
+/// Where a listener is.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Address {
+    Tcp(SocketAddr),
+    /// An abstract Unix socket, which only this network namespace sees.
+    Local(String),
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Tcp(address) => address.fmt(out),
+            Self::Local(name) => write!(out, "@{name}"),
+        }
+    }
+}
+
+impl Address {
+    /// Begins to connect. The socket becomes writable when that has worked or failed.
+    pub fn connect(&self) -> io::Result<OwnedFd> {
+        let (family, address): (_, SocketAddrAny) = match self {
+            Self::Tcp(address) => (family(*address), (*address).into()),
+            Self::Local(name) => {
+                (AddressFamily::UNIX, SocketAddrUnix::new_abstract_name(name.as_bytes())?.into())
+            }
+        };
+        let socket = stream_socket(family)?;
+        match connect(&socket, &address) {
+            Ok(()) | Err(Errno::INPROGRESS | Errno::INTR) => Ok(socket),
+            Err(cause) => Err(cause.into()),
+        }
+    }
+}
+
+struct Attempt {
+    address: Address,
+    link: Option<(OwnedFd, Handshake)>,
+    /// When to connect, or when to give up on the connection in progress.
+    due: Instant,
+    failure: Option<io::Error>,
+}
+
+/// Attempts to reach one listener. It never gives up: the caller reads [`failures`](Self::failures) and decides.
+pub struct Dialer {
+    attempts: Vec<Attempt>,
+    key: JobKey,
+    since: Instant,
+}
+
+impl Dialer {
+    /// `addresses` all lead to the same listener, the most promising first.
+    pub fn new(addresses: impl IntoIterator<Item = Address>, key: JobKey) -> Self {
+        let since = Instant::now();
+        let attempt =
+            |(address, place)| Attempt { address, link: None, due: since + STAGGER * place, failure: None };
+        Self { attempts: addresses.into_iter().zip(0..).map(attempt).collect(), key, since }
+    }
+
+    /// The connection, once there is one whose ends have both proved the key.
+    pub fn advance(&mut self) -> Option<OwnedFd> {
+        let now = Instant::now();
+        let mut earlier_failed = true;
+        for attempt in &mut self.attempts {
+            match attempt.advance(&self.key, now, earlier_failed) {
+                Ok(None) => {}
+                Ok(connection) => return connection,
+                Err(cause) => {
+                    attempt.link = None;
+                    attempt.failure = Some(cause);
+                    attempt.due = now + pause(now - self.since);
+                }
+            }
+            earlier_failed &= attempt.failure.is_some();
+        }
+        None
+    }
+
+    /// What to wait for before the next [`advance`](Self::advance).
+    pub fn poll_fds(&self) -> impl Iterator<Item = PollFd<'_>> {
+        self.attempts.iter().flat_map(|attempt| &attempt.link).map(|(socket, handshake)| {
+            PollFd::new(socket, if handshake.wants_to_write() { PollFlags::OUT } else { PollFlags::IN })
+        })
+    }
+
+    /// How long that wait may last.
+    pub fn patience(&self) -> Duration {
+        let due = self.attempts.iter().map(|attempt| attempt.due).min();
+        due.map_or(CONNECT_LIMIT, |due| due.saturating_duration_since(Instant::now()))
+    }
+
+    /// How each address last failed, if it has. `PermissionDenied` means that the keys differ.
+    pub fn failures(&self) -> impl Iterator<Item = Option<io::ErrorKind>> {
+        self.attempts.iter().map(|attempt| attempt.failure.as_ref().map(io::Error::kind))
+    }
+}
+
+/// Each address, with what came of it.
+impl fmt::Display for Dialer {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        for (place, Attempt { address, link, failure, .. }) in self.attempts.iter().enumerate() {
+            write!(out, "{}{address}: ", if place == 0 { "" } else { ", " })?;
+            match (link, failure) {
+                (Some((_, handshake)), _) if !handshake.wants_to_write() => {
+                    out.write_str("connected, but no answer")
+                }
+                (_, Some(cause)) => cause.fmt(out),
+                (_, None) => out.write_str("no answer"),
+            }?;
+        }
+        Ok(())
+    }
+}
+
+impl Attempt {
+    fn advance(&mut self, key: &JobKey, now: Instant, earlier_failed: bool) -> io::Result<Option<OwnedFd>> {
+        if self.link.is_none() && (now >= self.due || earlier_failed && self.failure.is_none()) {
+            self.link = Some((self.address.connect()?, Handshake::new(Role::Client)?));
+            self.due = now + CONNECT_LIMIT;
+        }
+        let Some((socket, handshake)) = &mut self.link else { return Ok(None) };
+        if handshake.advance(socket, key)? {
+            return Ok(self.link.take().map(|(socket, _)| socket));
+        }
+        if now >= self.due {
+            if handshake.wants_to_write() {
+                return Err(Errno::TIMEDOUT.into());
+            }
+            // It is connected, to a listener that is busy: a new connection would only queue behind.
+            self.due = now + CONNECT_LIMIT;
+        }
+        Ok(None)
+    }
+}
+
+/// A small, random part of the time waited so far: little is added to any wait, and ranks do not come in waves.
+fn pause(waited: Duration) -> Duration {
+    let [jitter] = random().unwrap_or([0]);
+    (waited / 16).clamp(Duration::from_micros(250), Duration::from_millis(250)) * (256 + u32::from(jitter))
+        / 256
+}

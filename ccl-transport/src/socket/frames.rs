@@ -1,0 +1,78 @@
+//! Messages of bounded length on a non-blocking stream.
+
+use super::{receive_some, send_some};
+use rustix::event::PollFlags;
+use std::{collections::VecDeque, io, os::fd::AsFd, sync::Arc};
+
+const HEADER: usize = size_of::<u32>();
+
+/// The frames on their way into and out of one socket. Each has a little-endian length in front.
+pub struct Frames {
+    limit: usize,
+    header: [u8; HEADER],
+    body: Vec<u8>,
+    received: usize,
+    outgoing: VecDeque<Arc<[u8]>>,
+    sent: usize,
+}
+
+impl Frames {
+    /// `limit` is the longest frame that this end accepts.
+    pub fn new(limit: usize) -> Self {
+        Self { limit, header: [0; HEADER], body: Vec::new(), received: 0, outgoing: VecDeque::new(), sent: 0 }
+    }
+
+    /// Makes a frame, which any number of sockets can then share. `body` is shorter than 4 GiB.
+    pub fn encode(body: &[u8]) -> Arc<[u8]> {
+        [&(body.len() as u32).to_le_bytes(), body].concat().into()
+    }
+
+    /// Queues what [`encode`](Self::encode) made, for [`flush`](Self::flush) to send.
+    pub fn queue(&mut self, frame: Arc<[u8]>) {
+        self.outgoing.push_back(frame);
+    }
+
+    /// Sends what the socket takes, and tells whether that was everything.
+    pub fn flush(&mut self, socket: impl AsFd) -> io::Result<bool> {
+        while let Some(frame) = self.outgoing.front() {
+            self.sent += send_some(&socket, &frame[self.sent..])?;
+            if self.sent < frame.len() {
+                return Ok(false);
+            }
+            self.outgoing.pop_front();
+            self.sent = 0;
+        }
+        Ok(true)
+    }
+
+    /// The next frame, if it has arrived whole. It reads nothing beyond that frame, and takes memory only as
+    /// bytes arrive. A frame over the limit gives `InvalidData`, the end of the stream `UnexpectedEof`.
+    pub fn receive(&mut self, socket: impl AsFd) -> io::Result<Option<Vec<u8>>> {
+        loop {
+            let room = if let Some(filled) = self.received.checked_sub(HEADER) {
+                let length = u32::from_le_bytes(self.header) as usize;
+                if length > self.limit {
+                    let cause = format!("a frame of {length} bytes is over the limit of {}", self.limit);
+                    return Err(io::Error::new(io::ErrorKind::InvalidData, cause));
+                }
+                if filled == length {
+                    self.received = 0;
+                    return Ok(Some(std::mem::take(&mut self.body)));
+                }
+                self.body.resize(length.min(filled + (64 << 10)), 0);
+                &mut self.body[filled..]
+            } else {
+                &mut self.header[self.received..]
+            };
+            match receive_some(&socket, room)? {
+                0 => return Ok(None),
+                length => self.received += length,
+            }
+        }
+    }
+
+    /// What to wait for on the socket.
+    pub fn interest(&self) -> PollFlags {
+        if self.outgoing.is_empty() { PollFlags::IN } else { PollFlags::IN | PollFlags::OUT }
+    }
+}

@@ -1,0 +1,116 @@
+//! The listening end: it lets in whoever proves the key, and lets nobody else hold them up.
+
+use super::{
+    FLAGS, JobKey,
+    handshake::{Handshake, Role},
+};
+use ccl_core::log;
+use rustix::{
+    event::{PollFd, PollFlags},
+    io::Errno,
+    net::accept_with,
+};
+use std::{
+    collections::VecDeque,
+    io,
+    os::fd::OwnedFd,
+    time::{Duration, Instant},
+};
+
+/// Connections that may be unproved at once. More wait in the listener's backlog.
+const MOST_WAITING: usize = 64;
+/// How long one that greeted us keeps its place while others want it.
+const GRACE: Duration = Duration::from_secs(1);
+const LONGEST_STAY: Duration = Duration::from_secs(30);
+
+struct Visitor {
+    socket: OwnedFd,
+    handshake: Handshake,
+    since: Instant,
+}
+
+/// Listeners, and the connections to them that have yet to prove the key.
+pub struct Gate {
+    listeners: Vec<OwnedFd>,
+    key: JobKey,
+    waiting: VecDeque<Visitor>,
+}
+
+impl Gate {
+    pub fn new(listeners: Vec<OwnedFd>, key: JobKey) -> Self {
+        Self { listeners, key, waiting: VecDeque::new() }
+    }
+
+    /// The connections that have proved the key since the last call. An error means that this process can
+    /// accept no more, as when it is out of descriptors.
+    pub fn admit(&mut self) -> io::Result<Vec<OwnedFd>> {
+        let mut admitted = Vec::new();
+        for visitor in std::mem::take(&mut self.waiting) {
+            self.examine(visitor, &mut admitted);
+        }
+        for listener in 0..self.listeners.len() {
+            // Bounded, so that a flood of connections cannot keep the caller here.
+            for _ in 0..MOST_WAITING {
+                if !self.has_room() {
+                    break;
+                }
+                let socket = match accept_with(&self.listeners[listener], FLAGS) {
+                    Ok(socket) => socket,
+                    Err(cause @ (Errno::MFILE | Errno::NFILE | Errno::NOBUFS | Errno::NOMEM)) => {
+                        if self.evict() {
+                            continue;
+                        } else if admitted.is_empty() && self.waiting.is_empty() {
+                            return Err(cause.into());
+                        }
+                        break;
+                    }
+                    // Nobody is there, or the error is that connection's own.
+                    Err(_) => break,
+                };
+                if self.waiting.len() >= MOST_WAITING {
+                    self.evict();
+                }
+                let visitor =
+                    Visitor { socket, handshake: Handshake::new(Role::Server)?, since: Instant::now() };
+                self.examine(visitor, &mut admitted);
+            }
+        }
+        Ok(admitted)
+    }
+
+    /// What to wait for before the next [`admit`](Self::admit).
+    pub fn poll_fds(&self) -> impl Iterator<Item = PollFd<'_>> {
+        let listeners = if self.has_room() { &self.listeners[..] } else { &[] };
+        let visitors = self.waiting.iter().map(|visitor| &visitor.socket);
+        listeners.iter().chain(visitors).map(|socket| PollFd::new(socket, PollFlags::IN))
+    }
+
+    /// How long that wait may last, if there is a limit.
+    pub fn patience(&self) -> Option<Duration> {
+        (!self.waiting.is_empty()).then_some(GRACE)
+    }
+
+    fn examine(&mut self, mut visitor: Visitor, admitted: &mut Vec<OwnedFd>) {
+        match visitor.handshake.advance(&visitor.socket, &self.key) {
+            Ok(true) => admitted.push(visitor.socket),
+            Ok(false) if visitor.since.elapsed() < LONGEST_STAY => self.waiting.push_back(visitor),
+            Ok(false) => log!(Debug, "dropped a connection that stayed silent"),
+            Err(cause) => log!(Debug, "dropped a connection: {cause}"),
+        }
+    }
+
+    fn has_room(&self) -> bool {
+        self.waiting.len() < MOST_WAITING || self.idler().is_some()
+    }
+
+    fn idler(&self) -> Option<usize> {
+        self.waiting
+            .iter()
+            .position(|visitor| !visitor.handshake.heard_hello() || visitor.since.elapsed() > GRACE)
+    }
+
+    /// A rank that was only slow dials again.
+    fn evict(&mut self) -> bool {
+        self.idler().and_then(|idler| self.waiting.remove(idler)).is_some()
+    }
+}

@@ -1,0 +1,78 @@
+//! Non-blocking listeners.
+
+use super::{family, random, stream_socket};
+use ccl_core::{Result, error, log};
+use rustix::{
+    io::Errno,
+    net::{self, AddressFamily, SocketAddrUnix},
+};
+use std::{
+    io,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    ops::RangeInclusive,
+    os::fd::OwnedFd,
+    sync::atomic::{AtomicBool, Ordering},
+};
+
+/// The kernel cuts this to `net.core.somaxconn`.
+const BACKLOG: i32 = i32::MAX;
+
+/// Listens on `port` of one address, or with `None` of all this host's, IPv4 and IPv6.
+pub fn listen_at(ip: Option<IpAddr>, port: u16) -> io::Result<OwnedFd> {
+    let address = SocketAddr::new(ip.unwrap_or(Ipv6Addr::UNSPECIFIED.into()), port);
+    let socket = match stream_socket(family(address)) {
+        Err(cause) if ip.is_none() && Errno::from_io_error(&cause) == Some(Errno::AFNOSUPPORT) => {
+            return listen_at(Some(Ipv4Addr::UNSPECIFIED.into()), port);
+        }
+        socket => socket?,
+    };
+    if ip.is_none() {
+        net::sockopt::set_ipv6_v6only(&socket, false)?;
+    }
+    net::bind(&socket, &address)?;
+    net::listen(&socket, BACKLOG)?;
+    Ok(socket)
+}
+
+/// Listens on a free port of `ports` (`CCL_TCP_PORT_RANGE`), or without them on any.
+pub fn listen_in_range(ip: Option<IpAddr>, ports: Option<&RangeInclusive<usize>>) -> Result<OwnedFd> {
+    let place = ip.map_or("this host".into(), |ip| ip.to_string());
+    let (low, high) = ports.map_or((0, 0), |ports| (*ports.start(), *ports.end()));
+    // A host's ranks start together, and would otherwise all race for each port in turn.
+    let first = low + usize::from(u16::from_le_bytes(random()?)) % (high - low + 1);
+    for port in (first..=high).chain(low..first) {
+        match listen_at(ip, port as u16) {
+            Ok(listener) => return Ok(listener),
+            Err(cause) if ports.is_some() && cause.kind() == io::ErrorKind::AddrInUse => {}
+            Err(cause) => return Err(error!(System, "cannot listen on port {port} of {place}: {cause}")),
+        }
+    }
+    Err(error!(
+        Startup,
+        "every port of CCL_TCP_PORT_RANGE={low}-{high} is taken on {place}; each rank needs one"
+    ))
+}
+
+/// Listens on an abstract Unix socket, which leaves no file and uses no interface.
+pub fn listen_locally(name: &str) -> io::Result<OwnedFd> {
+    let socket = stream_socket(AddressFamily::UNIX)?;
+    net::bind(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
+    net::listen(&socket, BACKLOG)?;
+    Ok(socket)
+}
+
+/// For a job that has no key to call before it listens on `ip` (`None` is every address). It warns once.
+pub fn warn_without_key(ip: Option<IpAddr>) {
+    static WARNED: AtomicBool = AtomicBool::new(false);
+    let exposed = match ip {
+        Some(ip) => !ip.is_loopback(),
+        None => !super::interfaces().is_ok_and(|all| all.iter().all(|interface| interface.ip.is_loopback())),
+    };
+    if exposed && !WARNED.swap(true, Ordering::Relaxed) {
+        log!(
+            Warn,
+            "listening beyond loopback with no job key, so anyone who reaches this host can join the job; \
+             set CCL_JOB_KEY to the same secret on every rank"
+        );
+    }
+}

@@ -1,0 +1,82 @@
+//! Non-blocking stream sockets that prove the job's key, for start-up and for TCP alike.
+//!
+//! A [`Dialer`] at one end and a [`Gate`] at the other each yield a connection that has proved the key, and of
+//! which not a byte beyond the proof has been read. Nothing here blocks except [`wait`].
+
+mod dial;
+mod frames;
+mod gate;
+mod handshake;
+mod interface;
+mod key;
+mod listen;
+
+pub use dial::{Address, Dialer};
+pub use frames::Frames;
+pub use gate::Gate;
+pub use interface::{Interface, choose_interfaces, interfaces};
+pub use key::{JobKey, random};
+pub use listen::{listen_at, listen_in_range, listen_locally, warn_without_key};
+
+use rustix::{
+    event::{PollFd, Timespec, poll},
+    io::{Errno, retry_on_intr},
+    net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType},
+};
+use std::{
+    io,
+    net::SocketAddr,
+    os::fd::{AsFd, OwnedFd},
+    time::Duration,
+};
+
+const FLAGS: SocketFlags = SocketFlags::NONBLOCK.union(SocketFlags::CLOEXEC);
+
+fn stream_socket(family: AddressFamily) -> io::Result<OwnedFd> {
+    let socket = net::socket_with(family, SocketType::STREAM, FLAGS, None)?;
+    if family != AddressFamily::UNIX {
+        // On clients too: one that is given a job's port by chance must not keep its listener out.
+        net::sockopt::set_socket_reuseaddr(&socket, true)?;
+        // Accepted sockets inherit this.
+        net::sockopt::set_tcp_nodelay(&socket, true)?;
+    }
+    Ok(socket)
+}
+
+fn family(address: SocketAddr) -> AddressFamily {
+    if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 }
+}
+
+/// Sends what fits and returns its length. It never raises `SIGPIPE`.
+pub fn send_some(socket: impl AsFd, bytes: &[u8]) -> io::Result<usize> {
+    match retry_on_intr(|| net::send(&socket, bytes, SendFlags::NOSIGNAL | SendFlags::DONTWAIT)) {
+        Err(Errno::AGAIN) => Ok(0),
+        sent => Ok(sent?),
+    }
+}
+
+/// Reads what has arrived and returns its length. The end of the stream is an error.
+pub fn receive_some(socket: impl AsFd, room: &mut [u8]) -> io::Result<usize> {
+    match retry_on_intr(|| net::recv(&socket, &mut *room, RecvFlags::DONTWAIT)) {
+        Ok((0, _)) if !room.is_empty() => {
+            Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the connection was closed"))
+        }
+        Ok((length, _)) => Ok(length),
+        Err(Errno::AGAIN) => Ok(0),
+        Err(cause) => Err(cause.into()),
+    }
+}
+
+/// Sleeps until one of `sockets` is ready, a signal comes or `limit` has passed.
+pub fn wait(sockets: &mut [PollFd], limit: Option<Duration>) {
+    let limit = limit.and_then(|limit| Timespec::try_from(limit).ok());
+    // Callers try their sockets next, which reports whatever is wrong with them.
+    let _ = poll(sockets, limit.as_ref());
+}
+
+/// This end of a TCP socket, with an IPv4 address in its plain form.
+pub fn local_address(socket: impl AsFd) -> Option<SocketAddr> {
+    let mut address = SocketAddr::try_from(net::getsockname(socket).ok()?).ok()?;
+    address.set_ip(address.ip().to_canonical());
+    Some(address)
+}
