@@ -1,4 +1,5 @@
 //! Internals of ccl-rs: how ranks find and reach each other. Depend on `ccl-rs` instead.
 
 pub mod bootstrap;
+pub mod net;
 pub mod socket;

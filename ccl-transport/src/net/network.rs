@@ -1,0 +1,123 @@
+//! What a network has to do: move tagged messages between processes, in any order, without blocking.
+//!
+//! There are two kinds of message. An *envelope* has the tag [`ENVELOPE`], and is taken by one of several
+//! receives that are always posted for any source. It holds a small payload, or announces a *body*, which
+//! follows in pieces with tags of their own. A piece may arrive before its receive is posted; that happens
+//! within a few polls of its envelope's completion, so it may wait wherever it is.
+
+use ccl_core::{Error, Result};
+use std::ptr::NonNull;
+
+/// The tag of every envelope, and of nothing else.
+pub const ENVELOPE: u32 = 0;
+
+/// Another process, or this one, numbered from 0 in the order of [`Network::add_peer`].
+pub type Peer = usize;
+
+/// Names an operation until it completes. Tokens are small and are used again, so they can index a table.
+pub type Token = usize;
+
+/// Whatever a network needs to find a registration again.
+pub type Region = usize;
+
+/// What a network can do. The first three are the same for all ranks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limits {
+    /// The longest envelope, its 64-byte header included: 128 bytes or more, best the eager limit.
+    pub envelope_bytes: usize,
+    /// The longest piece of a body. Consecutive pieces have consecutive tags, to stripe by.
+    pub piece_bytes: usize,
+    /// The largest tag: 32,767 or more.
+    pub max_tag: u32,
+    /// The size from which bodies use the caller's memory. `None` if [`Network::cancel`] cannot be kept.
+    pub direct_from: Option<usize>,
+    /// No thread of ours may call this network, only the program's own.
+    pub callers_only: bool,
+}
+
+/// Memory lent to a network.
+#[derive(Clone, Copy, Debug)]
+pub struct Span {
+    pub data: NonNull<u8>,
+    pub len: usize,
+    /// `None` for the caller's memory, which stays registered no longer than the operation.
+    pub region: Option<Region>,
+}
+
+/// A hint that comes with a send. A network may ignore it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sending {
+    Plain,
+    /// Another send to this peer follows at once.
+    More,
+    /// Flow control, which the peer may never read because it has finished.
+    Aside,
+}
+
+/// What became of a send or receive.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Posted {
+    /// A send is complete already, and no completion follows. Never the answer to a receive.
+    Done,
+    /// Exactly one completion follows.
+    Pending,
+    /// Nothing happened; try again after a poll.
+    Busy,
+}
+
+/// The end of an operation.
+#[derive(Clone, Debug)]
+pub struct Completion {
+    pub token: Token,
+    /// The length received (anything for a send), or why this one operation failed.
+    pub outcome: Result<usize, Error>,
+}
+
+/// One process's opened network. Calls never overlap, but come from any thread.
+///
+/// An `Err` from `send` or `receive` fails that operation only; one from `poll` fails the whole network.
+/// It is dropped before the memory of operations that are still pending is freed.
+pub trait Network: Send {
+    /// The name that reports show, such as `tcp` or `ofi (verbs)`.
+    fn name(&self) -> String;
+
+    fn limits(&self) -> Limits;
+
+    /// What other processes pass to `add_peer`.
+    fn address(&self) -> Vec<u8>;
+
+    /// Learns the next peer, at start-up and before it sends. It must not connect or allocate buffers yet.
+    /// The address may be this process's own, when ranks are threads.
+    fn add_peer(&mut self, address: &[u8]) -> Result<()>;
+
+    /// Registers a staging buffer for sends and receives, until `deregister` or the network's drop.
+    fn register(&mut self, _data: NonNull<u8>, _len: usize) -> Result<Region> {
+        Ok(0)
+    }
+
+    fn deregister(&mut self, _region: Region) {}
+
+    /// Starts a send. Once complete it must arrive with no further call here, even if the process exits.
+    ///
+    /// # Safety
+    /// The span stays valid and unchanged until the send completes or is cancelled.
+    unsafe fn send(&mut self, to: Peer, tag: u32, span: Span, how: Sending, token: Token) -> Result<Posted>;
+
+    /// Starts a receive: of an envelope from anyone, or of a piece of exactly this length from one peer.
+    ///
+    /// # Safety
+    /// The span stays valid, and is not touched, until the receive completes or is cancelled.
+    unsafe fn receive(&mut self, from: Option<Peer>, tag: u32, span: Span, token: Token) -> Result<Posted>;
+
+    /// Makes progress and appends what completed. With `only`, it may leave other peers for a later poll.
+    fn poll(&mut self, only: Option<Peer>, completions: &mut Vec<Completion>) -> Result<()>;
+
+    /// Takes back the caller's memory from a pending operation. On return the network no longer touches it,
+    /// whatever state the peer is in. The completion still follows, whenever and with whatever outcome.
+    fn cancel(&mut self, token: Token);
+
+    /// Whether more may yet arrive from a peer whose process has ended, if the network can tell.
+    fn may_deliver(&self, _from: Peer) -> Option<bool> {
+        None
+    }
+}
