@@ -1,0 +1,40 @@
+//! The `ccl` command: a file for each subcommand, with its `Args` and its `run`.
+
+mod info;
+
+use clap::Parser;
+use std::ffi::OsString;
+
+/// A subcommand's exit code, or a failure to print.
+type Outcome = Result<u8, Box<dyn std::error::Error>>;
+
+#[derive(Parser)]
+#[command(name = "ccl", version, about)]
+enum Subcommand {
+    /// Show the version, the CPU's features, and every setting with its value and source
+    Info(info::Args),
+}
+
+/// Runs the command with `arguments` and returns its exit code.
+///
+/// `program` is the command line that starts this command again, for subcommands that are their own ranks.
+pub fn main(_program: &[OsString], arguments: Vec<OsString>) -> u8 {
+    let subcommand = match Subcommand::try_parse_from(["ccl".into()].into_iter().chain(arguments)) {
+        Ok(subcommand) => subcommand,
+        Err(usage) => {
+            let _ = usage.print();
+            return usage.exit_code() as u8;
+        }
+    };
+    let outcome = match subcommand {
+        Subcommand::Info(args) => info::run(args),
+    };
+    outcome.unwrap_or_else(|failure| {
+        // A reader that has seen enough, as `head` has, is no news to the user.
+        let cause = failure.downcast_ref::<std::io::Error>().map(std::io::Error::kind);
+        if cause != Some(std::io::ErrorKind::BrokenPipe) {
+            eprintln!("ccl: {failure}");
+        }
+        1
+    })
+}

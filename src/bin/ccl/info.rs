@@ -1,0 +1,24 @@
+//! `ccl info`: what this build is, and how it is set.
+
+use super::Outcome;
+use ccl_core::settings::Settings;
+use std::io::Write;
+
+#[derive(clap::Args)]
+pub struct Args {}
+
+pub fn run(_: Args) -> Outcome {
+    let settings = Settings::global()?;
+    let mut out = std::io::stdout().lock();
+    writeln!(out, "ccl-rs {}", env!("CARGO_PKG_VERSION"))?;
+    writeln!(out, "\n{:<32} {:<24} source", "setting", "value")?;
+    for variable in Settings::variables() {
+        let (value, source) = match settings.environment.get(variable.name) {
+            Some(value) => (value, "environment"),
+            None => (variable.default, "default"),
+        };
+        let value = if value.is_empty() { "(none)" } else { value };
+        writeln!(out, "{:<32} {value:<24} {source}", variable.name)?;
+    }
+    Ok(0)
+}

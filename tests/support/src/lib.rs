@@ -1,0 +1,11 @@
+//! What tests of every crate share. A helper that cannot do its job panics, which fails the test.
+
+mod components;
+mod namespace;
+mod process;
+mod ranks;
+
+pub use components::{INSTALLED_MARKER, cache_dir, component};
+pub use namespace::{in_loopback_namespace, loopback_only};
+pub use process::{DEADLINE, Finished, Process, run};
+pub use ranks::{free_port, in_ranks, rank, start_ranks, this_test};

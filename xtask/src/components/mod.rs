@@ -1,0 +1,12 @@
+//! A file for each outside component, or for a few that belong together.
+
+pub mod linters;
+pub mod peers;
+
+#[rustfmt::skip]
+pub const ALL: &[&crate::Component] = &[
+    &linters::LINTERS,
+    &peers::ONECCL,
+    &peers::OPEN_MPI,
+    &peers::MPICH,
+];

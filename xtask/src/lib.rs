@@ -1,0 +1,11 @@
+//! The test suites, and the outside components that they and the benchmarks need.
+
+mod component;
+pub mod components;
+pub mod shell;
+mod suite;
+pub mod suites;
+
+pub use component::{Component, Source};
+pub use shell::{Shell, cargo, root, target_dir};
+pub use suite::{Suite, run_suites};

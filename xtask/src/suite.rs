@@ -1,0 +1,56 @@
+//! A suite of tests, and the run of several.
+
+use crate::{Component, Shell};
+use anyhow::Result;
+use std::{process::ExitCode, time::Instant};
+
+pub struct Suite {
+    pub name: &'static str,
+    pub about: &'static str,
+    /// Installed first. If one cannot be had the suite is skipped, or fails when `CI=true`.
+    pub needs: &'static [&'static Component],
+    /// The deadline, builds included and installs apart.
+    pub minutes: u64,
+    pub run: fn(&Shell) -> Result<()>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Debug)]
+enum Verdict {
+    Passed,
+    Failed,
+    Skipped,
+}
+
+impl Suite {
+    /// The verdict, and its reason.
+    fn judge(&self, in_ci: bool) -> (Verdict, String) {
+        if let Err(missing) = self.needs.iter().try_for_each(|component| component.ensure().map(drop)) {
+            return (if in_ci { Verdict::Failed } else { Verdict::Skipped }, format!("{missing:#}"));
+        }
+        let mut shell = Shell::new(self.minutes);
+        self.needs.iter().for_each(|component| shell.export(component.variable(), component.dir()));
+        match std::panic::catch_unwind(|| (self.run)(&shell)) {
+            Ok(Ok(())) => (Verdict::Passed, String::new()),
+            Ok(Err(failure)) => (Verdict::Failed, format!("{failure:#}")),
+            Err(_) => (Verdict::Failed, "it panicked".to_owned()),
+        }
+    }
+}
+
+/// Runs every suite, whatever became of those before it, and prints a summary.
+pub fn run_suites(suites: &[&Suite]) -> ExitCode {
+    let in_ci = std::env::var("CI").is_ok_and(|value| value.eq_ignore_ascii_case("true") || value == "1");
+    let (mut verdicts, mut summary) = (Vec::new(), String::new());
+    for suite in suites {
+        println!("\n=== {}: {}", suite.name, suite.about);
+        let start = Instant::now();
+        let (verdict, reason) = suite.judge(in_ci);
+        let (word, seconds) = (format!("{verdict:?}").to_lowercase(), start.elapsed().as_secs_f64());
+        summary += format!("\n{:<20} {word:<8} {seconds:>6.1} s  {reason}", suite.name).trim_end();
+        verdicts.push(verdict);
+    }
+    let [passed, failed, skipped] = [Verdict::Passed, Verdict::Failed, Verdict::Skipped]
+        .map(|wanted| verdicts.iter().filter(|&&verdict| verdict == wanted).count());
+    println!("{summary}\n\n{passed} passed, {failed} failed, {skipped} skipped");
+    if failed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}

@@ -1,0 +1,52 @@
+use crate::{Shell, Suite, cargo, components, root, target_dir};
+use anyhow::Result;
+use std::process::Command;
+
+pub const RUST: Suite = Suite {
+    name: "lint-rust",
+    about: "rustfmt and clippy, on every crate in and outside the workspace",
+    needs: &[],
+    minutes: 30,
+    run: rust,
+};
+
+pub const PYTHON: Suite = Suite {
+    name: "lint-python",
+    about: "ruff on all Python, and mypy on what is not a test",
+    needs: &[&components::linters::LINTERS],
+    minutes: 10,
+    run: python,
+};
+
+fn rust(shell: &Shell) -> Result<()> {
+    for manifest in files(shell, &["*Cargo.toml"])? {
+        if std::fs::read_to_string(root().join(&manifest))?.lines().any(|line| line == "[workspace]") {
+            let manifest = ["--manifest-path", &manifest];
+            shell.run(cargo("fmt --all --check").args(manifest))?;
+            let mut clippy = cargo("clippy --quiet --workspace --all-targets");
+            shell.run(
+                clippy.args(manifest).arg("--target-dir").arg(target_dir()).args(["--", "-D", "warnings"]),
+            )?;
+        }
+    }
+    Ok(())
+}
+
+fn python(shell: &Shell) -> Result<()> {
+    let tool = |name: &str| Command::new(components::linters::LINTERS.dir().join("bin").join(name));
+    shell.run(tool("ruff").arg("check"))?;
+    shell.run(tool("ruff").args(["format", "--check"]))?;
+    let sources = files(shell, &["*.py", "*.pyi", ":!tests/*", ":!*/tests/*"])?;
+    if !sources.is_empty() {
+        let strictness = ["--disallow-untyped-defs", "--ignore-missing-imports", "--scripts-are-modules"];
+        shell.run(tool("mypy").args(strictness).args(sources))?;
+    }
+    Ok(())
+}
+
+/// The files that match Git's `patterns`, committed or not.
+fn files(shell: &Shell, patterns: &[&str]) -> Result<Vec<String>> {
+    let list = ["ls-files", "--cached", "--others", "--exclude-standard", "--"];
+    let paths = shell.read(Command::new("git").args(list).args(patterns))?;
+    Ok(paths.lines().filter(|path| root().join(path).exists()).map(str::to_owned).collect())
+}

@@ -1,0 +1,11 @@
+//! A file for each suite. They run in the order of [`ALL`].
+
+mod lint;
+mod workspace;
+
+#[rustfmt::skip]
+pub const ALL: &[&crate::Suite] = &[
+    &lint::RUST,
+    &lint::PYTHON,
+    &workspace::SUITE,
+];
