@@ -1,6 +1,6 @@
 //! Runs a user's own operator, on aligned copies of the operands.
 
-use super::{Operands, Reduction, copy, memory::Block, staged::deliver};
+use super::{Operands, Reduction, copy::copy_one, memory::Block, staged::deliver};
 use crate::{CustomOp, DataType, Result, error};
 use std::{
     panic::{AssertUnwindSafe, catch_unwind},
@@ -43,9 +43,9 @@ unsafe fn fold_blocks(reduction: &Reduction, op: &CustomOp, operands: &Operands)
         let (offset, bytes) = (first * width, count * width);
         // SAFETY: the operands hold `first + count` elements, and a block is filled before it is lent.
         unsafe {
-            copy(operands.sources[0].data.add(offset), &[total], bytes, false);
+            copy_one(operands.sources[0].data.add(offset), total, bytes, false);
             for source in &operands.sources[1..] {
-                copy(source.data.add(offset), &[next], bytes, false);
+                copy_one(source.data.add(offset), next, bytes, false);
                 (op.fold)(slice::from_raw_parts_mut(total, bytes), slice::from_raw_parts(next, bytes));
             }
             deliver(reduction, operands, total, first, count);

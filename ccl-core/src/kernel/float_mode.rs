@@ -28,7 +28,7 @@ impl Drop for StandardFloatMode {
 
 /// MXCSR.
 #[cfg(target_arch = "x86_64")]
-mod register {
+pub(super) mod register {
     use std::{arch::asm, mem::MaybeUninit};
 
     pub type Word = u32;
@@ -59,7 +59,7 @@ mod register {
 
 /// FPCR.
 #[cfg(target_arch = "aarch64")]
-mod register {
+pub(super) mod register {
     use std::arch::asm;
 
     pub type Word = u64;

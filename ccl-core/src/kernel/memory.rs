@@ -2,6 +2,8 @@
 
 use std::mem::MaybeUninit;
 
+pub(super) const CACHE_LINE: usize = 64;
+
 /// Unlike `read_unaligned`, going through this costs no call in a build with debug assertions.
 #[repr(C, packed)]
 struct Unaligned<T>(T);
@@ -35,5 +37,15 @@ impl Block {
     #[inline(always)]
     pub(super) fn start(&mut self) -> *mut u8 {
         self.0.as_mut_ptr().cast()
+    }
+}
+
+/// Orders streaming stores before whatever tells another thread that they are done.
+#[inline(always)]
+pub(super) fn finish_streaming() {
+    // SAFETY: every x86-64 has SSE. On ARM a release store orders them as it does any other.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_sfence()
     }
 }

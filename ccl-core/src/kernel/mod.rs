@@ -1,21 +1,28 @@
 //! Host kernels that reduce and copy. docs/arithmetic.md has the rules that they follow.
 //!
-//! Every reduction can run as a few simple loops over a block in the cache ([`staged`]).
+//! `number` defines the arithmetic. Any reduction can run as a few simple loops over a block in the cache
+//! (`staged`). Sums and averages of the common floats instead take one pass through registers (`fused`).
 
 mod copy;
 mod custom;
 mod float_mode;
+mod fused;
+mod group;
 mod isa;
 mod memory;
 mod number;
+mod simd;
 mod staged;
 mod stages;
+#[cfg(test)]
+mod tests;
 
 pub use copy::copy;
 pub use isa::{cpu_features, instruction_set};
 
 use crate::{CustomOp, DataType, Op, Result, error};
 use float_mode::StandardFloatMode;
+use fused::Fused;
 use isa::Isa;
 use stages::Stages;
 
@@ -47,12 +54,13 @@ pub struct Source {
 pub struct Reduction {
     element_width: usize,
     partial_width: usize,
-    isa: Isa,
+    scales_input: bool,
     method: Method,
 }
 
 #[derive(Clone, Debug)]
 enum Method {
+    Fused(Fused),
     Staged(Stages),
     Custom(CustomOp),
 }
@@ -77,13 +85,16 @@ impl Reduction {
         if let Op::Custom(custom) = op {
             custom::check(custom, dtype)?;
             let method = Method::Custom(custom.clone());
-            return Ok(Self { element_width, partial_width: element_width, isa, method });
+            return Ok(Self { element_width, partial_width: element_width, scales_input: false, method });
         }
         if matches!(op, Op::Avg) && !(1..=MAX_RANKS).contains(&ranks) {
             return Err(error!(InvalidArgument, "op: avg takes 1 to {MAX_RANKS} ranks, not {ranks}"));
         }
         let stages = Stages::new(isa, dtype, op, ranks)?;
-        Ok(Self { element_width, partial_width: stages.width, isa, method: Method::Staged(stages) })
+        let partial_width = stages.width;
+        let fused = Fused::new(isa, dtype, op, ranks, stages.constant);
+        let method = fused.map_or(Method::Staged(stages), Method::Fused);
+        Ok(Self { element_width, partial_width, scales_input: matches!(op, Op::PreMulSum(_)), method })
     }
 
     /// Bytes of one element in that form.
@@ -95,7 +106,7 @@ impl Reduction {
     /// Whether raw sources are multiplied by this rank's factor, so that no other rank may take them raw.
     #[inline]
     pub fn scales_input(&self) -> bool {
-        matches!(&self.method, Method::Staged(stages) if stages.scale.is_some())
+        self.scales_input
     }
 
     /// Folds `count` elements of `sources` from the left, and writes them as `result` to each destination.
@@ -120,9 +131,13 @@ impl Reduction {
         // SAFETY: the caller vouches for the operands.
         unsafe {
             match &self.method {
+                Method::Fused(fused) => fused.combine(&operands),
                 Method::Staged(stages) => staged::combine(self, stages, &operands),
-                Method::Custom(op) => return custom::combine(self, op, &operands),
+                Method::Custom(op) => custom::combine(self, op, &operands)?,
             }
+        }
+        if stream_first {
+            memory::finish_streaming();
         }
         Ok(())
     }

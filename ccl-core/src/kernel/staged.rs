@@ -1,6 +1,6 @@
 //! Runs any built-in reduction, one stage after the other on a block that stays in the cache.
 
-use super::{Form, Operands, Reduction, Source, copy, memory::Block, stages::Stages};
+use super::{Form, Operands, Reduction, Source, copy::copy_one, memory::Block, stages::Stages};
 
 /// # Safety
 /// As for [`Reduction::combine`].
@@ -18,7 +18,7 @@ pub(super) unsafe fn combine(reduction: &Reduction, stages: &Stages, operands: &
                 let is_raw = source.form == Form::Raw;
                 match stages.widen {
                     Some(widen) if is_raw => widen(block, start(source), count),
-                    _ => copy(start(source), &[block], count * stages.width, false),
+                    _ => copy_one(start(source), block, count * stages.width, false),
                 }
                 if let (Some(scale), true) = (stages.scale, is_raw) {
                     scale(block, constant, count);
@@ -62,9 +62,9 @@ pub(super) unsafe fn deliver(
     count: usize,
 ) {
     let width = reduction.width(operands.result);
-    let _ = (reduction.isa, operands.stream_first);
-    for destination in operands.destinations {
+    for (place, destination) in operands.destinations.iter().enumerate() {
+        let to = destination.wrapping_add(first * width);
         // SAFETY: the caller vouches for both.
-        unsafe { copy(block, &[destination.wrapping_add(first * width)], count * width, false) }
+        unsafe { copy_one(block, to, count * width, place == 0 && operands.stream_first) }
     }
 }
