@@ -2,6 +2,7 @@
 
 mod component;
 pub mod components;
+pub mod kernels;
 pub mod shell;
 mod suite;
 pub mod suites;

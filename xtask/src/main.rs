@@ -1,7 +1,7 @@
 use anyhow::{Context, Result};
 use clap::Parser;
 use std::process::ExitCode;
-use xtask::{components, shell, suites};
+use xtask::{Shell, components, kernels, shell, suites};
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask", about)]
@@ -13,6 +13,8 @@ enum Task {
         #[arg(required = true)]
         components: Vec<String>,
     },
+    /// Compile the device kernel to the committed SPIR-V and PTX
+    Kernels,
     /// List the suites and the components
     List,
 }
@@ -28,6 +30,10 @@ fn main() -> Result<ExitCode> {
             for component in choose(components::ALL, |component| component.name, &names)? {
                 println!("{}", component.ensure()?.display());
             }
+        }
+        Task::Kernels => {
+            components::kernel_compilers::COMPONENT.ensure()?;
+            kernels::compile(&Shell::new(10), &kernels::committed())?;
         }
         Task::List => {
             println!("suites:");

@@ -1,5 +1,6 @@
 //! A file for each outside component, or for a few that belong together.
 
+pub mod kernel_compilers;
 pub mod linters;
 pub mod peers;
 
@@ -9,4 +10,5 @@ pub const ALL: &[&crate::Component] = &[
     &peers::ONECCL,
     &peers::OPEN_MPI,
     &peers::MPICH,
+    &kernel_compilers::COMPONENT,
 ];

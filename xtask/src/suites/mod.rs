@@ -1,5 +1,6 @@
 //! A file for each suite. They run in the order of [`ALL`].
 
+mod gpu;
 mod lint;
 mod workspace;
 
@@ -8,4 +9,5 @@ pub const ALL: &[&crate::Suite] = &[
     &lint::RUST,
     &lint::PYTHON,
     &workspace::SUITE,
+    &gpu::KERNELS,
 ];

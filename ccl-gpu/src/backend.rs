@@ -1,0 +1,97 @@
+//! The back ends, and the way from a name or a caller's queue to a [`Device`].
+
+use crate::{Device, DeviceInfo};
+use ccl_core::{Error, Result, error};
+use std::{ffi::c_void, fmt, str::FromStr, sync::Arc};
+
+/// A family of drivers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum Backend {
+    LevelZero,
+    Cuda,
+    OpenCl,
+}
+
+/// The caller's own queue, on which a call is ordered. It stays the caller's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum RawQueue {
+    /// An immediate `ze_command_list_handle_t`, with the context and device that it was made for.
+    #[allow(missing_docs)]
+    LevelZero { context: *mut c_void, device: *mut c_void, list: *mut c_void },
+    /// A `CUstream` or `cudaStream_t`. Null is the default stream of the thread's current context.
+    Cuda(*mut c_void),
+    /// A `cl_command_queue`.
+    OpenCl(*mut c_void),
+}
+
+// SAFETY: these are handles, which only a driver looks into.
+unsafe impl Send for RawQueue {}
+// SAFETY: as above.
+unsafe impl Sync for RawQueue {}
+
+impl RawQueue {
+    /// The back end that this queue belongs to.
+    pub fn backend(self) -> Backend {
+        match self {
+            Self::LevelZero { .. } => Backend::LevelZero,
+            Self::Cuda(_) => Backend::Cuda,
+            Self::OpenCl(_) => Backend::OpenCl,
+        }
+    }
+
+    /// The device of this queue, in the caller's own context.
+    ///
+    /// # Safety
+    /// The handles are valid.
+    #[doc(hidden)]
+    pub unsafe fn device(self) -> Result<Arc<dyn Device>> {
+        Err(self.backend().missing())
+    }
+}
+
+impl Backend {
+    /// Every back end.
+    pub const ALL: &[Self] = &[Self::LevelZero, Self::Cuda, Self::OpenCl];
+
+    /// As on the command line: `level-zero`, `cuda` or `opencl`.
+    pub fn name(self) -> &'static str {
+        ["level-zero", "cuda", "opencl"][self as usize]
+    }
+
+    /// The devices that this back end finds, GPUs first, or why it finds none.
+    pub fn devices(self) -> Result<Vec<DeviceInfo>> {
+        Err(self.missing())
+    }
+
+    /// Entry `index` of [`devices`](Self::devices), which the caller has checked, in a context that all
+    /// who open it in this process share.
+    #[doc(hidden)]
+    pub fn open(self, _index: usize) -> Result<Arc<dyn Device>> {
+        Err(self.missing())
+    }
+
+    fn missing(self) -> Error {
+        error!(Unsupported, "this build has no {self} back end")
+    }
+}
+
+impl fmt::Display for Backend {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl FromStr for Backend {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let letters = |name: &str| name.to_lowercase().replace(['_', '-', ' '], "");
+        let found = Self::ALL.iter().find(|backend| letters(backend.name()) == letters(text));
+        found.copied().ok_or_else(|| {
+            error!(InvalidArgument, "unknown back end {text:?}; known are level-zero, cuda, opencl")
+        })
+    }
+}
