@@ -2,7 +2,7 @@
 
 use ccl_core::{
     DataType, Op,
-    kernel::{self, Form, Reduction, Source},
+    kernel::{self, Form, Reduction, Source, StandardFloatMode},
 };
 use std::{hint::black_box, time::Instant};
 
@@ -53,9 +53,10 @@ fn reduce(
     let sources: Vec<_> =
         (0..sources).map(|index| Source { data: arena.buffer(index), form: Form::Raw }).collect();
     let shift = dtype.size().ilog2();
+    let mode = StandardFloatMode::enter();
     row(&name, |bytes| {
         // SAFETY: each buffer of the arena holds the largest size.
-        unsafe { reduction.combine(&sources, &destinations, Form::Final, bytes >> shift, false) }
+        unsafe { reduction.combine_in(&mode, &sources, &destinations, Form::Final, bytes >> shift, false) }
             .expect("built in");
     })
 }
@@ -75,6 +76,7 @@ fn main() {
     for (dtype, op) in [(DataType::F32, Op::Max), (DataType::F32, Op::Avg), (DataType::I32, Op::Avg)] {
         reduce(arena, dtype, op, 3, 1);
     }
+    row("entering the float mode", |_| drop(StandardFloatMode::enter()));
     let from = arena.buffer(0);
     for ahead in [2048, 16] {
         let to = from.wrapping_add(64 * PAGE + ahead);

@@ -1,19 +1,22 @@
 //! Shields the kernels from the caller's flush-to-zero, rounding and trap settings.
 
+use std::marker::PhantomData;
+
 /// While this lives, the thread computes as IEEE 754 does by default.
-pub(super) struct StandardFloatMode {
+pub struct StandardFloatMode {
     callers: register::Word,
+    this_thread: PhantomData<*const ()>,
 }
 
 impl StandardFloatMode {
     /// Only reads the register if the mode is right already, as writing it stalls the pipeline.
     #[inline(always)]
-    pub(super) fn enter() -> Self {
+    pub fn enter() -> Self {
         let callers = register::read();
         if !register::is_standard(callers) {
             register::write(register::STANDARD);
         }
-        Self { callers }
+        Self { callers, this_thread: PhantomData }
     }
 }
 

@@ -3,25 +3,31 @@
 //! One body serves every instruction set, format and number of operands.
 
 use super::{
-    Form, Operands, Source,
-    group::{Group, Output, Scalars, Twice, Vectors},
+    Form, Operands,
+    group::{Group, Scalars, Twice, Vectors},
     isa::Isa,
     memory::{CACHE_LINE, load},
     number::Format,
+    shape::{Many, Pair, Shape},
     simd,
     stages::Constant,
 };
 use crate::{DataType, Op};
 use half::{bf16, f16};
 
-type Kernel = unsafe fn(&Fused, &Operands);
-
-/// A kernel, with what it does besides adding.
+/// A reduction's kernels, with what they do besides adding.
 #[derive(Clone, Debug)]
 pub(super) struct Fused {
-    kernel: Kernel,
+    kernels: Kernels,
     scaling: Scaling,
     constant: Constant,
+}
+
+#[derive(Clone, Debug)]
+struct Kernels {
+    /// Takes two raw sources, two final destinations (which may be one) and the count, all in registers.
+    pair: unsafe fn(&Fused, *const u8, *const u8, *mut u8, *mut u8, usize),
+    any: unsafe fn(&Fused, &Operands),
 }
 
 /// What is done with the constant.
@@ -36,11 +42,11 @@ enum Scaling {
 impl Fused {
     /// `constant` is the factor or the rank count, in the accumulator's type.
     pub(super) fn new(isa: Isa, dtype: DataType, op: &Op, ranks: usize, constant: Constant) -> Option<Self> {
-        let kernel = match dtype {
-            DataType::F32 => kernel::<f32>(isa),
-            DataType::F64 => kernel::<f64>(isa),
-            DataType::F16 => kernel::<f16>(isa),
-            DataType::BF16 => kernel::<bf16>(isa),
+        let kernels = match dtype {
+            DataType::F32 => kernels::<f32>(isa),
+            DataType::F64 => kernels::<f64>(isa),
+            DataType::F16 => kernels::<f16>(isa),
+            DataType::BF16 => kernels::<bf16>(isa),
             _ => None,
         }?;
         let (scaling, constant) = match op {
@@ -60,153 +66,176 @@ impl Fused {
             Op::Avg => (Scaling::DivideFinal, constant),
             _ => return None,
         };
-        Some(Self { kernel, scaling, constant })
+        Some(Self { kernels, scaling, constant })
     }
 
     /// # Safety
     /// As for [`Reduction::combine`](super::Reduction::combine).
     #[inline(always)]
-    pub(super) unsafe fn combine(&self, operands: &Operands) {
-        // SAFETY: the kernel is for this CPU, and the caller vouches for the operands.
-        unsafe { (self.kernel)(self, operands) }
+    pub(super) unsafe fn combine(&self, operands: Operands) {
+        // SAFETY: the kernels are for this CPU, and the caller vouches for the operands.
+        unsafe {
+            match (operands.sources, operands.destinations) {
+                ([left, right], &[first @ second] | &[first, second])
+                    if self.is_plain(&operands) && !operands.stream_first =>
+                {
+                    (self.kernels.pair)(self, left.data, right.data, first, second, operands.count)
+                }
+                _ => (self.kernels.any)(self, &{ operands }),
+            }
+        }
     }
+
+    /// Whether raw sources go unscaled into a final result, as in most calls within a host.
+    #[inline(always)]
+    fn is_plain(&self, operands: &Operands) -> bool {
+        operands.result == Form::Final
+            && self.scaling != Scaling::MultiplyRaw
+            && operands.sources.iter().all(|source| source.form == Form::Raw)
+    }
+}
+
+/// Defines `kernels`, which compiles the bodies below for each instruction set of an architecture.
+macro_rules! instruction_sets {
+    ($($isa:ident: $vector:ty, $features:literal;)*) => {
+        fn kernels<F: Format>(isa: Isa) -> Option<Kernels>
+        where
+            $(Vectors<$vector>: Group<F>,)*
+        {
+            $(if isa == Isa::$isa {
+                #[target_feature(enable = $features)]
+                unsafe fn pair<F: Format, G: Group<F>>(
+                    fused: &Fused, left: *const u8, right: *const u8, first: *mut u8, second: *mut u8, count: usize,
+                ) {
+                    // SAFETY: the caller vouches for the CPU and the operands.
+                    unsafe { sum_pair::<F, G>(fused, Pair { left, right, first, second }, count) }
+                }
+                #[target_feature(enable = $features)]
+                unsafe fn any<F: Format, G: Group<F>>(fused: &Fused, operands: &Operands) {
+                    // SAFETY: the caller vouches for the CPU and the operands.
+                    unsafe { sum_any::<F, G>(fused, operands) }
+                }
+                return Some(Kernels { pair: pair::<F, Vectors<$vector>>, any: any::<F, Vectors<$vector>> });
+            })*
+            None
+        }
+    };
 }
 
 #[cfg(target_arch = "x86_64")]
-fn kernel<F: Format>(isa: Isa) -> Option<Kernel>
-where
-    Vectors<simd::x86::Avx2>: Group<F>,
-    Vectors<simd::x86::Avx512>: Group<F>,
-{
-    #[target_feature(enable = "avx2,f16c")]
-    unsafe fn avx2<F: Format, G: Group<F>>(fused: &Fused, operands: &Operands) {
-        // SAFETY: the caller vouches for the CPU and the operands.
-        unsafe { sum::<F, G>(fused, operands) }
-    }
-    #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
-    unsafe fn avx512<F: Format, G: Group<F>>(fused: &Fused, operands: &Operands) {
-        // SAFETY: the caller vouches for the CPU and the operands.
-        unsafe { sum::<F, G>(fused, operands) }
-    }
-    match isa {
-        Isa::Avx512 => Some(avx512::<F, Vectors<simd::x86::Avx512>>),
-        Isa::Avx2 => Some(avx2::<F, Vectors<simd::x86::Avx2>>),
-        _ => None,
-    }
+instruction_sets! {
+    Avx512: simd::x86::Avx512, "avx512f,avx512bw,avx512dq,avx512vl";
+    Avx2: simd::x86::Avx2, "avx2,f16c";
 }
 
 #[cfg(target_arch = "aarch64")]
-fn kernel<F: Format>(isa: Isa) -> Option<Kernel>
-where
-    Vectors<simd::neon::Neon>: Group<F>,
-{
-    (isa == Isa::Neon).then_some(sum::<F, Vectors<simd::neon::Neon>>)
+instruction_sets! {
+    Neon: simd::neon::Neon, "neon";
 }
 
-/// Covers the elements with groups of falling size.
 #[inline(always)]
-unsafe fn sum<F: Format, G: Group<F>>(fused: &Fused, operands: &Operands) {
+unsafe fn sum_pair<F: Format, G: Group<F>>(fused: &Fused, pair: Pair, count: usize) {
+    let mut done = 0;
+    // SAFETY: the caller vouches for the CPU and the operands.
+    unsafe {
+        if count >= G::ELEMENTS {
+            done = sweep::<F, Twice<Twice<G>>>(fused, pair, done, count);
+            done = sweep::<F, G>(fused, pair, done, count);
+        }
+        sweep_scalars::<F>(fused, pair, done, count);
+    }
+}
+
+#[inline(always)]
+unsafe fn sum_any<F: Format, G: Group<F>>(fused: &Fused, operands: &Operands) {
     let count = operands.count;
+    let mut mixed = Many::<false> { operands: *operands, stream: false };
     let mut done = 0;
     // SAFETY: the caller vouches for the CPU and the operands, and streams start on a cache line.
     unsafe {
         if count >= G::ELEMENTS {
-            let mut stream = false;
             if operands.stream_first {
-                let width =
-                    if operands.result == Form::Final { size_of::<F>() } else { size_of::<F::Wide>() };
+                let is_final = operands.result == Form::Final;
+                let width = if is_final { size_of::<F>() } else { size_of::<F::Wide>() };
                 let gap = operands.destinations[0].addr().wrapping_neg() % CACHE_LINE;
-                stream = gap.is_multiple_of(width);
-                done = ends::<F>(fused, operands, 0, count.min(gap / width));
+                mixed.stream = gap.is_multiple_of(width);
+                done = count.min(gap / width);
+                sum_ends::<F>(fused, operands, 0, done);
             }
-            done = sweep::<F, Twice<Twice<G>>>(fused, operands, done, count, stream);
-            done = sweep::<F, G>(fused, operands, done, count, stream);
+            done = if fused.is_plain(operands) {
+                let plain = Many::<true> { operands: *operands, stream: mixed.stream };
+                sweep::<F, Twice<Twice<G>>>(fused, plain, done, count)
+            } else {
+                sweep::<F, Twice<G>>(fused, mixed, done, count)
+            };
+            done = sweep::<F, G>(fused, mixed, done, count);
         }
         if done < count {
-            ends::<F>(fused, operands, done, count);
+            sum_ends::<F>(fused, operands, done, count);
         }
     }
 }
 
 /// Does the few elements in `start..end` that fill no vector. All instruction sets share it.
 #[inline(never)]
-unsafe fn ends<F: Format>(fused: &Fused, operands: &Operands, start: usize, end: usize) -> usize {
+unsafe fn sum_ends<F: Format>(fused: &Fused, operands: &Operands, start: usize, end: usize) {
+    // SAFETY: the caller vouches for the operands.
+    unsafe { sweep_scalars::<F>(fused, Many::<false> { operands: *operands, stream: false }, start, end) }
+}
+
+#[inline(always)]
+unsafe fn sweep_scalars<F: Format>(fused: &Fused, shape: impl Shape, start: usize, end: usize) {
     // SAFETY: the caller vouches for the operands.
     unsafe {
-        let done = sweep::<F, Scalars<F::Wide, 4>>(fused, operands, start, end, false);
-        let done = sweep::<F, Scalars<F::Wide, 2>>(fused, operands, done, end, false);
-        sweep::<F, Scalars<F::Wide, 1>>(fused, operands, done, end, false)
+        let mut done = sweep::<F, Scalars<F::Wide, 4>>(fused, shape, start, end);
+        if end.wrapping_sub(done) >= 2 {
+            step::<F, Scalars<F::Wide, 2>>(fused, shape, done);
+            done = done.wrapping_add(2);
+        }
+        if done < end {
+            step::<F, Scalars<F::Wide, 1>>(fused, shape, done);
+        }
     }
 }
 
 /// Does as many whole groups as fit in `start..end`, and says where it stopped.
 #[inline(always)]
-unsafe fn sweep<F: Format, G: Group<F>>(
-    fused: &Fused,
-    operands: &Operands,
-    start: usize,
-    end: usize,
-    stream: bool,
-) -> usize {
-    let &Operands { sources, destinations, result, .. } = operands;
+unsafe fn sweep<F: Format, G: Group<F>>(fused: &Fused, shape: impl Shape, start: usize, end: usize) -> usize {
     let mut index = start;
-    // SAFETY: there is a source, and the group at `index` ends within every operand.
-    unsafe {
-        let (first, others) = sources.split_first().unwrap_unchecked();
-        let (scaling, constant) = (fused.scaling, load::<F::Wide>(fused.constant.as_ptr(), 0));
-        while end.wrapping_sub(index) >= G::ELEMENTS {
-            let mut total = read::<F, G>(first, index, scaling, constant);
-            for source in others {
-                total = total.add(read::<F, G>(source, index, scaling, constant));
-            }
-            if result == Form::Final {
-                match scaling {
-                    Scaling::MultiplyFinal => total = total.multiply(constant),
-                    Scaling::DivideFinal => total = total.divide(constant),
-                    _ => {}
-                }
-                if total.has_nan() {
-                    total = total.fix_nan();
-                }
-                write(total.into_final(), destinations, index.wrapping_mul(size_of::<F>()), stream);
-            } else {
-                write(total.into_partial(), destinations, index.wrapping_mul(size_of::<F::Wide>()), stream);
-            }
-            index = index.wrapping_add(G::ELEMENTS);
-        }
+    while end.wrapping_sub(index) >= G::ELEMENTS {
+        // SAFETY: the group at `index` ends within every operand.
+        unsafe { step::<F, G>(fused, shape, index) };
+        index = index.wrapping_add(G::ELEMENTS);
     }
     index
 }
 
+/// Does the group that starts at element `index`. It reads every source before it writes.
 #[inline(always)]
-unsafe fn read<F: Format, G: Group<F>>(
-    source: &Source,
-    index: usize,
-    scaling: Scaling,
-    constant: F::Wide,
-) -> G {
-    // SAFETY: the caller vouches for the group at `index`.
+unsafe fn step<F: Format, G: Group<F>>(fused: &Fused, shape: impl Shape, index: usize) {
+    // SAFETY: the caller vouches for the CPU and for that group.
     unsafe {
-        if source.form == Form::Partial {
-            return G::load_partial(source.data.wrapping_add(index.wrapping_mul(size_of::<F::Wide>())));
+        let constant = load::<F::Wide>(fused.constant.as_ptr(), 0);
+        let factor = if fused.scaling == Scaling::MultiplyRaw { Some(constant) } else { None };
+        let mut total = shape.sum::<F, G>(index, factor);
+        if !shape.is_final() {
+            return shape.write(total.into_partial(), index.wrapping_mul(size_of::<F::Wide>()));
         }
-        let raw = G::load_raw(source.data.wrapping_add(index.wrapping_mul(size_of::<F>())));
-        if scaling == Scaling::MultiplyRaw { raw.multiply(constant) } else { raw }
+        if fused.scaling == Scaling::MultiplyFinal {
+            total = total.multiply(constant);
+        } else if fused.scaling == Scaling::DivideFinal {
+            rarely();
+            total = total.divide(constant);
+        }
+        if total.has_nan() {
+            rarely();
+            total = total.fix_nan();
+        }
+        shape.write(total.into_final(), index.wrapping_mul(size_of::<F>()));
     }
 }
 
+/// Moves the branch that calls it out of the straight path.
+#[cold]
 #[inline(always)]
-unsafe fn write(output: impl Output, destinations: &[*mut u8], offset: usize, stream: bool) {
-    // SAFETY: there is a destination, and the caller vouches for `offset` in each.
-    unsafe {
-        let (first, others) = destinations.split_first().unwrap_unchecked();
-        if stream {
-            output.stream(first.wrapping_add(offset))
-        } else {
-            output.store(first.wrapping_add(offset))
-        }
-        for destination in others {
-            output.store(destination.wrapping_add(offset));
-        }
-    }
-}
+fn rarely() {}

@@ -11,6 +11,7 @@ mod group;
 mod isa;
 mod memory;
 mod number;
+mod shape;
 mod simd;
 mod staged;
 mod stages;
@@ -18,10 +19,10 @@ mod stages;
 mod tests;
 
 pub use copy::copy;
+pub use float_mode::StandardFloatMode;
 pub use isa::{cpu_features, instruction_set};
 
 use crate::{CustomOp, DataType, Op, Result, error};
-use float_mode::StandardFloatMode;
 use fused::Fused;
 use isa::Isa;
 use stages::Stages;
@@ -66,6 +67,7 @@ enum Method {
 }
 
 /// The arguments of one [`Reduction::combine`].
+#[derive(Clone, Copy)]
 struct Operands<'a> {
     sources: &'a [Source],
     destinations: &'a [*mut u8],
@@ -125,15 +127,34 @@ impl Reduction {
         count: usize,
         stream_first: bool,
     ) -> Result<()> {
+        let mode = StandardFloatMode::enter();
+        // SAFETY: the caller vouches for the operands.
+        unsafe { self.combine_in(&mode, sources, destinations, result, count, stream_first) }
+    }
+
+    /// [`combine`](Self::combine) for a caller that entered the mode earlier, such as while waiting for a peer.
+    /// Reading the mode is most of the cost of a tiny reduction.
+    ///
+    /// # Safety
+    /// As for [`combine`](Self::combine).
+    #[inline]
+    pub unsafe fn combine_in(
+        &self,
+        _mode: &StandardFloatMode,
+        sources: &[Source],
+        destinations: &[*mut u8],
+        result: Form,
+        count: usize,
+        stream_first: bool,
+    ) -> Result<()> {
         debug_assert!(!sources.is_empty() && !destinations.is_empty() && result != Form::Raw);
         let operands = Operands { sources, destinations, result, count, stream_first };
-        let _mode = StandardFloatMode::enter();
         // SAFETY: the caller vouches for the operands.
         unsafe {
             match &self.method {
-                Method::Fused(fused) => fused.combine(&operands),
-                Method::Staged(stages) => staged::combine(self, stages, &operands),
-                Method::Custom(op) => custom::combine(self, op, &operands)?,
+                Method::Fused(fused) => fused.combine(operands),
+                Method::Staged(stages) => staged::combine(self, stages, &{ operands }),
+                Method::Custom(op) => custom::combine(self, op, &{ operands })?,
             }
         }
         if stream_first {
