@@ -1,5 +1,20 @@
 //! Between hosts: one adapter that makes a [`Transport`](ccl_core::transport::Transport) of any [`Network`].
+//!
+//! A process has one [`Endpoint`], which all its communicators share. Whoever polls it takes in everything that
+//! has arrived, for any communicator, and flow control bounds how much that can be. So a communicator that
+//! nobody reads holds up no other.
 
+mod channel;
+mod endpoint;
+mod header;
 mod network;
+mod pool;
+mod queue;
+mod traffic;
 
-pub use network::{Completion, ENVELOPE, Limits, Network, Peer, Posted, Region, Sending, Span, Token};
+pub use channel::Channel;
+pub use endpoint::Endpoint;
+pub use network::{Completion, ENVELOPE, Limits, Loss, Network, Peer, Posted, Region, Sending, Span, Token};
+
+/// A random number that stands for one process.
+pub type NodeId = u64;

@@ -6,7 +6,7 @@
 //! within a few polls of its envelope's completion, so it may wait wherever it is.
 
 use ccl_core::{Error, Result};
-use std::ptr::NonNull;
+use std::{ptr::NonNull, time::Instant};
 
 /// The tag of every envelope, and of nothing else.
 pub const ENVELOPE: u32 = 0;
@@ -73,6 +73,19 @@ pub struct Completion {
     pub outcome: Result<usize, Error>,
 }
 
+/// A break in the way to a peer.
+#[derive(Clone, Debug)]
+pub struct Loss {
+    pub when: Instant,
+    pub cause: Error,
+}
+
+impl Loss {
+    pub fn now(cause: Error) -> Self {
+        Self { when: Instant::now(), cause }
+    }
+}
+
 /// One process's opened network. Calls never overlap, but come from any thread.
 ///
 /// An `Err` from `send` or `receive` fails that operation only; one from `poll` fails the whole network.
@@ -114,10 +127,16 @@ pub trait Network: Send {
 
     /// Takes back the caller's memory from a pending operation. On return the network no longer touches it,
     /// whatever state the peer is in. The completion still follows, whenever and with whatever outcome.
+    /// Tags are used again in the end, so a message must not be left unmatched at a peer that is alive.
     fn cancel(&mut self, token: Token);
 
     /// Whether more may yet arrive from a peer whose process has ended, if the network can tell.
     fn may_deliver(&self, _from: Peer) -> Option<bool> {
+        None
+    }
+
+    /// The last time that messages to or from a peer may have been lost with no operation failing.
+    fn loss(&self, _peer: Peer) -> Option<&Loss> {
         None
     }
 }

@@ -1,0 +1,241 @@
+//! One rank's [`Transport`] over the shared endpoint.
+
+use super::{
+    Endpoint, Peer,
+    endpoint::State,
+    header::Seat,
+    queue::{Inbound, Payload},
+    traffic::Route,
+};
+use ccl_core::{
+    Result, error,
+    transport::{Delivery, Message, NETWORK_MESSAGE_BYTES, Transport},
+};
+use std::{
+    ptr::NonNull,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+/// A waiter polls the peer that it waits for all the time, and the others this often.
+const SWEEP_EVERY: Duration = Duration::from_micros(20);
+/// A broken connection is most often a death, which the roster reports sooner and better.
+const ROSTER_HEAD_START: Duration = Duration::from_secs(3);
+
+pub struct Channel {
+    endpoint: Arc<Endpoint>,
+    seat: Seat,
+    peers: Arc<[Peer]>,
+    opened: Instant,
+    /// Whether a message has come or gone since the last poll, so that the caller is not stuck.
+    moving: bool,
+    /// Whether the network may be behind with what this seat sent.
+    sending: bool,
+}
+
+impl Channel {
+    pub(super) fn new(endpoint: Arc<Endpoint>, seat: Seat, peers: Arc<[Peer]>) -> Self {
+        Self { endpoint, seat, peers, opened: Instant::now(), moving: false, sending: false }
+    }
+
+    fn route(&self, rank: usize) -> Route {
+        Route { seat: self.seat, rank: rank as u32, peer: self.peers[rank] }
+    }
+
+    /// A forked child must leave the endpoint alone: its lock may be held by a thread that is not there.
+    fn is_inherited(&self) -> bool {
+        self.endpoint.process != std::process::id()
+    }
+
+    /// Gives `nothing` to a caller that has to wait, unless it would wait for ever.
+    fn stuck<T>(&self, state: &mut State, route: Route, nothing: T) -> Result<T> {
+        let own = state.queue(route).loss.clone();
+        let shared = state.traffic.network.loss(route.peer).filter(|loss| loss.when > self.opened);
+        match own.as_ref().or(shared) {
+            Some(loss) if loss.when.elapsed() > ROSTER_HEAD_START => {
+                let Route { rank, seat: Seat { rank: me, .. }, .. } = route;
+                let network = self.endpoint.name();
+                Err(error!(RankLost, "rank {me} cannot reach rank {rank} over {network}: {}", loss.cause)
+                    .blaming(rank as usize))
+            }
+            _ => Ok(nothing),
+        }
+    }
+
+    fn has_credit(&self, state: &mut State, route: Route, len: usize) -> Result<bool> {
+        if len > NETWORK_MESSAGE_BYTES {
+            return Err(error!(InvalidArgument, "a message of {len} bytes is too long for a network"));
+        }
+        if !state.queue(route).can_send(len) {
+            state.sweep()?;
+        }
+        if state.queue(route).can_send(len) { Ok(true) } else { self.stuck(state, route, false) }
+    }
+
+    /// The length and stamp of the oldest message, once it is at least announced.
+    fn announcement(state: &mut State, route: Route) -> Result<Option<(usize, u64)>> {
+        if state.queue(route).oldest().is_none() {
+            state.stage_from(route.peer)?;
+            state.advance(Some(route.peer))?;
+        }
+        Ok(state.queue(route).oldest().map(|message| (message.len, message.stamp)))
+    }
+
+    /// Works on the oldest message's body. If nobody has begun to receive it, it goes to `direct`.
+    fn body(state: &mut State, route: Route, direct: Option<NonNull<u8>>) -> Result<Option<&Inbound>> {
+        if let Some(&Inbound { payload: Payload::Coming(transfer), .. }) = state.queue(route).oldest() {
+            state.fetch(transfer, direct)?;
+            state.advance(Some(route.peer))?;
+        }
+        Ok(state.queue(route).oldest())
+    }
+
+    /// Drops the oldest message, and tells whether that sent credit.
+    fn finish(state: &mut State, route: Route) -> Result<bool> {
+        let queue = state.queue(route);
+        let message = queue.release().ok_or_else(|| error!(InvalidUsage, "there is no message to release"))?;
+        let owes_credit = queue.owes_credit();
+        if let Payload::Staged(buffer) = message.payload {
+            state.traffic.recycle([buffer]);
+        }
+        if owes_credit {
+            let buffer = state.traffic.take_buffer(0)?;
+            state.send(route, None, buffer, None)?;
+        }
+        Ok(owes_credit)
+    }
+
+    fn unsent(&self, state: &State) -> Option<u32> {
+        let queues = state.mailboxes.get(&self.seat)?;
+        queues.iter().find(|(_, queue)| queue.unsent > 0).map(|(&rank, _)| rank)
+    }
+}
+
+impl Transport for Channel {
+    fn reserve(&mut self, peer: usize, len: usize) -> Result<Option<NonNull<u8>>> {
+        let (route, mut state) = (self.route(peer), self.endpoint.lock());
+        if !self.has_credit(&mut state, route, len)? {
+            return Ok(None);
+        }
+        let room = match state.queue(route).room.take() {
+            Some(room) if room.capacity() >= len => room,
+            too_small => {
+                state.traffic.recycle(too_small);
+                state.traffic.take_buffer(len)?
+            }
+        };
+        Ok(Some(state.queue(route).room.insert(room).payload()))
+    }
+
+    fn commit(&mut self, peer: usize, len: usize, stamp: u64) -> Result<()> {
+        let (route, mut state) = (self.route(peer), self.endpoint.lock());
+        let room = state.queue(route).room.take_if(|room| room.capacity() >= len);
+        let room = room.ok_or_else(|| error!(InvalidUsage, "no room of {len} bytes was reserved"))?;
+        state.send(route, Some((len, stamp)), room, None)?;
+        self.sending |= state.queue(route).unsent > 0;
+        self.moving = true;
+        Ok(())
+    }
+
+    fn peek(&mut self, peer: usize) -> Result<Option<Message>> {
+        let (route, mut state) = (self.route(peer), self.endpoint.lock());
+        if Self::announcement(&mut state, route)?.is_some()
+            && let Some(&Inbound { len, stamp, payload: Payload::Staged(ref buffer) }) =
+                Self::body(&mut state, route, None)?
+        {
+            return Ok(Some(Message { data: buffer.payload(), len, stamp }));
+        }
+        self.stuck(&mut state, route, None)
+    }
+
+    fn release(&mut self, peer: usize) -> Result<()> {
+        self.sending |= Self::finish(&mut self.endpoint.lock(), self.route(peer))?;
+        self.moving = true;
+        Ok(())
+    }
+
+    fn poll(&mut self) -> Result<Option<usize>> {
+        if std::mem::take(&mut self.moving) && !self.sending {
+            return Ok(None);
+        }
+        let mut state = self.endpoint.lock();
+        if self.sending || state.swept.elapsed() >= SWEEP_EVERY {
+            state.sweep()?;
+        }
+        let behind = self.sending.then(|| self.unsent(&state).or(state.traffic.withheld_credit(self.seat)));
+        let Some(rank) = behind.flatten().map(|rank| rank as usize) else {
+            self.sending = false;
+            return Ok(None);
+        };
+        self.stuck(&mut state, self.route(rank), Some(rank))
+    }
+
+    fn any_waiting(&mut self, first: usize) -> Result<Option<usize>> {
+        let mut state = self.endpoint.lock();
+        state.sweep()?;
+        let Some(queues) = state.mailboxes.get(&self.seat) else { return Ok(None) };
+        let mut round = queues.range(first as u32..).chain(queues.range(..first as u32));
+        let waiting = round.find(|&(&rank, queue)| (rank as usize) < self.peers.len() && queue.oldest().is_some());
+        Ok(waiting.map(|(&rank, _)| rank as usize))
+    }
+
+    fn revoke(&mut self) {
+        if !self.is_inherited() {
+            self.endpoint.lock().traffic.withdraw(self.seat);
+        }
+    }
+
+    fn prefers_direct(&self, _peer: usize, len: usize) -> bool {
+        let limits = self.endpoint.limits();
+        limits.direct_from.is_some_and(|from| len >= from) && !limits.fits_envelope(len)
+    }
+
+    unsafe fn send_direct(&mut self, peer: usize, data: *const u8, len: usize, stamp: u64) -> Result<bool> {
+        let (route, mut state) = (self.route(peer), self.endpoint.lock());
+        if state.queue(route).sending_directly {
+            state.advance(Some(route.peer))?;
+        } else if self.has_credit(&mut state, route, len)? {
+            let header = state.traffic.take_buffer(0)?;
+            let direct = NonNull::new(data.cast_mut()).filter(|_| len > 0);
+            state.queue(route).sending_directly = true;
+            state.send(route, Some((len, stamp)), header, direct)?;
+        } else {
+            return Ok(false);
+        }
+        let queue = state.queue(route);
+        if queue.unsent > 0 {
+            self.sending = true;
+            return self.stuck(&mut state, route, false);
+        }
+        (queue.sending_directly, self.moving) = (false, true);
+        Ok(true)
+    }
+
+    unsafe fn receive_direct(&mut self, peer: usize, data: *mut u8, len: usize, stamp: u64) -> Result<Delivery> {
+        let (route, mut state) = (self.route(peer), self.endpoint.lock());
+        match Self::announcement(&mut state, route)? {
+            None => return self.stuck(&mut state, route, Delivery::Pending),
+            Some(found) if found != (len, stamp) => return Ok(Delivery::Unexpected { len: found.0, stamp: found.1 }),
+            Some(_) => {}
+        }
+        match Self::body(&mut state, route, NonNull::new(data))?.map(|message| &message.payload) {
+            Some(Payload::Delivered) => {}
+            // SAFETY: the message is `len` long, and the caller lends as much.
+            Some(Payload::Staged(buffer)) => unsafe { data.copy_from_nonoverlapping(buffer.payload().as_ptr(), len) },
+            _ => return self.stuck(&mut state, route, Delivery::Pending),
+        }
+        self.sending |= Self::finish(&mut state, route)?;
+        self.moving = true;
+        Ok(Delivery::Done)
+    }
+}
+
+impl Drop for Channel {
+    fn drop(&mut self) {
+        if !self.is_inherited() {
+            let mut state = self.endpoint.lock();
+            state.traffic.withdraw(self.seat);
+            state.close(self.seat);
+        }
+    }
+}

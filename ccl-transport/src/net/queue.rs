@@ -1,0 +1,147 @@
+//! The order and the flow control of messages between two ranks.
+
+use super::{Loss, Peer, pool::Buffer};
+use ccl_core::transport::{NETWORK_MESSAGE_BYTES, QUEUE_DEPTH};
+use std::collections::VecDeque;
+
+/// The bytes that one credit stands for. A shorter message costs one too, as it holds an envelope's buffer.
+const CREDIT_BYTES: usize = 16 << 10;
+/// The receiver returns credit with its own messages, and by itself only once it owes half of this. The other
+/// half keeps the promise of [`QUEUE_DEPTH`].
+pub const WINDOW: u32 = 2 * QUEUE_DEPTH as u32 * cost(NETWORK_MESSAGE_BYTES);
+
+const fn cost(len: usize) -> u32 {
+    len.saturating_sub(1) as u32 / CREDIT_BYTES as u32 + 1
+}
+
+/// Where a message's payload is.
+pub enum Payload {
+    /// Announced or on its way, in this transfer.
+    Coming(usize),
+    Staged(Buffer),
+    /// In the caller's memory.
+    Delivered,
+    Lost,
+}
+
+pub struct Inbound {
+    pub len: usize,
+    pub stamp: u64,
+    pub payload: Payload,
+}
+
+/// Both directions between one of this process's ranks and one other rank. All counters wrap.
+#[derive(Default)]
+pub struct Queue {
+    pub peer: Peer,
+    /// What `reserve` lent.
+    pub room: Option<Buffer>,
+    /// Messages that the network has yet to finish sending. One that failed counts for ever.
+    pub unsent: u32,
+    pub sending_directly: bool,
+    pub loss: Option<Loss>,
+    sent: u32,
+    spent: u32,
+    refunded: u32,
+    /// From the oldest message that has not been released, with gaps where one was overtaken.
+    inbox: VecDeque<Option<Inbound>>,
+    released: u32,
+    earned: u32,
+    reported: u32,
+}
+
+impl Queue {
+    pub fn new(peer: Peer) -> Self {
+        Self { peer, ..Self::default() }
+    }
+
+    pub fn can_send(&self, len: usize) -> bool {
+        self.spent.wrapping_sub(self.refunded) + cost(len) <= WINDOW
+    }
+
+    /// Pays for the next message and gives its sequence number.
+    pub fn spend(&mut self, len: usize) -> u32 {
+        self.spent = self.spent.wrapping_add(cost(len));
+        self.sent = self.sent.wrapping_add(1);
+        self.sent.wrapping_sub(1)
+    }
+
+    pub fn refund(&mut self, credit: u32) {
+        if credit.wrapping_sub(self.refunded) <= self.spent.wrapping_sub(self.refunded) {
+            self.refunded = credit;
+        }
+    }
+
+    pub fn owes_credit(&self) -> bool {
+        self.earned.wrapping_sub(self.reported) >= WINDOW / 2
+    }
+
+    /// The credit to put in the next header.
+    pub fn report(&mut self) -> u32 {
+        self.reported = self.earned;
+        self.earned
+    }
+
+    /// The place of a message, unless no sender that keeps the rules could have given it this number.
+    pub fn slot(&mut self, sequence: u32) -> Option<&mut Option<Inbound>> {
+        let place = sequence.wrapping_sub(self.released) as usize;
+        if (self.inbox.len()..WINDOW as usize).contains(&place) {
+            self.inbox.resize_with(place + 1, || None);
+        }
+        self.inbox.get_mut(place)
+    }
+
+    pub fn oldest(&self) -> Option<&Inbound> {
+        self.inbox.front()?.as_ref()
+    }
+
+    /// Takes the oldest message, if it is all there.
+    pub fn release(&mut self) -> Option<Inbound> {
+        self.oldest().filter(|oldest| matches!(oldest.payload, Payload::Staged(_) | Payload::Delivered))?;
+        let oldest = self.inbox.pop_front()??;
+        self.released = self.released.wrapping_add(1);
+        self.earned = self.earned.wrapping_add(cost(oldest.len));
+        Some(oldest)
+    }
+
+    pub fn into_buffers(self) -> impl Iterator<Item = Buffer> {
+        let staged = self.inbox.into_iter().flatten().filter_map(|message| match message.payload {
+            Payload::Staged(buffer) => Some(buffer),
+            _ => None,
+        });
+        staged.chain(self.room)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use rand::{Rng, SeedableRng, rngs::SmallRng};
+
+    #[test]
+    fn withheld_credit_never_takes_the_promised_depth() {
+        let near_wrap = u32::MAX - 1000;
+        let start = || Queue {
+            sent: near_wrap,
+            spent: near_wrap,
+            refunded: near_wrap,
+            released: near_wrap,
+            earned: near_wrap,
+            reported: near_wrap,
+            ..Queue::default()
+        };
+        let (mut sender, mut receiver, mut random) = (start(), start(), SmallRng::seed_from_u64(1));
+        for _ in 0..100_000 {
+            let len = [0, 1, CREDIT_BYTES + 1, NETWORK_MESSAGE_BYTES][random.random_range(0..4)];
+            assert!(sender.can_send(len) || receiver.inbox.len() >= QUEUE_DEPTH);
+            if sender.can_send(len) && random.random_bool(0.5) {
+                let message = Inbound { len, stamp: 0, payload: Payload::Delivered };
+                assert!(receiver.slot(sender.spend(len)).unwrap().replace(message).is_none());
+            } else if receiver.release().is_some() && receiver.owes_credit() {
+                let stale = receiver.reported;
+                sender.refund(receiver.report());
+                sender.refund(stale);
+            }
+        }
+    }
+}

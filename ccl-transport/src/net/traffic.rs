@@ -1,0 +1,259 @@
+//! The messages that the network is working on, each cut into operations.
+
+use super::{
+    Completion, ENVELOPE, Limits, Network, Peer, Posted, Sending, Span, Token,
+    header::{HEADER, Header, Seat},
+    pool::{Buffer, Pool},
+};
+use bytemuck::Zeroable;
+use ccl_core::{Error, Result, error};
+use slab::Slab;
+use std::{
+    collections::{BTreeMap, VecDeque},
+    ptr::NonNull,
+};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Job {
+    /// Waits for an envelope from anyone.
+    Listen,
+    Send,
+    Credit,
+    /// Receives the body of this message, whose first piece has this tag.
+    Fetch {
+        sequence: u32,
+        tag: u32,
+    },
+}
+
+/// The two ends of a queue.
+#[derive(Clone, Copy, Zeroable)]
+pub struct Route {
+    pub seat: Seat,
+    /// The rank at the other end.
+    pub rank: u32,
+    /// That rank's process.
+    pub peer: Peer,
+}
+
+/// One message on its way.
+pub struct Transfer {
+    pub job: Job,
+    pub route: Route,
+    /// The payload's length, or that of an envelope received.
+    pub len: usize,
+    pub buffer: Option<Buffer>,
+    pub failure: Option<Error>,
+    unfinished: u32,
+}
+
+impl Transfer {
+    pub fn new(job: Job, route: Route, len: usize, buffer: Option<Buffer>) -> Self {
+        Self { job, route, len, buffer, failure: None, unfinished: 0 }
+    }
+}
+
+struct Operation {
+    transfer: usize,
+    tag: u32,
+    span: Span,
+    how: Sending,
+    posted: bool,
+    /// Stands in for memory that the caller took back before the network had seen it.
+    substitute: Option<Buffer>,
+}
+
+pub struct Traffic {
+    /// First, so that it is dropped before the buffers that it may be using.
+    pub network: Box<dyn Network>,
+    pub limits: Limits,
+    pub transfers: Slab<Transfer>,
+    /// Transfers whose operations are all over.
+    pub finished: VecDeque<Transfer>,
+    pool: Pool,
+    operations: Slab<Operation>,
+    /// What the network was too busy for: sends by peer, so that a dead one delays no other, and receives.
+    /// Each stays in order, or pieces could fill the network while their envelope waits here.
+    backlog: BTreeMap<Option<Peer>, VecDeque<Token>>,
+    completions: Vec<Completion>,
+}
+
+impl Traffic {
+    pub fn new(network: Box<dyn Network>) -> Self {
+        Self {
+            limits: network.limits(),
+            network,
+            transfers: Slab::new(),
+            finished: VecDeque::new(),
+            pool: Pool::default(),
+            operations: Slab::new(),
+            backlog: BTreeMap::new(),
+            completions: Vec::new(),
+        }
+    }
+
+    pub fn take_buffer(&mut self, payload: usize) -> Result<Buffer> {
+        self.pool.take(payload, &mut *self.network)
+    }
+
+    pub fn recycle(&mut self, buffers: impl IntoIterator<Item = Buffer>) {
+        buffers.into_iter().for_each(|buffer| self.pool.give(buffer, &mut *self.network));
+    }
+
+    pub fn listen(&mut self) -> Result<()> {
+        let buffer = self.take_buffer(self.limits.envelope_bytes - HEADER)?;
+        let span = buffer.span(0, self.limits.envelope_bytes);
+        let mut transfer = Transfer::new(Job::Listen, Route::zeroed(), 0, Some(buffer));
+        transfer.unfinished = 1;
+        let transfer = self.transfers.insert(transfer);
+        let finished = self.finished.len();
+        self.start(transfer, ENVELOPE, span, Sending::Plain);
+        // A network that refuses this at once would refuse it for ever.
+        self.finished.get(finished).and_then(|refused| refused.failure.clone()).map_or(Ok(()), Err)
+    }
+
+    /// Sends `header`, and a payload that is behind the header's place in `buffer` or else `direct`.
+    pub fn send(&mut self, mut transfer: Transfer, header: &Header, buffer: Buffer, direct: Option<NonNull<u8>>) {
+        let inline = header.tag == ENVELOPE;
+        let envelope = buffer.span(0, HEADER + if inline { transfer.len } else { 0 });
+        // SAFETY: every buffer begins with aligned room for a header.
+        unsafe { envelope.data.cast().write(*header) };
+        let how = match transfer.job {
+            Job::Credit => Sending::Aside,
+            _ if inline => Sending::Plain,
+            _ => Sending::More,
+        };
+        transfer.buffer = Some(buffer);
+        transfer.unfinished = 1 + if inline { 0 } else { self.limits.pieces(transfer.len) };
+        let transfer = self.transfers.insert(transfer);
+        self.start(transfer, ENVELOPE, envelope, how);
+        if !inline {
+            self.start_pieces(transfer, header.tag, direct);
+        }
+    }
+
+    /// Receives a body that was announced, into `direct` or else a new buffer.
+    pub fn fetch(&mut self, index: usize, direct: Option<NonNull<u8>>) -> Result<()> {
+        let Transfer { job: Job::Fetch { tag, .. }, len, .. } = self.transfers[index] else {
+            return Ok(());
+        };
+        let buffer = direct.is_none().then(|| self.take_buffer(len)).transpose()?;
+        let transfer = &mut self.transfers[index];
+        (transfer.buffer, transfer.unfinished) = (buffer, self.limits.pieces(len));
+        self.start_pieces(index, tag, direct);
+        Ok(())
+    }
+
+    fn start_pieces(&mut self, transfer: usize, first_tag: u32, direct: Option<NonNull<u8>>) {
+        let Transfer { len, ref buffer, .. } = self.transfers[transfer];
+        let lent = direct.map(|data| Span { data, len, region: None });
+        let Some(body) = lent.or_else(|| Some(buffer.as_ref()?.span(HEADER, len))) else { return };
+        for (piece, offset) in (0..len).step_by(self.limits.piece_bytes).enumerate() {
+            let end = len.min(offset + self.limits.piece_bytes);
+            // SAFETY: the offset is inside the body.
+            let span = Span { data: unsafe { body.data.add(offset) }, len: end - offset, ..body };
+            let how = if end < len { Sending::More } else { Sending::Plain };
+            self.start(transfer, first_tag + piece as u32, span, how);
+        }
+    }
+
+    fn start(&mut self, transfer: usize, tag: u32, span: Span, how: Sending) {
+        let whole = &self.transfers[transfer];
+        let line = matches!(whole.job, Job::Send | Job::Credit).then_some(whole.route.peer);
+        let token = self.operations.insert(Operation { transfer, tag, span, how, posted: false, substitute: None });
+        if self.backlog.contains_key(&line) || !self.post(token) {
+            self.backlog.entry(line).or_default().push_back(token);
+        }
+    }
+
+    /// Whether the network took the operation.
+    fn post(&mut self, token: Token) -> bool {
+        let Operation { transfer, tag, span, how, .. } = self.operations[token];
+        let Transfer { job, route: Route { peer, .. }, .. } = self.transfers[transfer];
+        // SAFETY: a transfer keeps its buffer until its operations are over, and the caller's memory is lent
+        // until then or until `withdraw`.
+        let posted = unsafe {
+            match job {
+                Job::Listen => self.network.receive(None, tag, span, token),
+                Job::Fetch { .. } => self.network.receive(Some(peer), tag, span, token),
+                Job::Send | Job::Credit => self.network.send(peer, tag, span, how, token),
+            }
+        };
+        match posted {
+            Ok(Posted::Busy) => return false,
+            Ok(Posted::Pending) => self.operations[token].posted = true,
+            done => self.complete(token, done.map(|_| span.len)),
+        }
+        true
+    }
+
+    fn complete(&mut self, token: Token, outcome: Result<usize>) {
+        let Some(Operation { transfer: index, span, substitute, .. }) = self.operations.try_remove(token) else {
+            return;
+        };
+        self.recycle(substitute);
+        let transfer = &mut self.transfers[index];
+        match (outcome, transfer.job) {
+            (Err(cause), _) => transfer.failure = Some(cause),
+            (Ok(len), Job::Listen) => transfer.len = len.min(span.len),
+            (Ok(len), Job::Fetch { .. }) if len != span.len => {
+                transfer.failure = Some(error!(System, "{len} bytes came where {} were announced", span.len));
+            }
+            _ => {}
+        }
+        transfer.unfinished -= 1;
+        if transfer.unfinished == 0 {
+            self.finished.push_back(self.transfers.remove(index));
+        }
+    }
+
+    pub fn poll(&mut self, only: Option<Peer>) -> Result<()> {
+        let mut completions = std::mem::take(&mut self.completions);
+        let polled = self.network.poll(only, &mut completions);
+        completions.drain(..).for_each(|Completion { token, outcome }| self.complete(token, outcome));
+        self.completions = completions;
+        if !self.backlog.is_empty() {
+            let mut backlog = std::mem::take(&mut self.backlog);
+            backlog.retain(|_, line| {
+                while line.front().is_some_and(|&token| self.post(token)) {
+                    line.pop_front();
+                }
+                !line.is_empty()
+            });
+            self.backlog = backlog;
+        }
+        polled
+    }
+
+    /// The rank, if any, that is owed credit by `seat` which the network has not even taken yet.
+    pub fn withheld_credit(&self, seat: Seat) -> Option<u32> {
+        let waiting = self.backlog.values().flatten().map(|&token| &self.transfers[self.operations[token].transfer]);
+        waiting.filter(|it| it.job == Job::Credit && it.route.seat == seat).map(|it| it.route.rank).next()
+    }
+
+    /// Takes back all of the caller's memory from the transfers of `seat`. They still run to their end, since
+    /// half a message would upset the other communicators on the same connection.
+    pub fn withdraw(&mut self, seat: Seat) {
+        let lent = |(token, operation): (Token, &Operation)| {
+            (operation.span.region.is_none() && self.transfers[operation.transfer].route.seat == seat).then_some(token)
+        };
+        for token in self.operations.iter().filter_map(lent).collect::<Vec<_>>() {
+            let Operation { transfer, span, posted, .. } = self.operations[token];
+            self.transfers[transfer].failure = Some(error!(Aborted, "the call was given up"));
+            if posted {
+                self.network.cancel(token);
+                // It is no longer the caller's, so it is not cancelled twice.
+                self.operations[token].span.region = Some(0);
+            } else if let Ok(substitute) = self.take_buffer(span.len) {
+                // SAFETY: the caller's memory is still lent, and the substitute is as long.
+                unsafe { substitute.payload().copy_from_nonoverlapping(span.data, span.len) };
+                let operation = &mut self.operations[token];
+                operation.span = substitute.span(HEADER, span.len);
+                operation.substitute = Some(substitute);
+            } else {
+                self.backlog.values_mut().for_each(|line| line.retain(|&waiting| waiting != token));
+                self.complete(token, Ok(span.len));
+            }
+        }
+    }
+}
