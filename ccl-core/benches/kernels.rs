@@ -1,4 +1,4 @@
-//! Times the host kernels on one core, with their operands in its caches: `cargo bench -p ccl-core`.
+//! Times the host kernels on one core, within its caches: `cargo bench -p ccl-core --bench kernels`.
 
 use ccl_core::{
     DataType, Op,

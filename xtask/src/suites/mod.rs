@@ -1,6 +1,7 @@
 //! A file for each suite. They run in the order of [`ALL`].
 
 mod gpu;
+mod host_kernels;
 mod lint;
 mod workspace;
 
@@ -9,5 +10,6 @@ pub const ALL: &[&crate::Suite] = &[
     &lint::RUST,
     &lint::PYTHON,
     &workspace::SUITE,
+    &host_kernels::SUITE,
     &gpu::KERNELS,
 ];

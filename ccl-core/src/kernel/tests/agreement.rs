@@ -17,8 +17,10 @@ fn any_placement(random: &mut SmallRng, sources: usize) -> Placement {
 fn every_set_matches_the_portable_one() {
     let random = &mut SmallRng::seed_from_u64(1);
     for (dtype, op) in DataType::built_in().flat_map(|t| operators(t).into_iter().map(move |op| (t, op))) {
-        for count in (0..=130).chain([255, 256, 257, 511, 1025, 4099]) {
-            let ranks = [1, 2, 2, 3, 4, 5, 8, 11][random.random_range(0..8)];
+        let counts = (0..=130).chain([255, 256, 257, 511, 1025, 4099]);
+        // Two sources have kernels of their own.
+        for (count, is_pair) in counts.flat_map(|count| [(count, true), (count, false)]) {
+            let ranks = if is_pair { 2 } else { [1, 3, 4, 5, 8, 11][random.random_range(0..6)] };
             let inputs: Vec<_> = (0..ranks).map(|_| hard_values(random, dtype.size(), count)).collect();
             let raw: Vec<_> = inputs.iter().map(|bytes| (Form::Raw, &bytes[..])).collect();
             let portable = Reduction::with_isa(Isa::Portable, dtype, &op, ranks).unwrap();
