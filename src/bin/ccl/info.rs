@@ -1,7 +1,7 @@
 //! `ccl info`: what this build is, and how it is set.
 
 use super::Outcome;
-use ccl_core::settings::Settings;
+use ccl_core::{kernel, settings::Settings};
 use std::io::Write;
 
 #[derive(clap::Args)]
@@ -11,6 +11,8 @@ pub fn run(_: Args) -> Outcome {
     let settings = Settings::global()?;
     let mut out = std::io::stdout().lock();
     writeln!(out, "ccl-rs {}", env!("CARGO_PKG_VERSION"))?;
+    writeln!(out, "CPU features: {}", kernel::cpu_features().join(" "))?;
+    writeln!(out, "host kernels: {}", kernel::instruction_set())?;
     writeln!(out, "\n{:<32} {:<24} source", "setting", "value")?;
     for variable in Settings::variables() {
         let (value, source) = match settings.environment.get(variable.name) {
