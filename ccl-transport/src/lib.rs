@@ -3,3 +3,4 @@
 pub mod bootstrap;
 pub mod net;
 pub mod socket;
+pub mod tcp;

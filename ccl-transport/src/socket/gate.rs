@@ -41,6 +41,10 @@ impl Gate {
         Self { listeners, key, waiting: VecDeque::new() }
     }
 
+    pub fn add(&mut self, listener: OwnedFd) {
+        self.listeners.push(listener);
+    }
+
     /// The connections that have proved the key since the last call. An error means that this process can
     /// accept no more, as when it is out of descriptors.
     pub fn admit(&mut self) -> io::Result<Vec<OwnedFd>> {

@@ -1,0 +1,173 @@
+//! What the ranks' threads share with the operator: who lives where, which calls to make, and the results.
+
+use super::uninherited::{Fence, Uninherited};
+use crate::{
+    net::NodeId,
+    socket::{JobKey, listen_at, listen_in_range, local_address, random},
+};
+use ccl_core::{Error, Result, error};
+use rustix::event::{EventfdFlags, eventfd};
+use serde::{Deserialize, Serialize};
+use std::{
+    collections::HashMap,
+    net::{IpAddr, SocketAddr},
+    ops::RangeInclusive,
+    os::fd::OwnedFd,
+    sync::{
+        Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicBool, Ordering},
+    },
+};
+
+/// What a connection is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Purpose {
+    /// Messages both ways, so that each carries the acknowledgement of the last. A pair has one.
+    Data,
+    /// One way, for credit. A process that exits with unread bytes on a connection resets it and loses what it
+    /// had yet to send there, so nothing that it may leave unread goes with its data.
+    Aside,
+    /// The caller's questions, and their answers.
+    Control,
+}
+
+/// Why a process cannot be reached.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Unreachable {
+    /// Its host says that nobody listens there any more.
+    Ended(String),
+    Silent(String),
+}
+
+/// A connection, or the news that there will be none.
+pub struct Link {
+    pub node: NodeId,
+    pub purpose: Purpose,
+    pub outgoing: bool,
+    pub socket: Result<Uninherited, Unreachable>,
+}
+
+/// How to reach a process, as the members of one job tell each other.
+///
+/// A listener serves all of a process's jobs, so it demands a secret of its own. That travels encrypted with the
+/// job's key: to prove the one is to prove the other.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Card {
+    pub node: NodeId,
+    pub addresses: Vec<SocketAddr>,
+    sealed_secret: [u8; 32],
+    seal: [u8; 32],
+}
+
+#[derive(Default)]
+pub(super) struct Desk {
+    pub book: HashMap<NodeId, (Vec<SocketAddr>, JobKey)>,
+    pub new_listeners: Vec<OwnedFd>,
+    pub calls: Vec<(NodeId, Purpose)>,
+    /// Links for the data network to pick up.
+    pub mail: Vec<Link>,
+    listening: Vec<SocketAddr>,
+}
+
+pub struct Switchboard {
+    pub node: NodeId,
+    pub(super) secret: JobKey,
+    pub(super) doorbell: Uninherited,
+    has_mail: AtomicBool,
+    desk: Mutex<Desk>,
+}
+
+impl Switchboard {
+    pub fn new() -> Result<Self> {
+        let (node, secret) = (NodeId::from_le_bytes(random()?), JobKey::random()?);
+        let doorbell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
+            .map_err(Error::system("make an eventfd"))?;
+        let doorbell = Fence::raise().keep(doorbell);
+        Ok(Self { node, secret, doorbell, has_mail: AtomicBool::new(false), desk: Mutex::default() })
+    }
+
+    /// Listens on these addresses, all on one port, and makes the card for a job with this key.
+    pub fn listen(&self, ips: &[IpAddr], ports: Option<&RangeInclusive<usize>>, key: &JobKey) -> Result<Card> {
+        let mut desk = self.desk();
+        for &ip in ips {
+            if desk.listening.iter().all(|address| address.ip() != ip) {
+                let mut fence = Fence::raise();
+                let same_port = desk.listening.first().and_then(|first| listen_at(Some(ip), first.port()).ok());
+                let listener = same_port.map_or_else(|| listen_in_range(Some(ip), ports), Ok)?;
+                fence.keep_for_ever(&listener);
+                desk.listening.extend(local_address(&listener));
+                desk.new_listeners.push(listener);
+            }
+        }
+        self.ring();
+        let address = |&ip: &IpAddr| desk.listening.iter().find(|address| address.ip() == ip).copied();
+        Ok(Card {
+            node: self.node,
+            addresses: ips.iter().filter_map(address).collect(),
+            sealed_secret: mask(&self.secret.0, key, self.node),
+            seal: self.secret.derive(b"seal").0,
+        })
+    }
+
+    /// Notes how to reach a process of the job that has this key.
+    pub fn introduce(&self, card: &Card, key: &JobKey) -> Result<()> {
+        let secret = JobKey(mask(&card.sealed_secret, key, card.node));
+        if secret.derive(b"seal").0 != card.seal {
+            return Err(error!(Startup, "its job key differs; set CCL_JOB_KEY to the same secret on every rank"));
+        }
+        self.desk().book.insert(card.node, (card.addresses.clone(), secret));
+        Ok(())
+    }
+
+    /// Where a process listens.
+    pub fn addresses(&self, node: NodeId) -> Vec<SocketAddr> {
+        self.desk().book.get(&node).map(|(addresses, _)| addresses.clone()).unwrap_or_default()
+    }
+
+    /// Asks for a connection.
+    pub fn call(&self, node: NodeId, purpose: Purpose) {
+        let mut desk = self.desk();
+        if !desk.mail.iter().any(|link| link.answers(node, purpose)) {
+            desk.calls.push((node, purpose));
+            self.ring();
+        }
+    }
+
+    /// Wakes the control thread.
+    pub fn ring(&self) {
+        // It fails only when it has been rung beyond counting.
+        let _ = rustix::io::write(&self.doorbell, &1u64.to_ne_bytes());
+    }
+
+    pub(super) fn deliver(&self, link: Link) {
+        let mut desk = self.desk();
+        desk.calls.retain(|&(node, purpose)| !link.answers(node, purpose));
+        desk.mail.push(link);
+        self.has_mail.store(true, Ordering::Release);
+    }
+
+    pub(super) fn collect(&self) -> Vec<Link> {
+        if !self.has_mail.load(Ordering::Acquire) {
+            return Vec::new();
+        }
+        let mut desk = self.desk();
+        self.has_mail.store(false, Ordering::Relaxed);
+        std::mem::take(&mut desk.mail)
+    }
+
+    pub(super) fn desk(&self) -> MutexGuard<'_, Desk> {
+        self.desk.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Link {
+    /// Whether this makes a call needless.
+    pub(super) fn answers(&self, node: NodeId, purpose: Purpose) -> bool {
+        (self.node, self.purpose) == (node, purpose) && (self.outgoing || purpose == Purpose::Data)
+    }
+}
+
+fn mask(secret: &[u8; 32], key: &JobKey, node: NodeId) -> [u8; 32] {
+    let pad = key.derive(b"listener").derive(&node.to_le_bytes());
+    std::array::from_fn(|place| secret[place] ^ pad.0[place])
+}

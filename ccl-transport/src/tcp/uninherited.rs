@@ -1,0 +1,90 @@
+//! Descriptors that a forked child closes at once. A data loader's child would otherwise keep a dead rank's
+//! connections and its port alive, and nobody would learn of the death.
+
+use std::{
+    cell::Cell,
+    collections::BTreeSet,
+    mem::ManuallyDrop,
+    os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd},
+    sync::{Mutex, MutexGuard, Once, PoisonError},
+};
+
+struct Descriptors {
+    kept: BTreeSet<RawFd>,
+    passing: BTreeSet<RawFd>,
+}
+
+static DESCRIPTORS: Mutex<Descriptors> =
+    Mutex::new(Descriptors { kept: BTreeSet::new(), passing: BTreeSet::new() });
+
+thread_local!(static FORKING: Cell<Option<Fence>> = const { Cell::new(None) });
+
+/// While this exists no fork happens, so a descriptor can be opened and listed in one step.
+pub struct Fence(MutexGuard<'static, Descriptors>);
+
+impl Fence {
+    pub fn raise() -> Self {
+        static HANDLERS: Once = Once::new();
+        // SAFETY: the handlers are plain functions, and the child's only closes descriptors and frees memory.
+        HANDLERS.call_once(|| _ = unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) });
+        Self(DESCRIPTORS.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    /// The result must not be dropped while a fence is up.
+    pub fn keep(&mut self, descriptor: OwnedFd) -> Uninherited {
+        self.0.kept.insert(descriptor.as_raw_fd());
+        Uninherited { descriptor: ManuallyDrop::new(descriptor), process: std::process::id() }
+    }
+
+    /// Lists a descriptor that is never closed.
+    pub fn keep_for_ever(&mut self, descriptor: impl AsFd) {
+        self.0.kept.insert(descriptor.as_fd().as_raw_fd());
+    }
+
+    /// Lists, or with `false` strikes off, descriptors that their owner opens and closes only behind a fence.
+    pub fn mark(&mut self, descriptors: impl Iterator<Item = impl AsFd>, open: bool) {
+        for number in descriptors.map(|descriptor| descriptor.as_fd().as_raw_fd()) {
+            let _ = if open { self.0.passing.insert(number) } else { self.0.passing.remove(&number) };
+        }
+    }
+}
+
+extern "C" fn before() {
+    let _ = FORKING.try_with(|forking| forking.set(Some(Fence::raise())));
+}
+
+extern "C" fn in_parent() {
+    let _ = FORKING.try_with(Cell::take);
+}
+
+extern "C" fn in_child() {
+    let Ok(Some(Fence(mut listed))) = FORKING.try_with(Cell::take) else { return };
+    for &number in listed.kept.union(&listed.passing) {
+        // SAFETY: its owner is a thread that the child lacks, or an `Uninherited`, which leaves it alone here.
+        unsafe { libc::close(number) };
+    }
+    listed.kept.clear();
+    listed.passing.clear();
+}
+
+pub struct Uninherited {
+    descriptor: ManuallyDrop<OwnedFd>,
+    process: u32,
+}
+
+impl AsFd for Uninherited {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.descriptor.as_fd()
+    }
+}
+
+impl Drop for Uninherited {
+    fn drop(&mut self) {
+        if self.process == std::process::id() {
+            let mut fence = Fence::raise();
+            fence.0.kept.remove(&self.descriptor.as_raw_fd());
+            // SAFETY: it is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.descriptor) };
+        }
+    }
+}
