@@ -1,6 +1,25 @@
 //! How ranks first find each other, apart from what carries their data afterwards.
+//!
+//! Processes always meet at a hub, to which each holds a connection, so a rank that dies is missed at once and
+//! one that is late is known by name. Launchers and stores only tell the ranks where that hub is.
+
+mod approach;
+mod board;
+mod hub;
+mod launcher;
+mod meetings;
+mod process;
+mod seat;
+mod threads;
+mod unique_id;
+mod wire;
 
 pub use crate::socket::JobKey;
+pub use board::from_store;
+pub use launcher::{Launcher, Usher, from_launcher, launcher};
+pub use threads::threads;
+pub use unique_id::{UniqueId, from_unique_id};
+pub use wire::{MOST_BYTES, MOST_RANKS};
 
 use ccl_core::Result;
 use std::net::IpAddr;
@@ -21,9 +40,10 @@ pub trait Rendezvous {
         watch: &mut dyn FnMut(&[usize]) -> Result<()>,
     ) -> Result<Vec<Vec<u8>>>;
 
-    /// The key that came with the launcher, the unique id or `CCL_JOB_KEY`.
+    /// The key that came with the launcher, the unique id or `CCL_JOB_KEY`. Known after an exchange.
     fn job_key(&self) -> Option<JobKey>;
 
-    /// This host's address on the way to the meeting place, which is the one to advertise.
+    /// This host's address on the way to the meeting place, which is the one to advertise. It is loopback
+    /// only if no rank came from another host. Known after an exchange.
     fn local_address(&self) -> Option<IpAddr>;
 }

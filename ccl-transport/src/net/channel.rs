@@ -93,7 +93,8 @@ impl Channel {
     /// Drops the oldest message, and tells whether that sent credit.
     fn finish(state: &mut State, route: Route) -> Result<bool> {
         let queue = state.queue(route);
-        let message = queue.release().ok_or_else(|| error!(InvalidUsage, "there is no message to release"))?;
+        let message =
+            queue.release().ok_or_else(|| error!(InvalidUsage, "there is no message to release"))?;
         let owes_credit = queue.owes_credit();
         if let Payload::Staged(buffer) = message.payload {
             state.traffic.recycle([buffer]);
@@ -175,7 +176,8 @@ impl Transport for Channel {
         state.sweep()?;
         let Some(queues) = state.mailboxes.get(&self.seat) else { return Ok(None) };
         let mut round = queues.range(first as u32..).chain(queues.range(..first as u32));
-        let waiting = round.find(|&(&rank, queue)| (rank as usize) < self.peers.len() && queue.oldest().is_some());
+        let waiting =
+            round.find(|&(&rank, queue)| (rank as usize) < self.peers.len() && queue.oldest().is_some());
         Ok(waiting.map(|(&rank, _)| rank as usize))
     }
 
@@ -211,17 +213,27 @@ impl Transport for Channel {
         Ok(true)
     }
 
-    unsafe fn receive_direct(&mut self, peer: usize, data: *mut u8, len: usize, stamp: u64) -> Result<Delivery> {
+    unsafe fn receive_direct(
+        &mut self,
+        peer: usize,
+        data: *mut u8,
+        len: usize,
+        stamp: u64,
+    ) -> Result<Delivery> {
         let (route, mut state) = (self.route(peer), self.endpoint.lock());
         match Self::announcement(&mut state, route)? {
             None => return self.stuck(&mut state, route, Delivery::Pending),
-            Some(found) if found != (len, stamp) => return Ok(Delivery::Unexpected { len: found.0, stamp: found.1 }),
+            Some(found) if found != (len, stamp) => {
+                return Ok(Delivery::Unexpected { len: found.0, stamp: found.1 });
+            }
             Some(_) => {}
         }
         match Self::body(&mut state, route, NonNull::new(data))?.map(|message| &message.payload) {
             Some(Payload::Delivered) => {}
             // SAFETY: the message is `len` long, and the caller lends as much.
-            Some(Payload::Staged(buffer)) => unsafe { data.copy_from_nonoverlapping(buffer.payload().as_ptr(), len) },
+            Some(Payload::Staged(buffer)) => unsafe {
+                data.copy_from_nonoverlapping(buffer.payload().as_ptr(), len)
+            },
             _ => return self.stuck(&mut state, route, Delivery::Pending),
         }
         self.sending |= Self::finish(&mut state, route)?;

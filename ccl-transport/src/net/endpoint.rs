@@ -209,7 +209,9 @@ impl State {
     }
 
     fn stage(&mut self, wanted: impl Fn(&Transfer, bool) -> bool) -> Result<()> {
-        while let Some(&(index, _)) = self.announced.iter().find(|it| wanted(&self.traffic.transfers[it.0], it.1)) {
+        while let Some(&(index, _)) =
+            self.announced.iter().find(|it| wanted(&self.traffic.transfers[it.0], it.1))
+        {
             self.fetch(index, None)?;
         }
         Ok(())

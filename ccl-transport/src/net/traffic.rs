@@ -113,7 +113,13 @@ impl Traffic {
     }
 
     /// Sends `header`, and a payload that is behind the header's place in `buffer` or else `direct`.
-    pub fn send(&mut self, mut transfer: Transfer, header: &Header, buffer: Buffer, direct: Option<NonNull<u8>>) {
+    pub fn send(
+        &mut self,
+        mut transfer: Transfer,
+        header: &Header,
+        buffer: Buffer,
+        direct: Option<NonNull<u8>>,
+    ) {
         let inline = header.tag == ENVELOPE;
         let envelope = buffer.span(0, HEADER + if inline { transfer.len } else { 0 });
         // SAFETY: every buffer begins with aligned room for a header.
@@ -160,7 +166,8 @@ impl Traffic {
     fn start(&mut self, transfer: usize, tag: u32, span: Span, how: Sending) {
         let whole = &self.transfers[transfer];
         let line = matches!(whole.job, Job::Send | Job::Credit).then_some(whole.route.peer);
-        let token = self.operations.insert(Operation { transfer, tag, span, how, posted: false, substitute: None });
+        let token =
+            self.operations.insert(Operation { transfer, tag, span, how, posted: false, substitute: None });
         if self.backlog.contains_key(&line) || !self.post(token) {
             self.backlog.entry(line).or_default().push_back(token);
         }
@@ -188,7 +195,8 @@ impl Traffic {
     }
 
     fn complete(&mut self, token: Token, outcome: Result<usize>) {
-        let Some(Operation { transfer: index, span, substitute, .. }) = self.operations.try_remove(token) else {
+        let Some(Operation { transfer: index, span, substitute, .. }) = self.operations.try_remove(token)
+        else {
             return;
         };
         self.recycle(substitute);
@@ -227,7 +235,8 @@ impl Traffic {
 
     /// The rank, if any, that is owed credit by `seat` which the network has not even taken yet.
     pub fn withheld_credit(&self, seat: Seat) -> Option<u32> {
-        let waiting = self.backlog.values().flatten().map(|&token| &self.transfers[self.operations[token].transfer]);
+        let waiting =
+            self.backlog.values().flatten().map(|&token| &self.transfers[self.operations[token].transfer]);
         waiting.filter(|it| it.job == Job::Credit && it.route.seat == seat).map(|it| it.route.rank).next()
     }
 
@@ -235,7 +244,8 @@ impl Traffic {
     /// half a message would upset the other communicators on the same connection.
     pub fn withdraw(&mut self, seat: Seat) {
         let lent = |(token, operation): (Token, &Operation)| {
-            (operation.span.region.is_none() && self.transfers[operation.transfer].route.seat == seat).then_some(token)
+            (operation.span.region.is_none() && self.transfers[operation.transfer].route.seat == seat)
+                .then_some(token)
         };
         for token in self.operations.iter().filter_map(lent).collect::<Vec<_>>() {
             let Operation { transfer, span, posted, .. } = self.operations[token];

@@ -13,14 +13,15 @@ use rustix::{
 use std::{
     fmt, io,
     net::SocketAddr,
-    os::fd::OwnedFd,
+    os::fd::{AsRawFd, OwnedFd},
     time::{Duration, Instant},
 };
 
 /// The head start of each address over the next, unless it fails sooner.
 const STAGGER: Duration = Duration::from_millis(100);
-/// After this an unanswered connection is made anew, as the kernel's own retries grow a minute apart.
-const CONNECT_LIMIT: Duration = Duration::from_secs(4);
+/// A connection that the other host ignores is made anew after a time between these. The kernel's own retries
+/// come in waves, all ranks at once, and grow a minute apart.
+const UNANSWERED: (Duration, Duration) = (Duration::from_millis(200), Duration::from_secs(3));
 
 /// Where a listener is.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -85,7 +86,7 @@ impl Dialer {
         let now = Instant::now();
         let mut earlier_failed = true;
         for attempt in &mut self.attempts {
-            match attempt.advance(&self.key, now, earlier_failed) {
+            match attempt.advance(&self.key, now, now - self.since, earlier_failed) {
                 Ok(None) => {}
                 Ok(connection) => return connection,
                 Err(cause) => {
@@ -109,7 +110,7 @@ impl Dialer {
     /// How long that wait may last.
     pub fn patience(&self) -> Duration {
         let due = self.attempts.iter().map(|attempt| attempt.due).min();
-        due.map_or(CONNECT_LIMIT, |due| due.saturating_duration_since(Instant::now()))
+        due.map_or(UNANSWERED.1, |due| due.saturating_duration_since(Instant::now()))
     }
 
     /// How each address last failed, if it has. `PermissionDenied` means that the keys differ.
@@ -136,29 +137,48 @@ impl fmt::Display for Dialer {
 }
 
 impl Attempt {
-    fn advance(&mut self, key: &JobKey, now: Instant, earlier_failed: bool) -> io::Result<Option<OwnedFd>> {
+    fn advance(
+        &mut self,
+        key: &JobKey,
+        now: Instant,
+        waited: Duration,
+        earlier_failed: bool,
+    ) -> io::Result<Option<OwnedFd>> {
+        let limit = || now + jittered((waited / 4).clamp(UNANSWERED.0, UNANSWERED.1));
         if self.link.is_none() && (now >= self.due || earlier_failed && self.failure.is_none()) {
             self.link = Some((self.address.connect()?, Handshake::new(Role::Client)?));
-            self.due = now + CONNECT_LIMIT;
+            self.due = limit();
         }
         let Some((socket, handshake)) = &mut self.link else { return Ok(None) };
-        if handshake.advance(socket, key)? {
+        if handshake.advance(&socket, key)? {
             return Ok(self.link.take().map(|(socket, _)| socket));
         }
         if now >= self.due {
-            if handshake.wants_to_write() {
+            // A listener that is only busy has acknowledged the hello, and a new connection would queue behind.
+            let tcp = matches!(self.address, Address::Tcp(_));
+            if handshake.wants_to_write() || tcp && !handshake.heard_hello() && has_unacknowledged(socket) {
                 return Err(Errno::TIMEDOUT.into());
             }
-            // It is connected, to a listener that is busy: a new connection would only queue behind.
-            self.due = now + CONNECT_LIMIT;
+            self.due = limit();
         }
         Ok(None)
     }
 }
 
-/// A small, random part of the time waited so far: little is added to any wait, and ranks do not come in waves.
-fn pause(waited: Duration) -> Duration {
+fn has_unacknowledged(socket: &OwnedFd) -> bool {
+    let mut bytes: libc::c_int = 0;
+    // SAFETY: this request writes one int.
+    unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &mut bytes) };
+    bytes > 0
+}
+
+/// How long to wait before trying again: a small part of the time waited so far, so little is added to it.
+pub fn pause(waited: Duration) -> Duration {
+    jittered((waited / 16).clamp(Duration::from_micros(250), Duration::from_millis(250)))
+}
+
+/// Up to twice as long, so that ranks do not come in waves.
+fn jittered(time: Duration) -> Duration {
     let [jitter] = random().unwrap_or([0]);
-    (waited / 16).clamp(Duration::from_micros(250), Duration::from_millis(250)) * (256 + u32::from(jitter))
-        / 256
+    time * (256 + u32::from(jitter)) / 256
 }

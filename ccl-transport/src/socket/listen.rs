@@ -53,6 +53,15 @@ pub fn listen_in_range(ip: Option<IpAddr>, ports: Option<&RangeInclusive<usize>>
     ))
 }
 
+/// A free port. While the socket lives the kernel gives the port to nobody else by chance, yet a
+/// server that asks for it with `SO_REUSEADDR` gets it.
+pub fn reserve_port() -> io::Result<(OwnedFd, u16)> {
+    let socket = stream_socket(AddressFamily::INET)?;
+    net::bind(&socket, &SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0)))?;
+    let address = SocketAddr::try_from(net::getsockname(&socket)?)?;
+    Ok((socket, address.port()))
+}
+
 /// Listens on an abstract Unix socket, which leaves no file and uses no interface.
 pub fn listen_locally(name: &str) -> io::Result<OwnedFd> {
     let socket = stream_socket(AddressFamily::UNIX)?;

@@ -11,12 +11,12 @@ mod interface;
 mod key;
 mod listen;
 
-pub use dial::{Address, Dialer};
+pub use dial::{Address, Dialer, pause};
 pub use frames::Frames;
 pub use gate::Gate;
 pub use interface::{Interface, choose_interfaces, interfaces};
 pub use key::{JobKey, random};
-pub use listen::{listen_at, listen_in_range, listen_locally, warn_without_key};
+pub use listen::{listen_at, listen_in_range, listen_locally, reserve_port, warn_without_key};
 
 use rustix::{
     event::{PollFd, Timespec, poll},
@@ -79,4 +79,15 @@ pub fn local_address(socket: impl AsFd) -> Option<SocketAddr> {
     let mut address = SocketAddr::try_from(net::getsockname(socket).ok()?).ok()?;
     address.set_ip(address.ip().to_canonical());
     Some(address)
+}
+
+/// Has the kernel end a TCP connection whose other host has been silent for about `limit`.
+pub fn notice_silence(socket: impl AsFd, limit: Option<Duration>) {
+    let Some(limit) = limit else { return };
+    let interval = (limit / 4).clamp(Duration::from_secs(1), Duration::from_secs(60));
+    // A Unix socket refuses these, and has no other host.
+    let _ = net::sockopt::set_tcp_keepidle(&socket, interval)
+        .and_then(|()| net::sockopt::set_tcp_keepintvl(&socket, interval))
+        .and_then(|()| net::sockopt::set_tcp_user_timeout(&socket, limit.as_millis().min(1 << 30) as u32))
+        .and_then(|()| net::sockopt::set_socket_keepalive(&socket, true));
 }

@@ -1,6 +1,7 @@
 //! The `ccl` command: a file for each subcommand, with its `Args` and its `run`.
 
 mod info;
+mod run;
 
 use clap::Parser;
 use std::ffi::OsString;
@@ -11,6 +12,8 @@ type Outcome = Result<u8, Box<dyn std::error::Error>>;
 #[derive(Parser)]
 #[command(name = "ccl", version, about)]
 enum Subcommand {
+    /// Start the ranks of a job on this host
+    Run(run::Args),
     /// Show the version, the CPU's features, and every setting with its value and source
     Info(info::Args),
 }
@@ -27,6 +30,7 @@ pub fn main(_program: &[OsString], arguments: Vec<OsString>) -> u8 {
         }
     };
     let outcome = match subcommand {
+        Subcommand::Run(args) => run::run(args),
         Subcommand::Info(args) => info::run(args),
     };
     outcome.unwrap_or_else(|failure| {

@@ -1,0 +1,82 @@
+//! Meeting through a notice: rank 0 opens a hub and posts its id where the others can read it.
+
+use super::{
+    JobKey, Rendezvous, UniqueId,
+    approach::{Arrival, Waiter},
+    hub::Hub,
+    seat::seat,
+    threads::alone,
+    wire::check_rank,
+};
+use ccl_core::{Result, Settings, Store, error};
+use std::sync::Arc;
+
+/// A launcher's or a user's way of passing one line of text from rank 0 to all ranks.
+pub trait Board {
+    /// Returns the text that rank 0 gives as `notice`, on rank 0 too.
+    fn share(&mut self, notice: Option<&str>, waiter: &mut Waiter) -> Result<Vec<u8>>;
+
+    /// The notice as it stands now, where a second rank 0 could have replaced it.
+    fn reread(&mut self) -> Result<Option<Vec<u8>>> {
+        Ok(None)
+    }
+}
+
+pub fn from_board(
+    mut board: impl Board + 'static,
+    rank: usize,
+    size: usize,
+    settings: &Settings,
+) -> Result<Box<dyn Rendezvous>> {
+    check_rank(rank, size)?;
+    if size == 1 {
+        return Ok(alone());
+    }
+    seat(rank, size, settings, move |waiter| {
+        // Whoever can read the board can read the id's key, but not this one.
+        let secret = JobKey::from_settings(waiter.settings);
+        let key = |id: &UniqueId| secret.as_ref().map_or(id.key(), |secret| secret.derive(&id.key().0));
+        let own = (rank == 0).then(|| UniqueId::listen(waiter.settings)).transpose()?;
+        let notice = own.as_ref().map(|(id, _)| id.to_text());
+        waiter.missing = if rank == 0 { vec![] } else { vec![0] };
+        let posted = board.share(notice.as_deref(), waiter)?;
+        let id = UniqueId::from_text(&posted).map_err(|error| error.within("what rank 0 posted"))?;
+        let Some((_, listeners)) = own.filter(|(own, _)| *own == id) else {
+            return id.approach(key(&id), Some(0), waiter);
+        };
+        let hub = Hub::new(listeners, key(&id), false, waiter.settings)?;
+        let suspicion = move || match board.reread()? {
+            Some(now) if now != posted => {
+                Err(error!(Mismatch, "rank 0 joined twice: another has written to the store").blaming(0))
+            }
+            _ => Ok(()),
+        };
+        Ok(Arrival {
+            suspicion: Some(Box::new(suspicion)),
+            ..Arrival::host(hub, id.meeting(), Some(key(&id)))?
+        })
+    })
+}
+
+const STORE_KEY: &str = "ccl-rs/hub";
+
+impl Board for Arc<dyn Store> {
+    fn share(&mut self, notice: Option<&str>, waiter: &mut Waiter) -> Result<Vec<u8>> {
+        notice.map(|notice| self.set(STORE_KEY, notice.as_bytes())).transpose()?;
+        waiter.poll(format_args!("the key {STORE_KEY} of the store"), |_| self.get(STORE_KEY))
+    }
+
+    fn reread(&mut self) -> Result<Option<Vec<u8>>> {
+        self.get(STORE_KEY)
+    }
+}
+
+/// The seat of `rank` among the `size` ranks that share `store`.
+pub fn from_store(
+    store: Arc<dyn Store>,
+    rank: usize,
+    size: usize,
+    settings: &Settings,
+) -> Result<Box<dyn Rendezvous>> {
+    from_board(store, rank, size, settings)
+}

@@ -1,0 +1,176 @@
+//! The hub's sockets. Whoever owns it turns it: a thread, `ccl run`, or rank 0 while it waits.
+
+use super::{
+    meetings::{Guest, Meetings},
+    process::Process,
+    wire::{self, LONGEST_REQUEST, Reply, Request},
+};
+use crate::socket::{self, Frames, Gate, JobKey};
+use ccl_core::{Error, Result, Settings, error};
+use rustix::{
+    event::{PollFd, PollFlags},
+    net::{Shutdown, shutdown},
+    process::{Resource, Rlimit, getrlimit, setrlimit},
+};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io,
+    net::IpAddr,
+    os::{fd::OwnedFd, unix::net::UnixStream},
+    time::{Duration, Instant},
+};
+
+struct Link {
+    socket: OwnedFd,
+    frames: Frames,
+    reached_at: Option<IpAddr>,
+    /// Whether the hub may end when this rank is done: it turns the hub, or else shares its process.
+    own: bool,
+    /// The ranks whose copy of the last values has to be sent before this one's.
+    after: Vec<Guest>,
+}
+
+pub struct Hub {
+    gate: Option<Gate>,
+    links: BTreeMap<Guest, Link>,
+    next_guest: Guest,
+    owner: Option<Guest>,
+    pub meetings: Meetings,
+    silence: Option<Duration>,
+}
+
+impl Hub {
+    /// With `reusable`, new processes may hold another meeting under the id of one that has ended.
+    pub fn new(listeners: Vec<OwnedFd>, key: JobKey, reusable: bool, settings: &Settings) -> Result<Self> {
+        Ok(Self {
+            gate: Some(Gate::new(listeners, key)),
+            links: BTreeMap::new(),
+            next_guest: 0,
+            owner: None,
+            meetings: Meetings::new(Process::current()?.identity.clone(), reusable),
+            silence: settings.heartbeat_timeout,
+        })
+    }
+
+    /// A connection for the rank that owns the hub.
+    pub fn connect(&mut self) -> Result<OwnedFd> {
+        let (near, far) = UnixStream::pair().map_err(Error::system("make a socket pair"))?;
+        self.owner = Some(self.next_guest);
+        self.adopt(far.into());
+        Ok(near.into())
+    }
+
+    pub fn stop_listening(&mut self) {
+        self.gate = None;
+    }
+
+    /// Sleeps until there is something to do, one of `others` is ready or `limit` has passed, and does it.
+    pub fn turn(&mut self, others: &[PollFd], limit: Option<Duration>) {
+        let now = Instant::now();
+        let report = self.meetings.report(now).map(|due| due - now);
+        self.deliver();
+        let mut sockets: Vec<_> = self
+            .links
+            .values()
+            .map(|link| {
+                PollFd::new(
+                    &link.socket,
+                    if link.after.is_empty() { link.frames.interest() } else { PollFlags::IN },
+                )
+            })
+            .collect();
+        sockets.extend(self.gate.iter().flat_map(Gate::poll_fds).chain(others.iter().cloned()));
+        let patience = self.gate.as_ref().and_then(Gate::patience);
+        socket::wait(&mut sockets, [limit, report, patience].into_iter().flatten().min());
+
+        let ready = self.links.keys().zip(sockets).filter(|(_, socket)| !socket.revents().is_empty());
+        for guest in ready.map(|(guest, _)| *guest).collect::<Vec<_>>() {
+            if let Err(cause) = self.read(guest) {
+                self.close(guest, &cause);
+            }
+        }
+        match self.gate.as_mut().map(Gate::admit) {
+            Some(Ok(admitted)) => admitted.into_iter().for_each(|socket| self.adopt(socket)),
+            Some(Err(cause)) => self.overflow(&cause),
+            None => {}
+        }
+        self.deliver();
+    }
+
+    fn adopt(&mut self, socket: OwnedFd) {
+        let reached_at = socket::local_address(&socket).map(|address| address.ip());
+        socket::notice_silence(&socket, self.silence);
+        self.links.insert(
+            self.next_guest,
+            Link { socket, frames: Frames::new(LONGEST_REQUEST), reached_at, own: false, after: Vec::new() },
+        );
+        self.next_guest += 1;
+    }
+
+    fn read(&mut self, guest: Guest) -> io::Result<()> {
+        let Some(link) = self.links.get_mut(&guest) else { return Ok(()) };
+        // No rank has more than this on its way, and nobody may keep the hub to themselves.
+        for _ in 0..4 {
+            let Some(frame) = link.frames.receive(&link.socket)? else { break };
+            let request = wire::decode(&frame)?;
+            if let Request::Join { who, .. } = &request {
+                link.own = self.owner.map_or(self.meetings.is_host(who), |owner| owner == guest);
+            }
+            if !self.meetings.handle(guest, request, link.reached_at) {
+                return Err(io::Error::other("a message came out of turn"));
+            }
+        }
+        Ok(())
+    }
+
+    /// The hub's own ranks hear last, as they may leave the moment they have their answer.
+    fn deliver(&mut self) {
+        for (guests, reply) in self.meetings.outbox.drain(..) {
+            let frame = wire::encode(&reply);
+            for guest in &guests {
+                let Some(link) = self.links.get_mut(guest) else { continue };
+                link.frames.queue(frame.clone());
+                if link.own && matches!(reply, Reply::Values(..)) {
+                    link.after.clone_from(&guests);
+                }
+            }
+        }
+        // A connection that fails here is closed when it is next read.
+        let flush = |link: &mut Link| link.frames.flush(&link.socket).unwrap_or(true);
+        let foreign = self.links.iter_mut().filter(|(_, link)| !link.own);
+        let behind: BTreeSet<_> =
+            foreign.filter_map(|(guest, link)| (!flush(link)).then_some(*guest)).collect();
+        for link in self.links.values_mut().filter(|link| link.own) {
+            link.after.retain(|guest| behind.contains(guest));
+            if link.after.is_empty() {
+                flush(link);
+            }
+        }
+    }
+
+    fn close(&mut self, guest: Guest, cause: &io::Error) {
+        self.links.remove(&guest);
+        self.meetings.leave(guest, cause);
+    }
+
+    /// The hub holds a descriptor for each rank, and the usual soft limit of 1,024 is below many jobs' size.
+    fn overflow(&mut self, cause: &io::Error) {
+        let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
+        if current == maximum || setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).is_err() {
+            self.meetings.fail_all_open(&error!(
+                System,
+                "the process where the ranks meet cannot accept more than {} of them: {cause}; raise ulimit -n",
+                self.links.len()
+            ));
+            // The listener stays ready until a descriptor is free.
+            std::thread::sleep(Duration::from_millis(10));
+        }
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        // A forked child may hold a copy of the descriptor.
+        let _ = shutdown(&self.socket, Shutdown::Write);
+    }
+}

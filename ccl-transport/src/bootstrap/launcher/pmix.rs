@@ -1,0 +1,283 @@
+//! A client of PMIx, through the launcher's own `libpmix`, loaded at run time.
+//!
+//! The library counts its users, so the program's Open MPI can start before or after this.
+
+use crate::bootstrap::{approach::Waiter, board::Board};
+use ccl_core::{Result, error};
+use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
+use std::{
+    ffi::{CStr, CString, c_char, c_int, c_void},
+    ptr,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicU64, Ordering},
+    },
+};
+
+const SONAME: &str = "libpmix.so.2";
+const PEER: &str = "the launcher through PMIx";
+
+const SUCCESS: c_int = 0;
+const NOT_FOUND: c_int = -46;
+const DONE_AT_ONCE: c_int = -157;
+const ALL_RANKS: u32 = u32::MAX - 1;
+const GLOBAL_SCOPE: u8 = 3;
+const BOOL: u16 = 1;
+const STRING: u16 = 3;
+const UINT32: u16 = 14;
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct Proc {
+    namespace: [u8; 256],
+    rank: u32,
+}
+
+#[repr(C)]
+struct Value {
+    kind: u16,
+    data: Data,
+}
+
+#[repr(C)]
+union Data {
+    flag: bool,
+    number: u32,
+    string: *const c_char,
+    whole: [usize; 3],
+}
+
+#[repr(C)]
+struct Info {
+    key: [u8; 512],
+    flags: u32,
+    value: Value,
+}
+
+/// `pmix_pdata_t`
+#[repr(C)]
+struct Published {
+    publisher: Proc,
+    key: [u8; 512],
+    value: Value,
+}
+
+type Callback = extern "C" fn(c_int, *mut c_void);
+
+struct Client {
+    pid: u32,
+    me: Proc,
+    meetings: AtomicU64,
+    finalize: unsafe extern "C" fn(*const Info, usize) -> c_int,
+    put: unsafe extern "C" fn(u8, *const c_char, *const Value) -> c_int,
+    commit: unsafe extern "C" fn() -> c_int,
+    fence: unsafe extern "C" fn(*const Proc, usize, *const Info, usize, Callback, *mut c_void) -> c_int,
+    get: unsafe extern "C" fn(*const Proc, *const c_char, *const Info, usize, *mut *mut Value) -> c_int,
+    publish: unsafe extern "C" fn(*const Info, usize) -> c_int,
+    lookup: unsafe extern "C" fn(*mut Published, usize, *const Info, usize) -> c_int,
+    describe: unsafe extern "C" fn(c_int) -> *const c_char,
+}
+
+static CLIENT: OnceLock<Result<Client>> = OnceLock::new();
+
+pub struct Pmix {
+    client: &'static Client,
+    /// Open MPI publishes names at once. Slurm needs a fence, which hides who is late.
+    publishes: bool,
+}
+
+impl Pmix {
+    /// The board, this process's rank and the world size.
+    pub fn open(publishes: bool) -> Result<(Self, usize, usize)> {
+        let client = CLIENT.get_or_init(Client::connect).as_ref().map_err(Clone::clone)?;
+        if client.pid != std::process::id() {
+            return Err(error!(InvalidUsage, "a forked child cannot use its parent's PMIx connection"));
+        }
+        let size = match client.get(ALL_RANKS, c"pmix.job.size")? {
+            // SAFETY: the kind tells which field is set.
+            Value { kind: UINT32, data } => unsafe { data.number },
+            _ => return Err(error!(Startup, "{PEER} gave no job size")),
+        };
+        Ok((Self { client, publishes }, client.me.rank as usize, size as usize))
+    }
+}
+
+impl Board for Pmix {
+    fn share(&mut self, notice: Option<&str>, waiter: &mut Waiter) -> Result<Vec<u8>> {
+        let client = self.client;
+        let meeting = client.meetings.fetch_add(1, Ordering::Relaxed);
+        let job = CStr::from_bytes_until_nul(&client.me.namespace).unwrap_or_default().to_string_lossy();
+        let key = CString::new(format!("ccl-rs.{meeting}.{job}")).unwrap_or_default();
+        let notice = notice.and_then(|notice| CString::new(notice).ok());
+        let value =
+            notice.as_ref().map(|notice| Value { kind: STRING, data: Data { string: notice.as_ptr() } });
+        let posted = if self.publishes {
+            if let Some(value) = value {
+                // SAFETY: one valid entry, which the library copies.
+                client.check("Publish", unsafe {
+                    (client.publish)(&Info { key: padded(&key), flags: 0, value }, 1)
+                })?;
+            }
+            waiter.poll(PEER, |_| client.lookup(&key))?
+        } else {
+            if let Some(value) = value {
+                // SAFETY: a valid key and value, which the library copies.
+                client.check("Put", unsafe { (client.put)(GLOBAL_SCOPE, key.as_ptr(), &value) })?;
+            }
+            // SAFETY: the client is connected.
+            client.check("Commit", unsafe { (client.commit)() })?;
+            waiter.missing.clear();
+            client.fence(waiter)?;
+            client.get(0, &key)?
+        };
+        if posted.kind != STRING {
+            return Err(error!(Startup, "{PEER} does not hold what rank 0 wrote"));
+        }
+        // SAFETY: the kind says that this is a string, which the library allocated for us with `malloc`.
+        unsafe {
+            let text = CStr::from_ptr(posted.data.string).to_bytes().to_vec();
+            libc::free(posted.data.string.cast_mut().cast());
+            Ok(text)
+        }
+    }
+}
+
+impl Client {
+    fn connect() -> Result<Self> {
+        let library = load()?;
+        // SAFETY: each field has the signature that pmix.h declares, and the library is never unloaded.
+        unsafe {
+            let init: unsafe extern "C" fn(*mut Proc, *const Info, usize) -> c_int =
+                symbol(library, "PMIx_Init")?;
+            let mut client = Self {
+                pid: std::process::id(),
+                me: Proc { namespace: [0; 256], rank: 0 },
+                meetings: AtomicU64::new(0),
+                finalize: symbol(library, "PMIx_Finalize")?,
+                put: symbol(library, "PMIx_Put")?,
+                commit: symbol(library, "PMIx_Commit")?,
+                fence: symbol(library, "PMIx_Fence_nb")?,
+                get: symbol(library, "PMIx_Get")?,
+                publish: symbol(library, "PMIx_Publish")?,
+                lookup: symbol(library, "PMIx_Lookup")?,
+                describe: symbol(library, "PMIx_Error_string")?,
+            };
+            let status = init(&mut client.me, ptr::null(), 0);
+            client.check("Init", status)?;
+            libc::atexit(finalize);
+            Ok(client)
+        }
+    }
+
+    fn check(&self, call: &str, status: c_int) -> Result<()> {
+        if status == SUCCESS {
+            return Ok(());
+        }
+        // SAFETY: it returns a static string for any number.
+        let cause = unsafe { CStr::from_ptr((self.describe)(status)) };
+        Err(error!(Startup, "PMIx_{call} failed: {}", cause.to_string_lossy()))
+    }
+
+    fn get(&self, rank: u32, key: &CStr) -> Result<Value> {
+        let mut found = ptr::null_mut();
+        // SAFETY: the arguments are valid, and on success `found` is a value from `malloc` that is ours.
+        unsafe {
+            self.check(
+                "Get",
+                (self.get)(&Proc { rank, ..self.me }, key.as_ptr(), ptr::null(), 0, &mut found),
+            )?;
+            let value = found.read();
+            libc::free(found.cast());
+            Ok(value)
+        }
+    }
+
+    fn lookup(&self, key: &CStr) -> Result<Option<Value>> {
+        let value = Value { kind: 0, data: Data { whole: [0; 3] } };
+        let mut entry = Published { publisher: self.me, key: padded(key), value };
+        // SAFETY: one valid entry, which the library fills.
+        match unsafe { (self.lookup)(&mut entry, 1, ptr::null(), 0) } {
+            NOT_FOUND => Ok(None),
+            status => {
+                self.check("Lookup", status).map(|()| Some(entry.value).filter(|value| value.kind != 0))
+            }
+        }
+    }
+
+    fn fence(&self, waiter: &mut Waiter) -> Result<()> {
+        /// All that the library may touch until it calls back, which can be after the wait was given up.
+        struct Fence(Info, OnceLock<c_int>);
+        extern "C" fn done(status: c_int, fence: *mut c_void) {
+            // SAFETY: this is the reference that was given away below, and it comes back once.
+            let _ = unsafe { Arc::from_raw(fence.cast::<Fence>()) }.1.set(status);
+        }
+        // SAFETY: the value in it is a flag, which nobody writes.
+        unsafe impl Send for Fence {}
+        // SAFETY: as above.
+        unsafe impl Sync for Fence {}
+        let collect = Info {
+            key: padded(c"pmix.collect"),
+            flags: 0,
+            value: Value { kind: BOOL, data: Data { flag: true } },
+        };
+        let fence = Arc::new(Fence(collect, OnceLock::new()));
+        let lent = Arc::into_raw(fence.clone()).cast_mut().cast();
+        // SAFETY: no list of processes means the whole job, and `lent` keeps the directive alive.
+        match unsafe { (self.fence)(ptr::null(), 0, &fence.0, 1, done, lent) } {
+            SUCCESS => {}
+            DONE_AT_ONCE => done(SUCCESS, lent),
+            refused => done(refused, lent),
+        }
+        self.check("Fence", waiter.poll(PEER, |_| Ok(fence.1.get().copied()))?)
+    }
+}
+
+/// `mpirun` fails the job when a rank that has connected exits without this.
+extern "C" fn finalize() {
+    if let Some(Ok(client)) = CLIENT.get()
+        && client.pid == std::process::id()
+    {
+        // SAFETY: it balances the one `PMIx_Init`.
+        unsafe { (client.finalize)(ptr::null(), 0) };
+    }
+}
+
+fn padded(key: &CStr) -> [u8; 512] {
+    // A key has a namespace of at most 255 bytes and a short prefix, so a zero always ends it.
+    std::array::from_fn(|at| key.to_bytes().get(at).copied().unwrap_or(0))
+}
+
+/// The copy that the program has loaded, else the one that the launcher runs on, else the system's.
+fn load() -> Result<&'static Library> {
+    // SAFETY: libpmix does nothing when it is loaded but set itself up.
+    let open = |name: &str, flags| unsafe { Library::open(Some(name), RTLD_NOW | RTLD_GLOBAL | flags) };
+    let library =
+        open(SONAME, libc::RTLD_NOLOAD).or_else(|_| open(launchers_copy().as_deref().unwrap_or(SONAME), 0));
+    let library = library.map_err(|cause| {
+        error!(Startup, "cannot load {SONAME}: {cause}; install PMIx, or add its folder to LD_LIBRARY_PATH")
+    })?;
+    Ok(Box::leak(Box::new(library)))
+}
+
+/// Open MPI usually brings its own, off the library path. Scripts may stand between it and this process.
+fn launchers_copy() -> Option<String> {
+    let read = |pid: &str, file| std::fs::read_to_string(format!("/proc/{pid}/{file}")).ok();
+    let parent = |pid: &String| {
+        Some(read(pid, "status")?.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim().to_owned())
+    };
+    std::iter::successors(parent(&"self".into()), parent).find_map(|pid| {
+        let maps = read(&pid, "maps")?;
+        let mut paths = maps.lines().filter_map(|line| Some(&line[line.find('/')?..]));
+        paths
+            .find(|path| path.contains("/libpmix.so.") && std::path::Path::new(path).exists())
+            .map(str::to_owned)
+    })
+}
+
+/// # Safety
+/// `T` is the type of the function `name`.
+unsafe fn symbol<T: Copy>(library: &Library, name: &str) -> Result<T> {
+    // SAFETY: the caller's promise.
+    let symbol = unsafe { library.get::<T>(name.as_bytes()) };
+    symbol.map(|symbol| *symbol).map_err(|cause| error!(Startup, "{SONAME} has no {name}: {cause}"))
+}

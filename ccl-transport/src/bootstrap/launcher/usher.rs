@@ -1,0 +1,57 @@
+//! `ccl run`'s side of start-up, and its ranks' way to it.
+
+use super::Variables;
+use crate::bootstrap::{Rendezvous, UniqueId, hub::Hub, process::host_name, seat};
+use ccl_core::{Result, Settings, error};
+use rustix::event::{PollFd, PollFlags};
+use std::{fmt::Display, os::fd::AsFd, process::Command, time::Duration};
+
+pub const VARIABLE: &str = "CCLRUN_ID";
+
+/// The variables by which a rank would take an outer launcher for its own.
+const OUTER: &str = "TORCHELASTIC_USE_AGENT_STORE OMPI_COMM_WORLD_RANK OMPI_COMM_WORLD_SIZE PMI_FD PMI_PORT \
+    PMI_RANK PMI_SIZE PMIX_RANK";
+
+/// The hub of a launcher whose ranks are all on its host.
+pub struct Usher {
+    id: UniqueId,
+    hub: Hub,
+}
+
+impl Usher {
+    pub fn new(settings: &Settings) -> Result<Self> {
+        let (id, listener) = UniqueId::listen_locally()?;
+        Ok(Self { hub: Hub::new(vec![listener], id.key(), true, settings)?, id })
+    }
+
+    /// Gives `command` the variables that lead it here.
+    pub fn invite(&self, command: &mut Command, rank: usize, size: usize) {
+        for name in OUTER.split_whitespace() {
+            command.env_remove(name);
+        }
+        command
+            .env(VARIABLE, self.id.to_text())
+            .env("RANK", rank.to_string())
+            .env("WORLD_SIZE", size.to_string());
+    }
+
+    /// Serves the ranks until something has happened: perhaps `wake` is readable, or `limit` has passed.
+    pub fn serve(&mut self, wake: impl AsFd, limit: Option<Duration>) {
+        self.hub.turn(&[PollFd::new(&wake, PollFlags::IN)], limit);
+    }
+
+    /// Fails the ranks that wait for this one, now or later. `how` is a phrase such as "exited with code 3".
+    pub fn exited(&mut self, rank: usize, pid: u32, how: impl Display) {
+        let error =
+            error!(RankLost, "rank {rank} (host {}, pid {pid}) {how} before the ranks had met", host_name());
+        self.hub.meetings.exited(rank, error.blaming(rank));
+    }
+}
+
+pub fn seat(settings: &Settings) -> Result<Box<dyn Rendezvous>> {
+    let variables = Variables(&settings.environment);
+    let (rank, size) = variables.place("RANK", "WORLD_SIZE")?;
+    let id =
+        UniqueId::from_text(variables.text(VARIABLE)?.as_bytes()).map_err(|error| error.within(VARIABLE))?;
+    seat::seat(rank, size, settings, move |waiter| id.approach(id.key(), None, waiter))
+}

@@ -1,0 +1,108 @@
+//! Threads of one process as ranks.
+
+use super::{JobKey, Rendezvous, approach::Watch, process::Process};
+use ccl_core::{Error, Result, error};
+use std::{
+    net::{IpAddr, Ipv4Addr},
+    sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
+
+struct Table {
+    state: Mutex<State>,
+    changed: Condvar,
+    key: Option<JobKey>,
+}
+
+#[derive(Default)]
+struct State {
+    given: Vec<Option<Vec<u8>>>,
+    rounds: u64,
+    last_round: Vec<Vec<u8>>,
+    failure: Option<Error>,
+}
+
+struct Seat {
+    rank: usize,
+    size: usize,
+    table: Arc<Table>,
+}
+
+/// A seat for each of `size` threads, in rank order. One that is dropped fails those that still need it.
+pub fn threads(size: usize) -> Vec<Box<dyn Rendezvous + Send>> {
+    let state = Mutex::new(State { given: vec![None; size], ..State::default() });
+    let table = Arc::new(Table { state, changed: Condvar::new(), key: JobKey::random().ok() });
+    (0..size).map(|rank| Box::new(Seat { rank, size, table: table.clone() }) as _).collect()
+}
+
+/// The seat of a job of one rank.
+pub fn alone() -> Box<dyn Rendezvous> {
+    threads(1).remove(0)
+}
+
+impl Table {
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn fail(&self, error: Error) {
+        self.lock().failure.get_or_insert(error);
+        self.changed.notify_all();
+    }
+}
+
+impl Rendezvous for Seat {
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    fn size(&self) -> usize {
+        self.size
+    }
+
+    fn exchange(&mut self, mine: &[u8], watch: Watch) -> Result<Vec<Vec<u8>>> {
+        let mut state = self.table.lock();
+        let round = state.rounds;
+        state.given[self.rank] = Some(mine.to_vec());
+        if state.failure.is_none() && state.given.iter().all(Option::is_some) {
+            state.last_round = state.given.iter_mut().filter_map(Option::take).collect();
+            state.rounds += 1;
+            self.table.changed.notify_all();
+        }
+        loop {
+            let waiting = |state: &mut State| state.rounds == round && state.failure.is_none();
+            let woken = self.table.changed.wait_timeout_while(state, Duration::from_millis(25), waiting);
+            (state, _) = woken.unwrap_or_else(PoisonError::into_inner);
+            if state.rounds != round {
+                return Ok(state.last_round.clone());
+            }
+            if let Some(error) = &state.failure {
+                return Err(error.clone());
+            }
+            let missing: Vec<_> = (0..self.size).filter(|&rank| state.given[rank].is_none()).collect();
+            drop(state);
+            watch(&missing).inspect_err(|error| {
+                self.table.fail(error.clone().within(format_args!("rank {} gave up", self.rank)));
+            })?;
+            state = self.table.lock();
+        }
+    }
+
+    fn job_key(&self) -> Option<JobKey> {
+        self.table.key.clone()
+    }
+
+    fn local_address(&self) -> Option<IpAddr> {
+        Some(Ipv4Addr::LOCALHOST.into())
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        let left = |process: &Process| {
+            error!(RankLost, "rank {} ({}) left during start-up", self.rank, process.identity)
+                .blaming(self.rank)
+        };
+        self.table.fail(Process::current().map_or_else(|error| error, left));
+    }
+}

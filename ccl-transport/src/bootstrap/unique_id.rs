@@ -1,0 +1,251 @@
+//! An invitation to a hub that fits in 128 bytes.
+
+use super::{
+    Rendezvous,
+    approach::{Arrival, Waiter},
+    hub::Hub,
+    process::{Process, host_name},
+    seat::seat,
+    wire::{MeetingId, PROTOCOL},
+};
+use crate::socket::{self, Address, Dialer, JobKey, random};
+use ccl_core::{Error, Result, Settings, error};
+use serde::{Deserialize, Serialize};
+use std::{
+    fmt,
+    io::ErrorKind,
+    net::{IpAddr, SocketAddr},
+    os::fd::{AsRawFd, OwnedFd},
+    sync::{
+        PoisonError,
+        atomic::{AtomicI32, Ordering},
+    },
+    time::Instant,
+};
+
+const MAGIC: [u8; 4] = *b"cclr";
+
+/// What ranks need to find each other. One process makes it and hands it to the ranks by any means.
+///
+/// It holds the job's key, so treat it as a secret. Its maker need not be a rank, but has to live until the
+/// ranks have met.
+#[derive(Clone, PartialEq, Eq)]
+pub struct UniqueId(Fields);
+
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+struct Fields {
+    key: [u8; 32],
+    meeting: MeetingId,
+    /// Names the hub's Unix socket.
+    hub: u64,
+    pid: u32,
+    port: u16,
+    addresses: Vec<IpAddr>,
+}
+
+impl UniqueId {
+    /// The length of an id in bytes.
+    pub const BYTES: usize = 128;
+
+    /// Makes an id. The first starts a thread that serves all of this process's ids.
+    pub fn new() -> Result<Self> {
+        let mut first = Process::current()?.first_id.lock().unwrap_or_else(PoisonError::into_inner);
+        let first = match &mut *first {
+            Some(first) => first,
+            none => none.insert(Self::serve(Settings::global()?)?),
+        };
+        Ok(Self(Fields { meeting: random()?, ..first.0.clone() }))
+    }
+
+    /// The form in which an id travels.
+    pub fn to_bytes(&self) -> [u8; Self::BYTES] {
+        let mut bytes = [0; Self::BYTES];
+        // `listen` kept only the addresses that fit.
+        let _ = self.write(&mut bytes);
+        bytes
+    }
+
+    /// Reads what [`to_bytes`](Self::to_bytes) gave. Padding after it is ignored.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        let invalid = || error!(InvalidArgument, "these {} bytes are not a unique id of ccl-rs", bytes.len());
+        let bytes =
+            bytes.get(..Self::BYTES).and_then(|bytes| bytes.strip_prefix(&MAGIC)).ok_or_else(invalid)?;
+        let (protocol, rest) = postcard::take_from_bytes::<u32>(bytes).map_err(|_| invalid())?;
+        if protocol != PROTOCOL {
+            return Err(error!(
+                Mismatch,
+                "the protocol version is {PROTOCOL} here but {protocol} where the unique id was made; \
+                 use one version of ccl-rs on all ranks"
+            ));
+        }
+        postcard::from_bytes(rest).map(Self).map_err(|_| invalid())
+    }
+
+    fn write(&self, bytes: &mut [u8; Self::BYTES]) -> postcard::Result<()> {
+        postcard::to_slice(&(MAGIC, PROTOCOL, &self.0), bytes).map(drop)
+    }
+
+    /// The form for variables and launchers, which take only text.
+    pub(super) fn to_text(&self) -> String {
+        hex::encode(self.to_bytes())
+    }
+
+    pub(super) fn from_text(text: &[u8]) -> Result<Self> {
+        Self::from_bytes(&hex::decode(text).unwrap_or_default())
+    }
+
+    pub(super) fn meeting(&self) -> MeetingId {
+        self.0.meeting
+    }
+
+    pub(super) fn key(&self) -> JobKey {
+        JobKey(self.0.key)
+    }
+
+    /// A new id and its listener, for ranks on this host.
+    pub(super) fn listen_locally() -> Result<(Self, OwnedFd)> {
+        let (key, meeting, hub) = (random()?, random()?, u64::from_le_bytes(random()?));
+        let id = Self(Fields { key, meeting, hub, pid: std::process::id(), port: 0, addresses: Vec::new() });
+        let listener =
+            socket::listen_locally(&id.local_name()).map_err(Error::system("listen on a Unix socket"))?;
+        Ok((id, listener))
+    }
+
+    /// A new id and its listeners, for ranks anywhere.
+    pub(super) fn listen(settings: &Settings) -> Result<(Self, Vec<OwnedFd>)> {
+        let (mut id, local) = Self::listen_locally()?;
+        let choices =
+            [("CCL_KVS_IFACE", &settings.store_interface), ("CCL_TCP_IFACE", &settings.tcp_interface)];
+        let choice = choices.into_iter().find_map(|(variable, choice)| Some((variable, choice.as_ref()?)));
+        let interfaces = match choice {
+            Some((variable, choice)) => socket::choose_interfaces(variable, choice)?.drain(..1).collect(),
+            None => socket::interfaces()?,
+        };
+        let only = choice.and(interfaces.first()).map(|interface| interface.ip);
+        let addresses = interfaces.iter().map(|interface| interface.ip);
+        id.0.addresses = addresses.filter(|ip| only.is_some() || !ip.is_loopback()).collect();
+        if id.0.addresses.is_empty() {
+            return Ok((id, vec![local]));
+        }
+        let tcp = socket::listen_in_range(only, settings.tcp_ports.as_ref())?;
+        id.0.port = socket::local_address(&tcp).map_or(0, |address| address.port());
+        while id.write(&mut [0; Self::BYTES]).is_err() {
+            id.0.addresses.pop();
+        }
+        Ok((id, vec![local, tcp]))
+    }
+
+    fn serve(settings: &Settings) -> Result<Self> {
+        let (id, listeners) = Self::listen(settings)?;
+        let descriptors: Vec<_> = listeners.iter().map(AsRawFd::as_raw_fd).collect();
+        let mut hub = Hub::new(listeners, id.key(), false, settings)?;
+        let serve = move || {
+            loop {
+                hub.turn(&[], None);
+            }
+        };
+        let thread = std::thread::Builder::new().name("ccl-hub".into());
+        thread.spawn(serve).map_err(Error::system("start the thread that serves unique ids"))?;
+        LISTENERS
+            .iter()
+            .zip(descriptors)
+            .for_each(|(slot, listener)| slot.store(listener, Ordering::Relaxed));
+        // SAFETY: the handler makes only async-signal-safe calls.
+        unsafe { libc::pthread_atfork(None, None, Some(close_listeners)) };
+        Ok(id)
+    }
+
+    fn local_name(&self) -> String {
+        format!("ccl-rs/hub/{:016x}", self.0.hub)
+    }
+
+    /// Connects to the hub, which is known to have been listening and to belong to `host_rank`.
+    pub(super) fn approach(
+        &self,
+        key: JobKey,
+        host_rank: Option<usize>,
+        waiter: &mut Waiter,
+    ) -> Result<Arrival> {
+        let met = |dialer: &Dialer, kind| dialer.failures().any(|failure| failure == Some(kind));
+        let last = |dialer: &Dialer| {
+            met(dialer, ErrorKind::ConnectionRefused) || met(dialer, ErrorKind::PermissionDenied)
+        };
+        let mut dialer = Dialer::new([Address::Local(self.local_name())], key.clone());
+        let mut socket = waiter.dial(&mut dialer, last)?;
+        let mut host = host_name();
+        if socket.is_none() && met(&dialer, ErrorKind::ConnectionRefused) {
+            let own = socket::interfaces()?;
+            let foreign: Vec<_> =
+                self.0.addresses.iter().filter(|ip| !own.iter().any(|own| own.ip == **ip)).collect();
+            if let Some(ip) = foreign.first() {
+                host = ip.to_string();
+                dialer = Dialer::new(
+                    foreign.iter().map(|&&ip| Address::Tcp(SocketAddr::new(ip, self.0.port))),
+                    key.clone(),
+                );
+                let (since, limit) = (Instant::now(), waiter.settings.heartbeat_timeout);
+                socket = waiter.dial(&mut dialer, |dialer| {
+                    // A crowded listener lets connections time out, or resets them.
+                    let crowded = met(dialer, ErrorKind::TimedOut) || met(dialer, ErrorKind::ConnectionReset);
+                    dialer.failures().all(|failure| failure.is_some())
+                        && (last(dialer) && !crowded || limit.is_some_and(|limit| since.elapsed() > limit))
+                })?;
+            }
+        }
+        if let Some(socket) = socket {
+            return Ok(Arrival::guest(socket, self.0.meeting, Some(key), host_rank));
+        }
+        let maker =
+            host_rank.map_or("the process where the ranks meet".into(), |rank| format!("rank {rank}"));
+        let maker = format!("{maker} (host {host}, pid {})", self.0.pid);
+        let error = if met(&dialer, ErrorKind::PermissionDenied) {
+            error!(
+                Startup,
+                "{maker} has another job key; CCL_JOB_KEY must be the same on all ranks (tried {dialer})"
+            )
+        } else if met(&dialer, ErrorKind::ConnectionRefused) {
+            error!(
+                RankLost,
+                "{maker} died or left during start-up, or is cut off from this rank (tried {dialer})"
+            )
+        } else {
+            error!(Startup, "cannot reach {maker}; CCL_KVS_IFACE chooses its interface (tried {dialer})")
+        };
+        Err(host_rank.into_iter().fold(error, Error::blaming))
+    }
+}
+
+impl fmt::Debug for UniqueId {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let Fields { pid, port, addresses, .. } = &self.0;
+        out.debug_struct("UniqueId")
+            .field("pid", pid)
+            .field("addresses", addresses)
+            .field("port", port)
+            .finish_non_exhaustive()
+    }
+}
+
+/// The serving thread's listeners.
+static LISTENERS: [AtomicI32; 2] = [const { AtomicI32::new(-1) }; 2];
+
+/// A forked child that kept them open would have ranks wait for a maker that has died.
+extern "C" fn close_listeners() {
+    for listener in
+        LISTENERS.iter().map(|slot| slot.swap(-1, Ordering::Relaxed)).filter(|&listener| listener >= 0)
+    {
+        // SAFETY: the thread that owns the descriptor does not exist in the child.
+        unsafe { libc::close(listener) };
+    }
+}
+
+/// The seat of `rank` among the `size` ranks that hold `id`.
+pub fn from_unique_id(
+    id: &UniqueId,
+    rank: usize,
+    size: usize,
+    settings: &Settings,
+) -> Result<Box<dyn Rendezvous>> {
+    let id = id.clone();
+    seat(rank, size, settings, move |waiter| id.approach(id.key(), None, waiter))
+}

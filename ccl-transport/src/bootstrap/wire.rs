@@ -1,0 +1,57 @@
+//! What a rank and the hub say to each other once both have proved the key.
+
+use super::process::Identity;
+use crate::socket::Frames;
+use ccl_core::{Error, Result, error};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use std::{net::IpAddr, sync::Arc};
+
+/// Raise it with any change to what ranks send each other.
+pub const PROTOCOL: u32 = 1;
+/// The largest world size.
+pub const MOST_RANKS: usize = 1 << 20;
+/// The most that one rank gives to an exchange.
+pub const MOST_BYTES: usize = 1 << 20;
+pub const LONGEST_REQUEST: usize = MOST_BYTES + 64;
+pub const LONGEST_REPLY: usize = 1 << 30;
+
+pub type MeetingId = [u8; 16];
+
+/// The first variant, here and in [`Reply`], is the same in every version.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Request {
+    Hello { protocol: u32, meeting: MeetingId, rank: usize },
+    Join { size: usize, who: Identity },
+    Give(Vec<u8>),
+    GiveUp(Error),
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub enum Reply {
+    OtherProtocol(u32),
+    /// The hub's process, and its rank if it has joined: the one to name if the connection ends.
+    Host(Identity, Option<usize>),
+    Missing(Vec<usize>),
+    /// Every rank's bytes, and an address at which another host reached the hub.
+    Values(Vec<Vec<u8>>, Option<IpAddr>),
+    Failed(Error),
+}
+
+pub fn encode(message: &impl Serialize) -> Arc<[u8]> {
+    // Only types that postcard cannot represent fail, and the receiver would refuse the empty frame.
+    Frames::encode(&postcard::to_stdvec(message).unwrap_or_default())
+}
+
+pub fn decode<T: DeserializeOwned>(frame: &[u8]) -> std::io::Result<T> {
+    postcard::from_bytes(frame).map_err(|_| std::io::Error::other("a message made no sense"))
+}
+
+pub fn check_rank(rank: usize, size: usize) -> Result<()> {
+    if !(1..=MOST_RANKS).contains(&size) {
+        return Err(error!(InvalidArgument, "the world size is {size}, but must be from 1 to {MOST_RANKS}"));
+    }
+    if rank >= size {
+        return Err(error!(InvalidArgument, "rank is {rank}, but must be below the world size, {size}"));
+    }
+    Ok(())
+}

@@ -1,0 +1,156 @@
+//! `ccl run`: starts a job's ranks on this host, and stays until the last has ended.
+
+mod bind;
+mod rank;
+mod signals;
+
+pub use bind::Bind;
+
+use super::Outcome;
+use ccl_core::{Error, Settings};
+use ccl_transport::{bootstrap::Usher, socket};
+use rank::{End, Rank};
+use rustix::process::{Resource, Rlimit, Signal, getpid, getrlimit, kill_process, setrlimit};
+use signals::Signals;
+use std::{
+    ffi::OsString,
+    io::{ErrorKind, Write},
+    process::{Command, Stdio},
+    time::{Duration, Instant},
+};
+
+const MOST_RANKS: i64 = 4096;
+/// After a failure, how long the other ranks have to report it themselves, and then to act on `SIGTERM`.
+const GRACE: [(Duration, Signal); 2] =
+    [(Duration::from_secs(1), Signal::TERM), (Duration::from_secs(5), Signal::KILL)];
+/// Interrupts closer together than this are one, delivered to both this process and its group.
+const DOUBLE_INTERRUPT: Duration = Duration::from_millis(200);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// How many ranks to start
+    #[arg(short = 'n', long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=MOST_RANKS))]
+    ranks: u32,
+    /// Which CPUs each rank may use
+    #[arg(long, value_enum, ignore_case = true, default_value_t)]
+    bind: Bind,
+    /// Let the other ranks run on when one fails
+    #[arg(long)]
+    keep_going: bool,
+    /// The program that every rank runs, and its arguments
+    #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+pub fn run(args: Args) -> Outcome {
+    launch(args.ranks as usize, &args.command, args.bind, args.keep_going)
+}
+
+/// Runs `size` copies of `command` as one job, and returns the exit code of the first that fails.
+pub fn launch(size: usize, command: &[OsString], bind: Bind, keep_going: bool) -> Outcome {
+    let (program, arguments) = command.split_first().ok_or("there is no program to run")?;
+    // Each rank costs three descriptors here, and is given the limit that it would have had.
+    let files = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
+    let signals = Signals::catch().map_err(Error::system("catch signals"))?;
+    let mut job =
+        Job { usher: Usher::new(Settings::global()?)?, ranks: Vec::new(), failure: None, ending: None };
+    let (_reservation, port) = socket::reserve_port().map_err(Error::system("find a free port"))?;
+    let shares = bind.shares(size);
+    for rank in 0..size {
+        let mut command = Command::new(program);
+        command.args(arguments).stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() });
+        command.env("LOCAL_RANK", rank.to_string()).env("LOCAL_WORLD_SIZE", size.to_string());
+        command.env("MASTER_ADDR", "127.0.0.1").env("MASTER_PORT", port.to_string());
+        job.usher.invite(&mut command, rank, size);
+        match Rank::start(rank, command, shares.get(rank), signals.former_mask(), files) {
+            Ok(rank) => job.ranks.push(rank),
+            Err(cause) => {
+                say(format_args!("cannot start {} as rank {rank}: {cause}", program.display()));
+                return Ok(if cause.kind() == ErrorKind::NotFound { 127 } else { 126 });
+            }
+        }
+    }
+    job.supervise(&signals, keep_going);
+    Ok(job.failure.map_or(0, |end| end.code()))
+}
+
+struct Job {
+    usher: Usher,
+    ranks: Vec<Rank>,
+    /// The one that decides the exit code.
+    failure: Option<End>,
+    /// Since when, and at which step of [`GRACE`], the job is being ended.
+    ending: Option<(Instant, usize)>,
+}
+
+impl Job {
+    fn supervise(&mut self, signals: &Signals, keep_going: bool) {
+        let mut interrupted: Option<Instant> = None;
+        while self.ranks.iter().any(Rank::is_running) {
+            // The limit is for a host process whose other threads take our SIGCHLD.
+            self.usher.serve(signals, Some(Duration::from_millis(100)));
+            let mut first_child = None;
+            while let Some((signal, sender)) = signals.next() {
+                match signal {
+                    Signal::CHILD => first_child = first_child.or(Some(sender)),
+                    Signal::INT
+                        if interrupted.get_or_insert_with(Instant::now).elapsed() > DOUBLE_INTERRUPT =>
+                    {
+                        self.signal(Signal::KILL);
+                    }
+                    Signal::TSTP => {
+                        self.signal(signal);
+                        let _ = kill_process(getpid(), Signal::STOP);
+                    }
+                    _ => self.signal(signal),
+                }
+            }
+            self.reap(first_child);
+            if self.failure.is_some() && !keep_going {
+                self.escalate();
+            }
+        }
+    }
+
+    fn signal(&self, signal: Signal) {
+        self.ranks.iter().for_each(|rank| rank.signal(signal));
+    }
+
+    fn reap(&mut self, first_child: Option<u32>) {
+        let mut ends: Vec<_> = self.ranks.iter_mut().filter_map(Rank::reap).collect();
+        ends.sort_by_key(|end| (!end.is_sudden(), Some(end.pid) != first_child));
+        let ended_by_us = self.ending.is_some_and(|(_, step)| step > 0);
+        for end in ends {
+            self.usher.exited(end.rank, end.pid, end);
+            if end.code() == 0 || ended_by_us {
+                continue;
+            }
+            say(format_args!("rank {} (pid {}) {end}", end.rank, end.pid));
+            match self.failure {
+                None => self.ranks.iter_mut().for_each(Rank::note_if_dying),
+                // Survivors can notice a death, and exit, before the kernel has freed the victim's memory.
+                Some(first) if end.was_dying && end.is_sudden() && !first.is_sudden() => {}
+                Some(_) => continue,
+            }
+            self.failure = Some(end);
+        }
+    }
+
+    fn escalate(&mut self) {
+        let (since, step) = *self.ending.get_or_insert((Instant::now(), 0));
+        if let Some(&(grace, signal)) = GRACE.get(step)
+            && since.elapsed() >= grace
+        {
+            self.signal(signal);
+            // A stopped rank acts on SIGTERM only once it runs.
+            self.signal(Signal::CONT);
+            self.ending = Some((Instant::now(), step + 1));
+        }
+    }
+}
+
+fn say(text: std::fmt::Arguments) {
+    // One write keeps the line whole among the ranks' own.
+    let _ = std::io::stderr().write_all(format!("ccl run: {text}\n").as_bytes());
+}
