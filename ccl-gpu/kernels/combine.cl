@@ -265,14 +265,19 @@ INLINE Step read_step(Words words) {
     return step;
 }
 
-INLINE void read_values(Step step, uint source, Words sources, Words factors, ulong at, uint bytes, Value *values) {
-    Address base = (Address)sources[source];
+// Fetching is apart from reading so that two loads are in flight, which a GPU needs to fill its memory bus.
+INLINE uint4 fetch(Step step, uint source, Words sources, ulong at, uint bytes) {
+    bool is_raw = source < step.sources && !(step.partials >> source & 1);
+    return is_raw ? load_item((Address)sources[source] + at, bytes) : (uint4)0;
+}
+
+INLINE void read_values(Step step, uint source, Words sources, Words factors, ulong at, uint bytes, uint4 item,
+                        Value *values) {
     if (step.partials >> source & 1) {
-        base += at / SIZE * step.width;
+        Address base = (Address)sources[source] + at / SIZE * step.width;
         EACH(i, LANES) values[i] = load_partial(base + (i * SIZE < bytes ? i * step.width : 0), step.width, step.flags);
         return;
     }
-    uint4 item = load_item(base + at, bytes);
     EACH(i, LANES) values[i] = widen(lane_of(item, i), step.flags);
     if (step.op == PREMUL_SUM) EACH(i, LANES) values[i] = multiply(values[i], factor_of(factors[source]));
 }
@@ -300,13 +305,16 @@ INLINE void fold(Step step, Value *total, const Value *next) {
 INLINE void run_step(Step step, Words sources, Words targets, Words factors, ulong at, ulong end, ulong stride) {
     for (; at < end; at += stride) {
         uint bytes = step.bytes - at < ITEM ? step.bytes - at : ITEM;
-        uint4 item = 0;
+        uint4 item = fetch(step, 0, sources, at, bytes);
 #ifndef FORMAT_BYTES
         if (step.op != COPY) {
             Value total[LANES], next[LANES];
-            read_values(step, 0, sources, factors, at, bytes, total);
+            uint4 ahead = fetch(step, 1, sources, at, bytes);
+            read_values(step, 0, sources, factors, at, bytes, item, total);
             _Pragma("nounroll") for (uint source = 1; source < step.sources; source++) {
-                read_values(step, source, sources, factors, at, bytes, next);
+                item = ahead;
+                ahead = fetch(step, source + 1, sources, at, bytes);
+                read_values(step, source, sources, factors, at, bytes, item, next);
                 fold(step, total, next);
             }
             if (!(step.flags & FINAL)) {
@@ -317,10 +325,10 @@ INLINE void run_step(Step step, Words sources, Words targets, Words factors, ulo
                 continue;
             }
             if (step.op == AVG) EACH(i, LANES) total[i] = divide(total[i], step.ranks, step.flags);
+            item = 0;
             EACH(i, LANES) item = with_lane(item, i, narrow(total[i]));
-        } else
+        }
 #endif
-            item = load_item((Address)sources[0] + at, bytes);
         _Pragma("nounroll") for (uint target = 0; target < step.targets; target++)
             store_item((Address)targets[target] + at, bytes, item);
     }
@@ -347,32 +355,34 @@ __kernel void combine(SIXTEEN(PARAMETER, sources) SIXTEEN(PARAMETER, targets) Ar
 
 #else
 
-#define LIST_WORDS 1024
+#define LIST_WORDS 1040
 #define LEAVE 1
 
 // CUDA's launches are queued before their steps are known, so the host leaves lists of steps in pinned memory.
 // A list is its number, its flags, and steps up to one of no bytes; `words` of it are read.
 //
 // Without `progress`, the whole grid runs the one list at `lists`. With it, a single block runs the ring of
-// `slots` lists as the host numbers them, and counts them in `progress`. It waits for nothing but the host,
-// which ends it with LEAVE, after a failure too.
-__kernel void combine(volatile __global ulong *lists, uint words, uint slots, volatile __global ulong *progress) {
+// `slots` lists as the host numbers them, up to one that says LEAVE, and counts them in `progress`.
+// Either way the kernel waits for nothing but its own host, and returns once `cancelled` is set.
+__kernel void combine(volatile __global ulong *lists, uint words, uint slots, volatile __global ulong *progress,
+                      volatile __global ulong *cancelled) {
     __local ulong list[LIST_WORDS];
     uint thread = __nvvm_read_ptx_sreg_tid_x(), threads = __nvvm_read_ptx_sreg_ntid_x();
     ulong first = ((ulong)__nvvm_read_ptx_sreg_ctaid_x() * threads + thread) * ITEM;
     ulong stride = (ulong)__nvvm_read_ptx_sreg_nctaid_x() * threads * ITEM;
-    for (uint done = progress ? *progress : 0;;) {
-        volatile __global ulong *slot = lists + done % slots * words;
+    for (ulong done = progress ? *progress : 0;;) {
+        volatile __global ulong *slot = lists + (uint)done % slots * words;
         if (progress) {
             if (thread == 0) {
-                while ((uint)*slot != done + 1) {}
+                while (*slot != done + 1 && !*cancelled) {}
                 __nvvm_membar_sys();
             }
             __syncthreads();
         }
-        for (uint word = thread; word < words; word += threads) list[word] = slot[word];
+        for (uint word = thread; word < words; word += threads) list[word] = *(word ? slot + word : cancelled);
         __syncthreads();
-        uint flags = list[1];
+        if (list[0]) return;
+        bool leave = list[1] & LEAVE;
         for (Words next = list + 2; *next;) {
             Step step = read_step(next);
             Words sources = next + 2, targets = sources + step.sources, factors = targets + step.targets;
@@ -385,7 +395,7 @@ __kernel void combine(volatile __global ulong *lists, uint words, uint slots, vo
         __syncthreads();
         done++;
         if (thread == 0) *progress = done;
-        if (flags & LEAVE) return;
+        if (leave) return;
     }
 }
 

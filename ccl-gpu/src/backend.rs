@@ -1,6 +1,6 @@
 //! The back ends, and the way from a name or a caller's queue to a [`Device`].
 
-use crate::{Device, DeviceInfo};
+use crate::{Device, DeviceInfo, cuda, opencl};
 use ccl_core::{Error, Result, error};
 use std::{ffi::c_void, fmt, str::FromStr, sync::Arc};
 
@@ -48,7 +48,13 @@ impl RawQueue {
     /// The handles are valid.
     #[doc(hidden)]
     pub unsafe fn device(self) -> Result<Arc<dyn Device>> {
-        Err(self.backend().missing())
+        match self {
+            Self::LevelZero { .. } => Err(self.backend().missing()),
+            // SAFETY: the caller vouches for the stream.
+            Self::Cuda(stream) => unsafe { cuda::adopt(stream) },
+            // SAFETY: the caller vouches for the queue.
+            Self::OpenCl(queue) => unsafe { opencl::adopt(queue) },
+        }
     }
 }
 
@@ -63,14 +69,22 @@ impl Backend {
 
     /// The devices that this back end finds, GPUs first, or why it finds none.
     pub fn devices(self) -> Result<Vec<DeviceInfo>> {
-        Err(self.missing())
+        match self {
+            Self::LevelZero => Err(self.missing()),
+            Self::Cuda => cuda::devices(),
+            Self::OpenCl => opencl::devices(),
+        }
     }
 
     /// Entry `index` of [`devices`](Self::devices), which the caller has checked, in a context that all
     /// who open it in this process share.
     #[doc(hidden)]
-    pub fn open(self, _index: usize) -> Result<Arc<dyn Device>> {
-        Err(self.missing())
+    pub fn open(self, index: usize) -> Result<Arc<dyn Device>> {
+        match self {
+            Self::LevelZero => Err(self.missing()),
+            Self::Cuda => cuda::open(index),
+            Self::OpenCl => opencl::open(index),
+        }
     }
 
     fn missing(self) -> Error {

@@ -4,7 +4,7 @@
 //! does the call's work on a side [`Queue`], and opens the gate when that has finished or the call has failed.
 //! Any thread may make any of these calls, and only those that say so may wait for the device.
 
-use crate::{Backend, RawQueue, kernel::Combine, kernel::Format};
+use crate::{Backend, RawQueue, Streams, kernel::Combine, kernel::Format};
 use ccl_core::{Result, error};
 use std::{ffi::c_void, ops::Range, os::fd::OwnedFd};
 
@@ -116,14 +116,21 @@ pub trait Device: Send + Sync {
     /// `InvalidArgument`. Gives its allocation if it lies in a single one that can be exported.
     fn locate(&self, place: Place, bytes: usize) -> Result<Option<Allocation>>;
 
+    /// Keeps a caller's buffer alive, where its owner may release it while a call is queued.
+    fn retain(&self, _place: Place) -> Option<Box<dyn Memory>> {
+        None
+    }
+
     /// Gets the kernel for `format` ready, on the caller's thread and before the gate. It may wait.
     fn prepare(&self, format: Format) -> Result<()>;
 
-    /// Makes all later work on the caller's queue wait for the gate.
+    /// Makes all later work on the caller's queue wait for the gate. Not asked of a device with [`Streams`].
     ///
     /// # Safety
     /// This device [`owns`](Self::owns) the queue, and no other thread is using it.
-    unsafe fn hold(&self, queue: RawQueue) -> Result<Box<dyn Gate>>;
+    unsafe fn hold(&self, _queue: RawQueue) -> Result<Box<dyn Gate>> {
+        Err(error!(Unsupported, "{} has no gates", self.info().backend))
+    }
 
     /// A new queue of the kind that callers bring, for programs that have none.
     fn queue(&self) -> Result<Box<dyn Queue>>;
@@ -135,12 +142,22 @@ pub trait Device: Send + Sync {
     fn sharing(&self) -> Option<&dyn Sharing> {
         None
     }
+
+    /// `None` if the caller's queues cannot wait for words in host memory.
+    fn streams(&self) -> Option<&dyn Streams> {
+        None
+    }
 }
 
 /// Access to other ranks' memory. The executor caches mappings, and tries each peer before it trusts it.
 pub trait Sharing: Send + Sync {
     /// Whether kernels here may use memory of the device with this UUID, which may be unknown, or this one.
     fn reaches(&self, uuid: [u8; 16]) -> bool;
+
+    /// Opens the memory of another [`Device::context`] of this process at its own addresses, if that can be.
+    fn borrow(&self, _context: usize) -> bool {
+        false
+    }
 
     fn export(&self, allocation: Allocation) -> Result<Handle>;
 
@@ -181,11 +198,4 @@ pub trait Queue: Send {
     fn take_span(&mut self) -> Option<Range<u64>> {
         None
     }
-}
-
-/// Opens a driver's library at run time, so that nothing links to it.
-pub fn load_driver(backend: Backend, file: &str) -> Result<libloading::Library> {
-    // SAFETY: the initialisers of a vendor's driver are made to run in any process.
-    unsafe { libloading::Library::new(file) }
-        .map_err(|cause| error!(Device, "the {backend} driver is not installed: {cause}"))
 }

@@ -1,11 +1,16 @@
 //! Internals of ccl-rs: collectives on device memory. Nothing here is a stable interface.
 
 mod backend;
+mod cuda;
 mod device;
+mod driver;
 pub mod kernel;
+mod opencl;
+pub mod streams;
 
 pub use backend::{Backend, RawQueue};
 pub use device::{
     Allocation, Command, Device, DeviceInfo, Gate, Handle, Memory, MemoryKind, Place, Queue, Sharing,
-    load_driver,
 };
+pub use driver::load_driver;
+pub use streams::Streams;

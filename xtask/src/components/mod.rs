@@ -3,6 +3,7 @@
 pub mod kernel_compilers;
 pub mod linters;
 pub mod peers;
+pub mod pocl;
 
 #[rustfmt::skip]
 pub const ALL: &[&crate::Component] = &[
@@ -11,4 +12,5 @@ pub const ALL: &[&crate::Component] = &[
     &peers::OPEN_MPI,
     &peers::MPICH,
     &kernel_compilers::COMPONENT,
+    &pocl::COMPONENT,
 ];

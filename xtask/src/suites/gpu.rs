@@ -1,6 +1,6 @@
-use crate::{Suite, components::kernel_compilers, kernels, target_dir};
-use anyhow::ensure;
-use std::fs;
+use crate::{Shell, Suite, cargo, components::kernel_compilers, components::pocl, kernels, target_dir};
+use anyhow::{Result, ensure};
+use std::{fs, path::Path};
 
 pub const KERNELS: Suite = Suite {
     name: "device-kernels",
@@ -14,5 +14,37 @@ pub const KERNELS: Suite = Suite {
             ensure!(same, "{name} does not match its source: run `cargo xtask kernels`");
         }
         Ok(())
+    },
+};
+
+/// The test files that run on whichever back end `TEST_DEVICE` names.
+const DEVICE_TESTS: [&str; 1] = ["device_kernel"];
+
+/// Runs the tests that every back end has to pass, with these further variables.
+pub fn device_tests(shell: &Shell, backend: &str, variables: &[(&str, &str)]) -> Result<()> {
+    let mut test = cargo("test --workspace");
+    test.args(DEVICE_TESTS.iter().flat_map(|name| ["--test", name])).args(["--", "--ignored"]);
+    shell.run(test.env("TEST_DEVICE", backend).envs(variables.iter().copied()))
+}
+
+pub const OPENCL: Suite = Suite {
+    name: "opencl",
+    about: "collectives on OpenCL buffers",
+    needs: &[&pocl::COMPONENT],
+    minutes: 20,
+    run: |shell| device_tests(shell, "opencl", &[]),
+};
+
+pub const CUDA: Suite = Suite {
+    name: "cuda",
+    about: "collectives on CUDA memory, where there is an NVIDIA GPU",
+    needs: &[],
+    minutes: 20,
+    run: |shell| {
+        if !Path::new("/dev/nvidiactl").exists() {
+            println!("skipped: this machine has no NVIDIA GPU");
+            return Ok(());
+        }
+        device_tests(shell, "cuda", &[])
     },
 };

@@ -12,4 +12,6 @@ pub const ALL: &[&crate::Suite] = &[
     &workspace::SUITE,
     &host_kernels::SUITE,
     &gpu::KERNELS,
+    &gpu::OPENCL,
+    &gpu::CUDA,
 ];
