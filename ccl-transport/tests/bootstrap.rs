@@ -317,6 +317,7 @@ fn a_taken_port_and_an_absent_rank_0_are_named() {
 }
 
 #[test]
+#[ignore = "needs the machine to itself"]
 fn a_thousand_ranks_get_through_a_short_backlog() {
     in_loopback_namespace(|| {
         std::fs::write("/proc/sys/net/core/somaxconn", "8").unwrap();

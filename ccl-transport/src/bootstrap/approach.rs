@@ -10,9 +10,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// The longest time between calls of the caller's `watch`.
-const TICK: Duration = Duration::from_millis(25);
-
 pub type Watch<'a> = &'a mut dyn FnMut(&[usize]) -> Result<()>;
 
 /// What a seat runs at its first exchange.
@@ -48,15 +45,19 @@ pub struct Waiter<'a> {
     /// Who is awaited, as far as is known.
     pub missing: Vec<usize>,
     watch: Watch<'a>,
+    /// The longest time between calls of `watch`.
+    interval: Duration,
     since: Instant,
     watched: Instant,
     warned: bool,
 }
 
 impl<'a> Waiter<'a> {
-    pub fn new(settings: &'a Settings, watch: Watch<'a>) -> Self {
+    pub fn new(settings: &'a Settings, size: usize, watch: Watch<'a>) -> Self {
+        // Many ranks may share few cores with the hub that they wait for.
+        let interval = Duration::from_millis((size as u64 / 2).clamp(25, 500));
         let now = Instant::now();
-        Self { settings, missing: Vec::new(), watch, since: now, watched: now, warned: false }
+        Self { settings, missing: Vec::new(), watch, interval, since: now, watched: now, warned: false }
     }
 
     fn waited(&self) -> Duration {
@@ -65,11 +66,11 @@ impl<'a> Waiter<'a> {
 
     /// Calls `watch` if that is due, and returns how long it is until the next time.
     pub fn tick(&mut self) -> Result<Duration> {
-        if self.watched.elapsed() >= TICK {
+        if self.watched.elapsed() >= self.interval {
             (self.watch)(&self.missing)?;
             self.watched = Instant::now();
         }
-        Ok(TICK.saturating_sub(self.watched.elapsed()))
+        Ok(self.interval.saturating_sub(self.watched.elapsed()))
     }
 
     /// Sleeps until one of `sockets` is ready, or for `limit` at most. Errors say what was `tried`.
@@ -113,7 +114,7 @@ impl<'a> Waiter<'a> {
             if bytes.is_empty() {
                 return Ok(());
             }
-            self.wait(&mut [PollFd::new(&socket, PollFlags::OUT)], TICK, peer)?;
+            self.wait(&mut [PollFd::new(&socket, PollFlags::OUT)], self.interval, peer)?;
         }
     }
 
@@ -125,7 +126,7 @@ impl<'a> Waiter<'a> {
             if room.is_empty() {
                 return Ok(());
             }
-            self.wait(&mut [PollFd::new(&socket, PollFlags::IN)], TICK, peer)?;
+            self.wait(&mut [PollFd::new(&socket, PollFlags::IN)], self.interval, peer)?;
         }
     }
 

@@ -218,7 +218,7 @@ impl Meetings {
             self.outbox.push((meeting.guests(), Reply::Values(values, meeting.reached_at)));
         } else {
             // A report goes to every rank and may name every rank, so larger jobs get fewer.
-            let delay = Duration::from_millis(10 + meeting.size as u64 / 4);
+            let delay = Duration::from_millis(10 + 2 * meeting.size as u64);
             meeting.report_due.get_or_insert(Instant::now() + delay);
         }
         true

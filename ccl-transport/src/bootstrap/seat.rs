@@ -56,7 +56,7 @@ impl Seat {
                 mine.len()
             ));
         }
-        let mut waiter = Waiter::new(&self.settings, watch);
+        let mut waiter = Waiter::new(&self.settings, self.size, watch);
         let mut session = match state {
             State::Outside(approach) => Box::new(Session::open(approach(&mut waiter)?, self)?),
             State::Seated(session) => session,

@@ -174,7 +174,7 @@ fn has_unacknowledged(socket: &OwnedFd) -> bool {
 
 /// How long to wait before trying again: a small part of the time waited so far, so little is added to it.
 pub fn pause(waited: Duration) -> Duration {
-    jittered((waited / 16).clamp(Duration::from_micros(250), Duration::from_millis(250)))
+    jittered((waited / 8).clamp(Duration::from_micros(500), Duration::from_millis(250)))
 }
 
 /// Up to twice as long, so that ranks do not come in waves.

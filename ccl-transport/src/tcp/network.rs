@@ -81,7 +81,9 @@ impl Tcp {
         let socket = match socket {
             Ok(socket) => Arc::new(socket),
             // A process that has ended needs no credit, and its data may still be on the way.
-            Err(Unreachable::Ended(cause)) => return self.stop_sending(peer, way, &error!(System, "{cause}")),
+            Err(Unreachable::Ended(cause)) => {
+                return self.stop_sending(peer, way, &error!(System, "{cause}"));
+            }
             Err(Unreachable::Silent(cause)) => {
                 let cause = error!(System, "{cause}");
                 self.stop_sending(peer, way, &cause);
@@ -119,7 +121,8 @@ impl Tcp {
             let _ = epoll::delete(&self.epoll, &socket);
             let pieces = if carries_data { std::mem::take(&mut line.pieces) } else { Vec::new() };
             let failed = pieces.into_iter().chain(inbox.filling.map(|(receive, _)| receive));
-            self.completions.extend(failed.map(|it| Completion { token: it.token, outcome: Err(cause.clone()) }));
+            self.completions
+                .extend(failed.map(|it| Completion { token: it.token, outcome: Err(cause.clone()) }));
         }
         if carries_data || !ended {
             line.loss = Some(Loss::now(cause.clone()));
@@ -245,7 +248,8 @@ impl Network for Tcp {
     fn cancel(&mut self, token: Token) {
         for line in self.lines.iter_mut().filter_map(|(_, line)| line.as_deref_mut()) {
             line.senders.iter_mut().for_each(|sender| sender.outbox.cancel(token));
-            let filling = line.receivers.iter_mut().flatten().filter_map(|it| Some(&mut it.inbox.filling.as_mut()?.0));
+            let filling =
+                line.receivers.iter_mut().flatten().filter_map(|it| Some(&mut it.inbox.filling.as_mut()?.0));
             filling.chain(&mut line.pieces).filter(|it| it.token == token).for_each(|it| it.data = None);
         }
     }

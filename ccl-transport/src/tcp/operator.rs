@@ -1,10 +1,7 @@
 //! Makes and takes a process's calls. After the proof of the key, the caller says who it is and what it wants,
 //! and is told whether the connection stands.
 
-use super::{
-    Link, Pulse, Purpose, Switchboard, Uninherited, Unreachable,
-    uninherited::Fence,
-};
+use super::{Link, Pulse, Purpose, Switchboard, Uninherited, Unreachable, uninherited::Fence};
 use crate::{
     net::NodeId,
     socket::{Address, Dialer, Frames, Gate},
@@ -68,7 +65,15 @@ pub struct Operator {
 impl Operator {
     pub fn new(board: Arc<Switchboard>, pulse: Pulse) -> Self {
         let gate = Gate::new(Vec::new(), board.secret.clone());
-        Self { board, pulse, gate, resting_since: None, calls: Vec::new(), visitors: Vec::new(), checked: Instant::now() }
+        Self {
+            board,
+            pulse,
+            gate,
+            resting_since: None,
+            calls: Vec::new(),
+            visitors: Vec::new(),
+            checked: Instant::now(),
+        }
     }
 
     /// What to wait for before the next [`advance`](Self::advance), and for how long at most.
@@ -103,7 +108,13 @@ impl Operator {
         listeners.into_iter().for_each(|listener| self.gate.add(listener));
         for (node, purpose) in wanted {
             if !self.calls.iter().any(|call| (call.node, call.purpose) == (node, purpose)) {
-                self.calls.push(Call { node, purpose, stage: self.dial(node), attempts: 1, silence: Duration::ZERO });
+                self.calls.push(Call {
+                    node,
+                    purpose,
+                    stage: self.dial(node),
+                    attempts: 1,
+                    silence: Duration::ZERO,
+                });
             }
         }
         // Time for which this process itself was stopped is nobody's silence.
@@ -190,7 +201,10 @@ impl Operator {
         if visitor.greeting.is_none() {
             match visitor.frames.receive(&visitor.socket) {
                 Ok(None) => return self.visitors.push(visitor),
-                frame => visitor.greeting = frame.ok().flatten().and_then(|frame| postcard::from_bytes(&frame).ok()),
+                frame => {
+                    visitor.greeting =
+                        frame.ok().flatten().and_then(|frame| postcard::from_bytes(&frame).ok())
+                }
             }
         }
         let Some((node, purpose)) = visitor.greeting else {
@@ -203,7 +217,9 @@ impl Operator {
             None => {}
             Some(_) if self.board.node < node => reply = CROSSED,
             // The visitor has to see our greeting while its own call is still open.
-            Some(own) if matches!(self.calls[own].stage, Stage::Greeting(..)) => return self.visitors.push(visitor),
+            Some(own) if matches!(self.calls[own].stage, Stage::Greeting(..)) => {
+                return self.visitors.push(visitor);
+            }
             Some(own) => self.calls.swap_remove(own).abandon(),
         }
         visitor.frames.queue(Frames::encode(reply));
@@ -228,7 +244,9 @@ impl Call {
             };
             pulse.start(&socket);
             let mut frames = Frames::new(ACCEPTED.len());
-            frames.queue(Frames::encode(&postcard::to_stdvec(&(caller, self.purpose)).map_err(io::Error::other)?));
+            frames.queue(Frames::encode(
+                &postcard::to_stdvec(&(caller, self.purpose)).map_err(io::Error::other)?,
+            ));
             self.stage = Stage::Greeting(fence.keep(socket), frames);
         }
         let Stage::Greeting(socket, frames) = &mut self.stage else { return Ok(None) };
@@ -240,7 +258,8 @@ impl Call {
     fn refusal(&self) -> Option<Unreachable> {
         use ErrorKind::*;
         let Stage::Dialing(dialer) = &self.stage else { return None };
-        let turned_away = |failure| matches!(failure, Some(ConnectionRefused | PermissionDenied | InvalidData));
+        let turned_away =
+            |failure| matches!(failure, Some(ConnectionRefused | PermissionDenied | InvalidData));
         let no_route = |failure| matches!(failure, Some(NetworkUnreachable | AddrNotAvailable));
         (dialer.failures().any(turned_away) && dialer.failures().all(|it| turned_away(it) || no_route(it)))
             .then(|| Unreachable::Ended(format!("its port is closed, or a firewall rejects us ({dialer})")))

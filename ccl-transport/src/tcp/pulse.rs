@@ -40,8 +40,9 @@ impl Pulse {
         let mut info: libc::tcp_info = unsafe { std::mem::zeroed() };
         let (socket, mut len) = (socket.as_fd().as_raw_fd(), size_of_val(&info) as libc::socklen_t);
         // SAFETY: the kernel writes no more than `len` bytes.
-        let status =
-            unsafe { libc::getsockopt(socket, libc::IPPROTO_TCP, libc::TCP_INFO, (&raw mut info).cast(), &mut len) };
+        let status = unsafe {
+            libc::getsockopt(socket, libc::IPPROTO_TCP, libc::TCP_INFO, (&raw mut info).cast(), &mut len)
+        };
         let silence = info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv);
         (status == 0 && info.tcpi_state == ESTABLISHED).then(|| Duration::from_millis(silence.into()))
     }

@@ -30,7 +30,9 @@ fn transfer(socket: BorrowedFd, parts: &mut [libc::iovec], sending: bool) -> io:
         }
     };
     match usize::try_from(moved).map_err(|_| io::Error::last_os_error()) {
-        Err(cause) if matches!(cause.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => Ok(None),
+        Err(cause) if matches!(cause.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => {
+            Ok(None)
+        }
         moved => moved.map(Some),
     }
 }
@@ -70,8 +72,16 @@ impl Outbox {
         head[..PREFIX].copy_from_slice([tag.to_le_bytes(), (span.len as u32).to_le_bytes()].as_flattened());
         // SAFETY: the span is lent, and `copied` is within it and the head.
         unsafe { head[PREFIX..].as_mut_ptr().copy_from_nonoverlapping(span.data.as_ptr(), copied) };
-        let (head_len, tail_len, token) = (PREFIX + copied, span.len - copied, (copied == 0).then_some(token));
-        self.messages.push_back(Outgoing { head, head_len, tail: span.data, tail_len, token, copy: Vec::new() });
+        let (head_len, tail_len, token) =
+            (PREFIX + copied, span.len - copied, (copied == 0).then_some(token));
+        self.messages.push_back(Outgoing {
+            head,
+            head_len,
+            tail: span.data,
+            tail_len,
+            token,
+            copy: Vec::new(),
+        });
         token.is_none()
     }
 
@@ -91,7 +101,8 @@ impl Outbox {
             }
             let taken = transfer(socket, &mut parts[..used], true)?.unwrap_or(0);
             self.sent += taken;
-            while let Some(first) = self.messages.front().filter(|it| it.head_len + it.tail_len <= self.sent) {
+            while let Some(first) = self.messages.front().filter(|it| it.head_len + it.tail_len <= self.sent)
+            {
                 self.sent -= first.head_len + first.tail_len;
                 completions.extend(first.token.map(|token| Completion { token, outcome: Ok(0) }));
                 self.messages.pop_front();
@@ -112,7 +123,8 @@ impl Outbox {
     pub fn cancel(&mut self, token: Token) {
         if let Some(message) = self.messages.iter_mut().find(|message| message.token == Some(token)) {
             // SAFETY: the tail is still lent.
-            message.copy = unsafe { std::slice::from_raw_parts(message.tail.as_ptr(), message.tail_len) }.to_vec();
+            message.copy =
+                unsafe { std::slice::from_raw_parts(message.tail.as_ptr(), message.tail_len) }.to_vec();
             message.tail = NonNull::from(&mut message.copy[..]).cast();
         }
     }
@@ -147,11 +159,22 @@ pub struct Inbox {
 
 impl Inbox {
     pub fn new() -> Self {
-        Self { buffer: vec![0; 2 * (PREFIX + ENVELOPE_BYTES)].into(), start: 0, end: 0, filling: None, stalled: false }
+        Self {
+            buffer: vec![0; 2 * (PREFIX + ENVELOPE_BYTES)].into(),
+            start: 0,
+            end: 0,
+            filling: None,
+            stalled: false,
+        }
     }
 
     /// Completes what receives it can. The end of the stream is `UnexpectedEof`, and junk `InvalidData`.
-    pub fn read(&mut self, socket: BorrowedFd, mut receives: Receives, completions: &mut Vec<Completion>) -> io::Result<()> {
+    pub fn read(
+        &mut self,
+        socket: BorrowedFd,
+        mut receives: Receives,
+        completions: &mut Vec<Completion>,
+    ) -> io::Result<()> {
         let before = completions.len();
         self.unpack(&mut receives, completions)?;
         // What was in the buffer may be all that the caller wants.
@@ -161,11 +184,15 @@ impl Inbox {
             (self.start, self.end) = (0, self.end - self.start);
             let spare = &mut self.buffer[self.end..];
             let body = match self.filling {
-                Some((Receive { data: Some(data), len, .. }, filled)) => part(data.as_ptr().wrapping_add(filled), len - filled),
+                Some((Receive { data: Some(data), len, .. }, filled)) => {
+                    part(data.as_ptr().wrapping_add(filled), len - filled)
+                }
                 _ => part(std::ptr::null(), 0),
             };
             let mut parts = [body, part(spare.as_mut_ptr(), spare.len())];
-            let Some(got) = transfer(socket, &mut parts[usize::from(body.iov_len == 0)..], false)? else { break };
+            let Some(got) = transfer(socket, &mut parts[usize::from(body.iov_len == 0)..], false)? else {
+                break;
+            };
             if got == 0 {
                 return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the connection was closed"));
             }
@@ -186,7 +213,11 @@ impl Inbox {
                 let here = (receive.len - *filled).min(self.end - self.start);
                 if let Some(data) = receive.data {
                     // SAFETY: the receive's memory is lent, and is at least `len` long.
-                    unsafe { data.add(*filled).as_ptr().copy_from_nonoverlapping(self.buffer[self.start..].as_ptr(), here) };
+                    unsafe {
+                        data.add(*filled)
+                            .as_ptr()
+                            .copy_from_nonoverlapping(self.buffer[self.start..].as_ptr(), here)
+                    };
                 }
                 (self.start, *filled) = (self.start + here, *filled + here);
                 if *filled < receive.len {
@@ -200,12 +231,21 @@ impl Inbox {
             };
             let prefix = u64::from_le_bytes(*prefix);
             let (tag, len) = (prefix as u32, (prefix >> 32) as usize);
-            let junk = || io::Error::new(io::ErrorKind::InvalidData, format!("it sent an unexpected frame of {len} bytes"));
+            let junk = || {
+                io::Error::new(
+                    io::ErrorKind::InvalidData,
+                    format!("it sent an unexpected frame of {len} bytes"),
+                )
+            };
             let receive = match tag {
-                _ if len > if tag == ENVELOPE { ENVELOPE_BYTES } else { NETWORK_MESSAGE_BYTES } => return Err(junk()),
+                _ if len > if tag == ENVELOPE { ENVELOPE_BYTES } else { NETWORK_MESSAGE_BYTES } => {
+                    return Err(junk());
+                }
                 // Envelope receives are shared by all peers, so none is held for a slow one.
                 ENVELOPE if rest.len() < len => return Ok(()),
-                ENVELOPE => receives.envelopes.pop().map(|receive| Receive { len: len.min(receive.len), ..receive }),
+                ENVELOPE => {
+                    receives.envelopes.pop().map(|receive| Receive { len: len.min(receive.len), ..receive })
+                }
                 _ => match receives.pieces.iter().position(|piece| piece.tag == tag) {
                     Some(place) if receives.pieces[place].len != len => return Err(junk()),
                     place => place.map(|place| receives.pieces.swap_remove(place)),
@@ -239,11 +279,18 @@ mod tests {
             let mut prefixes = Vec::new();
             for token in 0..6 {
                 let tag = if random.random() { ENVELOPE } else { token as u32 + 1 };
-                let len = random.random_range(0..=[9, ENVELOPE_BYTES, 3 * ENVELOPE_BYTES][token % if tag == 0 { 2 } else { 3 }]);
+                let len = random.random_range(
+                    0..=[9, ENVELOPE_BYTES, 3 * ENVELOPE_BYTES][token % if tag == 0 { 2 } else { 3 }],
+                );
                 let room = if tag == ENVELOPE { ENVELOPE_BYTES } else { len };
                 rooms.push(vec![GUARD; room + 8]);
-                let receive = Receive { token, tag, data: NonNull::new(rooms[token].as_mut_ptr()), len: room };
-                if tag == ENVELOPE { envelopes.insert(0, receive) } else { pieces.push(receive) }
+                let receive =
+                    Receive { token, tag, data: NonNull::new(rooms[token].as_mut_ptr()), len: room };
+                if tag == ENVELOPE {
+                    envelopes.insert(0, receive)
+                } else {
+                    pieces.push(receive)
+                }
                 sent.push(vec![random.random::<u8>(); len]);
                 prefixes.push(wire.len());
                 wire.extend([&tag.to_le_bytes(), &(len as u32).to_le_bytes(), &sent[token][..]].concat());
@@ -252,11 +299,13 @@ mod tests {
             if damaged {
                 wire[prefixes[random.random_range(0..6)] + random.random_range(0..PREFIX)] = random.random();
             }
-            let ((mut near, far), mut inbox, mut done) = (UnixStream::pair().unwrap(), Inbox::new(), Vec::new());
+            let ((mut near, far), mut inbox, mut done) =
+                (UnixStream::pair().unwrap(), Inbox::new(), Vec::new());
             let mut rest = &wire[..];
             while !rest.is_empty() && !inbox.stalled {
                 let longest = [5, 40_000][random.random_range(0..2)];
-                near.write_all(rest.split_off(..random.random_range(1..=longest).min(rest.len())).unwrap()).unwrap();
+                near.write_all(rest.split_off(..random.random_range(1..=longest).min(rest.len())).unwrap())
+                    .unwrap();
                 let receives = Receives { envelopes: &mut envelopes, pieces: &mut pieces };
                 if let Err(cause) = inbox.read(far.as_fd(), receives, &mut done) {
                     assert!(damaged && cause.kind() == io::ErrorKind::InvalidData, "seed {seed}: {cause}");

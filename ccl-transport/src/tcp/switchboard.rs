@@ -87,12 +87,18 @@ impl Switchboard {
     }
 
     /// Listens on these addresses, all on one port, and makes the card for a job with this key.
-    pub fn listen(&self, ips: &[IpAddr], ports: Option<&RangeInclusive<usize>>, key: &JobKey) -> Result<Card> {
+    pub fn listen(
+        &self,
+        ips: &[IpAddr],
+        ports: Option<&RangeInclusive<usize>>,
+        key: &JobKey,
+    ) -> Result<Card> {
         let mut desk = self.desk();
         for &ip in ips {
             if desk.listening.iter().all(|address| address.ip() != ip) {
                 let mut fence = Fence::raise();
-                let same_port = desk.listening.first().and_then(|first| listen_at(Some(ip), first.port()).ok());
+                let same_port =
+                    desk.listening.first().and_then(|first| listen_at(Some(ip), first.port()).ok());
                 let listener = same_port.map_or_else(|| listen_in_range(Some(ip), ports), Ok)?;
                 fence.keep_for_ever(&listener);
                 desk.listening.extend(local_address(&listener));
@@ -113,7 +119,10 @@ impl Switchboard {
     pub fn introduce(&self, card: &Card, key: &JobKey) -> Result<()> {
         let secret = JobKey(mask(&card.sealed_secret, key, card.node));
         if secret.derive(b"seal").0 != card.seal {
-            return Err(error!(Startup, "its job key differs; set CCL_JOB_KEY to the same secret on every rank"));
+            return Err(error!(
+                Startup,
+                "its job key differs; set CCL_JOB_KEY to the same secret on every rank"
+            ));
         }
         self.desk().book.insert(card.node, (card.addresses.clone(), secret));
         Ok(())
