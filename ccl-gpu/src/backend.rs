@@ -1,6 +1,6 @@
 //! The back ends, and the way from a name or a caller's queue to a [`Device`].
 
-use crate::{Device, DeviceInfo, cuda, opencl};
+use crate::{Device, DeviceInfo, cuda, level_zero, opencl};
 use ccl_core::{Error, Result, error};
 use std::{ffi::c_void, fmt, str::FromStr, sync::Arc};
 
@@ -49,7 +49,8 @@ impl RawQueue {
     #[doc(hidden)]
     pub unsafe fn device(self) -> Result<Arc<dyn Device>> {
         match self {
-            Self::LevelZero { .. } => Err(self.backend().missing()),
+            // SAFETY: the caller vouches for the context and the device.
+            Self::LevelZero { context, device, .. } => unsafe { level_zero::adopt(context, device) },
             // SAFETY: the caller vouches for the stream.
             Self::Cuda(stream) => unsafe { cuda::adopt(stream) },
             // SAFETY: the caller vouches for the queue.
@@ -70,7 +71,7 @@ impl Backend {
     /// The devices that this back end finds, GPUs first, or why it finds none.
     pub fn devices(self) -> Result<Vec<DeviceInfo>> {
         match self {
-            Self::LevelZero => Err(self.missing()),
+            Self::LevelZero => level_zero::devices(),
             Self::Cuda => cuda::devices(),
             Self::OpenCl => opencl::devices(),
         }
@@ -81,14 +82,10 @@ impl Backend {
     #[doc(hidden)]
     pub fn open(self, index: usize) -> Result<Arc<dyn Device>> {
         match self {
-            Self::LevelZero => Err(self.missing()),
+            Self::LevelZero => level_zero::open(index),
             Self::Cuda => cuda::open(index),
             Self::OpenCl => opencl::open(index),
         }
-    }
-
-    fn missing(self) -> Error {
-        error!(Unsupported, "this build has no {self} back end")
     }
 }
 

@@ -5,6 +5,7 @@ mod cuda;
 mod device;
 mod driver;
 pub mod kernel;
+pub mod level_zero;
 mod opencl;
 pub mod streams;
 

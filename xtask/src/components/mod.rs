@@ -1,5 +1,6 @@
 //! A file for each outside component, or for a few that belong together.
 
+pub mod intel_gpu;
 pub mod kernel_compilers;
 pub mod linters;
 pub mod peers;
@@ -7,6 +8,10 @@ pub mod pocl;
 
 #[rustfmt::skip]
 pub const ALL: &[&crate::Component] = &[
+    &intel_gpu::LEVEL_ZERO,
+    &intel_gpu::OCLOC,
+    &intel_gpu::SYCL_8,
+    &intel_gpu::SYCL_9,
     &linters::LINTERS,
     &peers::ONECCL,
     &peers::OPEN_MPI,

@@ -2,6 +2,7 @@
 
 mod gpu;
 mod host_kernels;
+mod level_zero;
 mod lint;
 mod workspace;
 
@@ -10,6 +11,9 @@ pub const ALL: &[&crate::Suite] = &[
     &lint::RUST,
     &lint::PYTHON,
     &workspace::SUITE,
+    &level_zero::SUITE,
+    &level_zero::OCLOC,
+    &level_zero::HARDWARE,
     &host_kernels::SUITE,
     &gpu::KERNELS,
     &gpu::OPENCL,

@@ -1,0 +1,167 @@
+//! The Level Zero back end, for Intel's GPUs.
+
+mod abi;
+#[macro_use]
+mod api;
+mod clock;
+mod discovery;
+mod event;
+mod gate;
+mod ipc;
+mod list;
+mod memory;
+mod module;
+mod queue;
+mod replay;
+
+pub use module::BUILD_FLAGS;
+
+use crate::{Allocation, Device, DeviceInfo, MemoryKind, Place, RawQueue, Sharing, kernel::Format};
+use api::Raw;
+use ccl_core::{Result, error};
+use discovery::Gpu;
+use parking_lot::Mutex;
+use queue::{Purpose, Queue};
+use std::{
+    ffi::c_void,
+    sync::{Arc, OnceLock, Weak},
+};
+
+/// All that is ours in one `ze_context_handle_t`, for one device. The handle outlives it.
+struct Context {
+    raw: Raw,
+    gpu: &'static Gpu,
+    /// The devices whose memory this one reaches, itself included. Asked early, as asking may run a copy.
+    peers: Vec<&'static Gpu>,
+    gates: gate::Gates,
+    events: event::Events,
+    releaser: memory::Releaser,
+    kernels: [OnceLock<Result<module::Kernel>>; Format::ALL.len()],
+    /// Present once a queue is timed.
+    clock: Mutex<Option<clock::Clock>>,
+}
+
+impl Context {
+    fn kernel(&self, format: Format) -> Result<&module::Kernel> {
+        self.kernels[format as usize]
+            .get_or_init(|| module::Kernel::build(self, format))
+            .as_ref()
+            .map_err(Clone::clone)
+    }
+}
+
+struct LevelZero(Arc<Context>);
+
+pub(crate) fn devices() -> Result<Vec<DeviceInfo>> {
+    Ok(discovery::listed()?.map(|gpu| gpu.info.clone()).collect())
+}
+
+/// A listed device, in a context of our own that lasts as long as the process.
+pub(crate) fn open(index: usize) -> Result<Arc<dyn Device>> {
+    static CONTEXTS: Mutex<Vec<(Raw, Raw)>> = Mutex::new(Vec::new());
+    let gpu =
+        discovery::listed()?.nth(index).ok_or_else(|| error!(Device, "Level Zero has no device {index}"))?;
+    let mut contexts = CONTEXTS.lock();
+    let mut context = contexts.iter().find(|entry| entry.0 == gpu.driver).map_or(Raw::NULL, |entry| entry.1);
+    // SAFETY: the handles are the driver's own.
+    unsafe {
+        if context == Raw::NULL {
+            call!(zeContextCreate(gpu.driver, &Default::default(), &mut context))?;
+            contexts.push((gpu.driver, context));
+        }
+        adopt(context.pointer(), gpu.device.pointer())
+    }
+}
+
+/// The caller's device in the caller's context. Communicators on the same pair share kernels and events.
+///
+/// # Safety
+/// The handles are null or valid, and the context outlives the result.
+pub(crate) unsafe fn adopt(context: *mut c_void, device: *mut c_void) -> Result<Arc<dyn Device>> {
+    static ADOPTED: Mutex<Vec<(Raw, Raw, Weak<Context>)>> = Mutex::new(Vec::new());
+    let (raw, device, gpus) = (Raw::new(context), Raw::new(device), discovery::all()?);
+    let gpu = gpus.iter().find(|gpu| gpu.device == device).filter(|_| raw != Raw::NULL);
+    let gpu = gpu.ok_or_else(|| {
+        error!(InvalidArgument, "queue: its context is null, or its device is not a Level Zero GPU")
+    })?;
+    let mut adopted = ADOPTED.lock();
+    adopted.retain(|entry| entry.2.strong_count() > 0);
+    if let Some(known) =
+        adopted.iter().filter(|entry| (entry.0, entry.1) == (raw, device)).find_map(|entry| entry.2.upgrade())
+    {
+        return Ok(Arc::new(LevelZero(known)));
+    }
+    let reaches = |peer: &&Gpu| {
+        let mut answer = 0;
+        // SAFETY: both devices are of one driver.
+        let mut ask = || unsafe { status!(zeDeviceCanAccessPeer(device, peer.device, &mut answer)) };
+        peer.device == device || peer.driver == gpu.driver && ask() == abi::SUCCESS && answer != 0
+    };
+    let context = Arc::new(Context {
+        raw,
+        gpu,
+        peers: gpus.iter().filter(reaches).collect(),
+        gates: Default::default(),
+        events: event::Events::new(raw),
+        releaser: Default::default(),
+        kernels: Default::default(),
+        clock: Mutex::default(),
+    });
+    adopted.push((raw, device, Arc::downgrade(&context)));
+    Ok(Arc::new(LevelZero(context)))
+}
+
+impl Device for LevelZero {
+    fn info(&self) -> &DeviceInfo {
+        &self.0.gpu.info
+    }
+
+    fn context(&self) -> usize {
+        self.0.raw.pointer() as usize
+    }
+
+    unsafe fn owns(&self, queue: RawQueue) -> Result<bool> {
+        let ours = (self.0.raw.pointer(), self.0.gpu.device.pointer());
+        Ok(matches!(queue, RawQueue::LevelZero { context, device, .. } if (context, device) == ours))
+    }
+
+    fn allocate(&self, kind: MemoryKind, bytes: usize) -> Result<Box<dyn crate::Memory>> {
+        Ok(Box::new(self.0.allocate(kind, bytes)?))
+    }
+
+    fn locate(&self, place: Place, bytes: usize) -> Result<Option<Allocation>> {
+        self.0.locate(place, bytes)
+    }
+
+    fn prepare(&self, format: Format) -> Result<()> {
+        if self.0.clock.lock().is_some_and(|clock| clock.is_old()) && !self.0.gates.any_closed() {
+            let clock = clock::Clock::read(&self.0)?;
+            *self.0.clock.lock() = Some(clock);
+        }
+        self.0.kernel(format).map(drop)
+    }
+
+    unsafe fn hold(&self, queue: RawQueue) -> Result<Box<dyn crate::Gate>> {
+        let RawQueue::LevelZero { list, .. } = queue else {
+            return Err(error!(InvalidArgument, "queue: it is of {}, not of Level Zero", queue.backend()));
+        };
+        // SAFETY: by this function's contract.
+        Ok(Box::new(unsafe { gate::Gate::new(&self.0, Raw::new(list)) }?))
+    }
+
+    fn queue(&self) -> Result<Box<dyn crate::Queue>> {
+        Ok(Box::new(Queue::new(&self.0, Purpose::Caller)?))
+    }
+
+    fn side_queue(&self, timed: bool) -> Result<Box<dyn crate::Queue>> {
+        if timed && self.0.clock.lock().is_none() {
+            let clock = clock::Clock::read(&self.0)?;
+            *self.0.clock.lock() = Some(clock);
+        }
+        Ok(Box::new(Queue::new(&self.0, if timed { Purpose::TimedSide } else { Purpose::Side })?))
+    }
+
+    fn sharing(&self) -> Option<&dyn Sharing> {
+        Some(self)
+    }
+}

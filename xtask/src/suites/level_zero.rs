@@ -1,0 +1,69 @@
+use crate::{Shell, Suite, cargo, components::intel_gpu, target_dir};
+use anyhow::Result;
+use std::{fs, process::Command};
+
+pub const SUITE: Suite = Suite {
+    name: "level-zero",
+    about: "the Level Zero back end, through Intel's loader and validation layer, on the test driver",
+    needs: &[&intel_gpu::LEVEL_ZERO],
+    minutes: 30,
+    run: |shell| {
+        let driver = test_driver(shell)?;
+        let on = |machine: &str, tests: &str| {
+            let variables: Vec<_> =
+                driver.iter().map(String::as_str).chain(machine.split_whitespace()).collect();
+            shell.run(&mut ignored_tests(&variables, tests))
+        };
+        on("", "--test level_zero -- any_driver test_driver")?;
+        on("ZE_TEST_DRIVER_ENGINES=shared", "--test level_zero -- any_driver")?;
+        on("ZE_FLAT_DEVICE_HIERARCHY=COMPOSITE", "--test level_zero -- any_driver")
+    },
+};
+
+pub const OCLOC: Suite = Suite {
+    name: "ocloc",
+    about: "Intel's compiler builds the kernels for pvc and dg2",
+    needs: &[&intel_gpu::OCLOC],
+    minutes: 20,
+    run: |shell| shell.ignored_tests("level_zero", "compiler"),
+};
+
+pub const HARDWARE: Suite = Suite {
+    name: "intel-gpu",
+    about: "the Level Zero back end on the system's own driver, where there is an Intel GPU",
+    needs: &[],
+    minutes: 30,
+    run: |shell| {
+        let mut nodes = fs::read_dir("/sys/class/drm").into_iter().flatten().flatten();
+        if !nodes.any(|node| fs::read(node.path().join("device/vendor")).is_ok_and(|id| id == b"0x8086\n")) {
+            println!("skipped: this machine has no Intel GPU");
+            return Ok(());
+        }
+        shell.run(&mut ignored_tests(&[], "--test level_zero -- any_driver"))
+    },
+};
+
+/// Builds the test driver, and gives the `NAME=value` pairs that put it behind the loader.
+pub fn test_driver(shell: &Shell) -> Result<Vec<String>> {
+    shell.run(&mut cargo("build --quiet -p ze-test-driver"))?;
+    let (prefix, driver) = (intel_gpu::LEVEL_ZERO.dir(), target_dir().join("debug/libze_test_driver.so"));
+    let paths = [
+        ("ZE_ENABLE_ALT_DRIVERS", driver),
+        ("LD_LIBRARY_PATH", prefix.join("lib")),
+        ("POCL_CACHE_DIR", prefix.join("cache")),
+    ];
+    let switches = "ZE_ENABLE_VALIDATION_LAYER=1 ZE_ENABLE_PARAMETER_VALIDATION=1 ZE_ENABLE_HANDLE_LIFETIME=1 \
+        POCL_DEVICES=cpu-minimal POCL_WORK_GROUP_SPECIALIZATION=0";
+    let paths = paths.into_iter().map(|(name, path)| format!("{name}={}", path.display()));
+    Ok(paths.chain(switches.split_whitespace().map(str::to_owned)).collect())
+}
+
+/// The variables reach the tests alone, as conda's libraries would break the compiler.
+fn ignored_tests(variables: &[&str], selection: &str) -> Command {
+    let runner = [&["env", "TEST_DEVICE=level-zero"], variables].concat();
+    let mut test = cargo("test --workspace --config");
+    test.arg(format!("target.'cfg(all())'.runner={runner:?}"))
+        .args(selection.split_whitespace())
+        .arg("--ignored");
+    test
+}
