@@ -2,9 +2,11 @@
 
 pub mod intel_gpu;
 pub mod kernel_compilers;
+pub mod launchers;
 pub mod linters;
 pub mod peers;
 pub mod pocl;
+pub mod pytorch;
 
 #[rustfmt::skip]
 pub const ALL: &[&crate::Component] = &[
@@ -16,6 +18,8 @@ pub const ALL: &[&crate::Component] = &[
     &peers::ONECCL,
     &peers::OPEN_MPI,
     &peers::MPICH,
+    &launchers::COMPONENT,
+    &pytorch::COMPONENT,
     &kernel_compilers::COMPONENT,
     &pocl::COMPONENT,
 ];
