@@ -59,6 +59,17 @@ pub struct Card {
     seal: [u8; 32],
 }
 
+impl Card {
+    /// The listener's secret.
+    pub fn open(&self, key: &JobKey) -> Result<JobKey> {
+        Some(JobKey(mask(&self.sealed_secret, key, self.node)))
+            .filter(|secret| secret.derive(b"seal").0 == self.seal)
+            .ok_or_else(|| {
+                error!(Startup, "its job key differs; set CCL_JOB_KEY to the same secret on every rank")
+            })
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Desk {
     pub book: HashMap<NodeId, (Vec<SocketAddr>, JobKey)>,
@@ -117,13 +128,7 @@ impl Switchboard {
 
     /// Notes how to reach a process of the job that has this key.
     pub fn introduce(&self, card: &Card, key: &JobKey) -> Result<()> {
-        let secret = JobKey(mask(&card.sealed_secret, key, card.node));
-        if secret.derive(b"seal").0 != card.seal {
-            return Err(error!(
-                Startup,
-                "its job key differs; set CCL_JOB_KEY to the same secret on every rank"
-            ));
-        }
+        let secret = card.open(key)?;
         self.desk().book.insert(card.node, (card.addresses.clone(), secret));
         Ok(())
     }

@@ -25,9 +25,10 @@ pub struct Fence(MutexGuard<'static, Descriptors>);
 impl Fence {
     pub fn raise() -> Self {
         static HANDLERS: Once = Once::new();
-        // SAFETY: the handlers are plain functions, and the child's only closes descriptors and frees memory.
-        HANDLERS
-            .call_once(|| _ = unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) });
+        HANDLERS.call_once(|| {
+            // SAFETY: the handlers are plain functions, and the child's only closes descriptors and frees memory.
+            unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
+        });
         Self(DESCRIPTORS.lock().unwrap_or_else(PoisonError::into_inner))
     }
 

@@ -1,0 +1,15 @@
+//! The control plane between hosts, whatever network carries the data.
+//!
+//! A rank that is stuck asks the rank it waits for how it is, over a TCP link that is made for the purpose and
+//! closed when it falls idle. A sleeping thread answers, so a rank that is busy computing does too. The link
+//! itself shows a death or a vanished host. [`plane`] and [`agreement`] hold the logic, and do no I/O.
+
+mod agreement;
+mod links;
+mod member;
+mod node;
+mod plane;
+
+pub use member::Member;
+pub use node::Node;
+pub use plane::{Standing, Witness};

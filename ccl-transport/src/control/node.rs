@@ -1,0 +1,100 @@
+//! This process as the others see it, and the thread that speaks for it.
+
+use super::{links::Links, plane::Plane};
+use crate::{
+    net::Endpoint,
+    socket::wait,
+    tcp::{Operator, Pulse, Switchboard},
+};
+use ccl_core::Result;
+use rustix::event::PollFd;
+use std::{
+    sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
+    time::{Duration, Instant},
+};
+
+/// How often a network that no rank polls is polled for them: while nothing comes, and while something does.
+const TEND_IDLE: Duration = Duration::from_millis(40);
+const TEND_BUSY: Duration = Duration::from_millis(1);
+
+#[derive(Default)]
+pub(super) struct Shared {
+    pub plane: Plane,
+    pub links: Links,
+    endpoints: Vec<Weak<Endpoint>>,
+}
+
+/// It lives as long as the process, so that a closed port always means a death.
+pub struct Node {
+    pub board: Arc<Switchboard>,
+    shared: Mutex<Shared>,
+}
+
+impl Node {
+    pub fn start(heartbeat_timeout: Option<Duration>) -> Result<Arc<Self>> {
+        let node = Arc::new(Self { board: Arc::new(Switchboard::new()?), shared: Mutex::default() });
+        let own = node.clone();
+        std::thread::spawn(move || own.run(Pulse::new(heartbeat_timeout)));
+        Ok(node)
+    }
+
+    /// Has the thread keep an endpoint's messages moving while the program is busy with something else.
+    pub fn tend(&self, endpoint: &Arc<Endpoint>) {
+        self.lock().endpoints.push(Arc::downgrade(endpoint));
+        self.board.ring();
+    }
+
+    /// Works on the plane, then sends what that left to say.
+    pub(super) fn with_plane<T>(&self, work: impl FnOnce(&mut Plane) -> T) -> T {
+        let Shared { plane, links, .. } = &mut *self.lock();
+        let result = work(plane);
+        links.send(plane, &self.board);
+        result
+    }
+
+    pub(super) fn lock(&self) -> MutexGuard<'_, Shared> {
+        self.shared.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn run(&self, pulse: Pulse) {
+        let mut operator = Operator::new(self.board.clone(), pulse);
+        let (mut checked, mut tended, mut tend_after) = (Instant::now(), Instant::now(), TEND_IDLE);
+        loop {
+            let links = self.lock().links.interests();
+            let (mut sockets, patience) = operator.interests();
+            let operators = sockets.len();
+            sockets.extend(links.iter().map(|(_, socket, interest)| PollFd::new(socket, *interest)));
+            wait(&mut sockets, Some(patience.min(tend_after.saturating_sub(tended.elapsed()))));
+            let is_ready = |socket: &PollFd| !socket.revents().is_empty();
+            let ready: Vec<_> = links
+                .iter()
+                .zip(&sockets[operators..])
+                .filter(|it| is_ready(it.1))
+                .map(|it| it.0.0)
+                .collect();
+            drop(sockets);
+            drop(links);
+
+            let outcome = operator.advance();
+            let mut shared = self.lock();
+            let Shared { plane, links, endpoints } = &mut *shared;
+            ready.into_iter().for_each(|link| links.serve(link, plane, &self.board));
+            outcome.control_links.into_iter().for_each(|link| links.add(link, plane));
+            if checked.elapsed() >= Pulse::CHECK_EVERY {
+                checked = Instant::now();
+                links.check(plane, pulse);
+                endpoints.retain(|endpoint| endpoint.strong_count() > 0);
+            }
+            links.send(plane, &self.board);
+
+            if outcome.delivered || tended.elapsed() >= tend_after {
+                let endpoints: Vec<_> = endpoints.iter().filter_map(Weak::upgrade).collect();
+                drop(shared);
+                let since = if outcome.delivered { Instant::now() } else { tended };
+                let busy = endpoints.iter().filter(|endpoint| endpoint.tend(since)).count() > 0;
+                tend_after = if busy { TEND_BUSY } else { TEND_IDLE.min(2 * tend_after) };
+                tended = Instant::now();
+            }
+        }
+    }
+}

@@ -1,0 +1,268 @@
+//! What a process asks, answers and remembers. It is told the time, and leaves its messages in an outbox.
+
+use super::agreement::Ballot;
+use crate::{net::NodeId, tcp::Unreachable};
+use ccl_core::Error;
+use serde::{Deserialize, Serialize};
+use std::{
+    collections::{BTreeSet, HashMap, VecDeque},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+/// A rank is asked again after a quarter of the time for which its answer has not changed, within these.
+const ASK_AGAIN: (Duration, Duration) = (Duration::from_millis(2), Duration::from_millis(400));
+/// A process that nobody has asked about for this long needs no link.
+pub const IDLE: Duration = Duration::from_secs(5);
+/// How many ranks that have left are remembered, and failures for ranks that are not here yet.
+const REMEMBERED: usize = 1024;
+
+/// One rank of one communicator.
+pub type SeatId = (u128, usize);
+
+/// What the control thread needs of a rank of this process.
+pub trait Witness: Send + Sync {
+    /// Its journal, encoded.
+    fn journal(&self) -> Vec<u8>;
+
+    fn failure(&self) -> Option<Error>;
+
+    /// Fails it, unless it has failed already.
+    fn fail(&self, error: &Error);
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Status {
+    /// Empty until the rank has made the communicator.
+    pub journal: Vec<u8>,
+    pub failure: Option<Error>,
+    /// One for each round of agreement.
+    pub ballots: Vec<Ballot>,
+    /// Once it has left, how many messages its process has sent to the asker's.
+    pub left_after: Option<u64>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Message {
+    Ask(SeatId),
+    /// It also comes unasked, when a rank that was asked before fails or leaves.
+    Answer(SeatId, Status),
+    Fail(SeatId, Error),
+}
+
+/// Whether a rank still takes part.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Standing {
+    Present,
+    Left,
+    Lost(Unreachable),
+}
+
+/// Counts the messages that this process has sent to another.
+pub type Counter = Arc<dyn Fn(NodeId) -> u64 + Send + Sync>;
+
+/// What this process has heard of a rank.
+pub struct Watch {
+    pub status: Option<Status>,
+    /// When the question that is still open was asked.
+    pub unanswered_since: Option<Instant>,
+    pub answered: Instant,
+    /// When the answer last changed.
+    pub changed: Instant,
+}
+
+/// A communicator that has ranks in this process.
+struct Group {
+    nodes: Arc<[NodeId]>,
+    seats: HashMap<usize, Seat>,
+    watches: HashMap<usize, Watch>,
+}
+
+struct Seat {
+    witness: Arc<dyn Witness>,
+    sent: Counter,
+    ballots: Vec<Ballot>,
+    askers: BTreeSet<NodeId>,
+    has_spread: bool,
+}
+
+impl Seat {
+    fn status(&self) -> Status {
+        let (journal, failure) = (self.witness.journal(), self.witness.failure());
+        Status { journal, failure, ballots: self.ballots.clone(), left_after: None }
+    }
+}
+
+#[derive(Default)]
+pub struct Plane {
+    pub outbox: Vec<(NodeId, Message)>,
+    /// When each process was last wanted.
+    wanted: HashMap<NodeId, Instant>,
+    lost: HashMap<NodeId, (Unreachable, Instant)>,
+    groups: HashMap<u128, Group>,
+    departed: VecDeque<(SeatId, Status, Counter)>,
+    early_failures: VecDeque<(SeatId, Error)>,
+}
+
+fn remember<T>(memory: &mut VecDeque<T>, item: T) {
+    if memory.len() == REMEMBERED {
+        memory.pop_front();
+    }
+    memory.push_back(item);
+}
+
+impl Plane {
+    pub fn join(
+        &mut self,
+        id: SeatId,
+        nodes: Arc<[NodeId]>,
+        witness: Arc<dyn Witness>,
+        sent: Counter,
+        now: Instant,
+    ) {
+        let group = self.groups.entry(id.0).or_insert(Group {
+            nodes,
+            seats: HashMap::new(),
+            watches: HashMap::new(),
+        });
+        let seat = Seat { witness, sent, ballots: Vec::new(), askers: BTreeSet::new(), has_spread: false };
+        group.seats.insert(id.1, seat);
+        if let Some((_, error)) = self.early_failures.iter().find(|early| early.0 == id).cloned() {
+            self.fail(id, &error, now);
+        }
+    }
+
+    /// `journal` is what is kept of the rank's from here on.
+    pub fn leave(&mut self, id: SeatId, journal: Vec<u8>) {
+        let Some(group) = self.groups.get_mut(&id.0) else { return };
+        let Some(seat) = group.seats.remove(&id.1) else { return };
+        if group.seats.is_empty() {
+            self.groups.remove(&id.0);
+        }
+        remember(&mut self.departed, (id, Status { journal, ..seat.status() }, seat.sent));
+        seat.askers.into_iter().for_each(|asker| self.answer(asker, id));
+    }
+
+    /// Publishes a rank's ballot for a round.
+    pub fn vote(&mut self, id: SeatId, round: usize, ballot: &Ballot, now: Instant) {
+        let Some(Group { seats, watches, .. }) = self.groups.get_mut(&id.0) else { return };
+        if let Some(seat) = seats.get_mut(&id.1).filter(|seat| seat.ballots.get(round) != Some(ballot)) {
+            seat.ballots.truncate(round);
+            seat.ballots.push(ballot.clone());
+            watches.values_mut().for_each(|watch| watch.changed = now);
+        }
+    }
+
+    /// What is known of a rank, and since when its process is lost. It is asked again if that is due.
+    pub fn observe(&mut self, id: SeatId, now: Instant) -> Option<(&Watch, Option<&(Unreachable, Instant)>)> {
+        let group = self.groups.get_mut(&id.0)?;
+        let node = *group.nodes.get(id.1)?;
+        self.wanted.insert(node, now);
+        let fresh = Watch { status: None, unanswered_since: None, answered: now, changed: now };
+        let (watch, lost) = (group.watches.entry(id.1).or_insert(fresh), self.lost.get(&node));
+        let pause = ((now - watch.changed) / 4).clamp(ASK_AGAIN.0, ASK_AGAIN.1);
+        let due = watch
+            .status
+            .as_ref()
+            .is_none_or(|last| last.left_after.is_none() && now - watch.answered >= pause);
+        if due && lost.is_none() && watch.unanswered_since.is_none() {
+            watch.unanswered_since = Some(now);
+            self.outbox.push((node, Message::Ask(id)));
+        }
+        Some((watch, lost))
+    }
+
+    /// Fails a rank of this process, and has it tell the ranks 1, 2, 4 and so on places ahead. They do the same,
+    /// so the news gets round the dead, and nobody needs many links.
+    pub fn fail(&mut self, id: SeatId, error: &Error, now: Instant) {
+        let Some(Group { nodes, seats, .. }) = self.groups.get_mut(&id.0) else { return };
+        let Some(seat) = seats.get_mut(&id.1).filter(|seat| !seat.has_spread) else { return };
+        seat.has_spread = true;
+        seat.witness.fail(error);
+        let first = seat.witness.failure().unwrap_or_else(|| error.clone());
+        for distance in
+            (0..usize::BITS).map(|power| 1 << power).take_while(|&distance| distance < nodes.len())
+        {
+            let rank = (id.1 + distance) % nodes.len();
+            if !self.lost.contains_key(&nodes[rank]) {
+                self.wanted.insert(nodes[rank], now);
+                self.outbox.push((nodes[rank], Message::Fail((id.0, rank), first.clone())));
+            }
+        }
+        seat.askers.clone().into_iter().for_each(|asker| self.answer(asker, id));
+    }
+
+    pub fn receive(&mut self, from: NodeId, message: Message, now: Instant) {
+        match message {
+            Message::Ask(id) => self.answer(from, id),
+            Message::Fail(id, error) if self.seat(id).is_some() => self.fail(id, &error, now),
+            Message::Fail(id, error) => remember(&mut self.early_failures, (id, error)),
+            Message::Answer((id, rank), status) => {
+                let Some(group) = self.groups.get_mut(&id).filter(|it| it.nodes.get(rank) == Some(&from))
+                else {
+                    return;
+                };
+                let Some(watch) = group.watches.get_mut(&rank) else { return };
+                let failure = status.failure.clone();
+                (watch.answered, watch.unanswered_since) = (now, None);
+                if watch.status.as_ref() != Some(&status) {
+                    (watch.status, watch.changed) = (Some(status), now);
+                }
+                if let Some(error) = failure {
+                    let ranks: Vec<_> = group.seats.keys().copied().collect();
+                    ranks.into_iter().for_each(|rank| self.fail((id, rank), &error, now));
+                }
+            }
+        }
+    }
+
+    fn seat(&mut self, (id, rank): SeatId) -> Option<&mut Seat> {
+        self.groups.get_mut(&id)?.seats.get_mut(&rank)
+    }
+
+    fn answer(&mut self, asker: NodeId, id: SeatId) {
+        let status = if let Some(seat) = self.seat(id) {
+            seat.askers.insert(asker);
+            seat.status()
+        } else if let Some((_, last, sent)) = self.departed.iter().rfind(|departed| departed.0 == id) {
+            Status { left_after: Some(sent(asker)), ..last.clone() }
+        } else {
+            Status::default()
+        };
+        self.outbox.push((asker, Message::Answer(id, status)));
+    }
+
+    pub fn lose(&mut self, node: NodeId, why: Unreachable, now: Instant) {
+        self.lost.entry(node).or_insert((why, now));
+        self.reset(node);
+    }
+
+    /// The processes whose hosts have fallen silent.
+    pub fn silent(&self) -> impl Iterator<Item = NodeId> {
+        self.lost.iter().filter(|(_, (why, _))| matches!(why, Unreachable::Silent(_))).map(|(&node, _)| node)
+    }
+
+    /// The link to a process is gone, and with it the questions that were open.
+    pub fn reset(&mut self, node: NodeId) {
+        for Group { nodes, watches, .. } in self.groups.values_mut() {
+            watches
+                .iter_mut()
+                .filter(|(rank, _)| nodes[**rank] == node)
+                .for_each(|(_, it)| it.unanswered_since = None);
+        }
+    }
+
+    /// Forgets the processes that are no longer wanted. One that was lost is tried anew if it is wanted again,
+    /// as its host may have come back.
+    pub fn forget_idle(&mut self, now: Instant) {
+        self.wanted.retain(|_, last| now - *last < IDLE);
+        self.lost.retain(|node, (_, since)| self.wanted.contains_key(node) || now - *since < IDLE);
+    }
+
+    pub fn wants(&self, node: NodeId) -> bool {
+        self.wanted.contains_key(&node)
+    }
+}
+
+#[cfg(test)]
+mod tests;

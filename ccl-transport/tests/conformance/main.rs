@@ -1,0 +1,70 @@
+//! One suite for every transport: what `ccl_core::transport::Transport` promises.
+
+mod cases;
+mod jumble;
+mod tcp;
+
+use ccl_core::transport::Transport;
+use ccl_transport::net::{Endpoint, NodeId};
+use std::sync::Arc;
+
+/// Each rank's transport.
+pub type Communicator = Vec<Box<dyn Transport>>;
+
+/// Ranks that can make any number of communicators.
+pub struct World {
+    pub communicator: Box<dyn FnMut() -> Communicator>,
+    /// The longest message.
+    pub longest: usize,
+}
+
+impl World {
+    /// Rank `r` lives at `endpoints[r]`, which it may share with others.
+    pub fn over(endpoints: Vec<(NodeId, Arc<Endpoint>)>) -> Self {
+        let meet = |(_, own): &(NodeId, Arc<Endpoint>)| -> Arc<[usize]> {
+            endpoints.iter().map(|(node, other)| own.add_peer(*node, &other.address()).unwrap()).collect()
+        };
+        let (peers, mut id): (Vec<_>, _) = (endpoints.iter().map(meet).collect(), 0);
+        let communicator = move || {
+            id += 1;
+            let open =
+                |rank: usize| Box::new(endpoints[rank].1.transport(id, 0, rank, peers[rank].clone())) as _;
+            (0..peers.len()).map(open).collect()
+        };
+        Self { communicator: Box::new(communicator), longest: ccl_core::transport::NETWORK_MESSAGE_BYTES }
+    }
+}
+
+/// `suite!(name, make, attributes..)` runs every case on `make(ranks) -> World`.
+macro_rules! suite {
+    ($name:ident, $make:expr $(, #[$attribute:meta])*) => {
+        mod $name {
+            suite!(@each $make, [$(#[$attribute])*],
+                every_size_arrives_whole_and_in_order
+                the_promised_depth_is_taken_before_any_release
+                a_queue_is_bounded_and_moves_again_when_it_is_read
+                an_unread_communicator_holds_up_no_other
+                a_freed_communicator_leaves_nothing_to_the_next
+                what_was_sent_outlives_its_sender
+                any_waiting_searches_round_from_where_it_is_told
+                a_reply_may_use_the_room_of_its_question
+                direct_and_staged_ends_mix
+                an_unexpected_message_is_not_written
+                revoked_memory_is_left_alone
+                threads_drive_their_own_communicators
+            );
+        }
+    };
+    (@each $make:expr, $attributes:tt, $($case:ident)*) => { $(suite!(@one $make, $attributes, $case);)* };
+    (@one $make:expr, [$($attribute:tt)*], $case:ident) => {
+        #[test]
+        $($attribute)*
+        fn $case() {
+            crate::cases::$case(&$make);
+        }
+    };
+}
+
+suite!(over_tcp, crate::tcp::processes);
+suite!(over_tcp_among_threads, crate::tcp::threads);
+suite!(over_a_jumbling_network, crate::jumble::world);

@@ -1,0 +1,102 @@
+//! TCP over loopback, and what it has to do beyond the common cases.
+
+use crate::{World, cases};
+use ccl_transport::{
+    control::Node,
+    net::{Endpoint, NodeId},
+    socket::{self, Address, Dialer, Frames, JobKey},
+    tcp::{Card, Purpose, Tcp},
+};
+use std::{
+    io::{Read, Write},
+    net::{Ipv4Addr, TcpStream},
+    sync::Arc,
+    time::Duration,
+};
+
+const KEY: JobKey = JobKey([7; 32]);
+
+/// Each node stands for a process.
+fn nodes(count: usize) -> (Vec<(NodeId, Arc<Endpoint>)>, Vec<Card>) {
+    let nodes: Vec<_> = (0..count).map(|_| Node::start(None).unwrap()).collect();
+    let listen = |node: &Arc<Node>| node.board.listen(&[Ipv4Addr::LOCALHOST.into()], None, &KEY).unwrap();
+    let cards: Vec<_> = nodes.iter().map(listen).collect();
+    let open = |node: &Arc<Node>| {
+        cards.iter().for_each(|card| node.board.introduce(card, &KEY).unwrap());
+        assert!(node.board.introduce(&cards[0], &JobKey::NONE).is_err());
+        let endpoint =
+            Endpoint::new(node.board.node, Box::new(Tcp::new(node.board.clone()).unwrap())).unwrap();
+        node.tend(&endpoint);
+        (node.board.node, endpoint)
+    };
+    (nodes.iter().map(open).collect(), cards)
+}
+
+pub fn processes(size: usize) -> World {
+    World::over(nodes(size).0)
+}
+
+pub fn threads(size: usize) -> World {
+    World::over(vec![nodes(1).0.remove(0); size])
+}
+
+#[test]
+fn a_send_to_a_rank_that_never_polls_completes() {
+    let World { mut communicator, longest } = processes(2);
+    let mut communicators: Vec<_> = (0..6).map(|_| communicator()).collect();
+    // Together these are more than the kernel buffers.
+    for ranks in &mut communicators {
+        (0..8).for_each(|stamp| cases::send(&mut ranks[..1], 0, 1, longest, stamp));
+        cases::flush(&mut ranks[..1], 0);
+    }
+    for ranks in &mut communicators {
+        (0..8).for_each(|stamp| cases::receive(&mut ranks[1..], 0, 0, longest, stamp));
+    }
+}
+
+#[test]
+fn calls_that_cross_leave_one_connection_and_lose_nothing() {
+    let ranks = &mut (processes(12).communicator)();
+    let pairs = || (0..12).flat_map(|a| (0..a).flat_map(move |b| [(a, b), (b, a)]));
+    for stamp in 0..2 {
+        pairs().for_each(|(from, to)| cases::send(ranks, from, to, 100, stamp));
+        pairs().for_each(|(from, to)| cases::receive(ranks, to, from, 100, stamp));
+    }
+}
+
+#[test]
+fn junk_costs_the_sender_its_connection_and_the_job_nothing() {
+    let (mut endpoints, cards) = nodes(3);
+    let mut world = World::over(endpoints.clone());
+    let (insider, address) = (endpoints.remove(2).0, cards[0].addresses[0]);
+    let is_dropped = |mut stream: TcpStream, junk: &[u8]| {
+        stream.set_nonblocking(false).and(stream.set_read_timeout(Some(test_support::DEADLINE))).unwrap();
+        stream.write_all(junk).unwrap();
+        stream
+            .read_to_end(&mut Vec::new())
+            .err()
+            .is_none_or(|cause| cause.kind() == std::io::ErrorKind::ConnectionReset)
+    };
+    let _idler = TcpStream::connect(address).unwrap();
+    assert!(is_dropped(TcpStream::connect(address).unwrap(), b"GET / HTTP/1.1\r\n\r\n"));
+
+    let greeting = |purpose| Frames::encode(&postcard::to_stdvec(&(insider, purpose)).unwrap());
+    let after_the_proof = [
+        vec![0xFF; 64],
+        [&greeting(Purpose::Data), &[0, 0, 0, 0, 0, 0, 1, 0][..]].concat(),
+        [&greeting(Purpose::Data), &[0xFF; 8][..]].concat(),
+        [&greeting(Purpose::Control), &[0xFF; 8][..]].concat(),
+        [greeting(Purpose::Control), Frames::encode(&[9; 40])].concat(),
+    ];
+    for junk in after_the_proof {
+        let mut dialer = Dialer::new([Address::Tcp(address)], cards[0].open(&KEY).unwrap());
+        let connection = cases::until(&mut [], |_| {
+            socket::wait(&mut dialer.poll_fds().collect::<Vec<_>>(), Some(Duration::from_millis(10)));
+            dialer.advance()
+        });
+        assert!(is_dropped(connection.into(), &junk));
+        let ranks = &mut (world.communicator)();
+        cases::send(ranks, 1, 0, world.longest, 1);
+        cases::receive(ranks, 0, 1, world.longest, 1);
+    }
+}
