@@ -1,11 +1,13 @@
 //! What tests of every crate share. A helper that cannot do its job panics, which fails the test.
 
 mod components;
+mod hosts;
 mod namespace;
 mod process;
 mod ranks;
 
 pub use components::{INSTALLED_MARKER, cache_dir, component};
+pub use hosts::Hosts;
 pub use namespace::{in_loopback_namespace, loopback_only};
 pub use process::{DEADLINE, Finished, Process, run};
 pub use ranks::{free_port, in_ranks, rank, start_ranks, this_test};

@@ -40,11 +40,15 @@ pub fn loopback_only(command: &mut Command) -> &mut Command {
 /// Runs `body` in a copy of the calling test that lives in such a namespace. Ranks started there share it.
 #[track_caller]
 pub fn in_loopback_namespace(body: impl FnOnce()) {
-    if std::env::var_os(INSIDE_VARIABLE).is_some() {
+    if is_inside() {
         return body();
     }
     let end = crate::run(loopback_only(crate::this_test().env(INSIDE_VARIABLE, "1"))).success();
     assert!(end.stdout.contains("running 1 test"), "the test did not run in the namespace: {end}");
+}
+
+pub(crate) fn is_inside() -> bool {
+    std::env::var_os(INSIDE_VARIABLE).is_some()
 }
 
 fn raise_loopback() -> io::Result<()> {
@@ -57,6 +61,6 @@ fn raise_loopback() -> io::Result<()> {
     check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &request) })
 }
 
-fn check(result: libc::c_int) -> io::Result<()> {
+pub(crate) fn check(result: libc::c_int) -> io::Result<()> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }

@@ -4,6 +4,7 @@ pub mod intel_gpu;
 pub mod kernel_compilers;
 pub mod launchers;
 pub mod linters;
+pub mod network_tools;
 pub mod peers;
 pub mod pocl;
 pub mod pytorch;
@@ -22,4 +23,5 @@ pub const ALL: &[&crate::Component] = &[
     &pytorch::COMPONENT,
     &kernel_compilers::COMPONENT,
     &pocl::COMPONENT,
+    &network_tools::COMPONENT,
 ];

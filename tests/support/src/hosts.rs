@@ -1,0 +1,128 @@
+//! Hosts that are network namespaces, joined by veth pairs to one bridge, with faults to order.
+//!
+//! They need the component `network-tools`. Make them inside [`in_loopback_namespace`](crate::in_loopback_namespace):
+//! the bridge then lives there too, and everything ends with the test.
+
+use crate::{Process, loopback_only, run};
+use std::{
+    fs::File,
+    net::{Ipv4Addr, Ipv6Addr},
+    os::{fd::AsRawFd, unix::process::CommandExt},
+    process::Command,
+    time::Duration,
+};
+
+pub struct Hosts {
+    /// A sleeping process in each namespace, which keeps it in being.
+    keepers: Vec<Process>,
+    /// What delays links.
+    relays: Vec<Process>,
+    folder: tempfile::TempDir,
+}
+
+fn shell(script: &str) -> Command {
+    let mut command = Command::new("sh");
+    command.args(["-ec", &format!("PATH=$PATH:/usr/sbin:/sbin; {script}")]);
+    command
+}
+
+impl Hosts {
+    /// Each has `lo`, and `eth0` with [`ipv4`](Self::ipv4) and [`ipv6`](Self::ipv6). All have the same name.
+    pub fn new(count: usize) -> Self {
+        assert!(crate::namespace::is_inside(), "hosts must be made in a namespace of the test's own");
+        let keeper = |_| Process::spawn(loopback_only(Command::new("sleep").arg("infinity")));
+        let hosts = Self {
+            keepers: (0..count).map(keeper).collect(),
+            relays: Vec::new(),
+            folder: tempfile::tempdir().unwrap(),
+        };
+        run(&mut shell("ip link add switch up type bridge")).success();
+        for (host, keeper) in hosts.keepers.iter().enumerate() {
+            let (pid, ipv4, ipv6) = (keeper.id(), Self::ipv4(host), Self::ipv6(host));
+            run(&mut shell(&format!(
+                "ip link add port{host} up master switch type veth peer name eth0 netns {pid}"
+            )))
+            .success();
+            hosts.run(host, &format!("ip addr add {ipv4}/24 dev eth0; ip addr add {ipv6}/64 dev eth0 nodad; ip link set eth0 up"));
+        }
+        // The kernel takes up to a second to notice a carrier.
+        (0..count).for_each(|host| {
+            _ = hosts.run(host, "until ip link show eth0 | grep -q 'state UP'; do sleep 0.02; done")
+        });
+        hosts
+    }
+
+    pub fn ipv4(host: usize) -> Ipv4Addr {
+        Ipv4Addr::new(192, 0, 2, host as u8 + 1)
+    }
+
+    pub fn ipv6(host: usize) -> Ipv6Addr {
+        Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, host as u16 + 1)
+    }
+
+    /// Makes a command start on a host. As a rank it meets the others on host 0.
+    pub fn enter<'a>(&self, host: usize, command: &'a mut Command) -> &'a mut Command {
+        let namespace = File::open(format!("/proc/{}/ns/net", self.keepers[host].id())).unwrap();
+        let enter = move || {
+            // SAFETY: this changes only the calling process's network namespace.
+            crate::namespace::check(unsafe { libc::setns(namespace.as_raw_fd(), libc::CLONE_NEWNET) })
+        };
+        // SAFETY: the closure makes one system call.
+        unsafe { command.env("MASTER_ADDR", Self::ipv4(0).to_string()).pre_exec(enter) }
+    }
+
+    /// Runs a shell script on a host, and gives what it printed.
+    #[track_caller]
+    pub fn run(&self, host: usize, script: &str) -> String {
+        run(self.enter(host, &mut shell(script))).success().stdout
+    }
+
+    /// Adds an nftables rule for what arrives at a host, such as `tcp dport 80 drop`.
+    pub fn filter(&self, host: usize, rule: &str) {
+        let chain = "add chain inet faults input { type filter hook input priority 0; }";
+        self.run(
+            host,
+            &format!("nft 'add table inet faults; {chain}; add rule inet faults input iifname eth0 {rule}'"),
+        );
+    }
+
+    /// Drops this share of the packets that arrive at a host.
+    pub fn lose(&self, host: usize, percent: u32) {
+        self.filter(host, &format!("numgen random mod 100 < {percent} drop"));
+    }
+
+    /// Takes a host off the network. Neither side is told.
+    pub fn cut(&self, host: usize) {
+        run(&mut shell(&format!("ip link set port{host} nomaster"))).success();
+    }
+
+    /// Delays a host's link by this much in each direction.
+    pub fn delay(&mut self, host: usize, delay: Duration) {
+        let (hub, milliseconds) = (self.folder.path().join(host.to_string()), delay.as_secs_f64() * 1e3);
+        let hub = hub.display();
+        run(&mut shell(&format!(
+            "ip link add detour{host} up type bridge; ip tuntap add near{host} mode tap; ip tuntap add far{host} mode tap
+             ip link set port{host} master detour{host}
+             ip link set near{host} up master detour{host}; ip link set far{host} up master switch"
+        )))
+        .success();
+        let scripts = [
+            format!("sleep infinity | vde_switch --hub --tap near{host} --sock {hub}"),
+            format!(
+                "until test -S {hub}/ctl; do sleep 0.02; done; sleep infinity | wirefilter -v {hub}:tap://far{host} -d {milliseconds}"
+            ),
+        ];
+        self.relays.extend(scripts.map(|script| Process::spawn(&mut shell(&script))));
+        let ready = format!(
+            "for end in near far; do until bridge link show dev ${{end}}{host} | grep -q forwarding; do sleep 0.02; done; done"
+        );
+        run(&mut shell(&ready)).success();
+    }
+
+    /// The bytes that a host has sent to the others, packet headers included.
+    pub fn bytes_sent(&self, host: usize) -> u64 {
+        let table = std::fs::read_to_string(format!("/proc/{}/net/dev", self.keepers[host].id())).unwrap();
+        let counters = table.split_once("eth0:").unwrap().1;
+        counters.split_whitespace().nth(8).unwrap().parse().unwrap()
+    }
+}
