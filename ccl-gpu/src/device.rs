@@ -132,6 +132,11 @@ pub trait Device: Send + Sync {
         Err(error!(Unsupported, "{} has no gates", self.info().backend))
     }
 
+    /// An event with which to build a gate on a queue that is not the driver's own, as SYCL's are.
+    fn latch(&self) -> Result<Box<dyn Latch>> {
+        Err(error!(Unsupported, "{} has no events that the host signals", self.info().backend))
+    }
+
     /// A new queue of the kind that callers bring, for programs that have none.
     fn queue(&self) -> Result<Box<dyn Queue>>;
 
@@ -174,6 +179,15 @@ pub trait Gate: Send {
     fn queue(&mut self) -> Option<&mut dyn Queue> {
         None
     }
+}
+
+/// An event that the host signals. It is dropped only once no queue has to wait for it any more.
+pub trait Latch: Send {
+    /// The `ze_event_handle_t` or `cl_event`.
+    fn raw(&self) -> *mut c_void;
+
+    /// Signals it. Called once.
+    fn open(&mut self);
 }
 
 /// Runs commands one after the other, each seeing what those before it wrote.

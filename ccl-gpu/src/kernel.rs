@@ -162,6 +162,12 @@ pub struct Grid {
 }
 
 impl Combine {
+    /// A plain copy, by the kernel.
+    pub fn copy(from: Place, to: Place, bytes: usize) -> Self {
+        let (sources, targets) = (vec![Source::raw(from)], vec![to]);
+        Self { arithmetic: Arithmetic::COPY, count: bytes, sources, targets, result: Form::Final }
+    }
+
     pub fn format(&self) -> Format {
         self.arithmetic.format()
     }

@@ -11,7 +11,7 @@ pub mod streams;
 
 pub use backend::{Backend, RawQueue};
 pub use device::{
-    Allocation, Command, Device, DeviceInfo, Gate, Handle, Memory, MemoryKind, Place, Queue, Sharing,
+    Allocation, Command, Device, DeviceInfo, Gate, Handle, Latch, Memory, MemoryKind, Place, Queue, Sharing,
 };
 pub use driver::load_driver;
 pub use streams::Streams;

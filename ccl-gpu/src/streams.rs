@@ -4,9 +4,9 @@
 //! only writes memory. It has to: a waiting stream may block any other of its context, and a thread that
 //! frees memory or loads a module holds the driver's lock until that stream has drained.
 
-use crate::kernel::{Arithmetic, Combine, Format, Source};
+use crate::kernel::{Combine, Format};
 use crate::{Command, Memory, Place, RawQueue};
-use ccl_core::{Result, kernel::Form};
+use ccl_core::Result;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 /// The longest list that the kernel takes.
@@ -91,12 +91,7 @@ pub unsafe fn words_at<'a>(place: Place, count: usize) -> &'a [AtomicU64] {
 /// Appends a command's words to a list.
 pub fn encode(command: &Command, list: &mut Vec<u64>) {
     match *command {
-        Command::Copy { from, to, bytes } => {
-            let (sources, targets) = (vec![Source::raw(from)], vec![to]);
-            let copy =
-                Combine { arithmetic: Arithmetic::COPY, count: bytes, sources, targets, result: Form::Final };
-            encode(&Command::Combine(copy), list);
-        }
+        Command::Copy { from, to, bytes } => encode(&Command::Combine(Combine::copy(from, to, bytes)), list),
         Command::Combine(ref combine) => {
             list.extend(combine.header());
             list.extend(combine.sources.iter().map(|source| source.place.address()));

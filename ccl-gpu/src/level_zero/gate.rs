@@ -6,6 +6,7 @@ use ccl_core::{Result, error, log};
 use parking_lot::Mutex;
 use std::{
     collections::VecDeque,
+    ffi::c_void,
     mem,
     sync::{
         Arc,
@@ -117,9 +118,40 @@ impl crate::Gate for Gate {
 impl Drop for Gate {
     fn drop(&mut self) {
         let Some(signals) = self.signals.take() else { return };
-        if let Err(failure) = signals.open.signal() {
-            log!(Error, "cannot release a command list: {failure}");
-        }
+        open(&signals.open);
         self.closed.0.gates.opened.lock().push_back(signals);
+    }
+}
+
+pub struct Latch {
+    event: Event,
+    closed: Option<Closed>,
+    _context: Arc<Context>,
+}
+
+impl Latch {
+    pub fn new(context: &Arc<Context>) -> Result<Self> {
+        Ok(Self {
+            event: context.events.take()?,
+            closed: Some(Closed::new(context)),
+            _context: context.clone(),
+        })
+    }
+}
+
+impl crate::Latch for Latch {
+    fn raw(&self) -> *mut c_void {
+        self.event.raw.pointer()
+    }
+
+    fn open(&mut self) {
+        open(&self.event);
+        self.closed = None;
+    }
+}
+
+fn open(event: &Event) {
+    if let Err(failure) = event.signal() {
+        log!(Error, "cannot release a queue: {failure}");
     }
 }

@@ -149,6 +149,10 @@ impl Device for LevelZero {
         Ok(Box::new(unsafe { gate::Gate::new(&self.0, Raw::new(list)) }?))
     }
 
+    fn latch(&self) -> Result<Box<dyn crate::Latch>> {
+        Ok(Box::new(gate::Latch::new(&self.0)?))
+    }
+
     fn queue(&self) -> Result<Box<dyn crate::Queue>> {
         Ok(Box::new(Queue::new(&self.0, Purpose::Caller)?))
     }

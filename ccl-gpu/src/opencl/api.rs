@@ -11,6 +11,7 @@ driver_api! { Backend::OpenCl, "libOpenCL.so.1";
     fn clGetPlatformIDs(u32, *mut Id, *mut u32) -> i32;
     fn clGetDeviceIDs(Id, u64, u32, *mut Id, *mut u32) -> i32;
     fn clGetDeviceInfo(Id, u32, usize, *mut c_void, *mut usize) -> i32;
+    fn clGetExtensionFunctionAddressForPlatform(Id, *const c_char) -> *mut c_void;
     fn clCreateContext(*const isize, u32, *const Id, *const c_void, *mut c_void, *mut i32) -> Id;
     fn clRetainContext(Id) -> i32;
     fn clReleaseContext(Id) -> i32;

@@ -3,14 +3,17 @@
 
 mod api;
 mod queue;
+mod usm;
 
 use crate::driver::{Live, find_or_make, text};
 use crate::kernel::{self, Format, Grid};
-use crate::{Allocation, Backend, Device, DeviceInfo, Gate, Memory, MemoryKind, Place, Queue, RawQueue};
+use crate::{
+    Allocation, Backend, Device, DeviceInfo, Gate, Latch, Memory, MemoryKind, Place, Queue, RawQueue,
+};
 use api::*;
 use ccl_core::{Result, error};
 use parking_lot::Mutex;
-use queue::{ClGate, ClQueue};
+use queue::{ClGate, ClLatch, ClQueue};
 use std::collections::hash_map::{Entry, HashMap};
 use std::{ffi::CString, ptr::null, ptr::null_mut, sync::Arc, sync::Weak};
 
@@ -26,6 +29,7 @@ struct ClDevice {
     info: DeviceInfo,
     kernels: Mutex<HashMap<Format, Kernel>>,
     context: Owned,
+    usm: Option<usm::Usm>,
     /// Whether the context is our own, made for [`open`].
     is_opened: bool,
 }
@@ -138,8 +142,18 @@ pub unsafe fn adopt(queue: Id) -> Result<Arc<dyn Device>> {
 
 impl ClDevice {
     fn new(api: &'static Api, id: Id, context: Owned, is_opened: bool) -> Result<Arc<Self>> {
+        let usm = usm::Usm::load(api, id);
         let (info, id, kernels) = (describe(api, id)?, id as usize, Mutex::default());
-        Ok(Arc::new_cyclic(|this| Self { this: this.clone(), api, id, info, kernels, context, is_opened }))
+        Ok(Arc::new_cyclic(|this| Self {
+            this: this.clone(),
+            api,
+            id,
+            info,
+            kernels,
+            context,
+            usm,
+            is_opened,
+        }))
     }
 
     fn property<T: bytemuck::Pod>(&self, name: u32) -> Result<T> {
@@ -154,6 +168,8 @@ impl ClDevice {
                 (0, DEVICE_TYPE, "")
             }
             Format::F64 => (FP_DENORM, DEVICE_DOUBLE_FP_CONFIG, "f64"),
+            // Intel's CPU runtime divides with the processor's exact instruction, but does not say so.
+            _ if is_cpu(self.api, self.id as Id) => (FP_DENORM, DEVICE_SINGLE_FP_CONFIG, "subnormals"),
             _ => (
                 FP_DENORM | FP_CORRECTLY_ROUNDED_DIVIDE_SQRT,
                 DEVICE_SINGLE_FP_CONFIG,
@@ -256,6 +272,9 @@ impl Device for ClDevice {
     }
 
     fn locate(&self, place: Place, bytes: usize) -> Result<Option<Allocation>> {
+        if let (Place::Pointer(address), Some(usm)) = (place, &self.usm) {
+            return usm.check(&self.context, address, bytes).map(|()| None);
+        }
         let Place::Object(memory, offset) = place else {
             return Err(error!(
                 InvalidArgument,
@@ -310,6 +329,10 @@ impl Device for ClDevice {
         };
         // SAFETY: the caller vouches for the queue.
         Ok(Box::new(unsafe { ClGate::new(self, queue) }?))
+    }
+
+    fn latch(&self) -> Result<Box<dyn Latch>> {
+        Ok(Box::new(ClLatch::new(self)?))
     }
 
     fn queue(&self) -> Result<Box<dyn Queue>> {

@@ -2,7 +2,7 @@
 
 use super::{ClDevice, api::*};
 use crate::kernel::{Arguments, Combine};
-use crate::{Command, Gate, Place, Queue, RawQueue, driver::monotonic};
+use crate::{Command, Gate, Latch, Place, Queue, RawQueue, driver::monotonic};
 use ccl_core::{Result, error};
 use std::{collections::VecDeque, ops::Range, ptr::null, ptr::null_mut, sync::Arc};
 
@@ -22,10 +22,34 @@ fn has_finished(api: &Api, event: &Owned) -> Result<bool> {
     Ok(status == COMPLETE)
 }
 
-pub struct ClGate {
+pub struct ClLatch {
     api: &'static Api,
+    event: Owned,
+}
+
+impl ClLatch {
+    pub(super) fn new(device: &ClDevice) -> Result<Self> {
+        let api = device.api;
+        // SAFETY: the context is ours.
+        let create = |status: &mut _| unsafe { (api.clCreateUserEvent)(device.context.id, status) };
+        Ok(Self { api, event: Owned::new(api.clReleaseEvent, "create an event", create)? })
+    }
+}
+
+impl Latch for ClLatch {
+    fn raw(&self) -> Id {
+        self.event.id
+    }
+
+    fn open(&mut self) {
+        // SAFETY: the event is ours, and this is the only status that it gets.
+        unsafe { (self.api.clSetUserEventStatus)(self.event.id, COMPLETE) };
+    }
+}
+
+pub struct ClGate {
     reached: Owned,
-    open: Owned,
+    latch: ClLatch,
 }
 
 impl ClGate {
@@ -37,11 +61,10 @@ impl ClGate {
         unsafe {
             let reached =
                 event_of(api, action, |event| (api.clEnqueueMarkerWithWaitList)(queue, 0, null(), event))?;
-            let create = |status: &mut _| (api.clCreateUserEvent)(device.context.id, status);
-            let gate = Self { api, reached, open: Owned::new(api.clReleaseEvent, action, create)? };
+            let gate = Self { reached, latch: ClLatch::new(device)? };
             // A driver may hold back a whole batch that waits for a user event, the marker included.
             check((api.clFlush)(queue), action)?;
-            check((api.clEnqueueBarrierWithWaitList)(queue, 1, &gate.open.id, null_mut()), action)?;
+            check((api.clEnqueueBarrierWithWaitList)(queue, 1, &gate.latch.raw(), null_mut()), action)?;
             Ok(gate)
         }
     }
@@ -49,14 +72,13 @@ impl ClGate {
 
 impl Gate for ClGate {
     fn reached(&mut self) -> Result<bool> {
-        has_finished(self.api, &self.reached)
+        has_finished(self.latch.api, &self.reached)
     }
 }
 
 impl Drop for ClGate {
     fn drop(&mut self) {
-        // SAFETY: the event is ours, and this is the only status that it gets.
-        unsafe { (self.api.clSetUserEventStatus)(self.open.id, COMPLETE) };
+        self.latch.open();
     }
 }
 
@@ -106,6 +128,10 @@ impl ClQueue {
     }
 
     unsafe fn copy(&self, from: Place, to: Place, bytes: usize) -> Result<Owned> {
+        if let (Place::Pointer(_), Place::Object(..)) | (Place::Object(..), Place::Pointer(_)) = (from, to) {
+            // SAFETY: the caller vouches for the operands. No OpenCL call copies between these two kinds.
+            return unsafe { self.combine(&Combine::copy(from, to, bytes)) };
+        }
         let (api, queue, none) = (self.device.api, self.object.id, null());
         // SAFETY: the caller vouches for the operands.
         event_of(api, "copy", |event| unsafe {
@@ -119,7 +145,9 @@ impl ClQueue {
                 (Place::Host(from), Place::Object(to, offset)) => {
                     (api.clEnqueueWriteBuffer)(queue, to, 0, offset, bytes, from, 0, none, event)
                 }
-                _ => INVALID_MEM_OBJECT,
+                _ => self.device.usm.as_ref().map_or(INVALID_MEM_OBJECT, |usm| {
+                    (usm.copy)(queue, 0, to.address(), from.address(), bytes, 0, none, event)
+                }),
             }
         })
     }
@@ -130,12 +158,15 @@ impl ClQueue {
         self.device.with_kernel(combine.format(), |kernel| unsafe {
             let (launch, grid, kernel) = (combine.launch(kernel.grid), kernel.grid, kernel.object.id);
             for (index, place) in (0..).zip(&launch.memory) {
-                let status = match place {
-                    Place::Object(memory, _) => {
-                        (api.clSetKernelArg)(kernel, index, size_of::<Id>(), (&raw const *memory).cast())
-                    }
-                    _ => INVALID_MEM_OBJECT,
-                };
+                let status =
+                    match place {
+                        Place::Object(memory, _) => {
+                            (api.clSetKernelArg)(kernel, index, size_of::<Id>(), (&raw const *memory).cast())
+                        }
+                        _ => self.device.usm.as_ref().map_or(INVALID_MEM_OBJECT, |usm| {
+                            (usm.set_argument)(kernel, index, place.address())
+                        }),
+                    };
                 check(status, action)?;
             }
             let (last, arguments) = (launch.memory.len() as u32, (&raw const launch.arguments).cast());
