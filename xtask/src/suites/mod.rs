@@ -4,6 +4,7 @@ mod gpu;
 mod host_kernels;
 mod level_zero;
 mod lint;
+mod starting;
 mod workspace;
 
 #[rustfmt::skip]
@@ -11,6 +12,7 @@ pub const ALL: &[&crate::Suite] = &[
     &lint::RUST,
     &lint::PYTHON,
     &workspace::SUITE,
+    &starting::SUITE,
     &level_zero::SUITE,
     &level_zero::OCLOC,
     &level_zero::HARDWARE,

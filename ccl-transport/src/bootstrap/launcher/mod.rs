@@ -90,7 +90,8 @@ pub fn from_launcher(settings: &Settings) -> Result<Box<dyn Rendezvous>> {
             from_board(torch::AgentStore::new(rank, variables)?, rank, size, settings)
         }
         Launcher::OpenMpi | Launcher::Pmix if variables.has("PMIX_RANK") => {
-            let (board, rank, size) = pmix::Pmix::open(launcher == Launcher::OpenMpi)?;
+            let board = pmix::Pmix::connect(variables)?;
+            let (rank, size) = board.place()?;
             from_board(board, rank, size, settings)
         }
         Launcher::OpenMpi | Launcher::Pmix => {

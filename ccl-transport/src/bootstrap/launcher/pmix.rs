@@ -1,7 +1,8 @@
 //! A client of PMIx, through the launcher's own `libpmix`, loaded at run time.
 //!
-//! The library counts its users, so the program's Open MPI can start before or after this.
+//! The library counts its users, so the program's own Open MPI can start before or after a meeting.
 
+use super::Variables;
 use crate::bootstrap::{approach::Waiter, board::Board};
 use ccl_core::{Result, error};
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
@@ -62,51 +63,35 @@ struct Published {
     value: Value,
 }
 
+type Finalize = unsafe extern "C" fn(*const Info, usize) -> c_int;
 type Callback = extern "C" fn(c_int, *mut c_void);
 
-struct Client {
-    pid: u32,
+pub struct Pmix {
     me: Proc,
-    meetings: AtomicU64,
-    finalize: unsafe extern "C" fn(*const Info, usize) -> c_int,
+    /// Open MPI publishes names at once. Slurm needs a fence, which hides who is late.
+    publishes: bool,
+    published: Option<CString>,
+    /// Whether this has a `PMIx_Init` to balance.
+    connected: bool,
+    finalize: Finalize,
     put: unsafe extern "C" fn(u8, *const c_char, *const Value) -> c_int,
     commit: unsafe extern "C" fn() -> c_int,
     fence: unsafe extern "C" fn(*const Proc, usize, *const Info, usize, Callback, *mut c_void) -> c_int,
     get: unsafe extern "C" fn(*const Proc, *const c_char, *const Info, usize, *mut *mut Value) -> c_int,
     publish: unsafe extern "C" fn(*const Info, usize) -> c_int,
+    unpublish: unsafe extern "C" fn(*const *const c_char, *const Info, usize) -> c_int,
     lookup: unsafe extern "C" fn(*mut Published, usize, *const Info, usize) -> c_int,
     describe: unsafe extern "C" fn(c_int) -> *const c_char,
 }
 
-static CLIENT: OnceLock<Result<Client>> = OnceLock::new();
-
-pub struct Pmix {
-    client: &'static Client,
-    /// Open MPI publishes names at once. Slurm needs a fence, which hides who is late.
-    publishes: bool,
-}
-
-impl Pmix {
-    /// The board, this process's rank and the world size.
-    pub fn open(publishes: bool) -> Result<(Self, usize, usize)> {
-        let client = CLIENT.get_or_init(Client::connect).as_ref().map_err(Clone::clone)?;
-        if client.pid != std::process::id() {
-            return Err(error!(InvalidUsage, "a forked child cannot use its parent's PMIx connection"));
-        }
-        let size = match client.get(ALL_RANKS, c"pmix.job.size")? {
-            // SAFETY: the kind tells which field is set.
-            Value { kind: UINT32, data } => unsafe { data.number },
-            _ => return Err(error!(Startup, "{PEER} gave no job size")),
-        };
-        Ok((Self { client, publishes }, client.me.rank as usize, size as usize))
-    }
-}
+static MEETINGS: AtomicU64 = AtomicU64::new(0);
+/// The process that keeps a connection until it exits, and how it then ends it.
+static KEPT: OnceLock<(u32, Finalize)> = OnceLock::new();
 
 impl Board for Pmix {
     fn share(&mut self, notice: Option<&str>, waiter: &mut Waiter) -> Result<Vec<u8>> {
-        let client = self.client;
-        let meeting = client.meetings.fetch_add(1, Ordering::Relaxed);
-        let job = CStr::from_bytes_until_nul(&client.me.namespace).unwrap_or_default().to_string_lossy();
+        let meeting = MEETINGS.fetch_add(1, Ordering::Relaxed);
+        let job = CStr::from_bytes_until_nul(&self.me.namespace).unwrap_or_default().to_string_lossy();
         let key = CString::new(format!("ccl-rs.{meeting}.{job}")).unwrap_or_default();
         let notice = notice.and_then(|notice| CString::new(notice).ok());
         let value =
@@ -114,21 +99,22 @@ impl Board for Pmix {
         let posted = if self.publishes {
             if let Some(value) = value {
                 // SAFETY: one valid entry, which the library copies.
-                client.check("Publish", unsafe {
-                    (client.publish)(&Info { key: padded(&key), flags: 0, value }, 1)
+                self.check("Publish", unsafe {
+                    (self.publish)(&Info { key: padded(&key), flags: 0, value }, 1)
                 })?;
+                self.published = Some(key.clone());
             }
-            waiter.poll(PEER, |_| client.lookup(&key))?
+            waiter.poll(PEER, |_| self.lookup(&key))?
         } else {
             if let Some(value) = value {
                 // SAFETY: a valid key and value, which the library copies.
-                client.check("Put", unsafe { (client.put)(GLOBAL_SCOPE, key.as_ptr(), &value) })?;
+                self.check("Put", unsafe { (self.put)(GLOBAL_SCOPE, key.as_ptr(), &value) })?;
             }
             // SAFETY: the client is connected.
-            client.check("Commit", unsafe { (client.commit)() })?;
+            self.check("Commit", unsafe { (self.commit)() })?;
             waiter.missing.clear();
-            client.fence(waiter)?;
-            client.get(0, &key)?
+            self.fence(waiter)?;
+            self.get(0, &key)?
         };
         if posted.kind != STRING {
             return Err(error!(Startup, "{PEER} does not hold what rank 0 wrote"));
@@ -142,30 +128,55 @@ impl Board for Pmix {
     }
 }
 
-impl Client {
-    fn connect() -> Result<Self> {
-        let library = load()?;
+impl Pmix {
+    pub(super) fn connect(variables: Variables) -> Result<Self> {
+        if KEPT.get().is_some_and(|(pid, _)| *pid != std::process::id()) {
+            return Err(error!(InvalidUsage, "a forked child cannot use its parent's PMIx connection"));
+        }
+        // Before PMIx 5, a process that connects a second time loses the job's data. With PMIx 5, Open MPI cannot
+        // start in a process that is connected.
+        let major = variables
+            .0
+            .get("PMIX_VERSION")
+            .and_then(|version| version.split('.').next()?.parse::<u32>().ok());
+        let keep = major.is_none_or(|major| major < 5);
+        static LIBRARY: OnceLock<Result<Library>> = OnceLock::new();
+        let library = LIBRARY.get_or_init(load).as_ref().map_err(Clone::clone)?;
         // SAFETY: each field has the signature that pmix.h declares, and the library is never unloaded.
         unsafe {
             let init: unsafe extern "C" fn(*mut Proc, *const Info, usize) -> c_int =
                 symbol(library, "PMIx_Init")?;
             let mut client = Self {
-                pid: std::process::id(),
                 me: Proc { namespace: [0; 256], rank: 0 },
-                meetings: AtomicU64::new(0),
+                publishes: variables.has("OMPI_COMM_WORLD_SIZE"),
+                published: None,
+                connected: false,
                 finalize: symbol(library, "PMIx_Finalize")?,
                 put: symbol(library, "PMIx_Put")?,
                 commit: symbol(library, "PMIx_Commit")?,
                 fence: symbol(library, "PMIx_Fence_nb")?,
                 get: symbol(library, "PMIx_Get")?,
                 publish: symbol(library, "PMIx_Publish")?,
+                unpublish: symbol(library, "PMIx_Unpublish")?,
                 lookup: symbol(library, "PMIx_Lookup")?,
                 describe: symbol(library, "PMIx_Error_string")?,
             };
             let status = init(&mut client.me, ptr::null(), 0);
             client.check("Init", status)?;
-            libc::atexit(finalize);
+            client.connected = !(keep && KEPT.set((std::process::id(), client.finalize)).is_ok());
+            if !client.connected {
+                libc::atexit(finalize);
+            }
             Ok(client)
+        }
+    }
+
+    /// This process's rank, and the world size.
+    pub fn place(&self) -> Result<(usize, usize)> {
+        match self.get(ALL_RANKS, c"pmix.job.size")? {
+            // SAFETY: the kind tells which field is set.
+            Value { kind: UINT32, data } => Ok((self.me.rank as usize, unsafe { data.number } as usize)),
+            _ => Err(error!(Startup, "{PEER} gave no job size")),
         }
     }
 
@@ -232,13 +243,24 @@ impl Client {
     }
 }
 
-/// `mpirun` fails the job when a rank that has connected exits without this.
+impl Drop for Pmix {
+    fn drop(&mut self) {
+        if let Some(key) = &self.published {
+            // SAFETY: a list of keys that ends in null. The rank's next program may use the same key.
+            unsafe { (self.unpublish)([key.as_ptr(), ptr::null()].as_ptr(), ptr::null(), 0) };
+        }
+        if self.connected {
+            // SAFETY: it balances the one `PMIx_Init`.
+            unsafe { (self.finalize)(ptr::null(), 0) };
+        }
+    }
+}
+
+/// `mpirun` fails the job when a rank that is connected exits without this.
 extern "C" fn finalize() {
-    if let Some(Ok(client)) = CLIENT.get()
-        && client.pid == std::process::id()
-    {
-        // SAFETY: it balances the one `PMIx_Init`.
-        unsafe { (client.finalize)(ptr::null(), 0) };
+    if let Some((_, finalize)) = KEPT.get().filter(|(pid, _)| *pid == std::process::id()) {
+        // SAFETY: it balances the first `PMIx_Init`.
+        unsafe { finalize(ptr::null(), 0) };
     }
 }
 
@@ -248,15 +270,14 @@ fn padded(key: &CStr) -> [u8; 512] {
 }
 
 /// The copy that the program has loaded, else the one that the launcher runs on, else the system's.
-fn load() -> Result<&'static Library> {
+fn load() -> Result<Library> {
     // SAFETY: libpmix does nothing when it is loaded but set itself up.
     let open = |name: &str, flags| unsafe { Library::open(Some(name), RTLD_NOW | RTLD_GLOBAL | flags) };
     let library =
         open(SONAME, libc::RTLD_NOLOAD).or_else(|_| open(launchers_copy().as_deref().unwrap_or(SONAME), 0));
-    let library = library.map_err(|cause| {
+    library.map_err(|cause| {
         error!(Startup, "cannot load {SONAME}: {cause}; install PMIx, or add its folder to LD_LIBRARY_PATH")
-    })?;
-    Ok(Box::leak(Box::new(library)))
+    })
 }
 
 /// Open MPI usually brings its own, off the library path. Scripts may stand between it and this process.

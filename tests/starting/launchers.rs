@@ -1,0 +1,109 @@
+//! The real `mpirun`, `mpiexec` and `torchrun`.
+
+use crate::{as_ranks, assert_joined, is_rank, join, serve_as_rank};
+use std::{ffi::c_void, path::PathBuf, process::Command, ptr};
+use test_support::{component, loopback_only, run};
+
+/// An MPI's launcher, for three ranks, and its library.
+fn mpis() -> [(Command, PathBuf); 5] {
+    let [open_mpi, mpich, intel] = ["openmpi5", "mpich5", "oneccl"].map(component);
+    let oversubscribe = &["--oversubscribe", "--allow-run-as-root"][..];
+    [
+        ("mpirun.openmpi".into(), oversubscribe, "libmpi.so.40".into()),
+        (open_mpi.join("bin/mpirun"), oversubscribe, open_mpi.join("lib/libmpi.so.40")),
+        ("mpiexec.mpich".into(), &[], "libmpich.so.12".into()),
+        (mpich.join("bin/mpiexec"), &[], mpich.join("lib/libmpi.so.12")),
+        (intel.join("bin/mpiexec.hydra"), &[], intel.join("lib/libmpi.so.12")),
+    ]
+    .map(|(launcher, options, library): (PathBuf, _, PathBuf)| {
+        let mut command = Command::new(launcher);
+        if library.starts_with(&intel) {
+            command
+                .env("I_MPI_ROOT", &intel)
+                .env("I_MPI_FABRICS", "shm")
+                .env("LD_LIBRARY_PATH", intel.join("lib"));
+        }
+        loopback_only(command.args(options).args(["-n", "3"]));
+        (command, library)
+    })
+}
+
+#[test]
+#[ignore = "needs the MPIs"]
+fn every_mpi_launcher_starts_a_job() {
+    serve_as_rank();
+    for (mut launcher, _) in mpis() {
+        assert_joined(run(as_ranks(&mut launcher)), 3, 2);
+    }
+}
+
+#[test]
+#[ignore = "needs the MPIs"]
+fn the_programs_own_mpi_starts_between_two_meetings() {
+    if is_rank() {
+        let path = std::ffi::CString::new(std::env::var("TEST_LIBMPI").unwrap()).unwrap();
+        join();
+        // SAFETY: these are the two functions' signatures in every MPI, and each is called once.
+        unsafe {
+            let library = libc::dlopen(path.as_ptr(), libc::RTLD_NOW | libc::RTLD_GLOBAL);
+            assert!(!library.is_null(), "{path:?}");
+            let [init, finalize] =
+                [c"MPI_Init", c"MPI_Finalize"].map(|name| libc::dlsym(library, name.as_ptr()));
+            type Init = extern "C" fn(*mut c_void, *mut c_void) -> i32;
+            assert_eq!(std::mem::transmute::<*mut c_void, Init>(init)(ptr::null_mut(), ptr::null_mut()), 0);
+            join();
+            assert_eq!(std::mem::transmute::<*mut c_void, extern "C" fn() -> i32>(finalize)(), 0);
+        }
+        std::process::exit(0);
+    }
+    for (mut launcher, library) in mpis() {
+        assert_joined(run(as_ranks(launcher.env("TEST_LIBMPI", library))), 3, 2);
+    }
+}
+
+#[test]
+#[ignore = "needs the MPIs"]
+fn a_rank_that_never_comes_is_named() {
+    serve_as_rank();
+    for (mut launcher, _) in mpis().into_iter().skip(1).step_by(2) {
+        let script = r#"[ "$PMI_RANK$PMIX_RANK" = 2 ] && exec sleep 15; exec "$@""#;
+        run(as_ranks(launcher.args(["sh", "-c", script, "sh"]).env("CCL_TIMEOUT", "5")))
+            .failure(&["Timeout", "missing [2]"]);
+    }
+}
+
+#[test]
+#[ignore = "needs PyTorch"]
+fn torchrun_starts_and_restarts_a_job() {
+    serve_as_rank();
+    // The first attempt fails after its meetings, whose keys stay in the store.
+    let script = r#"[ $TORCHELASTIC_RESTART_COUNT = 0 ] && { "$@" > /dev/null; exit 1; }; "$@" && "$@""#;
+    for options in ["--standalone", "--master-port=29500"] {
+        let mut torchrun = Command::new(component("pytorch").join("bin/torchrun"));
+        torchrun.args([
+            options,
+            "--nproc-per-node=2",
+            "--max-restarts=1",
+            "--no-python",
+            "sh",
+            "-c",
+            script,
+            "sh",
+        ]);
+        assert_joined(run(loopback_only(as_ranks(&mut torchrun))), 2, 4);
+    }
+}
+
+#[test]
+#[ignore = "needs PyTorch"]
+fn a_pytorch_script_runs_under_ccl_run() {
+    let script = "import torch, torch.distributed as dist\n\
+        dist.init_process_group('gloo')\n\
+        value = torch.tensor([dist.get_rank() + 1])\n\
+        dist.all_reduce(value)\n\
+        print(f'rank {dist.get_rank()} of {dist.get_world_size()} has {value.item()}\\n', end='')\n\
+        dist.destroy_process_group()";
+    let mut command = Command::new(env!("CARGO_BIN_EXE_ccl"));
+    command.args(["run", "-n", "2"]).arg(component("pytorch").join("bin/python")).args(["-c", script]);
+    assert_joined(run(loopback_only(command.env("GLOO_SOCKET_IFNAME", "lo"))), 2, 1);
+}
