@@ -387,6 +387,7 @@ fn the_innermost_launcher_counts() {
         ("PMI_FD=5 OMPI_COMM_WORLD_SIZE=4", Launcher::OpenMpi),
         ("PMI_FD=5 TORCHELASTIC_USE_AGENT_STORE=True", Launcher::Torchrun),
         ("CCLRUN_ID=x RANK=0 WORLD_SIZE=2", Launcher::CclRun),
+        ("CCLRUN_ID=x RANK=0 WORLD_SIZE=2 MASTER_ADDR=192.0.2.1", Launcher::Variables),
     ] {
         assert_eq!(launcher(&from_text(&format!("{step} {variables}"))), Some(expected), "{variables}");
     }

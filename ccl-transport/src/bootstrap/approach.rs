@@ -141,6 +141,9 @@ impl<'a> Waiter<'a> {
             if socket.is_some() || hopeless(dialer) {
                 return Ok(socket);
             }
+            if dialer.is_starved() {
+                return Err(error!(System, "cannot connect to {dialer}; raise ulimit -n"));
+            }
             self.wait(&mut dialer.poll_fds().collect::<Vec<_>>(), dialer.patience(), &dialer)?;
         }
     }

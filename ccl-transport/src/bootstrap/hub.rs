@@ -52,16 +52,12 @@ impl Hub {
         })
     }
 
-    /// A connection for the rank that owns the hub.
+    /// A connection for the rank that owns the hub, which then serves only that rank's meeting.
     pub fn connect(&mut self) -> Result<OwnedFd> {
         let (near, far) = UnixStream::pair().map_err(Error::system("make a socket pair"))?;
         self.owner = Some(self.next_guest);
         self.adopt(far.into());
         Ok(near.into())
-    }
-
-    pub fn stop_listening(&mut self) {
-        self.gate = None;
     }
 
     /// Sleeps until there is something to do, one of `others` is ready or `limit` has passed, and does it.
@@ -126,6 +122,10 @@ impl Hub {
     /// The hub's own ranks hear last, as they may leave the moment they have their answer.
     fn deliver(&mut self) {
         for (guests, reply) in self.meetings.outbox.drain(..) {
+            if self.owner.is_some() && matches!(reply, Reply::Values(..)) {
+                // Everyone is here, and may want the port for a transport or the next meeting at once.
+                self.gate = None;
+            }
             let frame = wire::encode(&reply);
             for guest in &guests {
                 let Some(link) = self.links.get_mut(guest) else { continue };

@@ -65,8 +65,6 @@ impl Seat {
         waiter.missing.clear();
         session.frames.queue(wire::encode(&Request::Give(mine.to_vec())));
         let values = session.collect(&mut waiter, self).inspect_err(|error| session.give_up(error))?;
-        // Everyone is here, and the port is free for a transport or the next meeting.
-        session.arrival.hub.iter_mut().for_each(|hub| hub.stop_listening());
         session.arrival.suspicion = None;
         Ok((session, values))
     }

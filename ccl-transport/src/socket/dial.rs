@@ -113,6 +113,13 @@ impl Dialer {
         due.map_or(UNANSWERED.1, |due| due.saturating_duration_since(Instant::now()))
     }
 
+    /// Whether the last attempts all failed because this process may open no more descriptors.
+    pub fn is_starved(&self) -> bool {
+        self.attempts
+            .iter()
+            .all(|attempt| attempt.failure.as_ref().and_then(Errno::from_io_error) == Some(Errno::MFILE))
+    }
+
     /// How each address last failed, if it has. `PermissionDenied` means that the keys differ.
     pub fn failures(&self) -> impl Iterator<Item = Option<io::ErrorKind>> {
         self.attempts.iter().map(|attempt| attempt.failure.as_ref().map(io::Error::kind))
@@ -146,7 +153,13 @@ impl Attempt {
     ) -> io::Result<Option<OwnedFd>> {
         let limit = || now + jittered((waited / 4).clamp(UNANSWERED.0, UNANSWERED.1));
         if self.link.is_none() && (now >= self.due || earlier_failed && self.failure.is_none()) {
-            self.link = Some((self.address.connect()?, Handshake::new(Role::Client)?));
+            // A firewall's refusal must not read as a wrong key.
+            let denied = |cause: &io::Error| cause.kind() == io::ErrorKind::PermissionDenied;
+            let socket = self
+                .address
+                .connect()
+                .map_err(|cause| if denied(&cause) { io::Error::other(cause) } else { cause })?;
+            self.link = Some((socket, Handshake::new(Role::Client)?));
             self.due = limit();
         }
         let Some((socket, handshake)) = &mut self.link else { return Ok(None) };

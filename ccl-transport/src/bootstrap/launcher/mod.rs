@@ -14,7 +14,7 @@ use ccl_core::{
     Result, Settings, error, log,
     settings::{Environment, parse},
 };
-use std::{fmt, ops::RangeInclusive};
+use std::{fmt, net::IpAddr, ops::RangeInclusive};
 
 /// What started this process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,10 +62,13 @@ pub fn launcher(settings: &Settings) -> Option<Launcher> {
     // mpirun or srun may start one process a host, which starts that host's ranks itself.
     let mpi_size = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"].into_iter().find_map(size);
     let spawned = size("WORLD_SIZE").zip(mpi_size).is_some_and(|(own, outer)| own > outer);
+    // A script between `ccl run` and the program may make its ranks part of a job on several hosts.
+    let master = variables.0.get("MASTER_ADDR").and_then(|text| text.parse::<IpAddr>().ok());
+    let redirected = master.is_some_and(|ip| !ip.is_loopback() && !ip.is_unspecified());
     // `ccl run` hides outer launchers from its ranks, so any other that shows is inside it.
     let signs =
         [(Launcher::Torchrun, agent_store)].into_iter().chain(mpi.into_iter().filter(|_| !spawned)).chain([
-            (Launcher::CclRun, any(&[usher::VARIABLE])),
+            (Launcher::CclRun, any(&[usher::VARIABLE]) && !redirected),
             (
                 Launcher::Variables,
                 any(&["RANK", "WORLD_SIZE"]) && (spawned || !slurm::in_step(variables) || any(&["RANK"])),

@@ -8,7 +8,7 @@ use std::{
     ptr,
 };
 
-const CAUGHT: [Signal; 9] = [
+const CAUGHT: [Signal; 10] = [
     Signal::CHILD,
     Signal::HUP,
     Signal::INT,
@@ -18,6 +18,7 @@ const CAUGHT: [Signal; 9] = [
     Signal::USR2,
     Signal::TSTP,
     Signal::CONT,
+    Signal::WINCH,
 ];
 
 pub struct Signals {
