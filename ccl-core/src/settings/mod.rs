@@ -73,6 +73,19 @@ impl Settings {
         GLOBAL.get_or_init(read).as_ref().map_err(Clone::clone)
     }
 
+    /// The settings that all ranks must agree on and that differ from their defaults: name, text and meaning.
+    pub fn shared(&self) -> Vec<(String, String, String)> {
+        let defaults = Self::new(Environment::default()).ok();
+        let changed =
+            self.environment.iter().filter(|(name, _)| table::is_shared(name)).filter_map(|(name, text)| {
+                let meaning = self.meaning_of(name).filter(|meaning| {
+                    Some(meaning) != defaults.as_ref().and_then(|it| it.meaning_of(name)).as_ref()
+                })?;
+                Some((name.to_owned(), text.to_owned(), meaning))
+            });
+        changed.collect()
+    }
+
     /// A warning for each `CCL_*` name that means nothing here or in oneCCL.
     pub fn unknown_names(&self) -> impl Iterator<Item = String> {
         let known = Self::variables();

@@ -1,7 +1,8 @@
 //! Every setting: its variable, default, parser and meaning.
 
 use super::{Environment, Variable, parse};
-use crate::{Result, log::Level};
+use crate::Collective::{self, *};
+use crate::{Result, algorithms::Algorithm, log::Level, selection::Rules};
 use std::{ops::RangeInclusive, time::Duration};
 
 /// What carries data between hosts.
@@ -35,6 +36,14 @@ macro_rules! settings {
                 Ok(Self { $($field: environment.read($name, $default, $parse)?,)* environment })
             }
 
+            /// What the variable of this name was read as.
+            pub(super) fn meaning_of(&self, name: &str) -> Option<String> {
+                match name {
+                    $($name => Some(format!("{:?}", self.$field)),)*
+                    _ => None,
+                }
+            }
+
             pub fn variables() -> Vec<Variable> {
                 vec![$(Variable { name: $name, default: $default, meaning: concat!($($meaning),+).trim_ascii() },)*]
             }
@@ -55,6 +64,30 @@ settings! {
         |text| parse::or_auto(text, |text| parse::number(text, 0..=256));
     /// CPUs for those workers, such as 4-7, shared out in order among the host's ranks.
     worker_affinity: Option<Vec<usize>> = "CCL_WORKER_AFFINITY", "auto", |text| parse::or_auto(text, parse::cpus);
+    /// The algorithm for allreduce, or a list by size in bytes such as one_shot:0-4K;ring:4097-max.
+    allreduce: Rules = "CCL_ALLREDUCE", "auto", |text| Rules::parse(Allreduce, text);
+    /// The same for reduce.
+    reduce: Rules = "CCL_REDUCE", "auto", |text| Rules::parse(Reduce, text);
+    /// The same for broadcast.
+    broadcast: Rules = "CCL_BROADCAST", "auto", |text| Rules::parse(Broadcast, text);
+    /// Another name for CCL_BROADCAST, which holds where both force an algorithm.
+    bcast: Rules = "CCL_BCAST", "auto", |text| Rules::parse(Broadcast, text);
+    /// The same for allgather.
+    allgather: Rules = "CCL_ALLGATHER", "auto", |text| Rules::parse(Allgather, text);
+    /// The same for allgatherv.
+    allgatherv: Rules = "CCL_ALLGATHERV", "auto", |text| Rules::parse(Allgatherv, text);
+    /// The same for reduce_scatter.
+    reduce_scatter: Rules = "CCL_REDUCE_SCATTER", "auto", |text| Rules::parse(ReduceScatter, text);
+    /// The same for alltoall.
+    alltoall: Rules = "CCL_ALLTOALL", "auto", |text| Rules::parse(Alltoall, text);
+    /// The same for alltoallv.
+    alltoallv: Rules = "CCL_ALLTOALLV", "auto", |text| Rules::parse(Alltoallv, text);
+    /// The same for gather.
+    gather: Rules = "CCL_GATHER", "auto", |text| Rules::parse(Gather, text);
+    /// The same for scatter.
+    scatter: Rules = "CCL_SCATTER", "auto", |text| Rules::parse(Scatter, text);
+    /// The same for barrier.
+    barrier: Rules = "CCL_BARRIER", "auto", |text| Rules::parse(Barrier, text);
     /// Whether ranks on one host use shared memory.
     shared_memory: bool = "CCL_ATL_SHM", "1", parse::switch;
     /// What carries data between hosts: tcp, ofi or mpi. The default is ofi where libfabric offers a real
@@ -90,6 +123,33 @@ settings! {
     itt_level: usize = "CCL_ITT_LEVEL", "0", |text| parse::number(text, 0..=9);
     /// PyTorch back ends to stand in for: gloo, nccl or both, separated by a comma.
     torch_replace: Option<String> = "CCL_TORCH_REPLACE", "", parse::text;
+}
+
+impl Settings {
+    pub fn forced_algorithm(&self, collective: Collective, bytes: usize) -> Option<&'static Algorithm> {
+        let rules = match collective {
+            Allreduce => &self.allreduce,
+            Reduce => &self.reduce,
+            Allgather => &self.allgather,
+            Allgatherv => &self.allgatherv,
+            ReduceScatter => &self.reduce_scatter,
+            Alltoall => &self.alltoall,
+            Alltoallv => &self.alltoallv,
+            Gather => &self.gather,
+            Scatter => &self.scatter,
+            Barrier => &self.barrier,
+            Broadcast => return self.broadcast.forced(bytes).or(self.bcast.forced(bytes)),
+            Send | Recv => return None,
+        };
+        rules.forced(bytes)
+    }
+}
+
+/// Whether all ranks must agree on a variable.
+pub(super) fn is_shared(name: &str) -> bool {
+    let topic = name.trim_start_matches("CCL_");
+    let chooses_algorithm = topic.trim_end_matches("_SCALEOUT").parse::<Collective>().is_ok();
+    chooses_algorithm || ["ATL_SHM", "ATL_TRANSPORT", "REPRODUCIBLE"].contains(&topic)
 }
 
 /// oneCCL's variables that job scripts set and that mean nothing here. A final `_` stands for a family.

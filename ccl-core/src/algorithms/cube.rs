@@ -1,0 +1,75 @@
+//! Any number of ranks as a hypercube: the first corners each stand for two ranks, a member and its guest.
+
+use super::Seat;
+use crate::plan::{Form, Place, Place::*, Plan, Value};
+use std::ops::Range;
+
+#[derive(Clone, Copy)]
+pub struct Cube<'a> {
+    seat: Seat<'a>,
+    pub dimensions: u32,
+    /// How many corners have a guest.
+    shared: usize,
+    pub corner: usize,
+}
+
+impl<'a> Cube<'a> {
+    pub fn new(seat: Seat<'a>) -> Self {
+        let dimensions = seat.size.ilog2();
+        let (shared, position) = (seat.size - (1 << dimensions), seat.position());
+        Self {
+            seat,
+            dimensions,
+            shared,
+            corner: if position < 2 * shared { position / 2 } else { position - shared },
+        }
+    }
+
+    fn position_of(self, corner: usize) -> usize {
+        corner + corner.min(self.shared)
+    }
+
+    pub fn member(self, corner: usize) -> Place {
+        Peer(self.seat.rank_at(self.position_of(corner)))
+    }
+
+    /// The member that stands for this rank, if it is a guest.
+    pub fn host(self) -> Option<Place> {
+        (self.position_of(self.corner) != self.seat.position()).then(|| self.member(self.corner))
+    }
+
+    /// For a member: the rank that it also stands for.
+    pub fn guest(self) -> Option<Place> {
+        (self.corner < self.shared).then(|| Peer(self.seat.ahead(1)))
+    }
+
+    /// The corner across a dimension.
+    pub fn across(self, dimension: u32) -> usize {
+        self.corner ^ 1 << dimension
+    }
+
+    /// The positions of the corners that differ from `corner` only below `dimension`.
+    pub fn face(self, corner: usize, dimension: u32) -> Range<usize> {
+        let first = corner >> dimension << dimension;
+        self.position_of(first)..self.position_of(first + (1 << dimension))
+    }
+
+    /// The most blocks in a message, where whole tiles pass only to and from guests.
+    pub fn widest(self) -> usize {
+        if self.shared > 0 { self.seat.size } else { self.seat.size / 2 }
+    }
+
+    /// Folds in the guest's input, and gives what this corner then holds.
+    pub fn absorb_guest(self, plan: &mut Plan, blocks: Range<usize>) -> Value {
+        let Some(guest) = self.guest() else { return Input.raw() };
+        plan.fold(blocks, [Input.raw(), guest.raw()], Form::Partial, [Scratch]);
+        Scratch.partial()
+    }
+
+    /// What this corner holds and what `other` sends, the lower corner first so that both fold alike.
+    pub fn operands(self, held: Value, other: usize, first_round: bool) -> [Value; 2] {
+        let form = if first_round && other >= self.shared { Form::Raw } else { Form::Partial };
+        let theirs = self.member(other).holding(form);
+        if self.corner < other { [held, theirs] } else { [theirs, held] }
+    }
+}

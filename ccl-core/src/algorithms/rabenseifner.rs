@@ -1,0 +1,58 @@
+//! A reduce-scatter by recursive halving, then a gather by doubling: few rounds and few bytes.
+//! Rabenseifner, "Optimization of collective reduction operations", 2004.
+
+use super::{Seat, cube::Cube, recursive_doubling::double};
+use crate::plan::{Form::*, Place, Place::*, Plan, Shape};
+
+/// Leaves each member with its corner's blocks folded in `pile`.
+fn halve(seat: Seat, cube: Cube, pile: Place) -> Plan {
+    let mut plan = Plan::new(Shape::of(seat.size).widest(cube.widest()).with_partials().with_scratch());
+    if let Some(host) = cube.host() {
+        plan.copy(0..seat.size, Input.raw(), [host]);
+        return plan;
+    }
+    let mut held = cube.absorb_guest(&mut plan, 0..seat.size);
+    for dimension in (0..cube.dimensions).rev() {
+        let other = cube.across(dimension);
+        let (result, place) = if dimension == 0 { (Final, pile) } else { (Partial, Scratch) };
+        plan.copy(cube.face(other, dimension), held, [cube.member(other)]);
+        let operands = cube.operands(held, other, dimension + 1 == cube.dimensions);
+        plan.fold(cube.face(cube.corner, dimension), operands, result, [place]);
+        held = Scratch.partial();
+    }
+    plan
+}
+
+pub fn allreduce(seat: Seat) -> Plan {
+    let cube = Cube::new(seat);
+    let mut plan = halve(seat, cube, Output);
+    double(&mut plan, cube);
+    plan
+}
+
+pub fn reduce_scatter(seat: Seat) -> Plan {
+    let cube = Cube::new(seat);
+    let mut plan = halve(seat, cube, if cube.guest().is_some() { Scratch } else { Output });
+    if let Some(host) = cube.host() {
+        plan.copy(seat.rank, host.done(), [Output]);
+    } else if let Some(guest) = cube.guest() {
+        plan.copy(seat.rank + 1, Scratch.done(), [guest]);
+        plan.copy(seat.rank, Scratch.done(), [Output]);
+    }
+    plan
+}
+
+pub fn reduce(seat: Seat) -> Plan {
+    let cube = Cube::new(seat);
+    let pile = if seat.rank == seat.root { Output } else { Scratch };
+    let mut plan = halve(seat, cube, pile);
+    for dimension in (0..cube.dimensions).filter(|_| cube.host().is_none()) {
+        let other = cube.across(dimension);
+        if other < cube.corner {
+            plan.copy(cube.face(cube.corner, dimension), pile.done(), [cube.member(other)]);
+            break;
+        }
+        plan.copy(cube.face(other, dimension), cube.member(other).done(), [pile]);
+    }
+    plan
+}

@@ -1,0 +1,55 @@
+//! Ranks exchange all they have with partners 1, 2, 4, … away: log₂ p rounds, and two more where p is no
+//! power of two. Thakur, Rabenseifner and Gropp, "Optimization of collective communication operations in
+//! MPICH", 2005.
+
+use super::{Seat, cube::Cube};
+use crate::plan::{Form::*, Place::*, Plan, Shape};
+
+pub fn allreduce(seat: Seat) -> Plan {
+    let cube = Cube::new(seat);
+    let mut plan = Plan::new(Shape::of(1).with_partials().with_scratch());
+    if let Some(host) = cube.host() {
+        plan.copy(0, Input.raw(), [host]);
+        plan.copy(0, host.done(), [Output]);
+        return plan;
+    }
+    let mut held = cube.absorb_guest(&mut plan, 0..1);
+    plan.copy(0, held, [cube.member(cube.across(0))]);
+    for dimension in 0..cube.dimensions {
+        let operands = cube.operands(held, cube.across(dimension), dimension == 0);
+        if dimension + 1 < cube.dimensions {
+            plan.fold(0, operands, Partial, [cube.member(cube.across(dimension + 1)), Scratch]);
+        } else {
+            plan.fold(0, operands, Final, cube.guest().into_iter().chain([Output]));
+        }
+        held = Scratch.partial();
+    }
+    plan
+}
+
+/// Fills the output of every rank from members that hold their own corner's blocks there.
+pub(super) fn double(plan: &mut Plan, cube: Cube) {
+    let all = 0..plan.shape.blocks;
+    if let Some(host) = cube.host() {
+        return plan.copy(all, host.done(), [Output]);
+    }
+    for dimension in 0..cube.dimensions {
+        let other = cube.across(dimension);
+        plan.copy(cube.face(cube.corner, dimension), Output.done(), [cube.member(other)]);
+        plan.copy(cube.face(other, dimension), cube.member(other).done(), [Output]);
+    }
+    if let Some(guest) = cube.guest() {
+        plan.copy(all, Output.done(), [guest]);
+    }
+}
+
+pub fn allgather(seat: Seat) -> Plan {
+    let cube = Cube::new(seat);
+    let mut plan = Plan::new(Shape::of(seat.size).widest(cube.widest()));
+    plan.copy(seat.rank, Input.done(), [cube.host().unwrap_or(Output)]);
+    if let (None, Some(guest)) = (cube.host(), cube.guest()) {
+        plan.copy(seat.rank + 1, guest.done(), [Output]);
+    }
+    double(&mut plan, cube);
+    plan
+}

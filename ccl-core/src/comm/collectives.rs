@@ -1,0 +1,224 @@
+//! The lane of collectives: one call at a time, in the order in which they were made.
+
+use super::diagnosis::Watch;
+use super::{Comm, Session, Task, Turn, refusal, request::Outcome, validate, waiter::Waiter};
+use crate::executor::{Cursor, Executor, Program, Progress};
+use crate::journal::Lane;
+use crate::selection::{self, Choice};
+use crate::signature::{Purpose, Signature};
+use crate::{Call, Collective, Error, Op, Result};
+use std::sync::{Arc, atomic::Ordering::Relaxed};
+
+/// Each call has one place in the cache, so a hit is one comparison.
+const CACHED_PROGRAMS: usize = 64;
+
+pub(super) fn choose(comm: &Comm, call: &Call) -> Choice {
+    let count = match call.collective {
+        Collective::Allgatherv => call.output_counts.iter().sum::<usize>() / comm.size(),
+        Collective::Alltoallv => 0,
+        _ => call.count,
+    };
+    selection::choose(call.collective, count * call.dtype.size(), &comm.topology, &comm.settings)
+}
+
+struct Cached {
+    signature: Signature,
+    /// What tells two operators of one kind apart. The program keeps a custom one, and so its address, alive.
+    parameter: u64,
+    program: Arc<Program>,
+}
+
+pub(super) struct Programs([Option<Cached>; CACHED_PROGRAMS]);
+
+impl Programs {
+    #[inline]
+    pub fn get(
+        &mut self,
+        comm: &Comm,
+        call: &Call,
+        signature: Signature,
+        hash: u64,
+    ) -> Result<&Arc<Program>> {
+        let parameter = match &call.op {
+            Op::PreMulSum(factor) => factor.to_bits(),
+            Op::Custom(custom) => Arc::as_ptr(&custom.fold).addr() as u64,
+            _ => 0,
+        };
+        let place = &mut self.0[hash as usize % CACHED_PROGRAMS];
+        let ragged = matches!(call.collective, Collective::Allgatherv | Collective::Alltoallv);
+        place.take_if(|cached| ragged || (cached.signature, cached.parameter) != (signature, parameter));
+        Ok(match place {
+            Some(cached) => &cached.program,
+            none => &none.insert(Cached { signature, parameter, program: compile(comm, call)? }).program,
+        })
+    }
+}
+
+#[inline(never)]
+fn compile(comm: &Comm, call: &Call) -> Result<Arc<Program>> {
+    Program::new(call, choose(comm, call), &comm.topology, comm.rank).map(Arc::new)
+}
+
+pub(super) struct Queued {
+    pub signature: Signature,
+    pub task: Box<dyn Task>,
+    pub outcome: Arc<Outcome>,
+}
+
+pub(super) struct Collectives {
+    executor: Executor,
+    programs: Programs,
+    /// The non-blocking call whose turn it is, and its stamp.
+    current: Option<(Queued, u64)>,
+    watch: Watch,
+}
+
+impl Collectives {
+    pub fn new(executor: Executor) -> Self {
+        let programs = Programs([const { None }; CACHED_PROGRAMS]);
+        Self { executor, programs, current: None, watch: Watch::new(Lane::Collectives) }
+    }
+
+    /// A blocking call. With a cached program this allocates nothing.
+    ///
+    /// # Safety
+    /// As for [`Comm::run`].
+    #[inline]
+    pub unsafe fn run(&mut self, comm: &Comm, call: &Call, purpose: Purpose) -> Result<()> {
+        if self.current.is_some() {
+            self.finish_current(comm)?;
+        }
+        let (journal, signature) = (comm.journal(), Signature::new(call, purpose));
+        let hash = signature.hash();
+        let checked = validate::buffers(call, comm.rank, comm.size());
+        let program = match checked.and_then(|_| self.programs.get(comm, call, signature, hash)) {
+            Ok(program) => program,
+            Err(error) => return Err(count_refusal(comm, call.collective, error)),
+        };
+        let mut cursor = Cursor::new(call, journal.begin(signature, hash));
+        let (mut waiter, mut seen) = (Waiter::default(), self.executor.steps_done);
+        let first_step = seen;
+        let error = loop {
+            // SAFETY: by the caller's promise; on an error the transport is revoked below.
+            match unsafe { self.executor.advance(program, &mut cursor) } {
+                Ok(Progress::Done) => {
+                    journal.complete();
+                    self.watch.rest(comm);
+                    return Ok(());
+                }
+                Ok(Progress::Paused) => {}
+                Ok(progress) => {
+                    let steps = self.executor.steps_done;
+                    if std::mem::replace(&mut seen, steps) != steps {
+                        waiter.reset();
+                    }
+                    if waiter.is_fresh() {
+                        journal
+                            .position
+                            .store(journal.started() << 24 | (steps - first_step) & 0xff_ffff, Relaxed);
+                    }
+                    if !waiter.is_spinning()
+                        && let Err(error) = self.watch.inspect(comm, steps, progress)
+                    {
+                        break error;
+                    }
+                    waiter.pause(comm, if comm.topology.is_one_host() { Turn::Stuck } else { Turn::Polling });
+                }
+                Err(error) => break own_fault(comm, signature, error),
+            }
+        };
+        Err(self.fail(comm, error))
+    }
+
+    /// Another thread's call got in between.
+    #[cold]
+    fn finish_current(&mut self, comm: &Comm) -> Result<()> {
+        let mut waiter = Waiter::default();
+        while self.current.is_some() {
+            match self.drive(comm) {
+                Turn::Moved => waiter.reset(),
+                _ => waiter.pause(comm, Turn::Polling),
+            }
+        }
+        comm.check()
+    }
+
+    #[cold]
+    fn fail(&mut self, comm: &Comm, error: Error) -> Error {
+        let error = comm.fail(error);
+        self.executor.transport.revoke();
+        self.watch.rest(comm);
+        error
+    }
+
+    /// Advances the oldest non-blocking call.
+    pub fn drive(&mut self, comm: &Comm) -> Turn {
+        let (mut queued, stamp) = match self.current.take() {
+            Some(current) => current,
+            None => {
+                let Some(queued) = comm.inbox.pop() else { return Turn::Stuck };
+                if let Err(error) = comm.check() {
+                    return self.end(comm, queued, Err(error));
+                }
+                let stamp = comm.journal().begin(queued.signature, queued.signature.hash());
+                (queued, stamp)
+            }
+        };
+        let before = self.executor.steps_done;
+        let mut session = Session { comm, executor: &mut self.executor, programs: &mut self.programs, stamp };
+        let progress =
+            queued.task.advance(&mut session).map_err(|error| own_fault(comm, queued.signature, error));
+        let steps = self.executor.steps_done;
+        let turn = match progress {
+            Ok(Progress::Done) => return self.end(comm, queued, Ok(())),
+            Ok(Progress::Paused) => comm.check().map(|()| Turn::Moved),
+            Ok(_) if steps != before => Ok(Turn::Moved),
+            Ok(progress) => {
+                let turn = if matches!(progress, Progress::Waiting(_)) { Turn::Stuck } else { Turn::Polling };
+                self.watch.inspect(comm, steps, progress).map(|()| turn)
+            }
+            Err(error) => Err(error),
+        };
+        match turn {
+            Ok(turn) => {
+                self.current = Some((queued, stamp));
+                turn
+            }
+            Err(error) => self.end(comm, queued, Err(error)),
+        }
+    }
+
+    fn end(&mut self, comm: &Comm, Queued { mut task, outcome, .. }: Queued, result: Result<()>) -> Turn {
+        let result = result.map_err(|error| self.fail(comm, error));
+        match &result {
+            Ok(()) => comm.journal().complete(),
+            Err(error) => task.cancel(error),
+        }
+        self.watch.rest(comm);
+        // A turn without a step is progress too.
+        self.executor.steps_done += 1;
+        drop(task);
+        comm.finish(Lane::Collectives, &outcome, result.map(|()| None));
+        Turn::Moved
+    }
+}
+
+#[cold]
+fn count_refusal(comm: &Comm, collective: Collective, error: Error) -> Error {
+    let signature = refusal(collective);
+    comm.journal().begin(signature, signature.hash());
+    comm.journal().complete();
+    error.within(collective)
+}
+
+/// Words an error from this rank's transport, operator or device so that the other ranks can place it.
+#[cold]
+fn own_fault(comm: &Comm, signature: Signature, error: Error) -> Error {
+    let (name, number, rank) = (signature.name(), comm.journal().started(), comm.rank);
+    match error.rank() {
+        Some(_) => error.within(format_args!("{name} #{number}")),
+        None => error
+            .within(format_args!("{name} #{number} on rank {rank} ({})", comm.roster.identity(rank)))
+            .blaming(rank),
+    }
+}

@@ -1,0 +1,265 @@
+//! Why a wait does not end: the ranks disagree, one is gone, or one is late.
+
+use super::Comm;
+use crate::executor::Progress;
+use crate::journal::{Lane, Snapshot};
+use crate::roster::Presence;
+use crate::signature::Signature;
+use crate::{Collective, Error, Result, error, log};
+use std::time::{Duration, Instant};
+
+const LOOK_EVERY: Duration = Duration::from_millis(20);
+
+/// How long a peer on another host has to show its journal, once a message of its has been refused.
+const EXPLANATION_TIME: Duration = Duration::from_secs(2);
+
+/// Following a chain of waiting ranks costs a connection for each one on another host.
+const LONGEST_CHAIN: usize = 256;
+
+struct Stall {
+    /// What the lane had done when it began.
+    steps: u64,
+    since: Instant,
+    looked_at: Option<Instant>,
+    warned: bool,
+    /// The rank that was gone at the last look. Its last messages have had time to arrive by the next.
+    gone: Option<usize>,
+}
+
+/// Looks into one lane's waits, now and then.
+pub(super) struct Watch {
+    lane: Lane,
+    stall: Option<Stall>,
+}
+
+impl Watch {
+    pub fn new(lane: Lane) -> Self {
+        Self { lane, stall: None }
+    }
+
+    /// The lane is no longer waiting.
+    #[inline]
+    pub fn rest(&mut self, comm: &Comm) {
+        if self.stall.is_some() && self.stall.take().is_some_and(|stall| stall.looked_at.is_some()) {
+            comm.journal().note_wait(self.lane, None);
+        }
+    }
+
+    /// How long the lane has been stuck, if it is time for another look.
+    fn due(&mut self, comm: &Comm, steps: u64, at_once: bool) -> Option<Duration> {
+        let now = Instant::now();
+        if self.stall.as_ref().is_some_and(|stall| stall.steps != steps) {
+            self.rest(comm);
+        }
+        let stall =
+            self.stall.get_or_insert(Stall { steps, since: now, looked_at: None, warned: false, gone: None });
+        let due = stall
+            .looked_at
+            .map_or(at_once || now - stall.since >= LOOK_EVERY, |last| now - last >= LOOK_EVERY);
+        due.then(|| *stall.looked_at.insert(now) - stall.since)
+    }
+
+    /// For a collective that could not advance. An error is one to fail the communicator with.
+    #[inline(never)]
+    pub fn inspect(&mut self, comm: &Comm, steps: u64, progress: Progress) -> Result<()> {
+        comm.check()?;
+        let (peer, refused) = match progress {
+            Progress::Waiting(peer) => (Some(peer), None),
+            Progress::Refused { peer, salts } => (Some(peer), Some(salts)),
+            _ => (None, None),
+        };
+        let Some(waited) = self.due(comm, steps, refused.is_some()) else { return Ok(()) };
+        comm.journal().note_wait(self.lane, peer);
+        let ours = comm.journal().snapshot();
+        let signature = ours.calls.last().map(|call| call.signature).unwrap_or_default();
+        let call = format!("{} #{}", signature.name(), ours.started);
+
+        let neighbours = comm.topology.neighbours(comm.rank);
+        let remote = peer.filter(|peer| !neighbours.contains(peer));
+        let others = neighbours.iter().copied().filter(|&rank| rank != comm.rank).chain(remote);
+        let sightings: Vec<_> = others.map(|rank| (rank, comm.roster.observe(rank))).collect();
+        for (rank, theirs) in
+            sightings.iter().filter_map(|(rank, seen)| Some((*rank, seen.journal.as_ref()?)))
+        {
+            compare((comm.rank, &ours), (rank, theirs))?;
+            let scrolled_past = theirs.started > ours.started && theirs.call(ours.started).is_none();
+            match refused.filter(|_| Some(rank) == peer && theirs.call(ours.started).is_some()) {
+                Some(salts) if signature.collective() == Collective::Alltoallv => {
+                    return Err(unequal_pair(comm, rank, signature, salts).within(call));
+                }
+                _ if Some(rank) == peer && scrolled_past && waited > EXPLANATION_TIME => {
+                    return Err(unexplained(rank, &call));
+                }
+                _ => {}
+            }
+        }
+        if let Some(peer) = peer.filter(|_| refused.is_some() && waited > EXPLANATION_TIME) {
+            return Err(unexplained(peer, &call));
+        }
+
+        // A neighbour that is gone without having finished this call never will, whoever we wait for.
+        let unfinished =
+            |seen: &Option<Snapshot>| seen.as_ref().is_some_and(|seen| seen.completed < ours.started);
+        let failed =
+            sightings.iter().filter(|(rank, seen)| Some(*rank) != remote && unfinished(&seen.journal));
+        let gone = failed.filter(|(_, seen)| seen.presence != Presence::Alive);
+        if let Some((rank, _)) = gone.min_by_key(|(_, seen)| seen.presence == Presence::Left) {
+            return Err(lost(comm, *rank).within(call));
+        }
+        let gone =
+            sightings.iter().find(|(rank, seen)| Some(*rank) == peer && seen.presence != Presence::Alive);
+        self.judge(comm, &call, peer, gone.map(|(rank, _)| *rank).filter(|_| refused.is_none()), waited)
+    }
+
+    /// For sends and receives that could not advance. `awaited` is asked only now and then, and gives each call,
+    /// its tag and the rank that it needs, the oldest first; `None` is any rank.
+    pub fn inspect_exchanges(
+        &mut self,
+        comm: &Comm,
+        steps: u64,
+        awaited: impl FnOnce() -> Vec<(Signature, u64, Option<usize>)>,
+    ) -> Result<()> {
+        comm.check()?;
+        let Some(waited) = self.due(comm, steps, false) else { return Ok(()) };
+        let awaited = awaited();
+        let mut known = std::collections::HashMap::new();
+        let mut is_gone = |rank| {
+            *known.entry(rank).or_insert_with(|| comm.roster.observe(rank).presence != Presence::Alive)
+        };
+        let others = || (0..comm.size()).filter(|&rank| rank != comm.rank);
+        let hopeless = awaited.iter().find_map(|&(signature, tag, peer)| {
+            let gone = match peer {
+                Some(peer) => Some(peer).filter(|&peer| is_gone(peer)),
+                None => others().next().filter(|_| others().all(&mut is_gone)),
+            };
+            gone.map(|gone| (signature, tag, Some(gone)))
+        });
+        let Some((signature, tag, peer)) = hopeless.or(awaited.first().copied()) else { return Ok(()) };
+        comm.journal().note_exchange(signature, tag);
+        comm.journal().note_wait(self.lane, peer);
+        self.judge(
+            comm,
+            &format!("{signature} with tag {tag}"),
+            peer,
+            peer.filter(|_| hopeless.is_some()),
+            waited,
+        )
+    }
+
+    /// Gives up on a rank that stays gone, and warns of, then gives up on, one that is late.
+    fn judge(
+        &mut self,
+        comm: &Comm,
+        call: &str,
+        peer: Option<usize>,
+        gone: Option<usize>,
+        waited: Duration,
+    ) -> Result<()> {
+        let Some(stall) = &mut self.stall else { return Ok(()) };
+        if let Some(rank) = std::mem::replace(&mut stall.gone, gone).filter(|&rank| gone == Some(rank)) {
+            return Err(lost(comm, rank).within(call));
+        }
+        let (timeout, warning) = (comm.timeout(), comm.settings.warn_after.filter(|_| !stall.warned));
+        // Answers from other hosts take a look for each link of the chain, so the asking starts early.
+        if !timeout.into_iter().chain(warning).any(|limit| waited >= limit / 2) {
+            return Ok(());
+        }
+        let (culprit, cause) = find_missing(comm, self.lane, peer);
+        let seconds = waited.as_secs_f64();
+        if timeout.is_some_and(|limit| waited >= limit) {
+            let error = error!(Timeout, "{call}: gave up after {seconds:.1} s (CCL_TIMEOUT): {cause}");
+            return Err(error.blaming(culprit));
+        }
+        if warning.is_some_and(|limit| waited >= limit) {
+            stall.warned = true;
+            log!(Warn, "rank {}: {call}: still waiting after {seconds:.1} s: {cause}", comm.rank);
+        }
+        Ok(())
+    }
+}
+
+/// Fails with the first call in which two ranks differ.
+pub(super) fn compare(ours: (usize, &Snapshot), theirs: (usize, &Snapshot)) -> Result<()> {
+    let (low, high) = if ours.0 < theirs.0 { (ours, theirs) } else { (theirs, ours) };
+    let mut common = low.1.calls.iter().filter_map(|call| Some((call, high.1.call(call.number)?)));
+    let Some((first, second)) = common.find(|(first, second)| first.digest != second.digest) else {
+        return Ok(());
+    };
+    let difference = if first.signature == second.signature {
+        format!("ranks {} and {} differ in an earlier call, which is no longer on record", low.0, high.0)
+    } else {
+        Signature::difference((low.0, first.signature), (high.0, second.signature))
+    };
+    Err(error!(Mismatch, "{} #{}: {difference}", first.signature.name(), first.number).blaming(theirs.0))
+}
+
+fn unequal_pair(comm: &Comm, peer: usize, signature: Signature, bytes: [u64; 2]) -> Error {
+    let [sent, expected] = bytes.map(|bytes| bytes / signature.dtype().size().max(1) as u64);
+    let rank = comm.rank;
+    error!(
+        Mismatch,
+        "the count from rank {peer} to rank {rank} is {sent} on rank {peer} but {expected} on rank {rank}"
+    )
+    .blaming(peer)
+}
+
+fn unexplained(peer: usize, call: &str) -> Error {
+    error!(
+        Mismatch,
+        "{call}: rank {peer} made another call here or earlier, and its record of that cannot be had"
+    )
+    .blaming(peer)
+}
+
+fn lost(comm: &Comm, rank: usize) -> Error {
+    let (seen, who) = (comm.roster.observe(rank), comm.roster.identity(rank));
+    let fate = match seen.presence {
+        Presence::Left => "has dropped the communicator",
+        Presence::Unreachable => "cannot be reached: its host has stopped answering",
+        _ => "has died or exited",
+    };
+    let last = seen
+        .journal
+        .and_then(|journal| journal.calls.last().copied())
+        .filter(|_| comm.roster.journal(rank).is_some());
+    let last = last
+        .map(|call| format!("; its last call was #{}, {}", call.number, call.signature))
+        .unwrap_or_default();
+    error!(RankLost, "rank {rank} ({who}) {fate}{last}").blaming(rank)
+}
+
+/// Follows who waits for whom, from `peer` to the rank that waits for nobody. Gives that rank, and a sentence.
+pub(super) fn find_missing(comm: &Comm, lane: Lane, peer: Option<usize>) -> (usize, String) {
+    let Some(mut rank) = peer else {
+        let cause =
+            if lane == Lane::Collectives { "its own device has not finished" } else { "no rank has sent it" };
+        return (comm.rank, format!("rank {} waits for no rank in particular: {cause}", comm.rank));
+    };
+    let mut chain = vec![comm.rank];
+    let (journal, circle) = loop {
+        let journal = comm.roster.observe(rank).journal;
+        let next = journal.as_ref().and_then(|journal| journal.waiting_for[0].or(journal.waiting_for[1]));
+        chain.push(rank);
+        match next.filter(|&next| next < comm.size() && chain.len() < LONGEST_CHAIN) {
+            Some(next) if !chain.contains(&next) => rank = next,
+            next => break (journal, next.is_some()),
+        }
+    };
+    let doing = journal.map_or("does not say what it is doing".into(), |journal| journal.whereabouts());
+    let who = comm.roster.identity(rank);
+    if circle {
+        return (
+            rank,
+            format!("ranks {chain:?} each wait for the next, in a deadlock: rank {rank} ({who}) {doing}"),
+        );
+    }
+    let started = comm.journal().started();
+    let is_behind =
+        |other: &&usize| comm.roster.journal(**other).is_some_and(|journal| journal.started() < started);
+    let late =
+        comm.topology.neighbours(comm.rank).iter().filter(|other| !chain.contains(other)).filter(is_behind);
+    let late: Vec<_> = late.filter(|_| lane == Lane::Collectives).collect();
+    let others =
+        if late.is_empty() { String::new() } else { format!("; ranks {late:?} have not come either") };
+    (rank, format!("rank {rank} ({who}) is missing: it {doing}{others}"))
+}

@@ -1,0 +1,49 @@
+//! The messages of a send. A small one goes whole. A large one is offered, and its pieces follow once the
+//! receiver has a buffer for them, so a message that nobody has asked for costs the receiver little.
+
+use crate::transport::Message;
+use bytemuck::{Pod, Zeroable};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// An envelope and all the data.
+    Whole,
+    /// An envelope.
+    Offer,
+    /// Empty: the receiver is ready for the offer of this number.
+    Accept,
+    /// Data for the oldest accepted offer that is not complete.
+    Piece,
+}
+
+impl Kind {
+    /// `number` tells a rank's offers apart.
+    pub fn stamp(self, number: u64) -> u64 {
+        number << 2 | self as u64
+    }
+
+    pub fn of(stamp: u64) -> (Self, u64) {
+        ([Self::Whole, Self::Offer, Self::Accept, Self::Piece][stamp as usize & 3], stamp >> 2)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Envelope {
+    pub tag: u64,
+    pub count: u64,
+    pub dtype: u64,
+}
+
+pub const ENVELOPE_BYTES: usize = size_of::<Envelope>();
+
+/// The envelope that a message starts with, and the rest.
+///
+/// # Safety
+/// The message is not released while the bytes are in use.
+pub unsafe fn open<'a>(message: Message) -> Option<(Envelope, &'a [u8])> {
+    // SAFETY: by the caller's promise.
+    let bytes = unsafe { std::slice::from_raw_parts(message.data.as_ptr(), message.len) };
+    let (envelope, data) = bytes.split_at_checked(ENVELOPE_BYTES)?;
+    Some((bytemuck::pod_read_unaligned(envelope), data))
+}

@@ -1,0 +1,123 @@
+//! The progress thread: one for each process, started by the first non-blocking call that does not end at once.
+
+use super::{Comm, LANES, Turn, waiter};
+use crate::bell::{Bell, Sleepers, before_waking};
+use crate::{Result, fork::PerProcess, sync::lock, thread};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::*};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{Duration, Instant};
+
+/// It may share a core with the computing that it overlaps, so it spins briefly and never yields.
+const SPIN_TIME: Duration = Duration::from_micros(30);
+
+/// For this long after its last work the thread looks for more by itself, every `DOZE`. A small call that is
+/// waited for at once then pays for no wake-up.
+const DOZE_TIME: Duration = Duration::from_millis(20);
+const DOZE: Duration = Duration::from_millis(1);
+
+const IDLE_SLEEP: Duration = Duration::from_secs(3600);
+
+#[derive(Default)]
+struct Progress {
+    /// Communicators with calls pending.
+    enlisted: Mutex<Vec<Arc<Comm>>>,
+    /// How many of them only callers may drive.
+    callers_only: AtomicUsize,
+    /// Set once the thread runs.
+    bell: OnceLock<&'static Bell>,
+    sleepers: Sleepers,
+    dozing: AtomicBool,
+}
+
+static PROGRESS: PerProcess<Progress> = PerProcess::new();
+
+/// Makes sure that `comm`'s pending calls go on without their caller.
+pub(super) fn enlist(comm: &Arc<Comm>, urgent: bool) -> Result<()> {
+    let progress = PROGRESS.get();
+    if !comm.enlisted.load(SeqCst) {
+        let mut enlisted = lock(&progress.enlisted);
+        if progress.bell.get().is_none() && !comm.callers_only {
+            let bell = comm.bell;
+            thread::spawn("ccl-progress", move || progress.serve(bell))?;
+            progress.bell.get_or_init(|| bell);
+        }
+        if !comm.enlisted.swap(true, SeqCst) {
+            progress.callers_only.fetch_add(comm.callers_only.into(), Relaxed);
+            enlisted.push(comm.clone());
+        }
+    }
+    if urgent || !progress.dozing.load(SeqCst) {
+        wake();
+    }
+    Ok(())
+}
+
+pub(super) fn wake() {
+    let progress = PROGRESS.get();
+    if let Some(bell) = progress.bell.get() {
+        before_waking();
+        progress.sleepers.wake(bell);
+    }
+}
+
+/// Has a caller advance the communicators that the thread may not, or waits in opposite orders would deadlock.
+pub(super) fn help() -> Turn {
+    let progress = PROGRESS.get();
+    if progress.callers_only.load(Relaxed) == 0 {
+        return Turn::Stuck;
+    }
+    progress.drive(|comm| comm.callers_only, |_| {}).unwrap_or(Turn::Stuck)
+}
+
+impl Progress {
+    /// Gives each chosen communicator's unattended lanes a turn; `None` if there are none.
+    fn drive(&self, chosen: impl Fn(&Comm) -> bool, prepare: impl Fn(&Comm)) -> Option<Turn> {
+        let comms = self.strike_off_finished();
+        let lanes = comms.iter().filter(|comm| chosen(comm)).flat_map(|comm| LANES.map(|lane| (comm, lane)));
+        let unattended = lanes.filter(|(comm, lane)| {
+            comm.backlog(*lane).pending.load(SeqCst) > 0 && comm.backlog(*lane).waiters.load(SeqCst) == 0
+        });
+        unattended.inspect(|(comm, _)| prepare(comm)).map(|(comm, lane)| comm.drive(lane)).max()
+    }
+
+    /// Gives the communicators that remain.
+    fn strike_off_finished(&self) -> Vec<Arc<Comm>> {
+        let mut enlisted = lock(&self.enlisted);
+        enlisted.retain(|comm| {
+            // Cleared first, so that a call which starts meanwhile is seen here or enlists again.
+            comm.enlisted.store(false, SeqCst);
+            let busy = comm.has_backlog();
+            comm.enlisted.store(busy, SeqCst);
+            self.callers_only.fetch_sub((comm.callers_only && !busy).into(), Relaxed);
+            busy
+        });
+        enlisted.clone()
+    }
+
+    fn serve(&self, bell: &Bell) {
+        let mut moved_at = Instant::now();
+        loop {
+            let waited = moved_at.elapsed();
+            let ticket = (waited > SPIN_TIME).then(|| waiter::ticket(bell));
+            self.dozing.store(waited < DOZE_TIME, SeqCst);
+            ticket.inspect(|&ticket| self.sleepers.sign_up(ticket));
+            let sign_up = |comm: &Comm| {
+                ticket.into_iter().for_each(|ticket| comm.journal().door.sleepers.sign_up(ticket))
+            };
+            let turn = self.drive(|comm| !comm.callers_only, sign_up);
+            let limit = match turn {
+                Some(Turn::Moved) => {
+                    moved_at = Instant::now();
+                    continue;
+                }
+                Some(turn) => waiter::sleep_limit(turn, waited),
+                None => IDLE_SLEEP,
+            };
+            let Some(ticket) = ticket else { continue };
+            bell.sleep(ticket, if waited < DOZE_TIME { limit.min(DOZE) } else { limit });
+            if turn.is_none() && waited >= DOZE_TIME {
+                moved_at = Instant::now() - SPIN_TIME;
+            }
+        }
+    }
+}

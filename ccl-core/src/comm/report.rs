@@ -1,0 +1,84 @@
+//! The flight record in words: for a failure's message, and for `ccl doctor PID`.
+
+use super::{Comm, LANES, diagnosis};
+use crate::{fork::PerProcess, journal::Snapshot, roster::Presence, sync::lock};
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, Weak};
+
+const CALLS_SHOWN: usize = 6;
+
+/// Of a process's communicators, those that wait are all shown, and so many of the others.
+const IDLE_SHOWN: usize = 8;
+
+/// By id and rank.
+type Comms = BTreeMap<(u64, usize), Weak<Comm>>;
+
+static LIVE: PerProcess<Mutex<Comms>> = PerProcess::new();
+
+pub(super) fn register(comm: &Arc<Comm>) {
+    lock(LIVE.get()).insert((comm.id, comm.rank), Arc::downgrade(comm));
+}
+
+pub(super) fn unregister(comm: &Comm) {
+    lock(LIVE.get()).remove(&(comm.id, comm.rank));
+}
+
+/// A line for each, each after a line break.
+pub(super) fn last_calls(journal: &Snapshot) -> String {
+    let calls = journal.calls[journal.calls.len().saturating_sub(CALLS_SHOWN)..].iter().map(|call| {
+        let state = if call.number > journal.completed { " (not completed)" } else { "" };
+        format!("\n    call #{}: {}{state}", call.number, call.signature)
+    });
+    calls
+        .chain(
+            journal.exchange.map(|(call, tag)| format!("\n    last send or receive: {call} with tag {tag}")),
+        )
+        .collect()
+}
+
+/// What this process's communicators are doing, and who waits for whom.
+pub fn report() -> String {
+    let comms: Vec<_> = lock(LIVE.get()).values().filter_map(Weak::upgrade).collect();
+    let is_busy = |comm: &&Arc<Comm>| {
+        let journal = comm.journal().snapshot();
+        journal.completed < journal.started || comm.has_backlog() || comm.check().is_err()
+    };
+    let (busy, idle): (Vec<_>, Vec<_>) = comms.iter().partition(is_busy);
+    let mut parts: Vec<_> =
+        busy.iter().chain(idle.iter().take(IDLE_SHOWN)).map(|comm| describe(comm)).collect();
+    match idle.len().checked_sub(IDLE_SHOWN) {
+        Some(more @ 1..) => parts.push(format!("{more} more communicators are idle")),
+        _ if comms.is_empty() => parts.push("this process has no communicator".into()),
+        _ => {}
+    }
+    parts.join("\n\n")
+}
+
+fn describe(comm: &Comm) -> String {
+    let ours = comm.journal().snapshot();
+    let mut lines = vec![format!(
+        "communicator {:016x}, rank {} of {}{}",
+        comm.id,
+        comm.rank,
+        comm.size(),
+        last_calls(&ours)
+    )];
+    let mut verdicts: Vec<_> =
+        comm.check().err().map(|error| format!("failed: {error}")).into_iter().collect();
+    for &rank in comm.topology.neighbours(comm.rank) {
+        let (seen, who) = (comm.roster.observe(rank), comm.roster.identity(rank));
+        let journal = seen.journal.unwrap_or_default();
+        let gone = if seen.presence == Presence::Alive { "" } else { "is gone; it " };
+        lines.push(format!("  rank {rank} ({who}) {gone}{}", journal.whereabouts()));
+        for (lane, peer) in LANES.into_iter().zip(journal.waiting_for).filter(|(_, peer)| peer.is_some()) {
+            // Seen from the missing rank itself, the chain ends where it would start.
+            if rank == comm.rank {
+                verdicts.push(format!("verdict: {}", diagnosis::find_missing(comm, lane, peer).1));
+            } else if peer == Some(comm.rank) && ours.waiting_for == [None; 2] && verdicts.is_empty() {
+                verdicts.push(format!("verdict: rank {} is missing: it {}", comm.rank, ours.whereabouts()));
+            }
+        }
+    }
+    lines.extend(verdicts.iter().map(|verdict| format!("  {verdict}")));
+    lines.join("\n")
+}

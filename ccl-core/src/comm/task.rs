@@ -1,0 +1,112 @@
+//! Work that takes one turn in a communicator's order of collectives.
+
+use super::{Comm, collectives::Programs};
+use crate::executor::{Cursor, Executor, Program, Progress};
+use crate::signature::{Purpose, Signature};
+use crate::{Call, Error, Result};
+use std::sync::Arc;
+
+/// It is advanced by waiters and by the progress thread, one at a time, and must never block.
+pub trait Task: Send {
+    /// An error fails the communicator on all ranks.
+    fn advance(&mut self, session: &mut Session) -> Result<Progress>;
+
+    /// The communicator has failed, and its transport is revoked. The task may never have been advanced.
+    fn cancel(&mut self, _error: &Error) {}
+}
+
+/// The communicator, during a task's turn.
+pub struct Session<'a> {
+    pub comm: &'a Comm,
+    /// Raise its `steps_done` for progress made by other means, or the turn counts as stuck.
+    pub executor: &'a mut Executor,
+    /// The digest up to this call, which all its messages carry.
+    pub stamp: u64,
+    pub(super) programs: &'a mut Programs,
+}
+
+/// A host collective inside a task. All ranks must make the same ones, one after another.
+pub struct Run {
+    program: Arc<Program>,
+    cursor: Cursor,
+}
+
+impl Session<'_> {
+    /// `call` must be valid.
+    pub fn prepare(&mut self, call: &Call) -> Result<Run> {
+        let signature = Signature::new(call, Purpose::Plain);
+        let program = self.programs.get(self.comm, call, signature, signature.hash())?.clone();
+        Ok(Run { program, cursor: Cursor::new(call, self.stamp) })
+    }
+
+    /// # Safety
+    /// The call's buffers stay valid until this gives `Done`, or the task is cancelled.
+    pub unsafe fn advance(&mut self, run: &mut Run) -> Result<Progress> {
+        // SAFETY: by the caller's promise.
+        unsafe { self.executor.advance(&run.program, &mut run.cursor) }
+    }
+}
+
+/// A call that outlives its caller's counts.
+#[derive(Clone, Debug)]
+pub struct OwnedCall {
+    call: Call<'static>,
+    input_counts: Vec<usize>,
+    output_counts: Vec<usize>,
+}
+
+// SAFETY: it only holds addresses; using them is what is unsafe.
+unsafe impl Send for OwnedCall {}
+
+impl OwnedCall {
+    pub fn new(call: &Call) -> Self {
+        let Call { collective, input, output, count, dtype, root, tag, .. } = *call;
+        Self {
+            call: Call {
+                op: call.op.clone(),
+                root,
+                tag,
+                ..Call::new(collective, input, output, count, dtype)
+            },
+            input_counts: call.input_counts.to_vec(),
+            output_counts: call.output_counts.to_vec(),
+        }
+    }
+
+    pub fn get(&self) -> Call<'_> {
+        self.call.clone().with_counts(&self.input_counts, &self.output_counts)
+    }
+}
+
+pub(super) struct HostCall {
+    call: OwnedCall,
+    run: Option<Run>,
+}
+
+impl HostCall {
+    /// # Safety
+    /// The call is valid, and its buffers stay so until the task has ended.
+    pub unsafe fn new(call: &Call) -> Self {
+        Self { call: OwnedCall::new(call), run: None }
+    }
+}
+
+impl Task for HostCall {
+    fn advance(&mut self, session: &mut Session) -> Result<Progress> {
+        let run = match &mut self.run {
+            Some(run) => run,
+            none => none.insert(session.prepare(&self.call.get())?),
+        };
+        // SAFETY: promised to `new`.
+        unsafe { session.advance(run) }
+    }
+}
+
+/// Stands for a call that was refused.
+pub(super) struct Nothing;
+
+impl Task for Nothing {
+    fn advance(&mut self, _: &mut Session) -> Result<Progress> {
+        Ok(Progress::Done)
+    }
+}

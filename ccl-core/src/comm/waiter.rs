@@ -1,0 +1,133 @@
+//! How a caller waits: spin, then yield, then sleep.
+
+use super::{Comm, Turn, progress};
+use crate::bell::{Bell, Ticket};
+use crate::{Result, error};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+/// Polls before the clock is read or the core offered to others: some tens of microseconds.
+const SPINS: u32 = 1024;
+
+/// The same on a crowded host, once every rank on this core has arrived.
+const CROWDED_SPINS: u32 = 128;
+
+/// By now a peer on a core of its own would usually have answered, so it is worth asking where it runs.
+const SPINS_BEFORE_LOOKING: u32 = 32;
+
+/// A wake-up costs 13 to 25 µs, which after this long is little.
+const YIELD_TIME: Duration = Duration::from_millis(1);
+
+/// Sleepers wake this often to look for dead peers, whom nobody announces.
+const LONGEST_SLEEP: Duration = Duration::from_millis(50);
+
+static INTERRUPTED: OnceLock<fn() -> bool> = OnceLock::new();
+
+/// Has callers that wait ask `interrupted` every few tens of milliseconds. A yes aborts the communicator.
+pub fn set_interrupt_check(interrupted: fn() -> bool) {
+    INTERRUPTED.get_or_init(|| interrupted);
+}
+
+pub fn check_interrupt() -> Result<()> {
+    match INTERRUPTED.get() {
+        Some(interrupted) if interrupted() => Err(error!(Aborted, "the wait was interrupted")),
+        _ => Ok(()),
+    }
+}
+
+/// A ticket on the calling thread's own bit.
+pub(super) fn ticket(bell: &Bell) -> Ticket {
+    static THREADS: AtomicU32 = AtomicU32::new(0);
+    thread_local!(static NUMBER: u32 = THREADS.fetch_add(1, Relaxed));
+    bell.ticket(NUMBER.with(|number| *number))
+}
+
+/// Where no bell will ring, naps are a small part of the wait so far, which bounds both delay and cost.
+pub(super) fn sleep_limit(turn: Turn, waited: Duration) -> Duration {
+    match turn {
+        Turn::Stuck => waited.clamp(YIELD_TIME, LONGEST_SLEEP),
+        _ => (waited / 8).clamp(Duration::from_micros(50), Duration::from_millis(4)),
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Waiter {
+    spins: u32,
+    since: Option<Instant>,
+    ticket: Option<Ticket>,
+    asked_at: Duration,
+}
+
+impl Waiter {
+    #[inline]
+    pub fn reset(&mut self) {
+        *self = Self::default();
+    }
+
+    #[inline]
+    pub fn is_fresh(&self) -> bool {
+        self.spins == 0
+    }
+
+    #[inline]
+    pub fn is_spinning(&self) -> bool {
+        self.since.is_none()
+    }
+
+    /// Lets a little time pass. The caller polls between any two of these.
+    #[inline]
+    pub fn pause(&mut self, comm: &Comm, turn: Turn) {
+        self.spins += 1;
+        if self.spins < SPINS_BEFORE_LOOKING && !comm.crowded {
+            std::hint::spin_loop();
+        } else {
+            self.pause_longer(comm, turn);
+        }
+    }
+
+    #[inline(never)]
+    fn pause_longer(&mut self, comm: &Comm, turn: Turn) {
+        if self.spins < if comm.crowded { CROWDED_SPINS } else { SPINS } {
+            let looks = comm.crowded || self.spins.is_multiple_of(SPINS_BEFORE_LOOKING);
+            if looks && is_in_the_way(comm) {
+                self.spins += 8;
+                return std::thread::yield_now();
+            }
+            return std::hint::spin_loop();
+        }
+        self.spins = SPINS;
+        let waited = self.since.get_or_insert_with(Instant::now).elapsed();
+        let turn = turn.max(progress::help());
+        if waited < YIELD_TIME || turn == Turn::Moved {
+            return std::thread::yield_now();
+        }
+        let Some(ticket) = self.ticket.take() else {
+            return comm.journal().door.sleepers.sign_up(*self.ticket.insert(ticket(comm.bell)));
+        };
+        comm.bell.sleep(ticket, sleep_limit(turn, waited));
+        if waited >= self.asked_at + LONGEST_SLEEP {
+            self.asked_at = waited;
+            if check_interrupt().is_err() {
+                comm.abort("was interrupted");
+            }
+        }
+    }
+}
+
+/// Whether a rank that last ran on this core has yet to come as far as we have.
+fn is_in_the_way(comm: &Comm) -> bool {
+    let (journal, here) = (comm.journal(), rustix::thread::sched_getcpu() as u32 + 1);
+    if journal.door.cpu.load(Relaxed) != here {
+        journal.door.cpu.store(here, Relaxed);
+    }
+    // Positions are kept only by blocking collectives; for other calls, any rank on this core counts.
+    let position = Some(journal.position.load(Relaxed)).filter(|_| !comm.has_backlog()).unwrap_or(u64::MAX);
+    let others = comm.topology.neighbours(comm.rank).iter().filter(|&&rank| rank != comm.rank);
+    let nobody_here = !others.filter_map(|&rank| comm.roster.journal(rank)).any(|other| {
+        let cpu = other.door.cpu.load(Relaxed);
+        (cpu == here || cpu == 0 && comm.crowded) && other.position.load(Relaxed) < position
+    });
+    // Ranks that share no memory with us may still share the core.
+    !nobody_here || comm.crowded && !comm.topology.is_one_host()
+}

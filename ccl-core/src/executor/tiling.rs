@@ -1,0 +1,147 @@
+//! Cutting buffers into tiles and blocks, so that every message fits and memory does not grow with the call.
+
+use crate::plan::{Place, Plan, Step};
+use crate::transport::NETWORK_MESSAGE_BYTES;
+use crate::{Call, Collective::*, Result, Topology, error, selection::Choice};
+use std::ops::Range;
+
+/// Bounds a tile whose plan uses scratch, or sends nothing.
+const LARGEST_TILE_BYTES: usize = 2 << 20;
+
+pub(super) const CACHE_LINE: usize = 64;
+
+/// How one buffer is divided, in elements.
+#[derive(Clone, Debug)]
+pub(super) enum Parts {
+    /// Not at all: a tile is a stretch of so many elements.
+    Whole(usize),
+    /// The buffer is this rank's part alone.
+    Own,
+    /// A part of this length for each rank.
+    Even(usize),
+    /// Where each rank's part starts, and then the end.
+    Ragged(Vec<usize>),
+}
+
+/// Where the blocks of each tile lie in the buffers.
+#[derive(Clone, Debug)]
+pub struct Tiling {
+    pub(super) input: Parts,
+    pub(super) output: Parts,
+    pub blocks: usize,
+    /// Elements in a full block. Collectives that only copy count bytes.
+    pub block: usize,
+    /// Blocks start on multiples of this.
+    grain: usize,
+    pub tiles: usize,
+    /// Bytes in an element.
+    pub width: usize,
+    /// Bytes in a partial element.
+    pub partial_width: usize,
+}
+
+impl Tiling {
+    pub fn new(
+        call: &Call,
+        plan: &Plan,
+        choice: Choice,
+        topology: &Topology,
+        partial_width: usize,
+    ) -> Result<Self> {
+        let (shape, reduces) = (plan.shape, call.collective.reduces());
+        let (width, scale) = if reduces { (call.dtype.size(), 1) } else { (1, call.dtype.size()) };
+        let ragged = |counts: &[usize]| {
+            let ends =
+                counts.iter().scan(0, |end, count| Some(*end + count * scale).inspect(|next| *end = *next));
+            Parts::Ragged([0].into_iter().chain(ends).collect())
+        };
+        let count = call.count * scale;
+        let (input, output) = match call.collective {
+            Allgather | Gather => (Parts::Own, Parts::Even(count)),
+            ReduceScatter | Scatter => (Parts::Even(count), Parts::Own),
+            Alltoall => (Parts::Even(count), Parts::Even(count)),
+            Allgatherv => (Parts::Own, ragged(call.output_counts)),
+            Alltoallv => (ragged(call.input_counts), ragged(call.output_counts)),
+            _ => (Parts::Whole(count), Parts::Whole(count)),
+        };
+
+        let scaled = matches!(call.op, crate::Op::PreMulSum(_));
+        let wire_width = if reduces && (shape.sends_partials || scaled) { partial_width } else { width };
+        let fitting =
+            |bytes: usize, blocks: usize| bytes.min(choice.message_bytes) / (blocks.max(1) * wire_width);
+        let limits = [
+            (topology.hosts().len() < topology.size())
+                .then(|| fitting(topology.local_message_bytes, shape.widest_local)),
+            (!topology.is_one_host()).then(|| fitting(NETWORK_MESSAGE_BYTES, shape.widest_remote)),
+            shape.uses_scratch.then(|| (LARGEST_TILE_BYTES / (shape.blocks * partial_width)).max(1)),
+        ];
+        let most = limits.into_iter().flatten().min().unwrap_or(LARGEST_TILE_BYTES / width);
+        if most == 0 {
+            let (name, size) = (choice.algorithm.name, topology.size());
+            return Err(error!(
+                Unsupported,
+                "{name} cannot fit {} of {size} ranks into a message", call.dtype
+            ));
+        }
+        let grain = (CACHE_LINE / width).clamp(1, most);
+        let longest = [&input, &output].map(|parts| match parts {
+            Parts::Whole(count) => count.div_ceil(shape.blocks),
+            Parts::Own => 0,
+            Parts::Even(count) => *count,
+            Parts::Ragged(starts) => starts.windows(2).map(|part| part[1] - part[0]).max().unwrap_or(0),
+        });
+        let longest = longest[0].max(longest[1]).max(1);
+        // alltoallv's ranks know different counts, yet must cut them alike.
+        let wanted = if call.collective == Alltoallv { most } else { longest.next_multiple_of(grain) };
+        let block = wanted.min(most / grain * grain);
+        let tiles = longest.div_ceil(block);
+        Ok(Self { input, output, blocks: shape.blocks, block, grain, tiles, width, partial_width })
+    }
+
+    /// The elements that each tile lies further on in a buffer.
+    pub fn stride(&self) -> usize {
+        if matches!(self.input, Parts::Whole(_)) { self.block * self.blocks } else { self.block }
+    }
+
+    pub fn is_ragged(&self) -> bool {
+        matches!(self.output, Parts::Ragged(_))
+    }
+
+    /// The elements of one block in an area, counted from the tile's start there.
+    pub fn locate(&self, place: Place, block: usize, tile: usize) -> Range<usize> {
+        let (parts, block) = match place {
+            Place::InputAt(block) => (&self.input, block),
+            Place::Input => (&self.input, block),
+            _ => (&self.output, block),
+        };
+        let other = if matches!(self.input, Parts::Own) { &self.output } else { &self.input };
+        let (start, count) = match if matches!(parts, Parts::Own) { other } else { parts } {
+            Parts::Whole(count) => {
+                let left = (count - tile * self.stride()).min(self.stride());
+                let each = left.div_ceil(self.blocks).next_multiple_of(self.grain);
+                return (block * each).min(left)..((block + 1) * each).min(left);
+            }
+            Parts::Even(count) => (block * count, *count),
+            Parts::Ragged(starts) => (starts[block], starts[block + 1] - starts[block]),
+            Parts::Own => (0, 0),
+        };
+        let start = match (place, parts) {
+            (Place::Scratch, _) => {
+                block * count.clamp(if self.is_ragged() { self.block } else { 0 }, self.block)
+            }
+            (_, Parts::Own) => 0,
+            _ => start,
+        };
+        start..start + count.saturating_sub(tile * self.block).min(self.block)
+    }
+
+    /// The elements that a step works on in a tile.
+    pub fn elements(&self, step: &Step, tile: usize) -> usize {
+        step.blocks.iter().map(|block| self.locate(measure(step), block, tile).len()).sum()
+    }
+}
+
+/// The area that gives a step's blocks their lengths: alltoallv sends other lengths than it receives.
+pub(super) fn measure(step: &Step) -> Place {
+    if step.sources[0].place == Place::Input { Place::Input } else { Place::Output }
+}

@@ -1,0 +1,170 @@
+//! A rank's flight record for one communicator. It lies in shared memory, where its neighbours read it even
+//! after the rank has died; all zeroes is a new one.
+
+use crate::bell::Sleepers;
+use crate::signature::{Signature, mix};
+use serde::{Deserialize, Serialize};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::*, fence};
+use std::time::Duration;
+
+/// More than a rank can run ahead of a peer that it sends to.
+pub const HISTORY: u64 = 128;
+
+/// A waiter renews its mark far more often, so an older one is from a thread that has stopped.
+const MARK_LIFETIME: Duration = Duration::from_secs(1);
+
+/// The two orders of calls that a communicator keeps apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lane {
+    Collectives,
+    PointToPoint,
+}
+
+/// What other ranks read on their fast paths, and is seldom written.
+#[repr(C, align(128))]
+pub struct Door {
+    pub sleepers: Sleepers,
+    /// Set, by anyone, once the communicator has failed.
+    pub alarm: AtomicBool,
+    /// The CPU on which the rank last waited, plus one.
+    pub cpu: AtomicU32,
+}
+
+#[repr(C)]
+struct Slot([AtomicU64; 4]);
+
+impl Slot {
+    #[inline]
+    fn store(&self, Signature { kind, count, detail }: Signature, last: u64) {
+        self.0.iter().zip([kind, count, detail, last]).for_each(|(word, value)| word.store(value, Relaxed));
+    }
+
+    fn load(&self) -> (Signature, u64) {
+        let [kind, count, detail, last] = self.0.each_ref().map(|word| word.load(Relaxed));
+        (Signature { kind, count, detail }, last)
+    }
+}
+
+#[repr(C)]
+pub struct Journal {
+    pub door: Door,
+    started: AtomicU64,
+    completed: AtomicU64,
+    digest: AtomicU64,
+    /// The call and step at which the rank last had to wait, as one rising number.
+    pub position: AtomicU64,
+    /// For each lane: the rank waited for, plus one, and when that was last true.
+    waits: [[AtomicU64; 2]; 2],
+    /// The send or receive that was last started or is waited for, and its tag.
+    exchange: Slot,
+    /// Signatures, each with the digest up to it.
+    calls: [Slot; HISTORY as usize],
+}
+
+fn now_ms() -> u64 {
+    let now = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
+    now.tv_sec as u64 * 1000 + now.tv_nsec as u64 / 1_000_000
+}
+
+impl Journal {
+    /// Enters the next collective, and gives the digest of all so far. One thread at a time calls this.
+    #[inline]
+    pub fn begin(&self, signature: Signature, hash: u64) -> u64 {
+        let (number, digest) = (self.started.load(Relaxed) + 1, mix(self.digest.load(Relaxed), hash));
+        // A reader that sees this slot overwritten must see the count that tells it so.
+        fence(Release);
+        self.calls[(number % HISTORY) as usize].store(signature, digest);
+        self.digest.store(digest, Relaxed);
+        self.started.store(number, Release);
+        digest
+    }
+
+    #[inline]
+    pub fn complete(&self) {
+        self.completed.store(self.started.load(Relaxed), Release);
+    }
+
+    /// The number of the last collective that was begun. The first is 1.
+    #[inline]
+    pub fn started(&self) -> u64 {
+        self.started.load(Acquire)
+    }
+
+    pub fn completed(&self) -> u64 {
+        self.completed.load(Acquire)
+    }
+
+    pub fn note_exchange(&self, signature: Signature, tag: u64) {
+        self.exchange.store(signature, tag);
+    }
+
+    pub fn note_wait(&self, lane: Lane, peer: Option<usize>) {
+        let [waited_for, since] = &self.waits[lane as usize];
+        since.store(now_ms(), Relaxed);
+        waited_for.store(peer.map_or(0, |peer| peer as u64 + 1), Relaxed);
+    }
+
+    pub fn snapshot(&self) -> Snapshot {
+        let (completed, started) = (self.completed(), self.started());
+        let first = started.saturating_sub(HISTORY - 1) + 1;
+        let entry = |number| {
+            let (signature, digest) = self.calls[(number % HISTORY) as usize].load();
+            Entry { number, signature, digest }
+        };
+        let mut calls: Vec<_> = (first..=started).map(entry).collect();
+        fence(Acquire);
+        let newest = self.started();
+        calls.retain(|entry| entry.number + HISTORY > newest + 1);
+        let waiting_for = self.waits.each_ref().map(|[waited_for, since]| {
+            let fresh = now_ms().saturating_sub(since.load(Relaxed)) < MARK_LIFETIME.as_millis() as u64;
+            waited_for.load(Relaxed).checked_sub(1).filter(|_| fresh).map(|peer| peer as usize)
+        });
+        let exchange =
+            Some(self.exchange.load()).filter(|(signature, _)| signature.collective().is_point_to_point());
+        Snapshot { started, completed, waiting_for, exchange, calls }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Entry {
+    pub number: u64,
+    pub signature: Signature,
+    pub digest: u64,
+}
+
+/// A copy of a journal, as it travels between hosts.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Snapshot {
+    pub started: u64,
+    pub completed: u64,
+    /// For each [`Lane`].
+    pub waiting_for: [Option<usize>; 2],
+    pub exchange: Option<(Signature, u64)>,
+    /// The last collectives, oldest first.
+    pub calls: Vec<Entry>,
+}
+
+impl Snapshot {
+    pub fn call(&self, number: u64) -> Option<&Entry> {
+        self.calls.get(usize::try_from(number.checked_sub(self.calls.first()?.number)?).ok()?)
+    }
+
+    /// What the rank is doing, as the end of a sentence about it.
+    pub fn whereabouts(&self) -> String {
+        let last = self.calls.last().map(|call| format!("#{}, {}", call.number, call.signature));
+        let exchange = self.exchange.map(|(signature, tag)| format!("{signature} with tag {tag}"));
+        match (self.waiting_for, last, exchange) {
+            ([Some(peer), _], Some(last), _) => format!("waits for rank {peer} in call {last}"),
+            ([_, Some(peer)], _, Some(exchange)) => format!("waits for rank {peer} in a {exchange}"),
+            (_, Some(last), _) if self.completed < self.started => format!("is inside its last call, {last}"),
+            (_, Some(last), None) => format!("has finished its last call, {last}"),
+            (_, Some(last), Some(exchange)) => {
+                format!("has finished its last call, {last}, and last started a {exchange}")
+            }
+            (_, None, Some(exchange)) => {
+                format!("has made no collective call; its last call was a {exchange}")
+            }
+            (_, None, None) => "has made no call".to_owned(),
+        }
+    }
+}

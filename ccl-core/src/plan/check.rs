@@ -1,0 +1,242 @@
+//! Proves a set of plans by running them on symbols: no deadlock with bounded queues, each input counted
+//! once, the same order of folding on all ranks, nothing left in a queue, and safe in place.
+
+use super::{Form, Place, Plan, Step};
+use crate::{Collective, Topology, transport::QUEUE_DEPTH};
+use std::collections::{HashMap, VecDeque};
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+/// What a proof found out besides correctness.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Proof {
+    /// Every element is a left fold of the ranks in order.
+    pub in_rank_order: bool,
+    /// Every element is folded in the same order, whichever block it lies in.
+    pub uniform: bool,
+}
+
+/// The contents of one block.
+#[derive(Clone, Debug, PartialEq)]
+struct Symbol {
+    tile: usize,
+    /// The block of the inputs that it comes from.
+    block: usize,
+    ranks: Vec<usize>,
+    /// A hash of the tree of folds.
+    order: u64,
+    form: Form,
+}
+
+fn join(left: u64, right: u64) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    (left, right).hash(&mut hasher);
+    hasher.finish()
+}
+
+/// Area, tile (or copy of the scratch) and block.
+type Cell = (u8, usize, usize);
+
+struct World<'a> {
+    collective: Collective,
+    root: usize,
+    topology: &'a Topology,
+    plans: &'a [Plan],
+    in_place: bool,
+    scratch_copies: Vec<usize>,
+    memory: Vec<HashMap<Cell, Symbol>>,
+    queues: HashMap<(usize, usize), VecDeque<Vec<Symbol>>>,
+}
+
+macro_rules! ensure {
+    ($holds:expr, $($otherwise:tt)+) => {
+        if !$holds {
+            return Err(format!($($otherwise)+));
+        }
+    };
+}
+
+/// Proves `plans`, one for each rank, for one tile and for a full pipeline, in place and out of place.
+pub fn prove(
+    collective: Collective,
+    root: usize,
+    topology: &Topology,
+    plans: &[Plan],
+) -> Result<Proof, String> {
+    ensure!(plans.iter().all(|plan| plan.shape == plans[0].shape), "the ranks' shapes differ");
+    let depth = plans.iter().map(Plan::depth).max().unwrap_or(0);
+    let mut orders = Vec::new();
+    for (tiles, in_place) in [(1, false), (1, true), (depth + QUEUE_DEPTH + 2, true)] {
+        let in_place = in_place && collective != Collective::Alltoallv;
+        let scratch_copies = plans.iter().map(Plan::scratch_copies).collect();
+        let (memory, queues) = (vec![HashMap::new(); plans.len()], HashMap::new());
+        let mut world = World { collective, root, topology, plans, in_place, scratch_copies, memory, queues };
+        let context = |fault| format!("{tiles} tiles, in place {in_place}: {fault}");
+        orders.extend(world.run(tiles).and_then(|()| world.check_outputs(tiles)).map_err(context)?);
+    }
+    let ranked = (0..plans.len() as u64).reduce(join);
+    Ok(Proof {
+        in_rank_order: orders.iter().all(|&order| Some(order) == ranked),
+        uniform: orders.iter().all(|&order| order == orders[0]),
+    })
+}
+
+impl World<'_> {
+    fn run(&mut self, tiles: usize) -> Result<(), String> {
+        let mut schedules: Vec<_> = self.plans.iter().map(|plan| plan.schedule(tiles).peekable()).collect();
+        let mut moved = true;
+        while std::mem::take(&mut moved) {
+            for (rank, schedule) in schedules.iter_mut().enumerate() {
+                while let Some((step, tile)) = schedule.next_if(|(step, _)| self.is_ready(rank, step)) {
+                    self.execute(rank, step, tile)
+                        .map_err(|fault| format!("rank {rank}, {step:?}: {fault}"))?;
+                    moved = true;
+                }
+            }
+        }
+        let stuck = schedules.iter_mut().enumerate().find_map(|(rank, rest)| Some((rank, rest.next()?)));
+        ensure!(stuck.is_none(), "deadlock at {stuck:?}");
+        ensure!(self.queues.values().all(VecDeque::is_empty), "a message is never received");
+        Ok(())
+    }
+
+    fn is_ready(&self, rank: usize, step: &Step) -> bool {
+        let queued = |from, to| self.queues.get(&(from, to)).map_or(0, VecDeque::len);
+        step.senders().all(|from| queued(from, rank) > 0)
+            && step.receivers().all(|to| queued(rank, to) < QUEUE_DEPTH)
+    }
+
+    fn execute(&mut self, rank: usize, step: &Step, tile: usize) -> Result<(), String> {
+        let mut total = Vec::<Symbol>::new();
+        for source in &step.sources {
+            let symbols = match source.place {
+                Place::Peer(from) => {
+                    self.queues.get_mut(&(from, rank)).and_then(VecDeque::pop_front).unwrap_or_default()
+                }
+                place => {
+                    let read = |block| self.read(rank, place, source.form, tile, block);
+                    step.blocks.iter().map(read).collect::<Result<_, _>>()?
+                }
+            };
+            ensure!(symbols.len() == step.blocks.count(), "got {} blocks", symbols.len());
+            ensure!(symbols.iter().all(|it| it.form == source.form && it.tile == tile), "got {symbols:?}");
+            ensure!(step.is_copy() || source.form != Form::Final, "folds a final value");
+            for (sum, next) in total.iter_mut().zip(&symbols) {
+                ensure!(sum.block == next.block, "folds block {} into block {}", next.block, sum.block);
+                sum.ranks.extend(&next.ranks);
+                sum.order = join(sum.order, next.order);
+            }
+            if total.is_empty() {
+                total = symbols;
+            }
+        }
+        ensure!(step.is_copy() || step.result != Form::Raw, "a fold is not raw");
+        total.iter_mut().for_each(|symbol| symbol.form = step.result);
+        for (at, &place) in step.destinations.iter().enumerate() {
+            ensure!(!step.destinations[..at].contains(&place), "writes twice to {place:?}");
+            self.write(rank, place, step, tile, &total)?;
+        }
+        Ok(())
+    }
+
+    fn read(
+        &self,
+        rank: usize,
+        place: Place,
+        form: Form,
+        tile: usize,
+        block: usize,
+    ) -> Result<Symbol, String> {
+        let block = if let Place::InputAt(block) = place { block } else { block };
+        let written = self.memory[rank].get(&self.cell(rank, place, form, tile, block)).cloned();
+        if !matches!(place, Place::Input | Place::InputAt(_)) {
+            return written.ok_or_else(|| format!("block {block} is read before it is written"));
+        }
+        let has_input = match self.collective {
+            Collective::Broadcast | Collective::Scatter => rank == self.root,
+            Collective::Allgather | Collective::Allgatherv | Collective::Gather => block == rank,
+            _ => true,
+        };
+        ensure!(has_input, "there is no input block {block}");
+        let form = if self.reduces() { Form::Raw } else { Form::Final };
+        Ok(written.unwrap_or(Symbol { tile, block, ranks: vec![rank], order: rank as u64, form }))
+    }
+
+    fn write(
+        &mut self,
+        rank: usize,
+        place: Place,
+        step: &Step,
+        tile: usize,
+        total: &[Symbol],
+    ) -> Result<(), String> {
+        let shape = self.plans[rank].shape;
+        match place {
+            Place::Peer(to) => {
+                let local = self.topology.host_of(to) == self.topology.host_of(rank);
+                let widest = if local { shape.widest_local } else { shape.widest_remote };
+                ensure!(to != rank && total.len() <= widest, "sends to itself, or too much");
+                ensure!(step.result != Form::Partial || shape.sends_partials, "sends a partial");
+                self.queues.entry((rank, to)).or_default().push_back(total.to_vec());
+                return Ok(());
+            }
+            Place::Input | Place::InputAt(_) => return Err("writes the input".into()),
+            Place::Scratch => ensure!(shape.uses_scratch && step.result != Form::Raw, "writes scratch"),
+            Place::Output => ensure!(step.result == Form::Final, "writes an unfinished value to the output"),
+        }
+        for (block, symbol) in step.blocks.iter().zip(total) {
+            ensure!(
+                place != Place::Output || self.has_output(rank, block),
+                "there is no output block {block}"
+            );
+            let cell = self.cell(rank, place, step.result, tile, block);
+            self.memory[rank].insert(cell, symbol.clone());
+        }
+        Ok(())
+    }
+
+    fn cell(&self, rank: usize, place: Place, form: Form, tile: usize, block: usize) -> Cell {
+        match place {
+            Place::Scratch => (2 + u8::from(form == Form::Partial), tile % self.scratch_copies[rank], block),
+            Place::Output => (1, tile, block),
+            _ => (u8::from(self.in_place), tile, block),
+        }
+    }
+
+    /// A barrier is an allreduce of nothing.
+    fn reduces(&self) -> bool {
+        self.collective.reduces() || self.collective == Collective::Barrier
+    }
+
+    fn has_output(&self, rank: usize, block: usize) -> bool {
+        match self.collective {
+            Collective::Reduce | Collective::Gather => rank == self.root,
+            Collective::ReduceScatter | Collective::Scatter => block == rank,
+            _ => true,
+        }
+    }
+
+    /// Checks every output, and gives the order in which each reduced block was folded.
+    fn check_outputs(&self, tiles: usize) -> Result<Vec<u64>, String> {
+        let (size, blocks) = (self.plans.len(), self.plans[0].shape.blocks);
+        let mut orders = HashMap::new();
+        for (rank, block) in (0..size).flat_map(|rank| (0..blocks).map(move |block| (rank, block))) {
+            let (from_block, from_ranks) = match self.collective {
+                _ if !self.has_output(rank, block) => continue,
+                _ if self.reduces() => (block, 0..size),
+                Collective::Broadcast | Collective::Scatter => (block, self.root..self.root + 1),
+                Collective::Alltoall | Collective::Alltoallv => (rank, block..block + 1),
+                _ => (block, block..block + 1),
+            };
+            for tile in 0..tiles {
+                let mut got = self.read(rank, Place::Output, Form::Final, tile, block)?;
+                got.ranks.sort_unstable();
+                let right = (got.tile, got.block) == (tile, from_block)
+                    && got.ranks.iter().copied().eq(from_ranks.clone());
+                ensure!(right, "rank {rank} ends with {got:?} in block {block} of tile {tile}");
+                let agrees = !self.reduces() || *orders.entry(block).or_insert(got.order) == got.order;
+                ensure!(agrees, "ranks fold block {block} in different orders");
+            }
+        }
+        Ok(orders.into_values().collect())
+    }
+}

@@ -1,0 +1,72 @@
+//! The control plane of one communicator: who is there, what they are doing, and what went wrong.
+
+use crate::journal::{Journal, Snapshot};
+use crate::{Error, Result};
+use serde::{Deserialize, Serialize};
+use std::{fmt, time::Duration};
+
+/// How many rounds [`Roster::agree`] has. A shrink takes two, and two more for each death meanwhile.
+pub const AGREEMENT_ROUNDS: usize = 64;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Identity {
+    pub host: String,
+    pub pid: u32,
+}
+
+impl fmt::Display for Identity {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "host {}, pid {}", self.host, self.pid)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Presence {
+    /// As far as is known.
+    Alive,
+    /// It dropped the communicator.
+    Left,
+    /// Its process has ended.
+    Dead,
+    /// Its host has stopped answering.
+    Unreachable,
+}
+
+/// What is known of a rank. One that is not alive will send nothing beyond what the transport already has, or
+/// gets within a few tens of milliseconds.
+#[derive(Clone, Debug)]
+pub struct Sighting {
+    pub presence: Presence,
+    /// For a rank on another host, the last one it gave, if any.
+    pub journal: Option<Snapshot>,
+}
+
+/// None of this is on the fast path, and only `agree` blocks.
+pub trait Roster: Send + Sync {
+    /// The journal of a rank that shares memory with this one, or of this one. It lives as long as the roster.
+    fn journal(&self, rank: usize) -> Option<&Journal>;
+
+    /// For a rank on another host, this also asks for a fresh answer, which a later call gives.
+    fn observe(&self, rank: usize) -> Sighting;
+
+    fn identity(&self, rank: usize) -> Identity;
+
+    /// The first failure that has reached this host. This rank's alarm is set once there is one.
+    fn failure(&self) -> Option<Error>;
+
+    /// Makes `error` the failure of all ranks that have none yet, sets their alarms and wakes them.
+    fn spread(&self, error: &Error);
+
+    /// Gives every rank that takes part the same answer: each rank's `value` (below 2⁶³), or `None` for one that
+    /// is gone, or stayed silent for all of `patience`. Rounds count from 0. `watch` is called while it waits.
+    fn agree(
+        &self,
+        round: usize,
+        value: u64,
+        patience: Option<Duration>,
+        watch: &mut dyn FnMut() -> Result<()>,
+    ) -> Result<Vec<Option<u64>>>;
+
+    /// This rank has dropped the communicator.
+    fn leave(&self);
+}

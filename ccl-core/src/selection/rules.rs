@@ -1,0 +1,62 @@
+//! `CCL_ALLREDUCE` and its siblings, in oneCCL's syntax: `name`, or `name:lo-hi;name:lo-hi`.
+
+use crate::Collective;
+use crate::algorithms::{self, Algorithm};
+use crate::settings::parse::{self, Parsed};
+use std::ops::RangeInclusive;
+
+/// oneCCL's names and our nearest. Its `direct` and `topo` leave the choice to the layer below, as `auto` does.
+const ALIASES: [(&str, &str); 11] = [
+    ("direct", "auto"),
+    ("topo", "auto"),
+    ("2d", "auto"),
+    ("nreduce", "two_shot"),
+    ("ring_rma", "ring"),
+    ("naive", "one_shot"),
+    ("flat", "one_shot"),
+    ("scatter", "one_shot"),
+    ("multi_bcast", "one_shot"),
+    ("tree", "binomial"),
+    ("recursive_halving", "rabenseifner"),
+];
+
+/// Algorithms forced for ranges of sizes. Where ranges overlap, the later one holds.
+#[derive(Clone, Debug, Default)]
+pub struct Rules(Vec<(Option<&'static Algorithm>, RangeInclusive<usize>)>);
+
+impl Rules {
+    pub fn parse(collective: Collective, text: &str) -> Parsed<Self> {
+        let rules = text.split(';').filter(|rule| !rule.trim().is_empty()).map(|rule| {
+            let (name, sizes) = rule.split_once(':').unwrap_or((rule, "0-max"));
+            Some((named(collective, name)?, byte_range(sizes)?))
+        });
+        let mut rules: Vec<_> = rules.collect::<Option<_>>().ok_or_else(|| {
+            let names: Vec<_> = algorithms::serving(collective).map(|algorithm| algorithm.name).collect();
+            format!("auto, {}, or a list such as {}:0-64K;auto:65537-max", names.join(", "), names[0])
+        })?;
+        // So that `auto` equals no setting when ranks compare theirs.
+        rules.drain(..rules.iter().take_while(|rule| rule.0.is_none()).count());
+        Ok(Self(rules))
+    }
+
+    pub fn forced(&self, bytes: usize) -> Option<&'static Algorithm> {
+        self.0.iter().rev().find(|rule| rule.1.contains(&bytes))?.0
+    }
+}
+
+/// `Some(None)` stands for `auto`.
+fn named(collective: Collective, name: &str) -> Option<Option<&'static Algorithm>> {
+    let name = name.trim().to_lowercase().replace(['-', ' '], "_");
+    match ALIASES.iter().find(|alias| alias.0 == name).map_or(name.as_str(), |alias| alias.1) {
+        "auto" => Some(None),
+        name => algorithms::serving(collective).find(|algorithm| algorithm.name == name).map(Some),
+    }
+}
+
+fn byte_range(text: &str) -> Option<RangeInclusive<usize>> {
+    let size = |text: &str| {
+        if text.trim().eq_ignore_ascii_case("max") { Some(usize::MAX) } else { parse::bytes(text).ok() }
+    };
+    let (low, high) = text.split_once('-')?;
+    Some(size(low)?..=size(high)?).filter(|range| !range.is_empty())
+}

@@ -1,0 +1,48 @@
+//! Which ranks share memory. All ranks of a communicator hold the same topology.
+
+use std::collections::HashMap;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Topology {
+    host_of: Vec<usize>,
+    hosts: Vec<Vec<usize>>,
+    /// The largest message that shared memory takes on every host.
+    pub local_message_bytes: usize,
+}
+
+impl Topology {
+    /// Ranks with equal labels share memory. `message_bytes` gives the largest message among so many ranks.
+    pub fn new(labels: impl IntoIterator<Item = usize>, message_bytes: impl Fn(usize) -> usize) -> Self {
+        let (mut numbers, mut hosts, mut host_of) = (HashMap::new(), Vec::<Vec<usize>>::new(), Vec::new());
+        for (rank, label) in labels.into_iter().enumerate() {
+            let host = *numbers.entry(label).or_insert(hosts.len());
+            hosts.resize_with(numbers.len(), Vec::new);
+            hosts[host].push(rank);
+            host_of.push(host);
+        }
+        let local_message_bytes = message_bytes(hosts.iter().map(Vec::len).max().unwrap_or(1));
+        Self { host_of, hosts, local_message_bytes }
+    }
+
+    pub fn size(&self) -> usize {
+        self.host_of.len()
+    }
+
+    /// Each host's ranks in order, the hosts in the order of their lowest ranks.
+    pub fn hosts(&self) -> &[Vec<usize>] {
+        &self.hosts
+    }
+
+    pub fn host_of(&self, rank: usize) -> usize {
+        self.host_of[rank]
+    }
+
+    /// The ranks that share memory with `rank`, itself included.
+    pub fn neighbours(&self, rank: usize) -> &[usize] {
+        &self.hosts[self.host_of[rank]]
+    }
+
+    pub fn is_one_host(&self) -> bool {
+        self.hosts.len() == 1
+    }
+}
