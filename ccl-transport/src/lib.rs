@@ -2,6 +2,8 @@
 
 pub mod bootstrap;
 pub mod control;
+pub mod join;
 pub mod net;
+pub mod shm;
 pub mod socket;
 pub mod tcp;

@@ -1,0 +1,78 @@
+//! What each rank tells the others at start-up, and what they must agree on.
+
+use crate::shm::{Keeper, KeeperAddress};
+use crate::socket::random;
+use ccl_core::{Error, Result, Settings, error, roster::Identity};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Card {
+    pub identity: Identity,
+    pub keeper: KeeperAddress,
+    /// The running kernel, which containers on one machine share. Empty without /proc.
+    pub boot: String,
+    /// Keepers are reachable only within one of these.
+    pub network_namespace: String,
+    /// The CPUs that the rank may run on, as a bit mask.
+    pub cpus: Vec<u64>,
+    user: u32,
+    /// Each setting that shapes plans and is set: its name, its text, and its meaning.
+    settings: Vec<(String, String, String)>,
+    /// Random; rank 0's becomes the communicator's id.
+    pub nonce: u64,
+}
+
+impl Card {
+    pub fn new(settings: &Settings) -> Result<Self> {
+        let namespace = std::fs::read_link("/proc/thread-self/ns/net").unwrap_or_default();
+        Ok(Self {
+            identity: own_identity(),
+            keeper: Keeper::get()?.address,
+            boot: std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default(),
+            network_namespace: namespace.to_string_lossy().into_owned(),
+            cpus: super::cores::allowed()?,
+            user: rustix::process::geteuid().as_raw(),
+            settings: settings.shared(),
+            nonce: u64::from_ne_bytes(random()?),
+        })
+    }
+
+    /// Whether trying to share memory with that rank can succeed.
+    pub fn may_neighbour(&self, other: &Self) -> bool {
+        let unknown = self.boot.is_empty() || other.boot.is_empty();
+        unknown || (&self.boot, &self.network_namespace) == (&other.boot, &other.network_namespace)
+    }
+
+    /// Whether that rank can only be out of reach because it has died.
+    pub fn must_neighbour(&self, other: &Self) -> bool {
+        let alike = self.boot == other.boot && self.identity.host == other.identity.host;
+        !self.boot.is_empty() && alike && self.may_neighbour(other) && self.user == other.user
+    }
+}
+
+pub fn own_identity() -> Identity {
+    Identity {
+        host: rustix::system::uname().nodename().to_string_lossy().into_owned(),
+        pid: std::process::id(),
+    }
+}
+
+/// Gives every rank the same error if any differs from rank 0.
+pub fn check_agreement(cards: &[Card]) -> Result<()> {
+    let Some(first) = cards.first() else { return Ok(()) };
+    for (rank, card) in cards.iter().enumerate() {
+        let differ = |what: &str, ours: &str, theirs: &str| -> Error {
+            error!(Mismatch, "{what} is {ours} on rank 0 but {theirs} on rank {rank}").blaming(rank)
+        };
+        for (name, ..) in first.settings.iter().chain(&card.settings) {
+            let [ours, theirs] =
+                [first, card].map(|card| card.settings.iter().find(|setting| setting.0 == *name));
+            if ours.map(|setting| &setting.2) != theirs.map(|setting| &setting.2) {
+                let [ours, theirs] =
+                    [ours, theirs].map(|setting| setting.map_or("its default", |setting| &setting.1));
+                return Err(differ(name, ours, theirs));
+            }
+        }
+    }
+    Ok(())
+}

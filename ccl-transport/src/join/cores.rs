@@ -1,0 +1,68 @@
+//! How many cores a rank has to itself.
+
+use super::card::Card;
+use ccl_core::{Error, Result, Settings, executor::Crew};
+use rustix::thread::{CpuSet, sched_getaffinity};
+use std::{path::Path, sync::Arc};
+
+/// By default. A few cores already draw all the bandwidth that one rank can use.
+const MOST_WORKERS: usize = 4;
+
+/// The CPUs that the calling thread may run on, as a bit mask.
+pub fn allowed() -> Result<Vec<u64>> {
+    let set = sched_getaffinity(None).map_err(Error::system("read the CPU affinity"))?;
+    let word = |first: usize| (0..64).map(|bit| u64::from(set.is_set(first + bit)) << bit).sum();
+    Ok((0..CpuSet::MAX_CPU).step_by(64).map(word).collect())
+}
+
+pub struct Cores {
+    /// The ranks that compete with this one outnumber their CPUs.
+    pub crowded: bool,
+    pub crew: Option<Arc<Crew>>,
+}
+
+impl Cores {
+    pub fn of(rank: usize, cards: &[Card], settings: &Settings) -> Self {
+        let mine = &cards[rank];
+        let on_this_machine = |card: &&Card| {
+            card.boot == mine.boot && (!mine.boot.is_empty() || card.identity.host == mine.identity.host)
+        };
+        let overlaps =
+            |card: &&Card| card.cpus.iter().zip(&mine.cpus).any(|(theirs, ours)| theirs & ours != 0);
+        let rivals: Vec<_> = cards.iter().filter(on_this_machine).filter(overlaps).collect();
+        let count = |mask: &[u64]| mask.iter().map(|word| word.count_ones() as usize).sum::<usize>();
+        let union = |at: usize| rivals.iter().fold(0, |all, card| all | card.cpus.get(at).unwrap_or(&0));
+        let shared_cpus = count(&(0..mine.cpus.len()).map(union).collect::<Vec<_>>());
+
+        let neighbours = cards.iter().filter(on_this_machine).count();
+        let own = (count(&mine.cpus) / rivals.len().max(1)).min(quota().unwrap_or(usize::MAX) / neighbours);
+        let listed = settings.worker_affinity.as_deref().unwrap_or_default();
+        let each = listed.len().div_ceil(neighbours);
+        let place = cards[..rank].iter().filter(on_this_machine).count();
+        let cpus: Vec<_> = listed.iter().copied().cycle().skip(place * each).take(each).collect();
+        let workers =
+            settings.worker_count.unwrap_or(if each > 0 { each + 1 } else { own.min(MOST_WORKERS) });
+        Self { crowded: rivals.len() > shared_cpus, crew: Crew::new(workers, cpus) }
+    }
+}
+
+/// The whole CPUs that this process's cgroups allow. The standard library gives this only mixed with the
+/// affinity, but the quota is shared with ranks that are bound elsewhere.
+fn quota() -> Option<usize> {
+    let groups = std::fs::read_to_string("/proc/self/cgroup").ok()?;
+    let folders = groups.lines().filter_map(|line| match line.splitn(3, ':').collect::<Vec<_>>()[..] {
+        [_, "", path] => Some(format!("/sys/fs/cgroup{path}")),
+        [_, controllers, path] if controllers.split(',').any(|name| name == "cpu") => {
+            Some(format!("/sys/fs/cgroup/cpu{path}"))
+        }
+        _ => None,
+    });
+    folders.filter_map(|folder| Path::new(&folder).ancestors().filter_map(quota_in).min()).min()
+}
+
+fn quota_in(folder: &Path) -> Option<usize> {
+    let read = |name| std::fs::read_to_string(folder.join(name)).ok();
+    let text = read("cpu.max").or_else(|| Some(read("cpu.cfs_quota_us")? + &read("cpu.cfs_period_us")?))?;
+    let mut numbers = text.split_whitespace().map(|number| number.parse::<usize>().ok());
+    numbers.next()??.checked_div(numbers.next()??)
+}

@@ -1,0 +1,72 @@
+//! Waiting for the other ranks while a communicator is made.
+
+use super::card::own_identity;
+use crate::bootstrap::Rendezvous;
+use ccl_core::{Error, Result, Settings, comm::check_interrupt, error, log};
+use serde::{Serialize, de::DeserializeOwned};
+use std::time::{Duration, Instant};
+
+/// The deadline of one start, split or shrink.
+pub struct Patience {
+    rank: usize,
+    since: Instant,
+    timeout: Option<Duration>,
+    warn_after: Option<Duration>,
+}
+
+impl Patience {
+    pub fn new(rank: usize, timeout: Option<Duration>, settings: &Settings) -> Self {
+        Self { rank, since: Instant::now(), timeout, warn_after: settings.warn_after }
+    }
+
+    pub fn check(&mut self, missing: &[usize]) -> Result<()> {
+        check_interrupt()?;
+        let waited = self.since.elapsed();
+        let who = || match missing {
+            [] => "the other ranks".to_owned(),
+            [rank] => format!("rank {rank}"),
+            _ if missing.len() > 32 => format!("ranks {:?} and {} more", &missing[..32], missing.len() - 32),
+            _ => format!("ranks {missing:?}"),
+        };
+        let seconds = waited.as_secs_f64();
+        if self.timeout.is_some_and(|timeout| waited >= timeout) {
+            let error =
+                error!(Timeout, "start-up: gave up after {seconds:.1} s (CCL_TIMEOUT): {} never came", who());
+            return Err(missing.iter().take(1).fold(error, |error, &rank| error.blaming(rank)));
+        }
+        if self.warn_after.take_if(|limit| waited >= *limit).is_some() {
+            log!(Warn, "rank {}: start-up: still waiting for {} after {seconds:.1} s", self.rank, who());
+        }
+        Ok(())
+    }
+}
+
+/// Words a failure of this rank's own so that the others can place it.
+pub fn own_fault(rank: usize, error: Error) -> Error {
+    match error.rank() {
+        Some(_) => error,
+        None => error.within(format_args!("rank {rank} ({})", own_identity())).blaming(rank),
+    }
+}
+
+pub struct Meeting {
+    pub rendezvous: Box<dyn Rendezvous>,
+    pub patience: Patience,
+}
+
+impl Meeting {
+    /// Gives every rank's value to all, or to all the error of the lowest rank that has one.
+    pub fn share<T: Serialize + DeserializeOwned>(&mut self, mine: Result<T>) -> Result<Vec<T>> {
+        let mine = mine.map_err(|error| own_fault(self.rendezvous.rank(), error));
+        let bytes = postcard::to_stdvec(&mine).map_err(Error::system("encode a start-up message"))?;
+        let all = self.rendezvous.exchange(&bytes, &mut |missing| self.patience.check(missing));
+        // A rank's own failure explains more than what followed from it.
+        let all = all.map_err(|error| mine.err().unwrap_or(error))?;
+        let decode = |(rank, bytes): (usize, &Vec<u8>)| {
+            let garbled =
+                |_| error!(Startup, "rank {rank} sent a start-up message that cannot be read").blaming(rank);
+            postcard::from_bytes::<Result<T>>(bytes).map_err(garbled)?
+        };
+        all.iter().enumerate().map(decode).collect()
+    }
+}

@@ -1,0 +1,145 @@
+//! Making a communicator: ranks meet, find out who shares memory, and set up their transports.
+
+mod card;
+mod cores;
+mod derive;
+mod meeting;
+
+pub use derive::Shrunk;
+
+use crate::bootstrap::Rendezvous;
+use crate::shm::{self, Block, HostRoster, Keeper, Process, Shm};
+use card::Card;
+use ccl_core::comm::{Comm, Parts};
+use ccl_core::{Error, Result, Settings, Topology, error, journal::Lane, log};
+use cores::Cores;
+use meeting::{Meeting, Patience, own_fault};
+use std::sync::{Arc, atomic::AtomicBool};
+
+/// What the ranks of one meeting know of each other. Communicators derived from the first share it.
+struct Job {
+    settings: Arc<Settings>,
+    cards: Vec<Card>,
+    /// For each rank, the lowest that shares its memory.
+    leaders: Vec<usize>,
+    /// The processes of the ranks that share this one's memory.
+    processes: Vec<Option<Arc<Process>>>,
+    cores: Cores,
+}
+
+/// A communicator, with what it takes to make more from it. Dropping it leaves the communicator.
+pub struct Member {
+    pub comm: Arc<Comm>,
+    job: Arc<Job>,
+    /// Each rank's number in the job.
+    ranks: Arc<[usize]>,
+    has_shrunk: AtomicBool,
+}
+
+impl Drop for Member {
+    fn drop(&mut self) {
+        self.comm.leave();
+    }
+}
+
+fn death(rank: usize, card: &Card) -> Error {
+    error!(RankLost, "start-up: rank {rank} ({}) has died or exited", card.identity).blaming(rank)
+}
+
+pub fn join(rendezvous: Box<dyn Rendezvous>, settings: Arc<Settings>) -> Result<Member> {
+    let (rank, size) = (rendezvous.rank(), rendezvous.size());
+    let mut meeting = Meeting { rendezvous, patience: Patience::new(rank, settings.timeout, &settings) };
+    let cards = meeting.share(Card::new(&settings))?;
+    card::check_agreement(&cards)?;
+
+    let found = find_neighbours(rank, &cards, &settings, &mut meeting.patience);
+    let processes = found.clone().unwrap_or_default();
+    let leaders = meeting.share(found.map(|found| found.iter().position(Option::is_some).unwrap_or(rank)))?;
+
+    let (id, cores) = (cards[0].nonce, Cores::of(rank, &cards, &settings));
+    let job = Arc::new(Job { settings, cards, leaders, processes, cores });
+    let member = job.build(id, (0..size).collect(), rank, &mut meeting.patience, &|| Ok(()));
+    meeting.share(member.as_ref().map(drop).map_err(Clone::clone))?;
+    member.inspect(|member| {
+        let (hosts, transports) = (member.comm.topology.hosts().len(), member.transports());
+        log!(Info, "rank {rank} of {size} has joined; hosts: {hosts}; transports: {transports}");
+    })
+}
+
+/// Proves by trying which ranks share memory with this one: equal host names prove nothing.
+fn find_neighbours(
+    rank: usize,
+    cards: &[Card],
+    settings: &Settings,
+    patience: &mut Patience,
+) -> Result<Vec<Option<Arc<Process>>>> {
+    let (keeper, mine) = (Keeper::get()?, &cards[rank]);
+    let reach = |(other, card): (usize, &Card)| {
+        if other != rank && !(settings.shared_memory && mine.may_neighbour(card)) {
+            return Ok(None);
+        }
+        match keeper.neighbour(card.keeper, &mut || patience.check(&[other]))? {
+            None if mine.must_neighbour(card) => Err(death(other, card)),
+            process => Ok(process),
+        }
+    };
+    cards.iter().enumerate().map(reach).collect()
+}
+
+impl Job {
+    /// Makes the communicator of `ranks`, among whom this one is `rank`. All of them call it, with the same `id`.
+    fn build(
+        self: &Arc<Self>,
+        id: u64,
+        ranks: Arc<[usize]>,
+        rank: usize,
+        patience: &mut Patience,
+        watch: &dyn Fn() -> Result<()>,
+    ) -> Result<Member> {
+        let topology =
+            Arc::new(Topology::new(ranks.iter().map(|&rank| self.leaders[rank]), shm::message_bytes));
+        if !topology.is_one_host() {
+            return Err(error!(Unsupported, "the ranks do not all share memory"));
+        }
+        let neighbour = |&other: &usize| match &self.processes[ranks[other]] {
+            Some(process) => Ok((other, process.clone())),
+            None => Err(error!(Startup, "ranks {rank} and {other} disagree on whether they share memory")
+                .blaming(other)),
+        };
+        let neighbours: Vec<_> = topology.neighbours(rank).iter().map(neighbour).collect::<Result<_>>()?;
+        let leader = self.cards[ranks[neighbours[0].0]].keeper;
+        let dead = |other: usize| {
+            let process = self.processes[ranks[other]].as_ref();
+            process.filter(|process| process.is_dead()).map(|_| death(other, &self.cards[ranks[other]]))
+        };
+        let mut watch = |missing: &[usize]| {
+            watch()?;
+            missing.iter().copied().find_map(dead).map_or_else(|| patience.check(missing), Err)
+        };
+        let block = Block::share(id, neighbours, rank, leader, &mut watch, &|error| own_fault(rank, error))?;
+
+        let (job, job_ranks) = (self.clone(), ranks.clone());
+        let roster = HostRoster::new(block.clone(), move |rank| job.cards[job_ranks[rank]].identity.clone());
+        let comm = Comm::new(Parts {
+            id,
+            rank,
+            topology,
+            settings: self.settings.clone(),
+            roster: Arc::new(roster),
+            bell: Keeper::get()?.process.bell(),
+            collectives: Box::new(Shm::new(block.clone(), Lane::Collectives)),
+            point_to_point: Box::new(Shm::new(block, Lane::PointToPoint)),
+            crew: self.cores.crew.clone(),
+            crowded: self.cores.crowded,
+            callers_only: false,
+        })?;
+        Ok(Member { comm, job: self.clone(), ranks, has_shrunk: AtomicBool::new(false) })
+    }
+}
+
+impl Member {
+    /// What carries this communicator's data, such as `shm`.
+    pub fn transports(&self) -> String {
+        "shm".to_owned()
+    }
+}

@@ -1,0 +1,86 @@
+//! The memory that one communicator's ranks on this host share.
+
+use super::mapping::{Mapping, memory_file};
+use super::roster::{Header, Record};
+use super::{Keeper, KeeperAddress, Process, layout::Layout};
+use ccl_core::{Error, Result, signature::mix};
+use std::{os::fd::OwnedFd, sync::Arc};
+
+pub struct Block {
+    pub(super) mapping: Mapping,
+    pub(super) layout: Layout,
+    /// The communicator's ranks on this host, in order, each with its process.
+    pub(super) members: Vec<(usize, Arc<Process>)>,
+    /// This rank's place among them.
+    pub(super) index: usize,
+}
+
+impl Block {
+    /// The first member makes the block, and the others fetch it from its process at `leader`. `watch` is
+    /// called with the live ranks that are waited for, and with the first member whether it lives or not.
+    pub fn share(
+        id: u64,
+        members: Vec<(usize, Arc<Process>)>,
+        rank: usize,
+        leader: KeeperAddress,
+        watch: &mut dyn FnMut(&[usize]) -> Result<()>,
+        own_fault: &dyn Fn(Error) -> Error,
+    ) -> Result<Arc<Self>> {
+        let (layout, index) = (Layout::new(members.len()), members.partition_point(|member| member.0 < rank));
+        // Ranks that are told not to share memory may still be threads of one process.
+        let id = mix(id, members[0].0 as u64);
+        let map = |file: &OwnedFd| {
+            let mapping = Mapping::new(file, layout.bytes())?;
+            mapping.reserve(0..layout.record(layout.ranks)).map(|()| mapping)
+        };
+        let mapping = if index > 0 {
+            map(&leader.fetch_block(id, rank, &mut || watch(&[members[0].0]))?).map_err(own_fault)?
+        } else {
+            let made =
+                memory_file(layout.bytes()).and_then(|file| Ok((map(&file)?, file))).map_err(own_fault);
+            let (mapping, file) = match made {
+                Ok((mapping, file)) => (Ok(mapping), Ok(file)),
+                Err(error) => (Err(error.clone()), Err(error)),
+            };
+            Keeper::get()?.offer(
+                id,
+                file,
+                members[1..].iter().map(|member| member.0).collect(),
+                &mut |awaited| {
+                    // The others still need the block if one dies, and their first call will name it.
+                    awaited
+                        .retain(|rank| !members.iter().any(|member| member.0 == *rank && member.1.is_dead()));
+                    if awaited.is_empty() {
+                        Ok(())
+                    } else {
+                        watch(&awaited.iter().copied().collect::<Vec<_>>())
+                    }
+                },
+            )?;
+            mapping?
+        };
+        Ok(Arc::new(Self { mapping, layout, members, index }))
+    }
+
+    pub(super) fn index_of(&self, rank: usize) -> Option<usize> {
+        let all_here = self.members.get(rank).is_some_and(|member| member.0 == rank);
+        if all_here { Some(rank) } else { self.members.binary_search_by_key(&rank, |member| member.0).ok() }
+    }
+
+    pub(super) fn header(&self) -> &Header {
+        // SAFETY: the layout has it there, aligned, and it is all atomics.
+        unsafe { self.mapping.at(0).cast().as_ref() }
+    }
+
+    #[inline]
+    pub(super) fn record(&self, index: usize) -> &Record {
+        // SAFETY: as for the header; `index` is below the member count.
+        unsafe { self.mapping.at(self.layout.record(index.min(self.layout.ranks - 1))).cast().as_ref() }
+    }
+
+    /// To be called after [`ccl_core::bell::before_waking`].
+    #[inline]
+    pub(super) fn wake(&self, index: usize) {
+        self.record(index).journal.door.sleepers.wake(self.members[index].1.bell());
+    }
+}

@@ -1,0 +1,321 @@
+//! One sleeping thread in each process, which hands its neighbours the descriptors of shared memory over an
+//! abstract Unix socket. Both ends check that the other is the same user.
+
+use super::{mapping::memory_file, process::Process};
+use crate::socket::{random, wait};
+use ccl_core::{Error, Result, error, fork::PerProcess, log, sync::lock, thread};
+use rustix::event::{PollFd, PollFlags};
+use rustix::io::Errno;
+use rustix::net::{self, *};
+use serde::{Deserialize, Serialize};
+use std::collections::{BTreeSet, HashMap};
+use std::io::{IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
+use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak, mpsc};
+use std::time::Duration;
+
+const NAME_PREFIX: &str = "ccl-rs.keeper.";
+const LARGEST_ANSWER: usize = 128 << 10;
+const WATCH_EVERY: Duration = Duration::from_millis(20);
+
+/// Connections that have not asked yet. More wait in the backlog, so that descriptors do not run out.
+const MOST_WAITING: usize = 32;
+
+type Watch<'a> = &'a mut dyn FnMut() -> Result<()>;
+
+#[derive(Serialize, Deserialize)]
+enum Question {
+    /// First, so that every version of `ccl doctor` can ask it.
+    Report,
+    ProcessPage,
+    Block {
+        id: u64,
+        rank: usize,
+    },
+}
+
+#[derive(Serialize, Deserialize)]
+enum Answer {
+    Report(String),
+    /// With a descriptor.
+    Memory,
+    NotYet,
+    Failed(Error),
+}
+
+struct Offer {
+    memory: Result<OwnedFd>,
+    /// The ranks that have yet to fetch it.
+    awaited: BTreeSet<usize>,
+}
+
+/// Names a process on its host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct KeeperAddress {
+    pub pid: u32,
+    /// Random, and so the process's name on any host.
+    pub nonce: u64,
+}
+
+pub struct Keeper {
+    pub address: KeeperAddress,
+    pub process: Arc<Process>,
+    page: OwnedFd,
+    offers: Mutex<HashMap<u64, Offer>>,
+    fetched: Condvar,
+    neighbours: Mutex<HashMap<u64, Weak<Process>>>,
+}
+
+/// A forked child closes it, or callers of a dead parent would wait for an answer.
+static LISTENER: AtomicI32 = AtomicI32::new(-1);
+
+extern "C" fn close_in_child() {
+    // SAFETY: the descriptor's owner is the keeper thread, which the child does not have. -1 is refused.
+    unsafe { libc::close(LISTENER.swap(-1, Relaxed)) };
+}
+
+impl Keeper {
+    /// This process's keeper, started at the first use.
+    pub fn get() -> Result<&'static Self> {
+        static KEEPER: PerProcess<Mutex<Option<&'static Keeper>>> = PerProcess::new();
+        match &mut *lock(KEEPER.get()) {
+            Some(keeper) => Ok(keeper),
+            none => Ok(none.insert(Self::start()?)),
+        }
+    }
+
+    fn start() -> Result<&'static Self> {
+        let address = KeeperAddress { pid: std::process::id(), nonce: u64::from_ne_bytes(random()?) };
+        let page = memory_file(Process::BYTES)?;
+        let process = Arc::new(Process::map(&page)?);
+        let listener = new_socket().and_then(|socket| {
+            bind(&socket, &address.socket_address()?)?;
+            listen(&socket, i32::MAX).map(|()| socket)
+        });
+        let listener = listener.map_err(Error::system("listen for the other ranks of this host"))?;
+        let (offers, fetched, neighbours) = Default::default();
+        let keeper = Self { address, process, page, offers, fetched, neighbours };
+        let (started, has_started) = mpsc::sync_channel(1);
+        thread::spawn("ccl-keeper", move || {
+            let keeper: &Self = Box::leak(Box::new(keeper));
+            if let Err(cause) = keeper.process.tie_to_this_thread() {
+                log!(
+                    Warn,
+                    "this host's ranks will notice this one's death only by timing out: set_robust_list: {cause}"
+                );
+            }
+            LISTENER.store(listener.as_raw_fd(), Relaxed);
+            // SAFETY: the handler is async-signal-safe, and harmless when it is registered twice.
+            unsafe { libc::pthread_atfork(None, None, Some(close_in_child)) };
+            let _ = started.send(keeper);
+            keeper.serve(&listener);
+        })?;
+        has_started.recv().map_err(Error::system("start the keeper thread"))
+    }
+
+    fn serve(&self, listener: &OwnedFd) {
+        let mut waiting = Vec::<OwnedFd>::new();
+        loop {
+            let open = Some(listener).filter(|_| waiting.len() < MOST_WAITING);
+            wait(
+                &mut waiting.iter().chain(open).map(|fd| PollFd::new(fd, PollFlags::IN)).collect::<Vec<_>>(),
+                None,
+            );
+            match open.map(|open| accept_with(open, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)) {
+                Some(Ok(caller)) if is_same_user(&caller) => waiting.push(caller),
+                Some(Err(Errno::MFILE | Errno::NFILE | Errno::NOMEM)) => std::thread::sleep(WATCH_EVERY),
+                _ => {}
+            }
+            waiting.retain(|caller| {
+                let mut question = [0; 64];
+                let heard = recv(caller, &mut question, RecvFlags::empty());
+                if let Some(question) =
+                    heard.ok().and_then(|(len, _)| postcard::from_bytes(&question[..len]).ok())
+                {
+                    self.answer(caller, question);
+                }
+                heard == Err(Errno::AGAIN)
+            });
+        }
+    }
+
+    /// Gives whether the answer was sent.
+    fn answer(&self, caller: &OwnedFd, question: Question) -> bool {
+        let (id, rank) = match question {
+            Question::Report => {
+                let report = ccl_core::comm::report().chars().take(LARGEST_ANSWER / 2).collect();
+                return send_message(caller, &Answer::Report(report), None);
+            }
+            Question::ProcessPage => return send_message(caller, &Answer::Memory, Some(self.page.as_fd())),
+            Question::Block { id, rank } => (id, rank),
+        };
+        let mut offers = lock(&self.offers);
+        let Some(offer) = offers.get_mut(&id) else { return send_message(caller, &Answer::NotYet, None) };
+        let sent = match &offer.memory {
+            Ok(memory) => send_message(caller, &Answer::Memory, Some(memory.as_fd())),
+            Err(error) => send_message(caller, &Answer::Failed(error.clone()), None),
+        };
+        if sent && offer.awaited.remove(&rank) && offer.awaited.is_empty() {
+            self.fetched.notify_all();
+        }
+        sent
+    }
+
+    /// Hands `memory`, or the reason that there is none, to each of `ranks`. Returns once they have it or
+    /// `still_awaited` has struck them off.
+    pub(super) fn offer(
+        &self,
+        id: u64,
+        memory: Result<OwnedFd>,
+        ranks: BTreeSet<usize>,
+        still_awaited: &mut dyn FnMut(&mut BTreeSet<usize>) -> Result<()>,
+    ) -> Result<()> {
+        lock(&self.offers).insert(id, Offer { memory, awaited: ranks });
+        let result = loop {
+            let unfetched = |offers: &mut HashMap<u64, Offer>| {
+                offers.get(&id).is_some_and(|offer| !offer.awaited.is_empty())
+            };
+            let waited = self.fetched.wait_timeout_while(lock(&self.offers), WATCH_EVERY, unfetched);
+            let awaited =
+                waited.unwrap_or_else(PoisonError::into_inner).0.get(&id).map(|offer| offer.awaited.clone());
+            let mut awaited = awaited.unwrap_or_default();
+            let watched = if awaited.is_empty() { Ok(()) } else { still_awaited(&mut awaited) };
+            if watched.is_err() || awaited.is_empty() {
+                break watched;
+            }
+        };
+        lock(&self.offers).remove(&id);
+        result
+    }
+
+    /// The page of another process, or `None` if trying shows that it shares no memory with this one.
+    pub fn neighbour(&self, address: KeeperAddress, watch: Watch) -> Result<Option<Arc<Process>>> {
+        if address == self.address {
+            return Ok(Some(self.process.clone()));
+        }
+        if let Some(known) = lock(&self.neighbours).get(&address.nonce).and_then(Weak::upgrade) {
+            return Ok(Some(known));
+        }
+        let Some((_, Some(page))) = address.ask(&Question::ProcessPage, watch)? else { return Ok(None) };
+        let (process, mut neighbours) = (Arc::new(Process::map(page)?), lock(&self.neighbours));
+        neighbours.retain(|_, known| known.strong_count() > 0);
+        neighbours.insert(address.nonce, Arc::downgrade(&process));
+        Ok(Some(process))
+    }
+}
+
+impl KeeperAddress {
+    fn socket_address(self) -> rustix::io::Result<SocketAddrUnix> {
+        SocketAddrUnix::new_abstract_name(format!("{NAME_PREFIX}{}.{:x}", self.pid, self.nonce).as_bytes())
+    }
+
+    /// Finds the keeper of a process in this network namespace.
+    pub fn of_process(pid: u32) -> Result<Self> {
+        let sockets = std::fs::read("/proc/net/unix").map_err(Error::system("list Unix sockets"))?;
+        let (sockets, prefix) = (String::from_utf8_lossy(&sockets), format!("@{NAME_PREFIX}{pid}."));
+        let nonce = sockets
+            .split_whitespace()
+            .find_map(|word| u64::from_str_radix(word.strip_prefix(&prefix)?, 16).ok());
+        let absent = || {
+            error!(
+                InvalidArgument,
+                "process {pid} does not exist, has made no communicator, or is in another network namespace"
+            )
+        };
+        Ok(Self { pid, nonce: nonce.ok_or_else(absent)? })
+    }
+
+    /// The process's flight records, in words.
+    pub fn report(self, watch: Watch) -> Result<String> {
+        match self.ask(&Question::Report, watch)? {
+            Some((Answer::Report(report), _)) => Ok(report),
+            _ => Err(error!(InvalidArgument, "process {} has ended, or belongs to another user", self.pid)),
+        }
+    }
+
+    /// Waits for the process to offer a communicator's memory. `watch` has to notice if it dies.
+    pub(super) fn fetch_block(self, id: u64, rank: usize, watch: Watch) -> Result<OwnedFd> {
+        let mut pause = Duration::from_micros(10);
+        loop {
+            match self.ask(&Question::Block { id, rank }, watch)? {
+                Some((Answer::Memory, Some(memory))) => return Ok(memory),
+                Some((Answer::Failed(error), _)) => return Err(error),
+                _ => watch()?,
+            }
+            std::thread::sleep(pause);
+            pause = WATCH_EVERY.min(pause * 2);
+        }
+    }
+
+    /// `None` if nobody of this user's answers there.
+    fn ask(self, question: &Question, watch: Watch) -> Result<Option<(Answer, Option<OwnedFd>)>> {
+        let failed = |cause| Error::system(format_args!("reach process {} on this host", self.pid))(cause);
+        let (socket, address) = (new_socket().map_err(failed)?, self.socket_address().map_err(failed)?);
+        let mut connected = connect(&socket, &address);
+        while connected == Err(Errno::AGAIN) {
+            watch()?;
+            std::thread::sleep(Duration::from_millis(1));
+            connected = connect(&socket, &address);
+        }
+        if connected.is_err() || !is_same_user(&socket) || !send_message(&socket, question, None) {
+            return Ok(None);
+        }
+        let mut bytes = vec![0; if matches!(question, Question::Report) { LARGEST_ANSWER } else { 4096 }];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut extras = RecvAncillaryBuffer::new(&mut space);
+        let received = loop {
+            wait(&mut [PollFd::new(&socket, PollFlags::IN)], Some(WATCH_EVERY));
+            match recvmsg(&socket, &mut [IoSliceMut::new(&mut bytes)], &mut extras, RecvFlags::CMSG_CLOEXEC) {
+                Ok(received) if received.flags.contains(ReturnFlags::CTRUNC) => {
+                    return Err(failed(Errno::MFILE));
+                }
+                Ok(received) => break received,
+                Err(Errno::AGAIN | Errno::INTR) => watch()?,
+                Err(_) => return Ok(None),
+            }
+        };
+        let descriptor = extras.drain().find_map(|extra| match extra {
+            RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
+            _ => None,
+        });
+        Ok(postcard::from_bytes(&bytes[..received.bytes]).ok().map(|answer| (answer, descriptor)))
+    }
+}
+
+fn new_socket() -> rustix::io::Result<OwnedFd> {
+    socket_with(
+        AddressFamily::UNIX,
+        SocketType::SEQPACKET,
+        SocketFlags::CLOEXEC | SocketFlags::NONBLOCK,
+        None,
+    )
+}
+
+fn is_same_user(socket: &OwnedFd) -> bool {
+    // rustix's wrapper assumes a pid, but that of a peer in another PID namespace is 0.
+    let (mut peer, mut len) =
+        (libc::ucred { pid: 0, uid: 0, gid: 0 }, size_of::<libc::ucred>() as libc::socklen_t);
+    // SAFETY: the buffer and its length are ours.
+    let result = unsafe {
+        libc::getsockopt(
+            socket.as_raw_fd(),
+            libc::SOL_SOCKET,
+            libc::SO_PEERCRED,
+            (&raw mut peer).cast(),
+            &mut len,
+        )
+    };
+    result == 0 && peer.uid == rustix::process::geteuid().as_raw()
+}
+
+fn send_message(socket: &OwnedFd, message: &impl Serialize, descriptor: Option<BorrowedFd>) -> bool {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut extras = SendAncillaryBuffer::new(&mut space);
+    if descriptor.is_some() {
+        extras.push(SendAncillaryMessage::ScmRights(descriptor.as_slice()));
+    }
+    let bytes = postcard::to_stdvec(message).unwrap_or_default();
+    net::sendmsg(socket, &[IoSlice::new(&bytes)], &mut extras, SendFlags::NOSIGNAL).is_ok()
+}

@@ -1,0 +1,83 @@
+//! Where things lie in a communicator's block: a record for each rank, then for each lane and pair of ranks
+//! two rings of cells, then their slots. Sizes shrink as ranks are added, so that a rank's share stays level.
+
+use super::queue::SLOTS_OF_A_PAIR;
+use super::roster::{Header, Record};
+use ccl_core::{journal::Lane, transport::QUEUE_DEPTH};
+
+/// Two cache lines, since processors fetch them in pairs.
+pub const LINE_PAIR: usize = 128;
+
+/// A rank's share in one lane, of cells and of slots.
+const CELL_BUDGET: usize = 40 << 10;
+const SLOT_BUDGET: usize = 940 << 10;
+
+/// Holds a message of 1 KiB.
+const LARGEST_CELL: usize = 1024 + LINE_PAIR;
+
+/// How far a sender of small messages may run ahead.
+const MOST_CELLS: usize = 32;
+
+/// The largest message among so many ranks.
+pub fn message_bytes(ranks: usize) -> usize {
+    let share = SLOT_BUDGET / (ranks.max(2) - 1) / (SLOTS_OF_A_PAIR / 2);
+    (share / 256 * 256).clamp(2 << 10, 128 << 10)
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Layout {
+    pub ranks: usize,
+    /// In one ring; a power of two.
+    pub cells: usize,
+    pub cell_bytes: usize,
+    pub slot_bytes: usize,
+}
+
+impl Layout {
+    pub fn new(ranks: usize) -> Self {
+        let ring = CELL_BUDGET / (ranks.max(2) - 1);
+        let cells = 1 << (ring / LARGEST_CELL).clamp(QUEUE_DEPTH, MOST_CELLS).ilog2();
+        let cell_bytes = (ring / cells / LINE_PAIR * LINE_PAIR).clamp(LINE_PAIR, LARGEST_CELL);
+        Self { ranks, cells, cell_bytes, slot_bytes: message_bytes(ranks) }
+    }
+
+    pub fn record(self, index: usize) -> usize {
+        size_of::<Header>() + index * size_of::<Record>()
+    }
+
+    /// A receipt, and then the cells.
+    pub fn ring_bytes(self) -> usize {
+        LINE_PAIR + self.cells * self.cell_bytes
+    }
+
+    /// Slots that lay a large power of two apart would compete for the same sets of the cache.
+    pub fn slot_stride(self) -> usize {
+        self.slot_bytes + if self.slot_bytes.is_multiple_of(4096) { 3 * LINE_PAIR } else { 0 }
+    }
+
+    fn pairs(self) -> usize {
+        self.ranks * (self.ranks - 1) / 2
+    }
+
+    fn pair(self, lane: Lane, one: usize, other: usize) -> usize {
+        let (low, high) = (one.min(other), one.max(other));
+        lane as usize * self.pairs() + low * (2 * self.ranks - low - 1) / 2 + high - low - 1
+    }
+
+    pub fn ring(self, lane: Lane, from: usize, to: usize) -> usize {
+        self.record(self.ranks) + (2 * self.pair(lane, from, to) + usize::from(from > to)) * self.ring_bytes()
+    }
+
+    fn nth_slots(self, pair: usize) -> usize {
+        let rings_end = self.record(self.ranks) + 4 * self.pairs() * self.ring_bytes();
+        rings_end.next_multiple_of(4096) + pair * SLOTS_OF_A_PAIR * self.slot_stride()
+    }
+
+    pub fn slots(self, lane: Lane, one: usize, other: usize) -> usize {
+        self.nth_slots(self.pair(lane, one, other))
+    }
+
+    pub fn bytes(self) -> usize {
+        self.nth_slots(2 * self.pairs())
+    }
+}

@@ -1,0 +1,56 @@
+//! A page that each process shares with its neighbours: its bell, and whether it is still alive.
+//!
+//! The second is a robust futex that the keeper thread holds. The kernel marks it as that thread ends, so a
+//! death shows at once, by a plain load, across PID namespaces, and whatever a forked child keeps open.
+
+use super::mapping::Mapping;
+use ccl_core::{Result, bell::Bell};
+use std::os::fd::AsFd;
+use std::sync::atomic::{AtomicU32, Ordering::*};
+
+#[repr(C)]
+struct Page {
+    bell: Bell,
+    owner: AtomicU32,
+}
+
+pub struct Process(Mapping);
+
+impl Process {
+    pub(super) const BYTES: usize = size_of::<Page>();
+
+    pub(super) fn map(file: impl AsFd) -> Result<Self> {
+        let mapping = Mapping::new(file, Self::BYTES)?;
+        mapping.reserve(0..Self::BYTES)?;
+        Ok(Self(mapping))
+    }
+
+    #[inline]
+    fn page(&self) -> &Page {
+        // SAFETY: the mapping is that large and page-aligned, and any bits are valid atomics.
+        unsafe { self.0.at(0).cast().as_ref() }
+    }
+
+    #[inline]
+    pub fn bell(&self) -> &Bell {
+        &self.page().bell
+    }
+
+    pub fn is_dead(&self) -> bool {
+        self.page().owner.load(Acquire) & libc::FUTEX_OWNER_DIED != 0
+    }
+
+    /// Ties the page to the calling thread, which must never end nor use a robust mutex of libc's.
+    pub(super) fn tie_to_this_thread(&'static self) -> std::io::Result<()> {
+        // The kernel's `robust_list_head` (first entry, offset from an entry to its futex, entry being
+        // changed), and then a list of one entry.
+        let words = Box::leak(Box::new([0usize; 4]));
+        let (head, entry) = (words.as_ptr().addr(), std::ptr::from_ref(&words[3]).addr());
+        *words = [entry, self.page().owner.as_ptr().addr().wrapping_sub(entry), 0, head];
+        self.page().owner.store(rustix::thread::gettid().as_raw_pid() as u32, Release);
+        // SAFETY: the list and the page both outlive the thread.
+        let result =
+            unsafe { libc::syscall(libc::SYS_set_robust_list, words.as_ptr(), 3 * size_of::<usize>()) };
+        if result == 0 { Ok(()) } else { Err(std::io::Error::last_os_error()) }
+    }
+}

@@ -1,0 +1,173 @@
+//! The protocol between two ranks: a ring of cells each way, and slots for what does not fit a cell.
+//!
+//! Slots travel with the data. Whoever has just read one holds its lines in its cache, and so is the cheapest
+//! to write it next. Each rank therefore keeps one *spare* slot: it sends in the spare, and when it releases a
+//! message it keeps that message's slot as the spare and hands the old spare to the sender in its place.
+//!
+//! This file knows only numbers of cells and slots, not where they lie.
+
+use super::platform::AtomicU64;
+use ccl_core::transport::QUEUE_DEPTH;
+use std::sync::atomic::Ordering::*;
+
+/// For each way, one for every place in the queue and a spare.
+pub const SLOTS_OF_A_PAIR: usize = 2 * (QUEUE_DEPTH + 1);
+
+const NO_SLOT: u8 = 0xff;
+
+/// The start of a cell. Only the sender writes it.
+#[derive(Default)]
+#[repr(C)]
+pub struct Header {
+    /// The message's number from 1 in the upper half, then 24 bits of length and 8 of slot.
+    label: AtomicU64,
+    stamp: AtomicU64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Letter {
+    pub len: usize,
+    pub stamp: u64,
+    /// `None` if the data is in the cell.
+    pub slot: Option<u8>,
+}
+
+/// What a receiver has released, packed into the one word that it writes for the sender.
+#[derive(Clone, Copy)]
+struct Receipt {
+    messages: u32,
+    slotted: u8,
+    /// Four bits for each place in the queue: the slot that is now there, xor the one that was at first.
+    handed_back: u16,
+}
+
+impl Receipt {
+    const NONE: Self = Self { messages: 0, slotted: 0, handed_back: 0 };
+
+    #[inline]
+    fn pack(self) -> u64 {
+        u64::from(self.messages) << 32 | u64::from(self.slotted) << 16 | u64::from(self.handed_back)
+    }
+
+    #[inline]
+    fn unpack(word: u64) -> Self {
+        Self { messages: (word >> 32) as u32, slotted: (word >> 16) as u8, handed_back: word as u16 }
+    }
+}
+
+/// The first slot of a side's queue, and after those its spare.
+#[inline]
+fn first_slot(is_upper: bool) -> u8 {
+    u8::from(is_upper) * (QUEUE_DEPTH as u8 + 1)
+}
+
+/// One rank's end of a pair.
+pub struct End {
+    cells: u32,
+    is_upper: bool,
+    sent: u32,
+    sent_slotted: u8,
+    /// The peer's receipt as last read. Reading it costs a cache miss, so that waits until room runs out.
+    theirs: Receipt,
+    ours: Receipt,
+    spare: u8,
+    /// The slot of the message that was peeked.
+    peeked: Option<u8>,
+    /// The spare holds a message that is yet to be committed, so it must not be handed away.
+    spare_is_reserved: bool,
+}
+
+impl End {
+    /// `cells` is a power of two, and exactly one end is the upper.
+    pub fn new(cells: usize, is_upper: bool) -> Self {
+        Self {
+            cells: cells as u32,
+            is_upper,
+            sent: 0,
+            sent_slotted: 0,
+            theirs: Receipt::NONE,
+            ours: Receipt::NONE,
+            spare: first_slot(is_upper) + QUEUE_DEPTH as u8,
+            peeked: None,
+            spare_is_reserved: false,
+        }
+    }
+
+    #[inline]
+    pub fn outgoing_cell(&self) -> usize {
+        (self.sent & (self.cells - 1)) as usize
+    }
+
+    #[inline]
+    pub fn incoming_cell(&self) -> usize {
+        (self.ours.messages & (self.cells - 1)) as usize
+    }
+
+    #[inline]
+    pub fn has_room(&mut self, their_receipt: &AtomicU64, slotted: bool) -> bool {
+        let fits = |end: &Self| {
+            end.sent.wrapping_sub(end.theirs.messages) < end.cells
+                && (!slotted || end.sent_slotted.wrapping_sub(end.theirs.slotted) < QUEUE_DEPTH as u8)
+        };
+        fits(self) || {
+            self.theirs = Receipt::unpack(their_receipt.load(Acquire));
+            fits(self)
+        }
+    }
+
+    /// The slot to write the next message into. A `reply` is written over the peeked message, which has to be
+    /// released before the reply is committed.
+    #[inline]
+    pub fn reserve_slot(&mut self, reply: bool) -> u8 {
+        let reused = self.peeked.filter(|_| reply);
+        self.spare_is_reserved = reused.is_none();
+        reused.unwrap_or(self.spare)
+    }
+
+    /// There must be room, and `header` is that of the outgoing cell.
+    #[inline]
+    pub fn commit(&mut self, header: &Header, len: usize, stamp: u64, slotted: bool) {
+        let mut slot = NO_SLOT;
+        if slotted {
+            let place = self.sent_slotted % QUEUE_DEPTH as u8;
+            let handed_back =
+                (self.theirs.handed_back >> (4 * place)) as u8 & 0xf ^ (first_slot(self.is_upper) + place);
+            slot = std::mem::replace(&mut self.spare, handed_back);
+            (self.sent_slotted, self.spare_is_reserved) = (self.sent_slotted.wrapping_add(1), false);
+        }
+        self.sent = self.sent.wrapping_add(1);
+        header.stamp.store(stamp, Relaxed);
+        header.label.store(u64::from(self.sent) << 32 | (len as u64) << 8 | u64::from(slot), Release);
+    }
+
+    /// `header` is that of the incoming cell.
+    #[inline]
+    pub fn peek(&mut self, header: &Header) -> Option<Letter> {
+        let label = header.label.load(Acquire);
+        if (label >> 32) as u32 != self.ours.messages.wrapping_add(1) {
+            return None;
+        }
+        self.peeked = Some(label as u8).filter(|&slot| slot != NO_SLOT);
+        Some(Letter {
+            len: (label as u32 >> 8) as usize,
+            stamp: header.stamp.load(Relaxed),
+            slot: self.peeked,
+        })
+    }
+
+    #[inline]
+    pub fn release(&mut self, our_receipt: &AtomicU64) {
+        if let Some(slot) = self.peeked.take() {
+            let handed_back =
+                if self.spare_is_reserved { slot } else { std::mem::replace(&mut self.spare, slot) };
+            let place = self.ours.slotted % QUEUE_DEPTH as u8;
+            let nibble = u16::from(handed_back ^ (first_slot(!self.is_upper) + place));
+            self.ours.handed_back = self.ours.handed_back & !(0xf << (4 * place)) | nibble << (4 * place);
+            self.ours.slotted = self.ours.slotted.wrapping_add(1);
+        }
+        self.ours.messages = self.ours.messages.wrapping_add(1);
+        our_receipt.store(self.ours.pack(), Release);
+    }
+}
+
+const _: () = assert!(QUEUE_DEPTH == 4, "a receipt has four nibbles, and each names one of ten slots");
