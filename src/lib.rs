@@ -1,6 +1,35 @@
-//! Collective communications across processes, hosts and GPUs.
+//! Collective communications across processes, hosts and GPUs. Linux only.
+//!
+//! A [`Communicator`] joins some *ranks*, which are processes or threads. All of them make the same
+//! collective calls in the same order; if they do not, or one dies, the others get an [`Error`] that names it.
+//!
+//! ```
+//! # fn main() -> ccl::Result<()> {
+//! let comm = ccl::init()?; // joins whatever launched this process
+//! let mut gradients = vec![comm.rank() as f32; 1024];
+//! comm.allreduce(&mut gradients, ccl::Op::Avg)?;
+//! comm.close()
+//! # }
+//! ```
+//!
+//! Calls come in three forms. Blocking ones borrow their buffers. Those that begin with `start_` own a
+//! `Vec` and give a [`Request`]. Those on a [`Scope`] borrow without blocking, alone or as a group.
+#![warn(missing_docs)]
 
-pub use ccl_core::{DataType, Element, Error, ErrorKind, Op, Result};
+mod calls;
+mod communicator;
+mod lengths;
+mod options;
+pub mod raw;
+mod request;
+mod scope;
+
+pub use ccl_core::{CustomOp, DataType, Element, Error, ErrorKind, F8E4M3, F8E5M2, Op, Result, Store};
+pub use communicator::{Communicator, Shrunk};
+pub use half::{bf16, f16};
+pub use options::{Options, UniqueId, init, local};
+pub use request::Request;
+pub use scope::Scope;
 
 // In the library so that the Python package can bring the same command.
 #[cfg(feature = "command")]

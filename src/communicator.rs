@@ -1,0 +1,129 @@
+//! A communicator's life: making it, making others from it, and ending it.
+
+use crate::{Options, Result, Store, UniqueId};
+use ccl_core::{Call, comm::Comm, signature::Purpose};
+use ccl_transport::join::Member;
+use std::{fmt, sync::Arc, time::Duration};
+
+/// Some ranks that make calls together.
+///
+/// It is `Send` and `Sync`. Collectives run in the order in which they are made, so threads that share one
+/// communicator have to agree on an order. Dropping it waits for no other rank; if calls are still running,
+/// that aborts it. After any error but a refused argument, every call fails: see [`shrink`](Self::shrink).
+pub struct Communicator {
+    pub(crate) member: Member,
+}
+
+/// What [`Communicator::shrink`] gives. The survivors all get the same `survivors` and `last_call`.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Shrunk {
+    /// The survivors, in their old order.
+    pub communicator: Communicator,
+    /// For each new rank, its old one.
+    pub survivors: Vec<usize>,
+    /// The last collective that all survivors completed, as [`Communicator::completed_calls`] counts.
+    pub last_call: u64,
+}
+
+impl Communicator {
+    pub(crate) fn new(member: Member) -> Self {
+        Self { member }
+    }
+
+    #[inline]
+    pub(crate) fn core(&self) -> &Arc<Comm> {
+        &self.member.comm
+    }
+
+    /// Meets the other ranks at `id`. Returns once all `size` have come.
+    ///
+    /// ```
+    /// let id = ccl::UniqueId::new()?;
+    /// let bytes = id.to_bytes(); // for the other ranks
+    /// let comm = ccl::Communicator::from_unique_id(&ccl::UniqueId::from_bytes(&bytes)?, 0, 1)?;
+    /// # Ok::<(), ccl::Error>(())
+    /// ```
+    pub fn from_unique_id(id: &UniqueId, rank: usize, size: usize) -> Result<Self> {
+        Options::new().join_unique_id(id, rank, size)
+    }
+
+    /// Meets the other ranks through `store`, which is not used afterwards.
+    pub fn from_store(store: Arc<dyn Store>, rank: usize, size: usize) -> Result<Self> {
+        Options::new().join_store(store, rank, size)
+    }
+
+    /// This rank, from 0.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.core().rank
+    }
+
+    /// The number of ranks.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.core().size()
+    }
+
+    /// Collective: the ranks of each `color` get a communicator of their own, ordered by `key` and then by
+    /// their rank here. A rank without a color gets none.
+    pub fn split(&self, color: Option<u64>, key: i64) -> Result<Option<Self>> {
+        Ok(self.member.split(color, key)?.map(Self::new))
+    }
+
+    /// Collective: a communicator of the same ranks, whose calls are independent of this one's.
+    pub fn duplicate(&self) -> Result<Self> {
+        self.split(Some(0), 0)?.ok_or_else(|| ccl_core::error!(Startup, "duplicate made no communicator"))
+    }
+
+    /// How long calls wait for a live rank before they fail. `None` is for ever.
+    pub fn set_timeout(&self, timeout: Option<Duration>) {
+        self.core().set_timeout(timeout);
+    }
+
+    /// The error that has ended this communicator, on any rank, if one has. It does not wait.
+    pub fn check(&self) -> Result<()> {
+        self.core().check()
+    }
+
+    /// How many collectives this rank has completed: the number that errors give the last of them.
+    /// Refused calls count, a fused batch is one, and a split is two.
+    pub fn completed_calls(&self) -> u64 {
+        self.core().completed().unwrap_or(0)
+    }
+
+    /// Ends every wait on this communicator, on all ranks, with an error. Any thread may call it.
+    pub fn abort(&self) {
+        self.core().abort("aborted the communicator");
+    }
+
+    /// Makes a working communicator of the ranks that also call this. It waits for each other rank to do so,
+    /// die, drop the communicator, or stay silent for the timeout. This communicator fails, if it has not.
+    pub fn shrink(&self) -> Result<Shrunk> {
+        let shrunk = self.member.shrink()?;
+        Ok(Shrunk {
+            communicator: Self::new(shrunk.member),
+            survivors: shrunk.survivors,
+            last_call: shrunk.last_call,
+        })
+    }
+
+    /// Collective: waits for all ranks and checks that they made the same calls, which a rank that only
+    /// sent in its last call cannot know otherwise.
+    pub fn close(self) -> Result<()> {
+        self.finalize()
+    }
+
+    /// [`close`](Self::close), for bindings that drop the communicator apart.
+    #[doc(hidden)]
+    pub fn finalize(&self) -> Result<()> {
+        // SAFETY: a barrier has no buffers.
+        unsafe { self.core().run(&Call::barrier(), Purpose::Close) }.map(drop)
+    }
+}
+
+impl fmt::Debug for Communicator {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Communicator").field("rank", &self.rank()).field("size", &self.size()).finish()
+    }
+}
