@@ -54,3 +54,42 @@ pub fn run_suites(suites: &[&Suite]) -> ExitCode {
     println!("{summary}\n\n{passed} passed, {failed} failed, {skipped} skipped");
     if failed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Source;
+    use std::process::Command;
+
+    const PASSING: Suite = Suite {
+        name: "",
+        about: "",
+        needs: &[],
+        minutes: 5,
+        run: |shell| shell.run(&mut Command::new("true")),
+    };
+
+    #[test]
+    fn a_failed_or_late_command_fails_its_suite() {
+        assert_eq!(PASSING.judge(false).0, Verdict::Passed);
+        let failing = Suite { run: |shell| shell.run(&mut Command::new("false")), ..PASSING };
+        assert_eq!(failing.judge(false).0, Verdict::Failed);
+        let late = Suite { minutes: 0, run: |shell| shell.run(Command::new("sleep").arg("600")), ..PASSING };
+        assert_eq!(late.judge(false), (Verdict::Failed, "`sleep 600` ran past the deadline".to_owned()));
+    }
+
+    #[test]
+    fn a_missing_component_skips_but_fails_in_ci() {
+        if test_support::rank().is_none() {
+            let home = crate::target_dir().join("tmp/xtask-home");
+            let mut inner = test_support::start_ranks(1, |_, command| _ = command.env("HOME", &home));
+            assert!(inner.remove(0).finish().success().stdout.contains("1 passed"));
+            return;
+        }
+        const REFUSED: Source = Source::Custom { version: "1", install: |_, _| anyhow::bail!("refused") };
+        let suite =
+            Suite { needs: &[&Component { name: "absent", about: "", sources: &[REFUSED] }], ..PASSING };
+        assert_eq!(suite.judge(false), (Verdict::Skipped, "cannot install absent: refused".to_owned()));
+        assert_eq!(suite.judge(true).0, Verdict::Failed);
+    }
+}
