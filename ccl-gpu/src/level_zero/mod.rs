@@ -42,6 +42,12 @@ struct Context {
 }
 
 impl Context {
+    /// Without a clock a trace lacks the device's times, which is no reason to fail a call.
+    fn read_clock(&self) {
+        let clock = clock::Clock::read(self).ok();
+        *self.clock.lock() = clock;
+    }
+
     fn kernel(&self, format: Format) -> Result<&module::Kernel> {
         self.kernels[format as usize]
             .get_or_init(|| module::Kernel::build(self, format))
@@ -135,8 +141,7 @@ impl Device for LevelZero {
 
     fn prepare(&self, format: Format) -> Result<()> {
         if self.0.clock.lock().is_some_and(|clock| clock.is_old()) && !self.0.gates.any_closed() {
-            let clock = clock::Clock::read(&self.0)?;
-            *self.0.clock.lock() = Some(clock);
+            self.0.read_clock();
         }
         self.0.kernel(format).map(drop)
     }
@@ -159,8 +164,7 @@ impl Device for LevelZero {
 
     fn side_queue(&self, timed: bool) -> Result<Box<dyn crate::Queue>> {
         if timed && self.0.clock.lock().is_none() {
-            let clock = clock::Clock::read(&self.0)?;
-            *self.0.clock.lock() = Some(clock);
+            self.0.read_clock();
         }
         Ok(Box::new(Queue::new(&self.0, if timed { Purpose::TimedSide } else { Purpose::Side })?))
     }

@@ -1,7 +1,7 @@
 //! The Level Zero back end, below the collectives. The suites of xtask set the driver up.
 
 mod any_driver;
-mod compiler;
+mod intel_software;
 mod native;
 mod test_driver;
 

@@ -39,6 +39,14 @@ fn devices_follow_the_hierarchy_and_the_affinity_mask() {
 
 #[test]
 #[ignore = "needs the test driver"]
+fn a_loader_without_a_driver_is_an_error() {
+    in_ranks(1, &[("ZE_ENABLE_ALT_DRIVERS", "libabsent.so")], |_| {
+        assert_refused(Backend::LevelZero.devices(), "no driver has a GPU");
+    });
+}
+
+#[test]
+#[ignore = "needs the test driver"]
 fn peer_access_is_partial() {
     in_ranks(1, &[("ZE_FLAT_DEVICE_HIERARCHY", "FLAT"), ("ZE_AFFINITY_MASK", "")], |_| {
         let mut gpus: Vec<_> = (0..4).map(Gpu::open).collect();

@@ -10,7 +10,7 @@ pub const LEVEL_ZERO: Component = Component {
 
 pub const OCLOC: Component = Component {
     name: "ocloc",
-    about: "Intel's offline compiler for its GPUs",
+    about: "Intel's offline compiler and its driver for GPUs",
     sources: &[Source::Apt(&["intel-opencl-icd"])],
 };
 

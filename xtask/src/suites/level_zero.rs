@@ -22,10 +22,10 @@ pub const SUITE: Suite = Suite {
 
 pub const OCLOC: Suite = Suite {
     name: "ocloc",
-    about: "Intel's compiler builds the kernels for pvc and dg2",
-    needs: &[&intel_gpu::OCLOC],
+    about: "Intel's compiler builds the kernels for pvc and dg2, and its driver accepts the back end's calls",
+    needs: &[&intel_gpu::OCLOC, &intel_gpu::LEVEL_ZERO],
     minutes: 20,
-    run: |shell| shell.ignored_tests("level_zero", "compiler"),
+    run: |shell| shell.ignored_tests("level_zero", "intel_software"),
 };
 
 pub const HARDWARE: Suite = Suite {
