@@ -1,5 +1,6 @@
 //! The `ccl` command: a file for each subcommand, with its `Args` and its `run`.
 
+mod bench;
 mod info;
 mod run;
 
@@ -7,13 +8,15 @@ use clap::Parser;
 use std::ffi::OsString;
 
 /// A subcommand's exit code, or a failure to print.
-type Outcome = Result<u8, Box<dyn std::error::Error>>;
+type Outcome<T = u8> = Result<T, Box<dyn std::error::Error>>;
 
 #[derive(Parser)]
 #[command(name = "ccl", version, about)]
 enum Subcommand {
     /// Start the ranks of a job on this host
     Run(run::Args),
+    /// Time a collective and check its results
+    Bench(bench::Args),
     /// Show the version, the CPU's features, and every setting with its value and source
     Info(info::Args),
 }
@@ -21,8 +24,8 @@ enum Subcommand {
 /// Runs the command with `arguments` and returns its exit code.
 ///
 /// `program` is the command line that starts this command again, for subcommands that are their own ranks.
-pub fn main(_program: &[OsString], arguments: Vec<OsString>) -> u8 {
-    let subcommand = match Subcommand::try_parse_from(["ccl".into()].into_iter().chain(arguments)) {
+pub fn main(program: &[OsString], arguments: Vec<OsString>) -> u8 {
+    let subcommand = match Subcommand::try_parse_from(["ccl".into()].into_iter().chain(arguments.clone())) {
         Ok(subcommand) => subcommand,
         Err(usage) => {
             let _ = usage.print();
@@ -31,6 +34,7 @@ pub fn main(_program: &[OsString], arguments: Vec<OsString>) -> u8 {
     };
     let outcome = match subcommand {
         Subcommand::Run(args) => run::run(args),
+        Subcommand::Bench(args) => bench::run(args, &[program, &arguments].concat()),
         Subcommand::Info(args) => info::run(args),
     };
     outcome.unwrap_or_else(|failure| {

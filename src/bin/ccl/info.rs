@@ -16,6 +16,7 @@ pub fn run(_: Args) -> Outcome {
     writeln!(out, "\n{:<32} {:<24} source", "setting", "value")?;
     for variable in Settings::variables() {
         let (value, source) = match settings.environment.get(variable.name) {
+            Some(_) if variable.name == "CCL_JOB_KEY" => ("(hidden)", "environment"),
             Some(value) => (value, "environment"),
             None => (variable.default, "default"),
         };

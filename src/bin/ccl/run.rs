@@ -19,7 +19,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-const MOST_RANKS: i64 = 4096;
+pub const MOST_RANKS: i64 = 4096;
 /// After a failure, how long the other ranks have to report it themselves, and then to act on `SIGTERM`.
 const GRACE: [(Duration, Signal); 2] =
     [(Duration::from_secs(1), Signal::TERM), (Duration::from_secs(5), Signal::KILL)];

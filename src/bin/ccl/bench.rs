@@ -1,0 +1,201 @@
+//! `ccl bench`: times a collective and checks its results, with the flags and columns of nccl-tests.
+
+mod case;
+mod memory;
+mod pairs;
+mod report;
+mod timing;
+mod values;
+
+use super::{Outcome, run};
+use crate::{Communicator, DataType, Op, Result};
+use case::{Case, Exercise};
+use ccl_core::{Settings, error, settings::parse};
+use memory::Memory;
+use std::{ffi::OsString, time::Duration};
+use timing::{Effort, Row};
+
+/// What the benchmark adds to its own command line for the ranks that it starts.
+const AS_RANK: &str = "--as-rank";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// How many ranks to start on this host [default: 2; under a launcher, its job]
+    #[arg(short = 'n', long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=run::MOST_RANKS))]
+    ranks: Option<u32>,
+    /// allreduce, reduce, broadcast, allgather(v), reduce_scatter, alltoall(v), gather, scatter, barrier or sendrecv
+    #[arg(long, value_name = "NAME", default_value = "allreduce")]
+    collective: Exercise,
+    /// The first size, counting the larger buffer [default: 8]
+    #[arg(short = 'b', long, value_name = "SIZE", value_parser = size)]
+    minbytes: Option<usize>,
+    /// The last size [default: 256M; with --pairs, the only one, and 8M]
+    #[arg(short = 'e', long, value_name = "SIZE", value_parser = size)]
+    maxbytes: Option<usize>,
+    /// The factor from one size to the next
+    #[arg(short = 'f', long, value_name = "N", default_value_t = 2, value_parser = clap::value_parser!(u32).range(2..))]
+    stepfactor: u32,
+    /// i8 to u64, f16, bf16, f32, f64, f8e4m3 or f8e5m2; or nccl-tests' name, such as half
+    #[arg(short, long, value_name = "TYPE", default_value = "f32", alias = "dtype")]
+    datatype: DataType,
+    /// sum, prod, min, max, avg, and, or, xor
+    #[arg(short, long, default_value = "sum")]
+    op: Op,
+    /// The root, where the collective has one
+    #[arg(short, long, value_name = "RANK", default_value_t = 0)]
+    root: usize,
+    /// Timed calls at each size [default: from 1000 for small sizes down to 5]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    iters: Option<u64>,
+    /// Calls before the timed ones [default: a fifth as many]
+    #[arg(short, long, value_name = "N", alias = "warmup_iters")]
+    warmup: Option<u64>,
+    /// Time calls for this long in all, shared evenly among the sizes
+    #[arg(long, value_name = "SECONDS", conflicts_with = "iters", value_parser = seconds)]
+    duration: Option<Duration>,
+    /// Time each pair of ranks by itself, and name slow ranks, hosts and links
+    #[arg(long)]
+    pairs: bool,
+    /// Fail if the bus bandwidth at the last size, or that of any pair, is lower
+    #[arg(long, value_name = "GB/S", value_parser = bandwidth)]
+    min_busbw: Option<f64>,
+    /// Print a JSON object for each size or pair, in place of the table
+    #[arg(long)]
+    json: bool,
+    #[arg(long, hide = true)]
+    as_rank: bool,
+}
+
+fn size(text: &str) -> Result<usize, String> {
+    parse::bytes(text).map_err(|allowed| format!("it takes {allowed}"))
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    parse::seconds(text.trim()).ok().flatten().ok_or("it takes seconds, more than 0")
+}
+
+fn bandwidth(text: &str) -> Result<f64, &'static str> {
+    let number = text.trim().to_lowercase().trim_end_matches("gb/s").trim_end().parse().ok();
+    number.filter(|&number| number >= 0.0).ok_or("it takes gigabytes a second, such as 12.5")
+}
+
+/// `command_line` starts this very benchmark again.
+pub fn run(args: Args, command_line: &[OsString]) -> Outcome {
+    let sizes = args.sizes()?;
+    match ccl_transport::bootstrap::launcher(Settings::global()?) {
+        Some(launcher) if args.ranks.is_some() && !args.as_rank => {
+            let advice = "for nccl-tests' -n, the number of timed calls, use --iters";
+            Err(format!("-n is the number of ranks to start, but {launcher} has started them; {advice}")
+                .into())
+        }
+        Some(_) => take_part(&args, &sizes),
+        None => {
+            let ranks = args.ranks.unwrap_or(2) as usize;
+            args.check(ranks)?;
+            memory::check_room(args.case(sizes[sizes.len() - 1], ranks).room(), ranks)?;
+            run::launch(ranks, &[command_line, &[AS_RANK.into()]].concat(), run::Bind::Auto, false)
+        }
+    }
+}
+
+impl Args {
+    /// At least one.
+    fn sizes(&self) -> Result<Vec<usize>> {
+        if self.collective == Exercise::BARRIER {
+            return Ok(vec![0]);
+        }
+        let usual_last = if self.pairs { 8 << 20 } else { 256 << 20 };
+        let last = self.maxbytes.unwrap_or(usual_last.max(self.minbytes.unwrap_or(0)));
+        let first = self.minbytes.unwrap_or(last.min(8));
+        if first > last {
+            return Err(error!(InvalidArgument, "the first size (-b {first}) is above the last (-e {last})"));
+        }
+        let next = |&bytes: &usize| {
+            bytes.checked_mul(self.stepfactor as usize).map(|next| next.max(self.datatype.size()))
+        };
+        let sizes = std::iter::successors(Some(if self.pairs { last } else { first }), next);
+        Ok(sizes.take_while(|&bytes| bytes <= last).collect())
+    }
+
+    /// Refuses once what every rank would refuse.
+    fn check(&self, ranks: usize) -> Result<()> {
+        if self.pairs && ranks < 2 {
+            return Err(error!(InvalidArgument, "--pairs needs at least 2 ranks"));
+        }
+        let ranks = if self.pairs { 2 } else { ranks };
+        if self.root >= ranks {
+            return Err(error!(
+                InvalidArgument,
+                "--root is {}, but the ranks are 0 to {}",
+                self.root,
+                ranks - 1
+            ));
+        }
+        let op = self.case(0, ranks).op;
+        op.map_or(Ok(()), |op| ccl_core::kernel::Reduction::new(self.datatype, &op, ranks).map(drop))
+    }
+
+    fn case(&self, bytes: usize, ranks: usize) -> Case {
+        Case::new(
+            self.collective,
+            bytes,
+            self.datatype,
+            &self.op,
+            self.root,
+            if self.pairs { 2 } else { ranks },
+        )
+    }
+
+    /// For one of `rows` measurements.
+    fn effort(&self, case: &Case, rows: usize) -> Effort {
+        let calls = self.iters.unwrap_or(((64 << 20) / case.bytes().max(1)).clamp(5, 1000) as u64);
+        let duration = self.duration.map(|all| all.div_f64(rows as f64));
+        Effort { warmup: self.warmup.unwrap_or(calls.div_ceil(5)), calls, duration }
+    }
+}
+
+fn take_part(args: &Args, sizes: &[usize]) -> Outcome {
+    let comm = crate::init()?;
+    args.check(comm.size())?;
+    let largest = args.case(sizes[sizes.len() - 1], comm.size());
+    let mut memory = memory::allocate(largest.room(), &comm)?;
+    let mut report = report::Report::new(&comm, args.json);
+    let rows = if args.pairs {
+        pairs::measure(&comm, &largest, memory.as_mut(), args, &mut report)?
+    } else {
+        sweep(&comm, sizes, memory.as_mut(), args, &mut report)?
+    };
+
+    let wrong: usize = rows.iter().map(Row::wrong).sum();
+    let judged = if args.pairs { &rows } else { &rows[rows.len() - 1..] };
+    let lowest = judged.iter().map(|row| row.apart.busbw).fold(f64::INFINITY, f64::min);
+    let failure = match args.min_busbw {
+        _ if wrong > 0 => Some(format!("{wrong} elements were wrong")),
+        Some(least) if lowest < least => {
+            Some(format!("the bus bandwidth is {lowest:.3} GB/s, below --min-busbw {least}"))
+        }
+        _ => None,
+    };
+    // Before any rank exits, since a launcher then ends the rest.
+    failure.iter().filter(|_| comm.rank() == 0).for_each(|failure| eprintln!("ccl: {failure}"));
+    comm.close()?;
+    Ok(failure.is_some().into())
+}
+
+fn sweep(
+    comm: &Communicator,
+    sizes: &[usize],
+    memory: &mut dyn Memory,
+    args: &Args,
+    report: &mut report::Report,
+) -> Outcome<Vec<Row>> {
+    let mut rows = Vec::new();
+    for &bytes in sizes {
+        let case = args.case(bytes, comm.size());
+        let row = timing::measure(comm, &case, memory, args.effort(&case, sizes.len()))?;
+        report.size(&case, &row, rows.is_empty())?;
+        rows.push(row);
+    }
+    report.totals(&rows)?;
+    Ok(rows)
+}
