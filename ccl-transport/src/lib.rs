@@ -3,7 +3,9 @@
 pub mod bootstrap;
 pub mod control;
 pub mod join;
+pub mod mpi;
 pub mod net;
+pub mod ofi;
 pub mod shm;
 pub mod socket;
 pub mod tcp;

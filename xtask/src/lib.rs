@@ -3,6 +3,7 @@
 mod component;
 pub mod components;
 pub mod kernels;
+pub mod mpi_plugins;
 pub mod shell;
 mod suite;
 pub mod suites;

@@ -15,6 +15,11 @@ enum Task {
     },
     /// Compile the device kernel to the committed SPIR-V and PTX
     Kernels,
+    /// Build a plug-in for each ABI among the MPIs that are installed, and print their paths
+    MpiPlugins {
+        /// The folder of the program or library that holds ccl-rs
+        folder: std::path::PathBuf,
+    },
     /// List the suites and the components
     List,
 }
@@ -34,6 +39,14 @@ fn main() -> Result<ExitCode> {
         Task::Kernels => {
             components::kernel_compilers::COMPONENT.ensure()?;
             kernels::compile(&Shell::new(10), &kernels::committed())?;
+        }
+        Task::MpiPlugins { folder } => {
+            let plugins = xtask::mpi_plugins::build(&Shell::new(30), &folder)?;
+            anyhow::ensure!(
+                !plugins.is_empty(),
+                "no mpi.h was found: put an MPI's mpicc in PATH or in MPICC"
+            );
+            plugins.iter().for_each(|plugin| println!("{}", plugin.display()));
         }
         Task::List => {
             println!("suites:");

@@ -113,6 +113,10 @@ settings! {
     };
     /// The NICs that ofi may use, as name prefixes separated by commas; ^ before one excludes it.
     nic_names: Option<String> = "CCL_MNIC_NAME", "", parse::text;
+    /// The libfabric to load. The default is the libfabric.so.1 that the loader finds.
+    ofi_library: Option<String> = "CCL_OFI_LIBRARY_PATH", "", parse::text;
+    /// The libmpi to load if the program has none. The default is the launcher's.
+    mpi_library: Option<String> = "CCL_MPI_LIBRARY_PATH", "", parse::text;
     /// Whether an element's bits are independent of the buffer's size and its place in it across hosts too.
     reproducible: bool = "CCL_REPRODUCIBLE", "0", parse::switch;
     /// A file from `ccl tune` that chooses the algorithms.
@@ -158,7 +162,7 @@ const INERT: &str = "ABORT_ON_THROW ALGO_FALLBACK ALLREDUCE_2D_ ALLREDUCE_NREDUC
     ATL_SEND_PROXY ATL_SYNC_COLL BACKEND BARRIER_SYNC BCAST_PART_COUNT BF16 BLOCKING_WAIT BUFFER_CACHE CACHE_ \
     CHUNK_COUNT COMM_ CONFIGURATION CONFIGURATION_PATH DRMFD_ ENABLE_ FP16 FRAMEWORK FUSION FUSION_ KERNEL_ \
     KVS_CONNECTION_TIMEOUT KVS_GET_TIMEOUT KVS_IP_EXCHANGE KVS_IP_PORT KVS_MODE KVS_MPI_ALLGATHER KVS_PREFER_IPV6 \
-    KVS_USE_MPI_RANKS LOCAL_RANK LOCAL_SIZE MAX_SHORT_SIZE MIN_CHUNK_SIZE MNIC_COUNT MNIC_OFFSET MPI_LIBRARY_PATH \
+    KVS_USE_MPI_RANKS LOCAL_RANK LOCAL_SIZE MAX_SHORT_SIZE MIN_CHUNK_SIZE MNIC_COUNT MNIC_OFFSET \
     OFI_ OP_SYNC PLATFORM_TYPE PLUGIN PM_TYPE PMIX_ PRIORITY PROCESS_LAUNCHER QUEUE_DUMP RECV REDUCE_SCATTER_MONOLITHIC_ \
     REDUCE_SCATTER_TOPO_ ROOT RS_ SAME_STREAM SCHED_ SEND SKIP_SCHEDULER SPIN_COUNT STAGING_BUFFER SYCL_ TOPO_ \
     UNORDERED_COLL USE_EXTERNAL_QUEUE USE_HMEM WORKER_MEM_AFFINITY WORKER_OFFLOAD WORKER_WAIT WORLD_SIZE YIELD ZE_";

@@ -1,6 +1,7 @@
 //! One suite for every transport: what `ccl_core::transport::Transport` promises.
 
 mod cases;
+mod fabrics;
 mod jumble;
 mod tcp;
 
@@ -35,11 +36,19 @@ impl World {
     }
 }
 
-/// `suite!(name, make, attributes..)` runs every case on `make(ranks) -> World`.
+fn in_this_process(case: fn()) {
+    case();
+}
+
+/// `suite!(name, make, attributes..)` runs every case on `make(ranks) -> World`; with `make => host`, each case
+/// is passed to `host` to be run.
 macro_rules! suite {
     ($name:ident, $make:expr $(, #[$attribute:meta])*) => {
+        suite!($name, $make => crate::in_this_process $(, #[$attribute])*);
+    };
+    ($name:ident, $make:expr => $host:expr $(, #[$attribute:meta])*) => {
         mod $name {
-            suite!(@each $make, [$(#[$attribute])*],
+            suite!(@each $make, $host, [$(#[$attribute])*],
                 every_size_arrives_whole_and_in_order
                 the_promised_depth_is_taken_before_any_release
                 a_queue_is_bounded_and_moves_again_when_it_is_read
@@ -55,12 +64,14 @@ macro_rules! suite {
             );
         }
     };
-    (@each $make:expr, $attributes:tt, $($case:ident)*) => { $(suite!(@one $make, $attributes, $case);)* };
-    (@one $make:expr, [$($attribute:tt)*], $case:ident) => {
+    (@each $make:expr, $host:expr, $attributes:tt, $($case:ident)*) => {
+        $(suite!(@one $make, $host, $attributes, $case);)*
+    };
+    (@one $make:expr, $host:expr, [$($attribute:tt)*], $case:ident) => {
         #[test]
         $($attribute)*
         fn $case() {
-            crate::cases::$case(&$make);
+            $host(|| crate::cases::$case(&$make));
         }
     };
 }
@@ -68,3 +79,5 @@ macro_rules! suite {
 suite!(over_tcp, crate::tcp::processes);
 suite!(over_tcp_among_threads, crate::tcp::threads);
 suite!(over_a_jumbling_network, crate::jumble::world);
+suite!(over_libfabric, crate::fabrics::libfabric => crate::fabrics::on_each_libfabric, #[ignore = "needs libfabric"]);
+suite!(over_mpi, crate::fabrics::mpi => crate::fabrics::on_each_mpi, #[ignore = "needs MPI"]);

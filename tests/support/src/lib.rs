@@ -1,12 +1,14 @@
 //! What tests of every crate share. A helper that cannot do its job panics, which fails the test.
 
 mod components;
+mod fabrics;
 mod hosts;
 mod namespace;
 mod process;
 mod ranks;
 
 pub use components::{INSTALLED_MARKER, cache_dir, component};
+pub use fabrics::{Libfabric, Mpi};
 pub use hosts::Hosts;
 pub use namespace::{in_loopback_namespace, loopback_only};
 pub use process::{DEADLINE, Finished, Process, run};

@@ -1,5 +1,6 @@
 //! A file for each outside component, or for a few that belong together.
 
+pub mod fabrics;
 pub mod intel_gpu;
 pub mod kernel_compilers;
 pub mod launchers;
@@ -21,6 +22,9 @@ pub const ALL: &[&crate::Component] = &[
     &peers::MPICH,
     &launchers::COMPONENT,
     &pytorch::COMPONENT,
+    &fabrics::DEBIAN_MPI,
+    &fabrics::DEBIAN_LIBFABRIC,
+    &fabrics::LIBFABRIC_2,
     &kernel_compilers::COMPONENT,
     &pocl::COMPONENT,
     &network_tools::COMPONENT,

@@ -5,7 +5,7 @@ use std::process::Command;
 pub const RUST: Suite = Suite {
     name: "lint-rust",
     about: "rustfmt and clippy, on every crate in and outside the workspace",
-    needs: &[],
+    needs: &[&components::fabrics::DEBIAN_MPI],
     minutes: 30,
     run: rust,
 };

@@ -1,5 +1,6 @@
 //! A file for each suite. They run in the order of [`ALL`].
 
+mod fabrics;
 mod gpu;
 mod host_kernels;
 mod level_zero;
@@ -20,4 +21,6 @@ pub const ALL: &[&crate::Suite] = &[
     &gpu::KERNELS,
     &gpu::OPENCL,
     &gpu::CUDA,
+    &fabrics::OFI,
+    &fabrics::MPI,
 ];

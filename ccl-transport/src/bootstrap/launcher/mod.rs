@@ -9,7 +9,8 @@ mod usher;
 
 pub use usher::Usher;
 
-use super::{MOST_RANKS, Rendezvous, board::from_board, threads::alone};
+use super::{MOST_RANKS, Rendezvous, board::from_board, from_mpi, threads::alone};
+use crate::mpi;
 use ccl_core::{
     Result, Settings, error, log,
     settings::{Environment, parse},
@@ -91,6 +92,9 @@ pub fn from_launcher(settings: &Settings) -> Result<Box<dyn Rendezvous>> {
         Launcher::Torchrun => {
             let (rank, size) = variables.place("RANK", "WORLD_SIZE")?;
             from_board(torch::AgentStore::new(rank, variables)?, rank, size, settings)
+        }
+        Launcher::OpenMpi | Launcher::Pmi | Launcher::Pmix if mpi::is_in_use(settings) => {
+            from_mpi(mpi::Communicator::world(settings)?, settings)
         }
         Launcher::OpenMpi | Launcher::Pmix if variables.has("PMIX_RANK") => {
             let board = pmix::Pmix::connect(variables)?;

@@ -1,0 +1,281 @@
+//! Sends and receives, on communicators of our own that the program's messages never meet.
+//!
+//! Only some ranks of `MPI_COMM_WORLD` may ever call us, so it cannot be duplicated. Each new set of processes
+//! gets a communicator instead, and a pair uses the oldest that holds both.
+
+use crate::{
+    abi::{self, Code, Ended},
+    check,
+};
+use mpi::ffi::{self, MPI_Comm, MPI_Request, MPI_Status};
+use std::{collections::BTreeMap, ffi::c_int, mem::zeroed};
+
+/// Tells our `MPI_Comm_create_group` from one of the program's. It is apart from the tags of messages.
+const CREATION_TAG: c_int = 0x4343;
+
+pub struct Buffer {
+    pub data: *mut u8,
+    pub len: c_int,
+    pub token: usize,
+}
+
+struct Link {
+    communicator: MPI_Comm,
+    /// Sorted.
+    world_ranks: Vec<c_int>,
+    /// Messages sent to each rank, and received from all.
+    sent: Vec<u64>,
+    received: u64,
+}
+
+struct Operation {
+    token: usize,
+    /// For a receive: its link.
+    receiving: Option<usize>,
+    unmatched: bool,
+}
+
+#[derive(Default)]
+pub struct Traffic {
+    links: Vec<Link>,
+    /// For a world rank: its link, and its rank there.
+    routes: BTreeMap<c_int, (usize, c_int)>,
+    /// Receives from anyone. They wait here, since one that is posted listens to one communicator only.
+    spare: Vec<Buffer>,
+    requests: Vec<MPI_Request>,
+    operations: Vec<Operation>,
+    indices: Vec<c_int>,
+    statuses: Vec<MPI_Status>,
+    ended: Vec<Ended>,
+}
+
+// SAFETY: handles and lent buffers belong to no thread; the session checks MPI's thread level.
+unsafe impl Send for Traffic {}
+
+/// Every method needs MPI to be initialised, as a session ensures.
+impl Traffic {
+    pub fn link(&mut self, world_ranks: &[c_int]) -> Result<(), Code> {
+        // All of these processes took part in making such a link, so they all see it.
+        let covers =
+            |link: &Link| world_ranks.iter().all(|rank| link.world_ranks.binary_search(rank).is_ok());
+        if self.links.iter().any(covers) {
+            return Ok(());
+        }
+        // SAFETY: each handle is used after the call that makes it has succeeded.
+        let communicator = unsafe {
+            let (mut world, mut group, mut communicator) = (zeroed(), zeroed(), zeroed());
+            check(ffi::MPI_Comm_group(ffi::RSMPI_COMM_WORLD, &mut world))?;
+            check(ffi::MPI_Group_incl(world, world_ranks.len() as c_int, world_ranks.as_ptr(), &mut group))?;
+            check(ffi::MPI_Comm_create_group(ffi::RSMPI_COMM_WORLD, group, CREATION_TAG, &mut communicator))?;
+            check(ffi::MPI_Comm_set_errhandler(communicator, ffi::RSMPI_ERRORS_RETURN))?;
+            check(ffi::MPI_Group_free(&mut group))?;
+            check(ffi::MPI_Group_free(&mut world))?;
+            communicator
+        };
+        for (rank, &world_rank) in (0..).zip(world_ranks) {
+            self.routes.entry(world_rank).or_insert((self.links.len(), rank));
+        }
+        let sent = vec![0; world_ranks.len()];
+        self.links.push(Link { communicator, world_ranks: world_ranks.to_vec(), sent, received: 0 });
+        Ok(())
+    }
+
+    fn route(&self, world_rank: c_int) -> Result<(usize, c_int), Code> {
+        self.routes.get(&world_rank).copied().ok_or(ffi::MPI_ERR_RANK as Code)
+    }
+
+    fn begin(
+        &mut self,
+        operation: Operation,
+        call: impl FnOnce(*mut MPI_Request) -> Code,
+    ) -> Result<(), Code> {
+        // SAFETY: a constant of the MPI.
+        let mut request = unsafe { ffi::RSMPI_REQUEST_NULL };
+        check(call(&mut request))?;
+        self.requests.push(request);
+        self.operations.push(operation);
+        Ok(())
+    }
+
+    /// # Safety
+    /// The buffer is lent until its token has ended.
+    pub unsafe fn send(&mut self, to: c_int, tag: c_int, buffer: Buffer) -> Result<(), Code> {
+        let ((link, rank), Buffer { data, len, token }) = (self.route(to)?, buffer);
+        let communicator = self.links[link].communicator;
+        // SAFETY: by the caller.
+        self.begin(Operation { token, receiving: None, unmatched: false }, |request| unsafe {
+            ffi::MPI_Isend(data.cast(), len, ffi::RSMPI_UINT8_T, rank, tag, communicator, request)
+        })?;
+        self.links[link].sent[rank as usize] += 1;
+        Ok(())
+    }
+
+    /// # Safety
+    /// The buffer is lent until its token has ended.
+    pub unsafe fn receive(&mut self, from: c_int, tag: c_int, buffer: Buffer) -> Result<(), Code> {
+        if from == abi::ANYONE {
+            self.spare.push(buffer);
+            return Ok(());
+        }
+        let ((link, rank), Buffer { data, len, token }) = (self.route(from)?, buffer);
+        let communicator = self.links[link].communicator;
+        // SAFETY: by the caller.
+        self.begin(Operation { token, receiving: Some(link), unmatched: true }, |request| unsafe {
+            ffi::MPI_Irecv(data.cast(), len, ffi::RSMPI_UINT8_T, rank, tag, communicator, request)
+        })
+    }
+
+    /// Claims a message that has arrived on a link, and gives its length.
+    fn probe(&self, link: usize, tag: c_int) -> Result<Option<(ffi::MPI_Message, c_int)>, Code> {
+        // SAFETY: the communicator is ours, and the rest is written by the call.
+        unsafe {
+            let (mut found, mut message, mut status) = (0, zeroed(), zeroed());
+            let communicator = self.links[link].communicator;
+            check(ffi::MPI_Improbe(
+                ffi::RSMPI_ANY_SOURCE,
+                tag,
+                communicator,
+                &mut found,
+                &mut message,
+                &mut status,
+            ))?;
+            Ok((found != 0).then(|| (message, length(&status))))
+        }
+    }
+
+    pub fn poll(&mut self) -> Result<&[Ended], Code> {
+        for link in 0..self.links.len() {
+            if !self.spare.is_empty()
+                && let Some((mut message, _)) = self.probe(link, 0)?
+                && let Some(Buffer { data, len, token }) = self.spare.pop()
+            {
+                // SAFETY: the buffer was lent to `receive`.
+                self.begin(Operation { token, receiving: Some(link), unmatched: false }, |request| unsafe {
+                    ffi::MPI_Imrecv(data.cast(), len, ffi::RSMPI_UINT8_T, &mut message, request)
+                })?;
+            }
+        }
+        self.reap()?;
+        Ok(&self.ended)
+    }
+
+    /// Replaces `ended` with the operations that have ended since.
+    fn reap(&mut self) -> Result<(), Code> {
+        self.ended.clear();
+        let (pending, mut count) = (self.requests.len(), 0);
+        if pending == 0 {
+            return Ok(());
+        }
+        self.indices.resize(pending, 0);
+        // SAFETY: a status is plain data.
+        self.statuses.resize(pending, unsafe { zeroed() });
+        let (indices, statuses) = (self.indices.as_mut_ptr(), self.statuses.as_mut_ptr());
+        // SAFETY: all three arrays have this length.
+        let code = unsafe {
+            ffi::MPI_Testsome(pending as c_int, self.requests.as_mut_ptr(), &mut count, indices, statuses)
+        };
+        if code != 0 && class(code) != ffi::MPI_ERR_IN_STATUS as c_int {
+            return Err(code);
+        }
+        let done = &mut self.indices[..count.max(0) as usize];
+        for (&index, status) in done.iter().zip(&self.statuses) {
+            let Operation { token, receiving, .. } = self.operations[index as usize];
+            let mut len = 0;
+            if let Some(link) = receiving.filter(|_| !was_cancelled(status)) {
+                self.links[link].received += 1;
+                len = length(status) as usize;
+            }
+            self.ended.push(Ended { token, len, code: if code == 0 { 0 } else { status.MPI_ERROR } });
+        }
+        done.sort_unstable();
+        for &index in done.iter().rev() {
+            self.requests.remove(index as usize);
+            self.operations.remove(index as usize);
+        }
+        Ok(())
+    }
+
+    fn cancel_receives(&mut self) -> Result<(), Code> {
+        self.spare.clear();
+        let pairs = self.requests.iter_mut().zip(&self.operations);
+        // SAFETY: the request is pending.
+        pairs
+            .filter(|pair| pair.1.unmatched)
+            .try_for_each(|(request, _)| check(unsafe { ffi::MPI_Cancel(request) }))
+    }
+
+    pub fn release(&mut self) -> Result<(), Code> {
+        self.cancel_receives()?;
+        while !self.requests.is_empty() {
+            self.reap()?;
+            std::thread::yield_now();
+        }
+        Ok(())
+    }
+
+    /// Receives every message that was sent and never read, as `MPI_Finalize` requires. All ranks call it.
+    pub fn finish(mut self) -> Result<(), Code> {
+        self.cancel_receives()?;
+        for link in 0..self.links.len() {
+            let (Link { communicator, sent, .. }, mut due) = (&self.links[link], 0u64);
+            // SAFETY: there is a count for each rank, and room for one sum.
+            check(unsafe {
+                let (sent, due) = (sent.as_ptr().cast(), (&raw mut due).cast());
+                ffi::MPI_Reduce_scatter_block(
+                    sent,
+                    due,
+                    1,
+                    ffi::RSMPI_UINT64_T,
+                    ffi::RSMPI_SUM,
+                    *communicator,
+                )
+            })?;
+            while self.links[link].received < due {
+                self.reap()?;
+                // SAFETY: a constant of the MPI.
+                let Some((mut message, len)) = self.probe(link, unsafe { ffi::RSMPI_ANY_TAG })? else {
+                    continue;
+                };
+                let mut sink = vec![0u8; len as usize];
+                // SAFETY: the message is claimed, and fits.
+                check(unsafe {
+                    ffi::MPI_Mrecv(
+                        sink.as_mut_ptr().cast(),
+                        len,
+                        ffi::RSMPI_UINT8_T,
+                        &mut message,
+                        ffi::RSMPI_STATUS_IGNORE,
+                    )
+                })?;
+                self.links[link].received += 1;
+            }
+        }
+        self.operations.iter_mut().for_each(|operation| operation.unmatched = false);
+        self.release()?;
+        // SAFETY: nothing is pending on it.
+        self.links
+            .iter_mut()
+            .try_for_each(|link| check(unsafe { ffi::MPI_Comm_free(&mut link.communicator) }))
+    }
+}
+
+fn length(status: &MPI_Status) -> c_int {
+    let mut len = 0;
+    // SAFETY: it reads the status, and writes one number.
+    unsafe { ffi::MPI_Get_count(status, ffi::RSMPI_UINT8_T, &mut len) };
+    len.max(0)
+}
+
+fn was_cancelled(status: &MPI_Status) -> bool {
+    let mut flag = 0;
+    // SAFETY: it reads the status, and writes one number.
+    unsafe { ffi::MPI_Test_cancelled(status, &mut flag) };
+    flag != 0
+}
+
+fn class(code: Code) -> c_int {
+    let mut class = 0;
+    // SAFETY: it writes one number.
+    unsafe { ffi::MPI_Error_class(code, &mut class) };
+    class
+}

@@ -1,0 +1,96 @@
+//! MPI, as a network and as a meeting place. Every call goes through a plug-in built for the library's ABI.
+
+mod abi;
+mod communicator;
+mod library;
+mod network;
+
+pub use communicator::{Broadcast, Communicator};
+pub use network::{Mpi, link, open};
+
+use ccl_core::{Error, Result, Settings, error, log, settings::Network};
+use std::{fmt::Display, sync::OnceLock};
+
+/// Whether ranks should meet through MPI, and leave the process's one connection to the launcher to it.
+///
+/// A library that is merely loaded does not count: the program may be about to call `MPI_Init` itself.
+pub fn is_in_use(settings: &Settings) -> bool {
+    settings.network == Some(Network::Mpi) || library::is_initialised() && Session::get(settings).is_ok()
+}
+
+/// The MPI that this process would use, in words. It is loaded, but not initialised.
+pub fn survey(settings: &Settings) -> Result<String> {
+    library::load(settings).map(|(title, _)| title)
+}
+
+/// An initialised MPI.
+struct Session {
+    title: String,
+    plugin: &'static abi::Table,
+    world: abi::Place,
+    any_thread: bool,
+    process: u32,
+}
+
+impl Session {
+    fn get(settings: &Settings) -> Result<&'static Self> {
+        static SESSION: OnceLock<Session> = OnceLock::new();
+        let session = match SESSION.get() {
+            Some(session) => session,
+            None => {
+                let started = Self::start(settings)?;
+                SESSION.get_or_init(|| started)
+            }
+        };
+        if session.process != std::process::id() {
+            return Err(error!(InvalidUsage, "MPI cannot be used in the child of a fork"));
+        }
+        Ok(session)
+    }
+
+    fn start(settings: &Settings) -> Result<Self> {
+        let (title, plugin) = library::load(settings)?;
+        let (mut world, mut any_thread) = Default::default();
+        let code = (plugin.start)(&mut world, &mut any_thread);
+        let session = Self { title, plugin, world, any_thread, process: std::process::id() };
+        session.check(code, "start")?;
+        let launched =
+            ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE"].iter().find_map(|name| settings.environment.get(name));
+        if let Some(size) = launched.filter(|size| world.size == 1 && *size != "1") {
+            return Err(error!(
+                Startup,
+                "the launcher started {size} ranks, but {} sees one: it is not that launcher's library",
+                session.title
+            ));
+        }
+        let threads =
+            if any_thread { "" } else { ", below MPI_THREAD_MULTIPLE: only the program's threads call it" };
+        log!(Info, "{}{threads}", session.title);
+        Ok(session)
+    }
+
+    fn check(&self, code: abi::Code, action: impl Display) -> Result<()> {
+        if code == 0 { Ok(()) } else { Err(self.failure(code).within(format_args!("MPI cannot {action}"))) }
+    }
+
+    #[cold]
+    fn failure(&self, code: abi::Code) -> Error {
+        match code {
+            abi::FINALIZED => error!(InvalidUsage, "the program has called MPI_Finalize"),
+            abi::WRONG_THREAD => {
+                error!(
+                    InvalidUsage,
+                    "below MPI_THREAD_SERIALIZED, only the thread that called MPI_Init may use it"
+                )
+            }
+            abi::BAD_COMMUNICATOR => {
+                error!(InvalidArgument, "the handle is not that of an intracommunicator")
+            }
+            _ => {
+                let mut text = [0; 1024];
+                let len = (self.plugin.describe)(code, &mut text).min(text.len());
+                error!(System, "{} (error {code})", String::from_utf8_lossy(&text[..len]))
+            }
+        }
+    }
+}

@@ -1,0 +1,244 @@
+//! The `ofi` network: libfabric's tagged messages on reliable, unconnected endpoints.
+//!
+//! A tag holds a process's number above the adapter's tag: the receiver's for an envelope, the sender's for a
+//! piece. So no provider needs to match by source or keep any order.
+
+mod abi;
+mod library;
+mod nic;
+mod objects;
+mod offer;
+mod rails;
+
+pub use nic::rdma_devices;
+
+use crate::net::{Completion, ENVELOPE, Limits, Network, Peer, Posted, Region, Sending, Span, Token};
+use ccl_core::{Result, Settings, error, log, settings::Multirail, transport::NETWORK_MESSAGE_BYTES};
+use objects::Domain;
+use offer::Offer;
+use rails::{Rails, Route};
+use serde::{Deserialize, Serialize};
+use std::{collections::HashMap, mem::ManuallyDrop, net::IpAddr, ptr::NonNull};
+
+/// What most providers send without a rendezvous.
+const ENVELOPE_BYTES: usize = 16 << 10;
+const STRIPE_BYTES: usize = 128 << 10;
+/// The size from which skipping a copy pays, and from which it also pays for a registration.
+const DIRECT_FROM: usize = 128 << 10;
+const REGISTERED_DIRECT_FROM: usize = 256 << 10;
+
+/// Where a process stands in the job that opens the network.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Seat {
+    /// A random number of the job plus the rank, so that its low bits differ between the job's ranks.
+    pub number: u64,
+    pub local_rank: usize,
+    /// The address that TCP advertises.
+    pub advertised: Option<IpAddr>,
+}
+
+/// What has to be the same at both ends.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct Protocol {
+    provider: String,
+    address_format: u32,
+    envelope_bytes: usize,
+    piece_bytes: usize,
+    /// The bits of a tag that hold the adapter's tag, and those above that hold a process's number.
+    tag_bits: u32,
+    number_bits: u32,
+}
+
+impl Protocol {
+    fn of(settings: &Settings, offers: &[Offer]) -> Result<Self> {
+        let provider = offers[0].provider();
+        let longest = offers.iter().map(|offer| offer.endpoint().max_msg_size).min().unwrap_or(0);
+        let bits = 64 - offers[0].endpoint().mem_tag_format.leading_zeros() % 64;
+        if longest < 128 || bits < 36 {
+            return Err(error!(
+                Unsupported,
+                "libfabric's {provider} provider has messages of {longest} bytes and tags of {bits} bits; \
+                 128 bytes and 36 bits are needed"
+            ));
+        }
+        let piece = if settings.multirail == Multirail::None { NETWORK_MESSAGE_BYTES } else { STRIPE_BYTES };
+        let tag_bits = bits.saturating_sub(34).max(15);
+        Ok(Self {
+            provider,
+            address_format: offers[0].info().addr_format,
+            envelope_bytes: longest.min(ENVELOPE_BYTES),
+            piece_bytes: longest.min(piece),
+            tag_bits,
+            number_bits: bits - tag_bits,
+        })
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Address {
+    protocol: Protocol,
+    number: u64,
+    /// An endpoint for each NIC.
+    names: Vec<Vec<u8>>,
+}
+
+pub struct Ofi {
+    rails: ManuallyDrop<Rails>,
+    own: Address,
+    /// Each one's number and endpoints.
+    peers: Vec<(u64, Vec<Vec<u8>>)>,
+    peer_by_number: HashMap<u64, Peer>,
+    direct_from: Option<usize>,
+    envelope_completion: u64,
+}
+
+/// The provider and NICs that this process would use, in words.
+pub fn survey(settings: &Settings) -> Result<String> {
+    let offers = offer::offers(settings)?;
+    let mut names: Vec<_> = offers.iter().map(|offer| offer.nic().name).collect();
+    names.sort();
+    names.dedup();
+    Ok(format!("{} offers {} on {}", offers[0].library, offers[0].provider(), names.join(", ")))
+}
+
+/// The provider of a real fabric, which makes `ofi` the default, or why there is none.
+pub fn real_fabric(settings: &Settings) -> Result<String> {
+    // Some builds take a fifth of a second to load.
+    if rdma_devices().is_empty() && settings.environment.get("FI_PROVIDER").is_none() {
+        return Err(error!(Unsupported, "this host has no RDMA device"));
+    }
+    let best = offer::offers(settings)?.swap_remove(0);
+    if !best.is_real_fabric() {
+        return Err(error!(Unsupported, "the best provider of {} is {}", best.library, best.provider()));
+    }
+    Ok(best.provider())
+}
+
+pub fn open(settings: &Settings, seat: &Seat) -> Result<Ofi> {
+    let offers = offer::offers(settings)?;
+    let _inside = library::enter()?;
+    let nics: Vec<_> = offers.iter().map(Offer::nic).collect();
+    let chosen = nic::choose(settings, &nics, seat)?;
+    let mut offers: Vec<_> = offers.into_iter().map(Some).collect();
+    let offers: Vec<_> = chosen.iter().filter_map(|&at| offers[at].take()).collect();
+    let protocol = Protocol::of(settings, &offers)?;
+    let names: Vec<_> = chosen.iter().map(|&at| nics[at].name.as_str()).collect();
+    log!(Info, "{}: provider {} on {}", offers[0].library, protocol.provider, names.join(", "));
+
+    // A NIC acknowledges for nothing. Software would double a small message's cost, and the kernel has it by then.
+    let envelope_completion =
+        if offers[0].is_real_fabric() { abi::FI_TRANSMIT_COMPLETE } else { abi::FI_INJECT_COMPLETE };
+    let domains = offers.into_iter().map(Domain::open).collect::<Result<Vec<_>>>()?;
+    let direct_from = match protocol.provider.as_str() {
+        // Their receivers read the sender's memory themselves, even after its endpoint has closed.
+        "shm" | "sm2" => None,
+        _ if domains[0].needs_registration() => Some(REGISTERED_DIRECT_FROM),
+        _ => Some(DIRECT_FROM),
+    };
+    let (rails, names) = Rails::open(domains)?;
+    let own = Address { number: seat.number & ((1 << protocol.number_bits) - 1), protocol, names };
+    let (peers, peer_by_number) = Default::default();
+    Ok(Ofi { rails: ManuallyDrop::new(rails), own, peers, peer_by_number, direct_from, envelope_completion })
+}
+
+impl Ofi {
+    fn tag(&self, number: u64, tag: u32) -> u64 {
+        number << self.own.protocol.tag_bits | u64::from(tag)
+    }
+
+    /// Both ends take the same place in their lists of NICs.
+    fn rail(&self, peer: Peer, tag: u32) -> usize {
+        tag as usize % self.own.names.len().min(self.peers[peer].1.len())
+    }
+}
+
+impl Network for Ofi {
+    fn name(&self) -> String {
+        format!("ofi ({})", self.own.protocol.provider)
+    }
+
+    fn limits(&self) -> Limits {
+        let Protocol { envelope_bytes, piece_bytes, tag_bits, .. } = self.own.protocol;
+        let direct_from = self.direct_from;
+        Limits { envelope_bytes, piece_bytes, max_tag: (1 << tag_bits) - 1, direct_from, callers_only: false }
+    }
+
+    fn address(&self) -> Vec<u8> {
+        postcard::to_stdvec(&self.own).unwrap_or_default()
+    }
+
+    fn add_peer(&mut self, address: &[u8]) -> Result<()> {
+        let Address { protocol, number, names } = postcard::from_bytes(address)
+            .ok()
+            .filter(|address: &Address| !address.names.is_empty())
+            .ok_or_else(|| error!(Mismatch, "its address is not one of libfabric"))?;
+        if protocol != self.own.protocol {
+            return Err(error!(
+                Mismatch,
+                "libfabric is set up differently there, {protocol:?}, and here, {:?}: \
+                 give all ranks the same FI_PROVIDER and CCL_MNIC",
+                self.own.protocol
+            ));
+        }
+        let peer = self.peers.len();
+        if self.peer_by_number.get(&number).is_some_and(|&other| self.peers[other].1 != names) {
+            return Err(error!(
+                Startup,
+                "two processes drew the same number for libfabric's tags: start again"
+            ));
+        }
+        library::enter().and_then(|_inside| self.rails.add_peer(peer, &names))?;
+        self.peer_by_number.insert(number, peer);
+        self.peers.push((number, names));
+        Ok(())
+    }
+
+    fn register(&mut self, data: NonNull<u8>, len: usize) -> Result<Region> {
+        library::enter().and_then(|_inside| self.rails.register(data, len))
+    }
+
+    fn deregister(&mut self, region: Region) {
+        if let Ok(_inside) = library::enter() {
+            self.rails.deregister(region);
+        }
+    }
+
+    unsafe fn send(&mut self, to: Peer, tag: u32, span: Span, _: Sending, token: Token) -> Result<Posted> {
+        let (number, completion) = match tag {
+            ENVELOPE => (self.peers[to].0, self.envelope_completion),
+            _ => (self.own.number, abi::FI_TRANSMIT_COMPLETE),
+        };
+        let rail = self.rail(to, tag);
+        let route =
+            Route { rail, tag: self.tag(number, tag), to: Some((to, &self.peers[to].1[rail], completion)) };
+        // SAFETY: by the caller.
+        library::enter().and_then(|_inside| unsafe { self.rails.post(route, span, token) })
+    }
+
+    unsafe fn receive(&mut self, from: Option<Peer>, tag: u32, span: Span, token: Token) -> Result<Posted> {
+        let (rail, number) =
+            from.map_or((0, self.own.number), |peer| (self.rail(peer, tag), self.peers[peer].0));
+        let route = Route { rail, tag: self.tag(number, tag), to: None };
+        // SAFETY: by the caller.
+        library::enter().and_then(|_inside| unsafe { self.rails.post(route, span, token) })
+    }
+
+    fn poll(&mut self, _: Option<Peer>, completions: &mut Vec<Completion>) -> Result<()> {
+        library::enter().and_then(|_inside| self.rails.poll(completions))
+    }
+
+    fn cancel(&mut self, token: Token) {
+        if let Ok(_inside) = library::enter() {
+            self.rails.cancel(token);
+        }
+    }
+}
+
+impl Drop for Ofi {
+    fn drop(&mut self) {
+        if let Ok(_inside) = library::enter() {
+            // SAFETY: it is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.rails) };
+        }
+    }
+}

@@ -1,0 +1,180 @@
+//! What libfabric offers on this host, and the choice of a provider.
+
+use super::{
+    abi,
+    library::{Library, enter, keeping_signal_handlers, text},
+    nic::Nic,
+};
+use ccl_core::{Result, Settings, error};
+use std::{
+    net::IpAddr,
+    ptr::{self, NonNull},
+};
+
+/// Providers that need no special hardware, best first.
+const SOFTWARE: [&str; 6] = ["tcp", "net", "sockets", "udp", "shm", "sm2"];
+
+/// An `fi_info` list that we own. After [`offers`] it has one entry: one provider on one NIC.
+pub struct Offer {
+    pub library: &'static Library,
+    info: NonNull<abi::Info>,
+}
+
+impl Offer {
+    /// # Safety
+    /// `info` is null, which gives an empty entry, or valid.
+    unsafe fn copy(library: &'static Library, info: *const abi::Info) -> Result<Self> {
+        // SAFETY: by the caller.
+        let info = NonNull::new(unsafe { (library.dupinfo)(info) });
+        Ok(Self { library, info: info.ok_or_else(|| error!(System, "libfabric is out of memory"))? })
+    }
+
+    pub fn as_ptr(&self) -> *mut abi::Info {
+        self.info.as_ptr()
+    }
+
+    pub fn info(&self) -> &abi::Info {
+        // SAFETY: we own it.
+        unsafe { self.info.as_ref() }
+    }
+
+    pub fn endpoint(&self) -> &abi::EpAttr {
+        // SAFETY: libfabric fills in every `_attr`, and they live as long as the entry.
+        unsafe { &*self.info().ep_attr }
+    }
+
+    pub fn domain(&self) -> &abi::DomainAttr {
+        // SAFETY: as in `endpoint`.
+        unsafe { &*self.info().domain_attr }
+    }
+
+    /// How many sends and how many receives can be pending.
+    pub fn queue_sizes(&self) -> [usize; 2] {
+        // SAFETY: as in `endpoint`.
+        [self.info().tx_attr, self.info().rx_attr].map(|queue| unsafe { (*queue).size }.max(1))
+    }
+
+    /// The provider with its layers, such as `verbs;ofi_rxm`.
+    pub fn provider(&self) -> String {
+        // SAFETY: as in `endpoint`.
+        unsafe { text((*self.info().fabric_attr).prov_name) }
+    }
+
+    /// Lower is better, and `None`, a real fabric, is lowest.
+    fn software_rank(&self) -> Option<usize> {
+        let provider = self.provider();
+        SOFTWARE.iter().position(|name| provider.split(';').next() == Some(name))
+    }
+
+    pub fn is_real_fabric(&self) -> bool {
+        self.software_rank().is_none()
+    }
+
+    pub fn nic(&self) -> Nic {
+        // SAFETY: each of these is null or lives as long as the entry.
+        let (name, device, bus, link) = unsafe {
+            let nic = self.info().nic.as_ref();
+            (
+                text(self.domain().name),
+                nic.and_then(|nic| nic.device_attr.as_ref()).map(|device| text(device.name)),
+                nic.and_then(|nic| nic.bus_attr.as_ref()),
+                nic.and_then(|nic| nic.link_attr.as_ref()),
+            )
+        };
+        Nic {
+            // A provider may offer several domains of one device, such as `mlx5_0` and `mlx5_0-xrc`.
+            name: device.filter(|device| !device.is_empty() && name.starts_with(device)).unwrap_or(name),
+            pci: bus.filter(|bus| bus.bus_type == abi::FI_BUS_PCI).map(|bus| {
+                format!(
+                    "{:04x}:{:02x}:{:02x}.{:x}",
+                    bus.domain_id, bus.bus_id, bus.device_id, bus.function_id
+                )
+            }),
+            ip: self.ip().filter(|_| !self.is_real_fabric()),
+            down: link.is_some_and(|link| link.state == abi::FI_LINK_DOWN),
+        }
+    }
+
+    fn ip(&self) -> Option<IpAddr> {
+        let address = self.info().src_addr;
+        if address.is_null() || !(abi::FI_SOCKADDR..=abi::FI_SOCKADDR_IN6).contains(&self.info().addr_format)
+        {
+            return None;
+        }
+        // SAFETY: in these formats it is a socket address, as long as its family requires.
+        unsafe {
+            match (*address.cast::<libc::sockaddr>()).sa_family.into() {
+                libc::AF_INET => {
+                    Some((*address.cast::<libc::sockaddr_in>()).sin_addr.s_addr.to_ne_bytes().into())
+                }
+                libc::AF_INET6 => Some((*address.cast::<libc::sockaddr_in6>()).sin6_addr.s6_addr.into()),
+                _ => None,
+            }
+        }
+    }
+}
+
+impl Drop for Offer {
+    fn drop(&mut self) {
+        // SAFETY: libfabric allocated it, and we own it.
+        unsafe { (self.library.freeinfo)(self.as_ptr()) }
+    }
+}
+
+/// What we need, and the demands of a provider that we can meet. One that makes others is not offered.
+fn hints(library: &'static Library) -> Result<Offer> {
+    // SAFETY: a copy of null is an entry of zeros with all its attributes, which nothing else refers to yet.
+    unsafe {
+        let hints = Offer::copy(library, ptr::null())?;
+        let info = &mut *hints.as_ptr();
+        info.caps = abi::FI_TAGGED | abi::FI_SEND | abi::FI_RECV;
+        info.mode = abi::FI_CONTEXT | abi::FI_CONTEXT2 | abi::FI_ASYNC_IOV | abi::FI_RX_CQ_DATA;
+        (*info.ep_attr).kind = abi::FI_EP_RDM;
+        let domain = &mut *info.domain_attr;
+        domain.threading = abi::FI_THREAD_DOMAIN;
+        domain.control_progress = abi::FI_PROGRESS_MANUAL;
+        domain.data_progress = abi::FI_PROGRESS_MANUAL;
+        domain.resource_mgmt = abi::FI_RM_ENABLED;
+        domain.mr_mode = abi::FI_MR_LOCAL
+            | abi::FI_MR_VIRT_ADDR
+            | abi::FI_MR_ALLOCATED
+            | abi::FI_MR_PROV_KEY
+            | abi::FI_MR_ENDPOINT;
+        Ok(hints)
+    }
+}
+
+/// The offers of the best provider, in libfabric's order. There is at least one.
+pub fn offers(settings: &Settings) -> Result<Vec<Offer>> {
+    let library = Library::get(settings)?;
+    let _inside = enter()?;
+    let (hints, mut first) = (hints(library)?, ptr::null_mut());
+    // SAFETY: the hints are valid, and the name and service may be null.
+    let code = keeping_signal_handlers(|| unsafe {
+        (library.getinfo)(library.interface(), ptr::null(), ptr::null(), 0, hints.as_ptr(), &mut first)
+    });
+    if code != -abi::FI_ENODATA {
+        library.check(code, "list its providers")?;
+    }
+    let list = NonNull::new(first).map(|info| Offer { library, info });
+    let mut all = Vec::new();
+    let mut entry = list.as_ref().map_or(ptr::null_mut(), Offer::as_ptr);
+    while !entry.is_null() {
+        // SAFETY: `list` keeps every entry alive.
+        unsafe {
+            all.push(Offer::copy(library, entry)?);
+            entry = (*entry).next;
+        }
+    }
+    let Some(best) = all.iter().min_by_key(|offer| offer.software_rank()).map(Offer::provider) else {
+        let limit = settings.environment.get("FI_PROVIDER").map(|names| format!(" with FI_PROVIDER={names}"));
+        return Err(error!(
+            Unsupported,
+            "{library} has no provider of tagged, reliable messages here{}: install the provider and driver \
+             of the fabric, and see `fi_info -c FI_TAGGED -t FI_EP_RDM`",
+            limit.unwrap_or_default()
+        ));
+    };
+    all.retain(|offer| offer.provider() == best);
+    Ok(all)
+}

@@ -1,0 +1,278 @@
+//! The pending operations of a process, over its NICs.
+//!
+//! A send that has begun can be taken back only by closing its endpoint. So sends from the caller's memory
+//! leave through a second endpoint, which receives nothing and whose name no peer needs: closing that one
+//! leaves the network whole for the survivors of a failure.
+
+use super::{
+    abi,
+    objects::{Direction, Domain, Endpoint, Registration, Transfer},
+};
+use crate::net::{Completion, Peer, Posted, Region, Span, Token};
+use ccl_core::{Error, Result, error};
+use std::{
+    ptr::{self, NonNull},
+    time::{Duration, Instant},
+};
+
+/// How long a cancelled send may take to end by itself before its endpoint is closed.
+const SEND_PATIENCE: Duration = Duration::from_millis(200);
+/// The same for a receive, where closing ends the whole network.
+const RECEIVE_PATIENCE: Duration = Duration::from_secs(5);
+
+const MAIN: usize = 0;
+const LENDING: usize = 1;
+
+struct Rail {
+    /// The main endpoint, and the lending one once it is needed.
+    endpoints: [Option<Endpoint>; 2],
+    /// By [`Region`].
+    regions: Vec<Option<Registration>>,
+    pending_loans: usize,
+    domain: Domain,
+}
+
+/// An `fi_context2`, which is the provider's while an operation is pending, and the way back to that operation.
+#[repr(C)]
+struct Context {
+    provider: [usize; 8],
+    token: Token,
+}
+
+struct Operation {
+    rail: usize,
+    endpoint: usize,
+    direction: Direction,
+    /// Of the caller's memory.
+    registration: Option<Registration>,
+}
+
+/// Where a message goes or comes from.
+pub struct Route<'a> {
+    pub rail: usize,
+    pub tag: u64,
+    /// For a send: the peer, its endpoint's name, and when to complete.
+    pub to: Option<(Peer, &'a [u8], u64)>,
+}
+
+pub struct Rails {
+    rails: Vec<Rail>,
+    /// By token, as is `operations`.
+    contexts: Vec<NonNull<Context>>,
+    operations: Vec<Option<Operation>>,
+    region_count: usize,
+    free_regions: Vec<Region>,
+    events: Vec<(usize, Result<usize>)>,
+    finished: Vec<Completion>,
+    failure: Option<Error>,
+}
+
+// SAFETY: FI_THREAD_DOMAIN lets any thread call, one at a time, and nothing here is shared.
+unsafe impl Send for Rails {}
+
+impl Rails {
+    /// Also gives the name of each NIC's endpoint.
+    pub fn open(domains: Vec<Domain>) -> Result<(Self, Vec<Vec<u8>>)> {
+        let (mut rails, mut names) = (Vec::new(), Vec::new());
+        for domain in domains {
+            let main = domain.endpoint()?;
+            names.push(main.name()?);
+            rails.push(Rail { endpoints: [Some(main), None], regions: Vec::new(), pending_loans: 0, domain });
+        }
+        let rails = Self {
+            rails,
+            contexts: Vec::new(),
+            operations: Vec::new(),
+            region_count: 0,
+            free_regions: Vec::new(),
+            events: Vec::new(),
+            finished: Vec::new(),
+            failure: None,
+        };
+        Ok((rails, names))
+    }
+
+    fn check(&self) -> Result<()> {
+        self.failure.clone().map_or(Ok(()), Err)
+    }
+
+    pub fn add_peer(&mut self, peer: Peer, names: &[Vec<u8>]) -> Result<()> {
+        self.check()?;
+        let mains = self.rails.iter_mut().flat_map(|rail| &mut rail.endpoints[MAIN]);
+        mains.zip(names).try_for_each(|(main, name)| main.resolve(peer, name).map(drop))
+    }
+
+    pub fn register(&mut self, data: NonNull<u8>, len: usize) -> Result<Region> {
+        self.check()?;
+        let span = Span { data, len, region: None };
+        let register = |rail: &mut Rail| match &rail.endpoints[MAIN] {
+            Some(main) => rail.domain.register(main, span, abi::FI_SEND | abi::FI_RECV),
+            None => Ok(None),
+        };
+        let registrations = self.rails.iter_mut().map(register).collect::<Result<Vec<_>>>()?;
+        let region = self.free_regions.pop().unwrap_or(self.region_count);
+        self.region_count = self.region_count.max(region + 1);
+        for (rail, registration) in self.rails.iter_mut().zip(registrations) {
+            rail.regions.resize_with(self.region_count, || None);
+            rail.regions[region] = registration;
+        }
+        Ok(region)
+    }
+
+    pub fn deregister(&mut self, region: Region) {
+        self.rails.iter_mut().flat_map(|rail| rail.regions.get_mut(region)).for_each(|entry| *entry = None);
+        self.free_regions.push(region);
+    }
+
+    /// # Safety
+    /// The span stays valid until the operation completes or is cancelled.
+    pub unsafe fn post(&mut self, route: Route, span: Span, token: Token) -> Result<Posted> {
+        self.check()?;
+        while self.contexts.len() <= token {
+            let context = Box::new(Context { provider: [0; 8], token: self.contexts.len() });
+            self.contexts.push(Box::leak(context).into());
+            self.operations.push(None);
+        }
+        let (direction, access) = if route.to.is_some() {
+            (Direction::Send, abi::FI_SEND)
+        } else {
+            (Direction::Receive, abi::FI_RECV)
+        };
+        let which = if direction == Direction::Send && span.region.is_none() { LENDING } else { MAIN };
+        let rail = &mut self.rails[route.rail];
+        let endpoint = match &mut rail.endpoints[which] {
+            Some(endpoint) => endpoint,
+            closed => closed.insert(rail.domain.endpoint()?),
+        };
+        if !endpoint.has_room(direction) {
+            return Ok(Posted::Busy);
+        }
+        let (address, flags) = match route.to {
+            Some((peer, name, flags)) => (endpoint.resolve(peer, name)?, flags),
+            None => (abi::FI_ADDR_UNSPEC, 0),
+        };
+        let mut registration = None;
+        let covering = match span.region {
+            Some(region) => &rail.regions[region],
+            None => {
+                registration = rail.domain.register(endpoint, span, access)?;
+                &registration
+            }
+        };
+        let descriptor = covering.as_ref().map_or(ptr::null_mut(), Registration::descriptor);
+        let context = self.contexts[token].as_ptr().cast();
+        let transfer = Transfer { direction, span, descriptor, address, tag: route.tag, flags, context };
+        // SAFETY: the span by the caller; the registration and the context are kept until the operation ends.
+        if !unsafe { endpoint.post(transfer) }? {
+            if which == LENDING && rail.pending_loans == 0 {
+                // It is connecting, and polls pass over it while it has nothing pending.
+                endpoint.poll(&mut self.events)?;
+            }
+            return Ok(Posted::Busy);
+        }
+        rail.pending_loans += usize::from(which == LENDING);
+        self.operations[token] =
+            Some(Operation { rail: route.rail, endpoint: which, direction, registration });
+        Ok(Posted::Pending)
+    }
+
+    pub fn poll(&mut self, completions: &mut Vec<Completion>) -> Result<()> {
+        let result = self.progress();
+        completions.append(&mut self.finished);
+        result
+    }
+
+    fn progress(&mut self) -> Result<()> {
+        self.check()?;
+        let polled = self.rails.iter_mut().try_for_each(|rail| {
+            let busy = if rail.pending_loans > 0 { LENDING } else { MAIN };
+            rail.endpoints[..=busy]
+                .iter_mut()
+                .flatten()
+                .try_for_each(|endpoint| endpoint.poll(&mut self.events))
+        });
+        let mut events = std::mem::take(&mut self.events);
+        for (context, outcome) in events.drain(..) {
+            let token = match outcome {
+                // SAFETY: a success carries the context of one of our operations. The token is not the provider's.
+                Ok(_) => Some(unsafe { (*(context as *const Context)).token }),
+                // Providers also report on connections and buffers of their own, when a peer goes away.
+                Err(_) => self.contexts.iter().position(|ours| ours.as_ptr() as usize == context),
+            };
+            token.into_iter().for_each(|token| self.finish(token, outcome.clone()));
+        }
+        self.events = events;
+        polled.inspect_err(|cause| self.shut(cause.clone()))
+    }
+
+    fn finish(&mut self, token: Token, outcome: Result<usize>) {
+        let Some(operation) = self.operations[token].take() else { return };
+        let rail = &mut self.rails[operation.rail];
+        rail.endpoints[operation.endpoint]
+            .iter_mut()
+            .for_each(|endpoint| endpoint.retire(operation.direction));
+        rail.pending_loans -= usize::from(operation.endpoint == LENDING);
+        self.finished.push(Completion { token, outcome });
+    }
+
+    pub fn cancel(&mut self, token: Token) {
+        let Some(&Some(Operation { rail, endpoint, direction, .. })) = self.operations.get(token) else {
+            return;
+        };
+        if let (Direction::Receive, Some(main)) = (direction, &mut self.rails[rail].endpoints[endpoint]) {
+            main.cancel(self.contexts[token].as_ptr().cast());
+        }
+        let deadline = Instant::now() + if endpoint == LENDING { SEND_PATIENCE } else { RECEIVE_PATIENCE };
+        while self.progress().is_ok() && self.operations[token].is_some() {
+            if Instant::now() < deadline {
+                std::thread::yield_now();
+            } else if endpoint == LENDING {
+                let cause = error!(System, "the send was dropped together with that of a failed call");
+                return self.close(rail, LENDING, &cause);
+            } else {
+                return self.shut(error!(
+                    System,
+                    "libfabric was closed to take back a buffer from a peer that stopped in mid-transfer"
+                ));
+            }
+        }
+    }
+
+    /// Closes one endpoint, and fails its operations.
+    fn close(&mut self, index: usize, endpoint: usize, cause: &Error) {
+        let is_on_it = |operation: &Operation| (operation.rail, operation.endpoint) == (index, endpoint);
+        let rail = &mut self.rails[index];
+        if rail.domain.binds_registrations() {
+            self.operations
+                .iter_mut()
+                .flatten()
+                .filter(|on| is_on_it(on))
+                .for_each(|on| on.registration = None);
+            if endpoint == MAIN {
+                rail.regions.clear();
+            }
+        }
+        rail.endpoints[endpoint] = None;
+        for token in 0..self.operations.len() {
+            if self.operations[token].as_ref().is_some_and(is_on_it) {
+                self.finish(token, Err(cause.clone()));
+            }
+        }
+    }
+
+    /// Ends the network, so that nothing touches lent memory any more.
+    fn shut(&mut self, cause: Error) {
+        for rail in 0..self.rails.len() {
+            [LENDING, MAIN].into_iter().for_each(|endpoint| self.close(rail, endpoint, &cause));
+        }
+        self.failure = Some(cause);
+    }
+}
+
+impl Drop for Rails {
+    fn drop(&mut self) {
+        self.shut(error!(System, "libfabric was closed"));
+        // SAFETY: each is a leaked box, which no endpoint is left to use.
+        self.contexts.drain(..).for_each(|context| drop(unsafe { Box::from_raw(context.as_ptr()) }));
+    }
+}

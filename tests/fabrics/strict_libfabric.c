@@ -1,0 +1,278 @@
+/* A libfabric that demands what the strictest hardware does, and aborts at the first breach.
+ *
+ * It passes data to the tcp provider of the system's libfabric, on lo. It calls itself "strict", so it counts as
+ * a real fabric, and has the NICs nic0, nic1 and nic2, of which the last is down. ccl-rs makes one call at a time.
+ *
+ * STRICT_FAIL_RECEIVE   the receive, counted from 1, that ends in the error queue
+ */
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <rdma/fi_cm.h>
+#include <rdma/fi_domain.h>
+#include <rdma/fi_tagged.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define DEMAND(condition) ((condition) ? (void)0 : (fprintf(stderr, "strict libfabric: not %s\n", #condition), abort()))
+#define REAL(name) ((__typeof__(&name))dlsym(dlopen("libfabric.so.1", RTLD_NOW), #name))
+/* Points an object at a copy of its table, in which calls can then be replaced. */
+#define INTERCEPT(table, real, ours) ((real) = *(table), (ours) = (real), (table) = &(ours))
+
+enum { MOST_OPERATIONS = 1024, SCRIBBLE = 0xA5 };
+enum { NICS = 3, MESSAGE_BYTES = 4096, SEND_QUEUE = 24, RECEIVE_QUEUE = 64, TAG_BITS = 48 };
+
+struct region {
+    struct fid_mr mr;
+    const char *start;
+    size_t len;
+    uint64_t access;
+    struct fid *domain, *endpoint;
+    bool enabled;
+    struct region *next;
+};
+
+static struct operation {
+    void *context;
+    struct fid *endpoint;
+    struct region *region;
+    uint64_t direction;
+} operations[MOST_OPERATIONS];
+
+static struct region *regions;
+static struct fi_info *tcp;
+static size_t receives_until_failure, calls, sent[NICS];
+static void *failed_context;
+
+/* For tests: bytes sent through a NIC, and whether one covers an address now. */
+size_t strict_sent(size_t nic) { return sent[nic]; }
+bool strict_is_registered(const char *start, size_t len) {
+    for (struct region *region = regions; region; region = region->next)
+        if (region->start < start + len && start < region->start + region->len) return true;
+    return false;
+}
+
+/* Registrations. A domain's context is the number of its NIC, and an endpoint's context is its domain. */
+
+static int close_region(struct fid *fid) {
+    struct region *region = (struct region *)fid, **link = &regions;
+    /* Closing a registration is how an operation is given up, but then its endpoint must close before any call. */
+    for (int at = 0; at < MOST_OPERATIONS; at++)
+        if (operations[at].context && operations[at].region == region) operations[at].region = NULL;
+    while (*link != region) link = &(*link)->next;
+    *link = region->next;
+    free(region);
+    return 0;
+}
+
+static int bind_region(struct fid *fid, struct fid *endpoint, uint64_t flags) {
+    struct region *region = (struct region *)fid;
+    DEMAND(flags == 0 && endpoint->fclass == FI_CLASS_EP && endpoint->context == region->domain);
+    region->endpoint = endpoint;
+    return 0;
+}
+
+static int enable_region(struct fid *fid, int command, void *argument) {
+    struct region *region = (struct region *)fid;
+    DEMAND(command == FI_ENABLE && !argument && region->endpoint);
+    region->enabled = true;
+    return 0;
+}
+
+static int register_memory(struct fid *domain, const void *start, size_t len, uint64_t access, uint64_t offset,
+                           uint64_t key, uint64_t flags, struct fid_mr **mr, void *context) {
+    static struct fi_ops ops = {sizeof ops, .close = close_region, .bind = bind_region, .control = enable_region};
+    DEMAND(len > 0 && offset == 0 && flags == 0 && key <= UINT32_MAX);
+    for (struct region *other = regions; other; other = other->next)
+        DEMAND(other->domain != domain || other->mr.key != key);
+    struct region *region = malloc(sizeof *region);
+    *region = (struct region){{{FI_CLASS_MR, context, &ops}, region, key}, start, len, access, domain, .next = regions};
+    regions = region;
+    *mr = &region->mr;
+    return 0;
+}
+
+/* Transfers */
+
+static struct fi_ops_tagged real_tagged, our_tagged;
+
+static ssize_t transfer(struct fid_ep *ep, const struct fi_msg_tagged *message, uint64_t flags, uint64_t direction) {
+    DEMAND(message->iov_count == 1 && message->desc && message->context && message->tag >> TAG_BITS == 0);
+    const char *start = message->msg_iov->iov_base;
+    size_t len = message->msg_iov->iov_len, queued = 0;
+    struct region *region = regions;
+    while (region && region != message->desc[0]) region = region->next;
+    DEMAND(region && region->enabled && region->endpoint == &ep->fid && region->access & direction);
+    DEMAND(region->start <= start && start + len <= region->start + region->len);
+    DEMAND(len <= MESSAGE_BYTES);
+
+    struct operation *free_place = NULL;
+    for (struct operation *other = operations; other < operations + MOST_OPERATIONS; other++) {
+        DEMAND(other->context != message->context && (!other->context || other->region));
+        if (!other->context) free_place = other;
+        queued += other->context && other->endpoint == &ep->fid && other->direction == direction;
+    }
+    DEMAND(free_place && queued < (direction == FI_SEND ? SEND_QUEUE : RECEIVE_QUEUE));
+    if (++calls % 23 == 0) return -FI_EAGAIN;
+
+    struct fi_msg_tagged plain = *message;
+    plain.desc = NULL;
+    memset(message->context, SCRIBBLE, sizeof(struct fi_context2));
+    ssize_t code = (direction == FI_SEND ? real_tagged.sendmsg : real_tagged.recvmsg)(ep, &plain, flags);
+    if (code == 0) *free_place = (struct operation){message->context, &ep->fid, region, direction};
+    if (code == 0 && direction == FI_SEND) sent[(size_t)region->domain->context] += len;
+    return code;
+}
+
+static ssize_t send_message(struct fid_ep *ep, const struct fi_msg_tagged *message, uint64_t flags) {
+    return transfer(ep, message, flags, FI_SEND);
+}
+
+static ssize_t receive_message(struct fid_ep *ep, const struct fi_msg_tagged *message, uint64_t flags) {
+    return transfer(ep, message, flags, FI_RECV);
+}
+
+/* Completions */
+
+static struct fi_ops_cq real_cq, our_cq;
+
+static void retire(void *context) {
+    for (struct operation *operation = operations; context && operation < operations + MOST_OPERATIONS; operation++) {
+        if (operation->context != context) continue;
+        DEMAND(operation->region);
+        for (size_t at = 0; at < sizeof(struct fi_context2); at++) DEMAND(((unsigned char *)context)[at] == SCRIBBLE);
+        operation->context = NULL;
+    }
+}
+
+static ssize_t read_completions(struct fid_cq *cq, void *entries, size_t room) {
+    struct fi_cq_msg_entry *entry = entries;
+    ssize_t count = real_cq.read(cq, entry, receives_until_failure > 0 ? 1 : room);
+    for (ssize_t at = 0; at < count; at++) retire(entry[at].op_context);
+    if (count == 1 && entry->flags & FI_RECV && receives_until_failure > 0 && --receives_until_failure == 0) {
+        failed_context = entry->op_context;
+        return -FI_EAVAIL;
+    }
+    return count;
+}
+
+static ssize_t read_error(struct fid_cq *cq, struct fi_cq_err_entry *entry, uint64_t flags) {
+    if (failed_context) {
+        *entry = (struct fi_cq_err_entry){.op_context = failed_context, .err = FI_EIO, .prov_errno = 12345};
+        failed_context = NULL;
+        return 1;
+    }
+    ssize_t count = real_cq.readerr(cq, entry, flags);
+    if (count == 1) retire(entry->op_context);
+    return count;
+}
+
+static const char *describe_error(struct fid_cq *cq, int code, const void *data, char *text, size_t len) {
+    return code == 12345 ? strncpy(text, "the cable is loose", len) : real_cq.strerror(cq, code, data, text, len);
+}
+
+/* Opening and closing */
+
+static struct fi_ops_fabric real_fabric, our_fabric;
+static struct fi_ops_domain real_domain, our_domain;
+static struct fi_ops real_endpoint, our_endpoint;
+
+static int close_endpoint(struct fid *endpoint) {
+    for (struct region *region = regions; region; region = region->next) DEMAND(region->endpoint != endpoint);
+    for (int at = 0; at < MOST_OPERATIONS; at++)
+        if (operations[at].endpoint == endpoint) operations[at].context = NULL;
+    return real_endpoint.close(endpoint);
+}
+
+static int open_endpoint(struct fid_domain *domain, struct fi_info *info, struct fid_ep **ep, void *context) {
+    DEMAND(info->mode & FI_CONTEXT2 && !context);
+    int code = real_domain.endpoint(domain, tcp, ep, domain);
+    if (code) return code;
+    INTERCEPT((*ep)->fid.ops, real_endpoint, our_endpoint);
+    our_endpoint.close = close_endpoint;
+    real_tagged = *(*ep)->tagged;
+    our_tagged = (struct fi_ops_tagged){sizeof our_tagged, .sendmsg = send_message, .recvmsg = receive_message};
+    (*ep)->tagged = &our_tagged;
+    return 0;
+}
+
+static int open_cq(struct fid_domain *domain, struct fi_cq_attr *attr, struct fid_cq **cq, void *context) {
+    DEMAND(attr->format == FI_CQ_FORMAT_MSG && attr->size >= SEND_QUEUE + RECEIVE_QUEUE);
+    int code = real_domain.cq_open(domain, attr, cq, context);
+    if (code) return code;
+    INTERCEPT((*cq)->ops, real_cq, our_cq);
+    our_cq.read = read_completions;
+    our_cq.readerr = read_error;
+    our_cq.strerror = describe_error;
+    return 0;
+}
+
+static int open_domain(struct fid_fabric *fabric, struct fi_info *info, struct fid_domain **domain, void *context) {
+    static struct fi_ops_mr mr = {sizeof mr, .reg = register_memory};
+    DEMAND(info->nic->link_attr->state == FI_LINK_UP && !context);
+    int code = real_fabric.domain(fabric, tcp, domain, (void *)strtoul(info->domain_attr->name + strlen("nic"), NULL, 10));
+    if (code) return code;
+    INTERCEPT((*domain)->ops, real_domain, our_domain);
+    our_domain.endpoint = open_endpoint;
+    our_domain.cq_open = open_cq;
+    (*domain)->mr = &mr;
+    return 0;
+}
+
+int fi_fabric(struct fi_fabric_attr *attr, struct fid_fabric **fabric, void *context) {
+    DEMAND(strcmp(attr->prov_name, "strict") == 0);
+    int code = REAL(fi_fabric)(tcp->fabric_attr, fabric, context);
+    if (code) return code;
+    INTERCEPT((*fabric)->ops, real_fabric, our_fabric);
+    our_fabric.domain = open_domain;
+    return 0;
+}
+
+/* libfabric copies and frees a NIC's attributes through its table. Ours are static. */
+static int keep_nic(struct fid *nic) { return nic == NULL; }
+static int share_nic(struct fid *nic, int command, void *copy) {
+    *(struct fid **)copy = nic;
+    return command == FI_DUP ? 0 : -FI_ENOSYS;
+}
+
+static struct fi_info *offer(int number, struct fi_info *next) {
+    static struct fi_ops ops = {sizeof ops, .close = keep_nic, .control = share_nic};
+    static struct fi_link_attr links[NICS] = {{.state = FI_LINK_UP}, {.state = FI_LINK_UP}, {.state = FI_LINK_DOWN}};
+    static struct fid_nic nics[NICS];
+    struct fi_info *info = REAL(fi_dupinfo)(tcp);
+    nics[number] = (struct fid_nic){{FI_CLASS_NIC, NULL, &ops}, .link_attr = &links[number]};
+    info->nic = &nics[number];
+    info->next = next;
+    info->mode = FI_CONTEXT2;
+    info->tx_attr->size = SEND_QUEUE;
+    info->rx_attr->size = RECEIVE_QUEUE;
+    info->ep_attr->max_msg_size = MESSAGE_BYTES;
+    info->ep_attr->mem_tag_format = 0xAAAAAAAAAAAAAAAA >> (64 - TAG_BITS);
+    info->domain_attr->mr_mode = FI_MR_LOCAL | FI_MR_ENDPOINT;
+    info->fabric_attr->prov_name = strdup("strict");
+    DEMAND(asprintf(&info->domain_attr->name, "nic%d", number) > 0);
+    return info;
+}
+
+int fi_getinfo(uint32_t version, const char *node, const char *service, uint64_t flags, const struct fi_info *hints,
+               struct fi_info **list) {
+    const int mr_mode = FI_MR_LOCAL | FI_MR_ENDPOINT;
+    if (!(hints->mode & FI_CONTEXT2) || (hints->domain_attr->mr_mode & mr_mode) != mr_mode) return -FI_ENODATA;
+    if (!tcp) {
+        if (getenv("STRICT_FAIL_RECEIVE")) receives_until_failure = strtoul(getenv("STRICT_FAIL_RECEIVE"), NULL, 10);
+        struct fi_info *wanted = REAL(fi_dupinfo)(hints);
+        wanted->fabric_attr->prov_name = strdup("tcp");
+        wanted->domain_attr->name = strdup("lo");
+        wanted->domain_attr->mr_mode = 0;
+        int code = REAL(fi_getinfo)(version, node, service, flags, wanted, &tcp);
+        if (code) return code;
+    }
+    *list = offer(1, offer(2, offer(0, NULL)));
+    return 0;
+}
+
+uint32_t fi_version(void) { return REAL(fi_version)(); }
+const char *fi_strerror(int code) { return REAL(fi_strerror)(code); }
+struct fi_info *fi_dupinfo(const struct fi_info *info) { return REAL(fi_dupinfo)(info); }
+void fi_freeinfo(struct fi_info *info) { REAL(fi_freeinfo)(info); }

@@ -1,0 +1,115 @@
+//! The builds of libfabric and MPI that tests run on. `cargo xtask test ofi mpi` prepares them.
+
+use crate::{component, loopback_only, run, this_test};
+use std::{path::PathBuf, process::Command};
+
+const INSIDE_VARIABLE: &str = "TEST_ON_FABRIC";
+
+/// Whether this process is a copy of the test that `run` of either type below started.
+fn is_inside() -> bool {
+    std::env::var_os(INSIDE_VARIABLE).is_some()
+}
+
+/// Runs copies of the calling test in a namespace with only `lo`, and asserts that so many pass.
+#[track_caller]
+fn run_copies(command: &mut Command, copies: usize) {
+    let end = run(loopback_only(command.env(INSIDE_VARIABLE, "1"))).success();
+    assert_eq!(end.stdout.matches("1 passed").count(), copies, "{end}");
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Libfabric {
+    DebianTcp,
+    DebianShm,
+    CondaTcp,
+    IntelTcp,
+    /// tests/fabrics/strict_libfabric.c
+    Strict,
+    StrictStriped,
+}
+
+impl Libfabric {
+    pub const ALL: [Self; 6] =
+        [Self::DebianTcp, Self::DebianShm, Self::CondaTcp, Self::IntelTcp, Self::Strict, Self::StrictStriped];
+
+    /// The library's file.
+    pub fn path(self) -> PathBuf {
+        match self {
+            Self::DebianTcp | Self::DebianShm => "libfabric.so.1".into(),
+            Self::CondaTcp => component("libfabric2").join("lib/libfabric.so.1"),
+            Self::IntelTcp => component("oneccl").join("lib/libfabric.so.1"),
+            Self::Strict | Self::StrictStriped => std::env::current_exe()
+                .expect("cannot find the test")
+                .with_file_name("../libstrict_fabric.so"),
+        }
+    }
+
+    /// Makes a command use this libfabric between all its ranks.
+    pub fn select(self, command: &mut Command) -> &mut Command {
+        command.envs([("CCL_ATL_TRANSPORT", "ofi"), ("CCL_ATL_SHM", "0"), ("FI_TCP_IFACE", "lo")]);
+        command.env("FI_PROVIDER", if self == Self::DebianShm { "shm" } else { "tcp" });
+        match self {
+            Self::IntelTcp => {
+                let folder = component("oneccl").join("lib");
+                command.env("FI_PROVIDER_PATH", &folder).env("LD_LIBRARY_PATH", folder)
+            }
+            Self::StrictStriped => command.env("CCL_OFI_LIBRARY_PATH", self.path()).env("CCL_MNIC", "global"),
+            _ => command.env("CCL_OFI_LIBRARY_PATH", self.path()),
+        }
+    }
+
+    /// Runs `body` on each of these builds, in a copy of the calling test that has `variables` set.
+    #[track_caller]
+    pub fn run(builds: &[Self], variables: &[(&str, &str)], body: impl FnOnce()) {
+        if is_inside() {
+            return body();
+        }
+        for build in builds {
+            run_copies(build.select(&mut this_test()).envs(variables.iter().copied()), 1);
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mpi {
+    DebianOpenMpi,
+    DebianMpich,
+    Intel,
+}
+
+impl Mpi {
+    pub const ALL: [Self; 3] = [Self::DebianOpenMpi, Self::DebianMpich, Self::Intel];
+
+    /// A command that has this MPI's launcher start `program` so many times, with MPI between all ranks.
+    pub fn launch(self, ranks: usize, program: &Command) -> Command {
+        let mut command = Command::new(match self {
+            Self::DebianOpenMpi => "mpirun.openmpi".into(),
+            Self::DebianMpich => "mpiexec.mpich".into(),
+            Self::Intel => component("oneccl").join("bin/mpiexec.hydra"),
+        });
+        match self {
+            Self::DebianOpenMpi => {
+                command.args(["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"])
+            }
+            Self::DebianMpich => command.args(["-hosts", "127.0.0.1"]),
+            Self::Intel => {
+                let prefix = component("oneccl");
+                command.env("FI_PROVIDER_PATH", prefix.join("lib")).env("I_MPI_ROOT", prefix);
+                command.envs([("I_MPI_FABRICS", "shm"), ("I_MPI_PIN", "0"), ("I_MPI_THREAD_YIELD", "2")])
+            }
+        };
+        command.envs([("CCL_ATL_TRANSPORT", "mpi"), ("CCL_ATL_SHM", "0")]);
+        command.envs(program.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        command.args(["-n", &ranks.to_string()]).arg(program.get_program()).args(program.get_args());
+        command
+    }
+
+    /// Runs `body` under each MPI, in so many copies of the calling test.
+    #[track_caller]
+    pub fn run(ranks: usize, body: impl FnOnce()) {
+        if is_inside() {
+            return body();
+        }
+        Self::ALL.iter().for_each(|mpi| run_copies(&mut mpi.launch(ranks, &this_test()), ranks));
+    }
+}

@@ -1,0 +1,68 @@
+//! Builds the MPI plug-in once for each ABI, against headers alone.
+
+use crate::{Shell, cargo, root, target_dir};
+use anyhow::{Context, Result};
+use std::{
+    collections::BTreeMap,
+    env, fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+/// Each ABI, with a macro of its `mpi.h`.
+const ABIS: [(&str, &str); 2] = [("openmpi", "OPEN_MPI"), ("mpich", "MPICH_NUMVERSION")];
+
+/// Puts `libccl_mpi_ABI.so` into `folder` for each ABI whose header is found, and returns the paths.
+pub fn build(shell: &Shell, folder: &Path) -> Result<Vec<PathBuf>> {
+    fs::create_dir_all(folder)?;
+    let build_one = |(abi, includes): (&str, Vec<PathBuf>)| {
+        let built = compile(shell, abi, &includes).with_context(|| {
+            format!("cannot build the {abi} plug-in, which needs libclang and pkg-config")
+        })?;
+        // A running job may have the old file mapped, so it is replaced and not rewritten.
+        let plugin = folder.join(format!("libccl_mpi_{abi}.so"));
+        let partial = plugin.with_extension(std::process::id().to_string());
+        fs::copy(built, &partial)?;
+        fs::rename(partial, &plugin)?;
+        Ok(plugin)
+    };
+    headers(shell).into_iter().map(build_one).collect()
+}
+
+/// The include folders of the first MPI of each ABI.
+fn headers(shell: &Shell) -> BTreeMap<&'static str, Vec<PathBuf>> {
+    let compilers =
+        env::var("MPICC").into_iter().chain(["mpicc", "mpicc.openmpi", "mpicc.mpich"].map(Into::into));
+    let shown = compilers.flat_map(|compiler| shell.read(Command::new(compiler).arg("-show"))).map(|line| {
+        let words = shlex::split(&line).unwrap_or_default();
+        words.iter().filter_map(|word| word.strip_prefix("-I")).map(PathBuf::from).collect::<Vec<_>>()
+    });
+    let named = ["I_MPI_ROOT", "CRAY_MPICH_DIR"].into_iter().filter_map(env::var_os);
+    let mut found = BTreeMap::new();
+    for includes in shown.chain(named.map(|prefix| vec![Path::new(&prefix).join("include")])) {
+        let header =
+            includes.iter().find_map(|folder| fs::read(folder.join("mpi.h")).ok()).unwrap_or_default();
+        let header = String::from_utf8_lossy(&header);
+        if let Some((abi, _)) = ABIS.iter().find(|(_, name)| header.contains(&format!("#define {name}"))) {
+            found.entry(*abi).or_insert(includes);
+        }
+    }
+    found
+}
+
+fn compile(shell: &Shell, abi: &str, includes: &[PathBuf]) -> Result<PathBuf> {
+    // Cargo does not notice a change of MPI, so each ABI has a folder. Any header of that ABI gives the same.
+    let target = target_dir().join("mpi").join(abi);
+    fs::create_dir_all(&target)?;
+    // A package with no libraries keeps libmpi out of the link.
+    let flags: Vec<_> = includes.iter().map(|folder| format!("-I\"{}\"", folder.display())).collect();
+    let package = target.join("headers.pc");
+    fs::write(
+        &package,
+        format!("Name: {abi}\nDescription: headers\nVersion: 0\nCflags: {}\n", flags.join(" ")),
+    )?;
+    let mut command = cargo("build --quiet --release --locked --manifest-path");
+    command.arg(root().join("ccl-mpi-plugin/Cargo.toml")).arg("--target-dir").arg(&target);
+    shell.run(command.env("MPI_PKG_CONFIG", package))?;
+    Ok(target.join("release/libccl_mpi_plugin.so"))
+}
