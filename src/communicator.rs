@@ -53,6 +53,18 @@ impl Communicator {
         Options::new().join_store(store, rank, size)
     }
 
+    /// Collective over an MPI communicator: makes one with the same ranks. MPI only introduces them, unless
+    /// `CCL_ATL_TRANSPORT` is `mpi`, and the MPI communicator is not used afterwards.
+    ///
+    /// `handle` is the Fortran handle, an integer in every MPI: `MPI_Comm_c2f(comm)` in C, `comm.py2f()` in mpi4py.
+    ///
+    /// # Safety
+    /// `handle` is that of a communicator, which no other thread uses meanwhile, or of `MPI_COMM_NULL`.
+    pub unsafe fn from_mpi(handle: i32) -> Result<Self> {
+        // SAFETY: by the caller.
+        unsafe { Options::new().join_mpi(handle) }
+    }
+
     /// This rank, from 0.
     #[inline]
     pub fn rank(&self) -> usize {

@@ -2,7 +2,10 @@
 
 use crate::{Communicator, Error, ErrorKind, Result, Store};
 use ccl_core::{Settings, error};
-use ccl_transport::bootstrap::{self, Rendezvous};
+use ccl_transport::{
+    bootstrap::{self, Rendezvous},
+    mpi,
+};
 use std::{sync::Arc, thread, time::Duration};
 
 /// Joins the job of whatever launched this process. Without a launcher, that is a job of one rank.
@@ -100,6 +103,17 @@ impl Options {
     /// As [`Communicator::from_store`].
     pub fn join_store(&self, store: Arc<dyn Store>, rank: usize, size: usize) -> Result<Communicator> {
         self.join(|settings| bootstrap::from_store(store, rank, size, settings))
+    }
+
+    /// As [`Communicator::from_mpi`].
+    ///
+    /// # Safety
+    /// As there.
+    pub unsafe fn join_mpi(&self, handle: i32) -> Result<Communicator> {
+        // SAFETY: by the caller.
+        self.join(|settings| {
+            bootstrap::from_mpi(unsafe { mpi::Communicator::wrap(handle, settings) }?, settings)
+        })
     }
 
     /// As [`ccl::local`](local). A panic of one rank fails the others' calls, and then goes on in the caller.

@@ -8,7 +8,7 @@ mod network;
 pub use communicator::{Broadcast, Communicator};
 pub use network::{Mpi, link, open};
 
-use ccl_core::{Error, Result, Settings, error, log, settings::Network};
+use ccl_core::{Error, Result, Settings, error, fork::Generation, log, settings::Network};
 use std::{fmt::Display, sync::OnceLock};
 
 /// Whether ranks should meet through MPI, and leave the process's one connection to the launcher to it.
@@ -29,7 +29,7 @@ struct Session {
     plugin: &'static abi::Table,
     world: abi::Place,
     any_thread: bool,
-    process: u32,
+    process: Generation,
 }
 
 impl Session {
@@ -42,7 +42,7 @@ impl Session {
                 SESSION.get_or_init(|| started)
             }
         };
-        if session.process != std::process::id() {
+        if session.process.is_inherited() {
             return Err(error!(InvalidUsage, "MPI cannot be used in the child of a fork"));
         }
         Ok(session)
@@ -52,7 +52,7 @@ impl Session {
         let (title, plugin) = library::load(settings)?;
         let (mut world, mut any_thread) = Default::default();
         let code = (plugin.start)(&mut world, &mut any_thread);
-        let session = Self { title, plugin, world, any_thread, process: std::process::id() };
+        let session = Self { title, plugin, world, any_thread, process: Generation::current() };
         session.check(code, "start")?;
         let launched =
             ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE"].iter().find_map(|name| settings.environment.get(name));

@@ -1,12 +1,16 @@
 //! Loads libfabric, once, and keeps it from disturbing the process.
 
 use super::abi;
-use ccl_core::{Error, Result, Settings, error};
+use ccl_core::{
+    Error, Result, Settings, error,
+    fork::Generation,
+    sync::{lock, try_lock},
+};
 use std::{
     ffi::{CStr, c_char, c_int, c_void},
     fmt::Display,
     sync::{
-        Mutex, MutexGuard, OnceLock, PoisonError, TryLockError,
+        Mutex, MutexGuard, OnceLock,
         atomic::{AtomicBool, Ordering},
     },
     time::{Duration, Instant},
@@ -32,7 +36,7 @@ pub struct Library {
     pub fabric: unsafe extern "C" fn(*mut abi::FabricAttr, *mut *mut abi::Fabric, *mut c_void) -> c_int,
     strerror: unsafe extern "C" fn(c_int) -> *const c_char,
     version: u32,
-    process: u32,
+    process: Generation,
 }
 
 static LIBRARY: OnceLock<Result<Library>> = OnceLock::new();
@@ -44,7 +48,7 @@ impl Library {
         let path = settings.ofi_library.as_deref().unwrap_or("libfabric.so.1");
         let library = LIBRARY.get_or_init(|| keeping_signal_handlers(|| Self::load(path)));
         match library {
-            Ok(library) if library.process != std::process::id() => Err(error!(
+            Ok(library) if library.process.is_inherited() => Err(error!(
                 InvalidUsage,
                 "libfabric cannot be used in the child of a fork once its parent has used it"
             )),
@@ -71,7 +75,7 @@ impl Library {
                 freeinfo: *file.get(b"fi_freeinfo\0").map_err(missing)?,
                 fabric: *file.get(b"fi_fabric\0").map_err(missing)?,
                 strerror: *file.get(b"fi_strerror\0").map_err(missing)?,
-                process: std::process::id(),
+                process: Generation::current(),
             }
         };
         if library.version < OLDEST {
@@ -109,7 +113,7 @@ impl Display for Library {
 
 /// The right to call libfabric, which ends when the process exits: its destructor unloads the providers.
 pub fn enter() -> Result<MutexGuard<'static, ()>> {
-    let guard = IN_USE.lock().unwrap_or_else(PoisonError::into_inner);
+    let guard = lock(&IN_USE);
     if EXITING.load(Ordering::Relaxed) {
         return Err(error!(InvalidUsage, "libfabric cannot be used while the process exits"));
     }
@@ -118,12 +122,12 @@ pub fn enter() -> Result<MutexGuard<'static, ()>> {
 
 extern "C" fn stop_calling() {
     EXITING.store(true, Ordering::Relaxed);
-    if !matches!(LIBRARY.get(), Some(Ok(library)) if library.process == std::process::id()) {
+    if !matches!(LIBRARY.get(), Some(Ok(library)) if !library.process.is_inherited()) {
         return;
     }
     // The holder may be this very thread, exiting from a signal handler.
     let deadline = Instant::now() + Duration::from_secs(1);
-    while matches!(IN_USE.try_lock(), Err(TryLockError::WouldBlock)) && Instant::now() < deadline {
+    while try_lock(&IN_USE).is_none() && Instant::now() < deadline {
         std::thread::yield_now();
     }
 }
