@@ -49,6 +49,11 @@ pub trait Roster: Send + Sync {
     /// For a rank on another host, this also asks for a fresh answer, which a later call gives.
     fn observe(&self, rank: usize) -> Sighting;
 
+    /// How a rank on another host was found to be gone, with the addresses that were tried.
+    fn evidence(&self, _rank: usize) -> Option<String> {
+        None
+    }
+
     fn identity(&self, rank: usize) -> Identity;
 
     /// The first failure that has reached this host. This rank's alarm is set once there is one.

@@ -215,7 +215,7 @@ fn lost(comm: &Comm, rank: usize) -> Error {
     let (seen, who) = (comm.roster.observe(rank), comm.roster.identity(rank));
     let fate = match seen.presence {
         Presence::Left => "has dropped the communicator",
-        Presence::Unreachable => "cannot be reached: its host has stopped answering",
+        Presence::Unreachable => "cannot be reached",
         _ => "has died or exited",
     };
     let last = seen
@@ -225,7 +225,8 @@ fn lost(comm: &Comm, rank: usize) -> Error {
     let last = last
         .map(|call| format!("; its last call was #{}, {}", call.number, call.signature))
         .unwrap_or_default();
-    error!(RankLost, "rank {rank} ({who}) {fate}{last}").blaming(rank)
+    let evidence = comm.roster.evidence(rank).map(|evidence| format!(": {evidence}")).unwrap_or_default();
+    error!(RankLost, "rank {rank} ({who}) {fate}{evidence}{last}").blaming(rank)
 }
 
 /// Follows who waits for whom, from `peer` to the rank that waits for nobody. Gives that rank, and a sentence.

@@ -45,9 +45,8 @@ impl Links {
                     continue;
                 }
                 let outgoing = !matches!(message, Message::Answer(..));
-                if outgoing && !self.0.contains_key(&(node, true)) {
-                    self.0.insert((node, true), Line::new());
-                    board.call(node, Purpose::Control);
+                if outgoing {
+                    self.call(node, board);
                 }
                 if let (Some(line), Ok(bytes)) =
                     (self.0.get_mut(&(node, outgoing)), postcard::to_stdvec(&message))
@@ -63,6 +62,15 @@ impl Links {
                 }
             }
         }
+    }
+
+    /// Makes a link to a process unless there is one, and tells whether it is up.
+    pub fn call(&mut self, node: NodeId, board: &Switchboard) -> bool {
+        let line = self.0.entry((node, true)).or_insert_with(|| {
+            board.call(node, Purpose::Control);
+            Line::new()
+        });
+        line.socket.is_some()
     }
 
     pub fn add(&mut self, Link { node, outgoing, socket, .. }: Link, plane: &mut Plane) {
@@ -108,8 +116,7 @@ impl Links {
         } else if outgoing {
             // A firewall can reset a connection too. Only a new call tells.
             plane.reset(node);
-            self.0.insert(id, Line::new());
-            board.call(node, Purpose::Control);
+            self.call(node, board);
         }
     }
 

@@ -9,9 +9,9 @@ use crate::{
     net::{Endpoint, NodeId},
     tcp::Unreachable,
 };
-use ccl_core::{Error, Result, error};
+use ccl_core::{Error, Result, error, sync::lock};
 use std::{
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex},
     thread::sleep,
     time::{Duration, Instant},
 };
@@ -88,9 +88,8 @@ impl Member {
         }
     }
 
-    /// `journal` is what others get from now on.
-    pub fn leave(&self, journal: Vec<u8>) {
-        self.node.with_plane(|plane| plane.leave(self.id, journal));
+    pub fn leave(&self) {
+        self.node.with_plane(|plane| plane.leave(self.id));
     }
 
     /// As [`Roster::agree`](ccl_core::roster::Roster::agree).
@@ -101,7 +100,7 @@ impl Member {
         patience: Option<Duration>,
         watch: &mut dyn FnMut() -> Result<()>,
     ) -> Result<Vec<Option<u64>>> {
-        let mut last = self.decision.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut last = lock(&self.decision);
         let (me, size, began) = (self.id.1, self.nodes.len(), Instant::now());
         let electorate = (0..size).map(|rank| last.as_ref().is_none_or(|last| last[rank].is_some()));
         let mut agreement = Agreement::new(me, value, electorate.collect());

@@ -2,14 +2,14 @@
 
 use super::{links::Links, plane::Plane};
 use crate::{
-    net::Endpoint,
-    socket::wait,
-    tcp::{Operator, Pulse, Switchboard},
+    net::{Endpoint, NodeId},
+    socket::{pause, wait},
+    tcp::{Operator, Pulse, Switchboard, Unreachable},
 };
-use ccl_core::Result;
+use ccl_core::{Result, sync::lock, thread};
 use rustix::event::PollFd;
 use std::{
-    sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
+    sync::{Arc, Mutex, MutexGuard, Weak},
     time::{Duration, Instant},
 };
 
@@ -34,7 +34,7 @@ impl Node {
     pub fn start(heartbeat_timeout: Option<Duration>) -> Result<Arc<Self>> {
         let node = Arc::new(Self { board: Arc::new(Switchboard::new()?), shared: Mutex::default() });
         let own = node.clone();
-        std::thread::spawn(move || own.run(Pulse::new(heartbeat_timeout)));
+        thread::spawn("ccl-control", move || own.run(Pulse::new(heartbeat_timeout)))?;
         Ok(node)
     }
 
@@ -42,6 +42,22 @@ impl Node {
     pub fn tend(&self, endpoint: &Arc<Endpoint>) {
         self.lock().endpoints.push(Arc::downgrade(endpoint));
         self.board.ring();
+    }
+
+    /// Calls a process, and says why if it cannot be reached. `watch` is called while it waits.
+    pub fn greet(&self, node: NodeId, watch: &mut dyn FnMut() -> Result<()>) -> Result<Option<Unreachable>> {
+        let began = Instant::now();
+        self.lock().plane.forgive(node);
+        loop {
+            let mut shared = self.lock();
+            let lost = shared.plane.want(node, Instant::now()).cloned();
+            if lost.is_some() || node == self.board.node || shared.links.call(node, &self.board) {
+                return Ok(lost);
+            }
+            drop(shared);
+            watch()?;
+            std::thread::sleep(pause(began.elapsed()));
+        }
     }
 
     /// Works on the plane, then sends what that left to say.
@@ -53,7 +69,7 @@ impl Node {
     }
 
     pub(super) fn lock(&self) -> MutexGuard<'_, Shared> {
-        self.shared.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.shared)
     }
 
     fn run(&self, pulse: Pulse) {

@@ -132,14 +132,13 @@ impl Plane {
         }
     }
 
-    /// `journal` is what is kept of the rank's from here on.
-    pub fn leave(&mut self, id: SeatId, journal: Vec<u8>) {
+    pub fn leave(&mut self, id: SeatId) {
         let Some(group) = self.groups.get_mut(&id.0) else { return };
         let Some(seat) = group.seats.remove(&id.1) else { return };
         if group.seats.is_empty() {
             self.groups.remove(&id.0);
         }
-        remember(&mut self.departed, (id, Status { journal, ..seat.status() }, seat.sent));
+        remember(&mut self.departed, (id, seat.status(), seat.sent));
         seat.askers.into_iter().for_each(|asker| self.answer(asker, id));
     }
 
@@ -237,6 +236,11 @@ impl Plane {
         self.reset(node);
     }
 
+    /// A process has shown that it is there after all.
+    pub fn forgive(&mut self, node: NodeId) {
+        self.lost.remove(&node);
+    }
+
     /// The processes whose hosts have fallen silent.
     pub fn silent(&self) -> impl Iterator<Item = NodeId> {
         self.lost.iter().filter(|(_, (why, _))| matches!(why, Unreachable::Silent(_))).map(|(&node, _)| node)
@@ -257,6 +261,12 @@ impl Plane {
     pub fn forget_idle(&mut self, now: Instant) {
         self.wanted.retain(|_, last| now - *last < IDLE);
         self.lost.retain(|node, (_, since)| self.wanted.contains_key(node) || now - *since < IDLE);
+    }
+
+    /// Keeps the link to a process from being closed as idle, and says why if the process is lost.
+    pub fn want(&mut self, node: NodeId, now: Instant) -> Option<&Unreachable> {
+        self.wanted.insert(node, now);
+        self.lost.get(&node).map(|(why, _)| why)
     }
 
     pub fn wants(&self, node: NodeId) -> bool {

@@ -4,16 +4,24 @@ mod card;
 mod cores;
 mod derive;
 mod meeting;
+mod mixed;
+mod network;
+mod roster;
 
 pub use derive::Shrunk;
 
 use crate::bootstrap::Rendezvous;
+use crate::control;
 use crate::shm::{self, Block, HostRoster, Keeper, Process, Shm};
 use card::Card;
 use ccl_core::comm::{Comm, Parts};
 use ccl_core::{Error, Result, Settings, Topology, error, journal::Lane, log};
+use ccl_core::{roster::Roster, transport::Transport};
 use cores::Cores;
 use meeting::{Meeting, Patience, own_fault};
+use mixed::Mixed;
+use network::Connection;
+use roster::{Local, WideRoster};
 use std::sync::{Arc, atomic::AtomicBool};
 
 /// What the ranks of one meeting know of each other. Communicators derived from the first share it.
@@ -25,6 +33,8 @@ struct Job {
     /// The processes of the ranks that share this one's memory.
     processes: Vec<Option<Arc<Process>>>,
     cores: Cores,
+    /// `None` if all ranks share memory.
+    network: Option<Connection>,
 }
 
 /// A communicator, with what it takes to make more from it. Dropping it leaves the communicator.
@@ -56,8 +66,12 @@ pub fn join(rendezvous: Box<dyn Rendezvous>, settings: Arc<Settings>) -> Result<
     let processes = found.clone().unwrap_or_default();
     let leaders = meeting.share(found.map(|found| found.iter().position(Option::is_some).unwrap_or(rank)))?;
 
+    let is_spread = leaders.iter().any(|&leader| leader != 0);
+    let network =
+        is_spread.then(|| network::connect(&mut meeting, &cards, &leaders, &settings)).transpose()?;
+
     let (id, cores) = (cards[0].nonce, Cores::of(rank, &cards, &settings));
-    let job = Arc::new(Job { settings, cards, leaders, processes, cores });
+    let job = Arc::new(Job { settings, cards, leaders, processes, cores, network });
     let member = job.build(id, (0..size).collect(), rank, &mut meeting.patience, &|| Ok(()));
     meeting.share(member.as_ref().map(drop).map_err(Clone::clone))?;
     member.inspect(|member| {
@@ -98,9 +112,6 @@ impl Job {
     ) -> Result<Member> {
         let topology =
             Arc::new(Topology::new(ranks.iter().map(|&rank| self.leaders[rank]), shm::message_bytes));
-        if !topology.is_one_host() {
-            return Err(error!(Unsupported, "the ranks do not all share memory"));
-        }
         let neighbour = |&other: &usize| match &self.processes[ranks[other]] {
             Some(process) => Ok((other, process.clone())),
             None => Err(error!(Startup, "ranks {rank} and {other} disagree on whether they share memory")
@@ -119,27 +130,57 @@ impl Job {
         let block = Block::share(id, neighbours, rank, leader, &mut watch, &|error| own_fault(rank, error))?;
 
         let (job, job_ranks) = (self.clone(), ranks.clone());
-        let roster = HostRoster::new(block.clone(), move |rank| job.cards[job_ranks[rank]].identity.clone());
+        let host = HostRoster::new(block.clone(), move |rank| job.cards[job_ranks[rank]].identity.clone());
+        let bell = Keeper::get()?.process.bell();
+        let network = self.network.as_ref().filter(|_| !topology.is_one_host());
+        let (nodes, peers): (Vec<_>, Vec<_>) =
+            network.iter().flat_map(|it| ranks.iter().map(|&rank| it.processes[rank])).unzip();
+        let peers = Arc::from(peers);
+        let transport = |lane| -> Box<dyn Transport> {
+            let near = Shm::new(block.clone(), lane);
+            match network.map(|it| it.endpoint.transport(id.into(), lane as u32, rank, Arc::clone(&peers))) {
+                None => Box::new(near),
+                Some(far) if topology.neighbours(rank).len() == 1 => Box::new(far),
+                Some(far) => {
+                    Box::new(Mixed { near, far, topology: topology.clone(), host: topology.host_of(rank) })
+                }
+            }
+        };
+        let (collectives, point_to_point) = (transport(Lane::Collectives), transport(Lane::PointToPoint));
+        let roster: Arc<dyn Roster> = match network {
+            None => Arc::new(host),
+            Some(Connection { node, endpoint, .. }) => {
+                let (local, seat) = (Arc::new(Local { host, rank }), (id.into(), rank));
+                let remote =
+                    control::Member::new(node.clone(), endpoint.clone(), seat, nodes.into(), local.clone());
+                Arc::new(WideRoster { local, remote })
+            }
+        };
         let comm = Comm::new(Parts {
             id,
             rank,
             topology,
             settings: self.settings.clone(),
-            roster: Arc::new(roster),
-            bell: Keeper::get()?.process.bell(),
-            collectives: Box::new(Shm::new(block.clone(), Lane::Collectives)),
-            point_to_point: Box::new(Shm::new(block, Lane::PointToPoint)),
+            roster,
+            bell,
+            collectives,
+            point_to_point,
             crew: self.cores.crew.clone(),
             crowded: self.cores.crowded,
-            callers_only: false,
+            callers_only: network.is_some_and(|it| it.endpoint.limits().callers_only),
         })?;
         Ok(Member { comm, job: self.clone(), ranks, has_shrunk: AtomicBool::new(false) })
     }
 }
 
 impl Member {
-    /// What carries this communicator's data, such as `shm`.
+    /// What carries this communicator's data, such as `shm`, `tcp` or `shm+tcp`.
     pub fn transports(&self) -> String {
-        "shm".to_owned()
+        let hosts = self.comm.topology.hosts();
+        match self.job.network.as_ref().filter(|_| hosts.len() > 1).map(|it| it.endpoint.name()) {
+            None => "shm".to_owned(),
+            Some(network) if hosts.len() == self.comm.size() => network.to_owned(),
+            Some(network) => format!("shm+{network}"),
+        }
     }
 }

@@ -44,7 +44,7 @@ impl Channel {
 
     /// A forked child must leave the endpoint alone: its lock may be held by a thread that is not there.
     fn is_inherited(&self) -> bool {
-        self.endpoint.process != std::process::id()
+        self.endpoint.made_in.is_inherited()
     }
 
     /// Gives `nothing` to a caller that has to wait, unless it would wait for ever.

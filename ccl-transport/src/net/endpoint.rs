@@ -7,11 +7,11 @@ use super::{
     queue::{Inbound, Payload, Queue},
     traffic::{Job, Route, Traffic, Transfer},
 };
-use ccl_core::{Error, Result, log};
+use ccl_core::{Error, Result, fork::Generation, log, sync::lock};
 use std::{
     collections::{BTreeMap, VecDeque},
     ptr::NonNull,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard},
     time::Instant,
 };
 
@@ -25,7 +25,7 @@ const CLOSED_SEATS: usize = 1024;
 pub struct Endpoint {
     name: String,
     limits: Limits,
-    pub(super) process: u32,
+    pub(super) made_in: Generation,
     state: Mutex<State>,
 }
 
@@ -45,7 +45,7 @@ impl Endpoint {
             swept: Instant::now(),
             failure: None,
         };
-        Ok(Arc::new(Self { name, limits, process: std::process::id(), state: Mutex::new(state) }))
+        Ok(Arc::new(Self { name, limits, made_in: Generation::current(), state: Mutex::new(state) }))
     }
 
     pub fn name(&self) -> &str {
@@ -108,7 +108,7 @@ impl Endpoint {
     }
 
     pub(super) fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.state)
     }
 }
 

@@ -4,8 +4,9 @@ use super::{Loss, Peer, pool::Buffer};
 use ccl_core::transport::{NETWORK_MESSAGE_BYTES, QUEUE_DEPTH};
 use std::collections::VecDeque;
 
-/// The bytes that one credit stands for. A shorter message costs one too, as it holds an envelope's buffer.
-const CREDIT_BYTES: usize = 16 << 10;
+/// The bytes that one credit stands for. A shorter message costs one too, so that no rank runs further ahead of
+/// its peer than its journal remembers.
+const CREDIT_BYTES: usize = 64 << 10;
 /// The receiver returns credit with its own messages, and by itself only once it owes half of this. The other
 /// half keeps the promise of [`QUEUE_DEPTH`].
 pub const WINDOW: u32 = 2 * QUEUE_DEPTH as u32 * cost(NETWORK_MESSAGE_BYTES);

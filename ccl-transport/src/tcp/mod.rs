@@ -6,6 +6,7 @@
 mod network;
 mod operator;
 mod pulse;
+mod reach;
 mod stream;
 mod switchboard;
 mod uninherited;
@@ -13,5 +14,6 @@ mod uninherited;
 pub use network::Tcp;
 pub use operator::{Operator, Outcome};
 pub use pulse::Pulse;
+pub use reach::Prober;
 pub use switchboard::{Card, Link, Purpose, Switchboard, Unreachable};
 pub use uninherited::Uninherited;

@@ -262,7 +262,7 @@ impl Call {
             |failure| matches!(failure, Some(ConnectionRefused | PermissionDenied | InvalidData));
         let no_route = |failure| matches!(failure, Some(NetworkUnreachable | AddrNotAvailable));
         (dialer.failures().any(turned_away) && dialer.failures().all(|it| turned_away(it) || no_route(it)))
-            .then(|| Unreachable::Ended(format!("its port is closed, or a firewall rejects us ({dialer})")))
+            .then(|| Unreachable::Ended(format!("its port refuses connections ({dialer})")))
     }
 
     fn measure_silence(&mut self, passed: Duration, pulse: Pulse) -> Option<Unreachable> {

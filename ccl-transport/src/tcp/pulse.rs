@@ -50,6 +50,6 @@ impl Pulse {
     /// The words for a silence that has lasted too long.
     pub fn verdict(self, silence: Duration) -> Option<String> {
         let limit = self.0.filter(|&limit| silence >= limit)?;
-        Some(format!("its host has not answered for {} s (CCL_HEARTBEAT_TIMEOUT)", limit.as_secs_f64()))
+        Some(format!("its host has not answered for {} s", limit.as_secs_f64()))
     }
 }

@@ -5,16 +5,17 @@ use crate::{
     net::NodeId,
     socket::{JobKey, listen_at, listen_in_range, local_address, random},
 };
-use ccl_core::{Error, Result, error};
+use ccl_core::{Error, Result, error, sync::lock};
 use rustix::event::{EventfdFlags, eventfd};
 use serde::{Deserialize, Serialize};
 use std::{
     collections::HashMap,
+    fmt,
     net::{IpAddr, SocketAddr},
     ops::RangeInclusive,
     os::fd::OwnedFd,
     sync::{
-        Mutex, MutexGuard, PoisonError,
+        Mutex, MutexGuard,
         atomic::{AtomicBool, Ordering},
     },
 };
@@ -37,6 +38,13 @@ pub enum Unreachable {
     /// Its host says that nobody listens there any more.
     Ended(String),
     Silent(String),
+}
+
+impl fmt::Display for Unreachable {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let (Self::Ended(why) | Self::Silent(why)) = self;
+        out.write_str(why)
+    }
 }
 
 /// A connection, or the news that there will be none.
@@ -170,7 +178,7 @@ impl Switchboard {
     }
 
     pub(super) fn desk(&self) -> MutexGuard<'_, Desk> {
-        self.desk.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.desk)
     }
 }
 

@@ -1,12 +1,13 @@
 //! Descriptors that a forked child closes at once. A data loader's child would otherwise keep a dead rank's
 //! connections and its port alive, and nobody would learn of the death.
 
+use ccl_core::{fork::Generation, sync::lock};
 use std::{
     cell::Cell,
     collections::BTreeSet,
     mem::ManuallyDrop,
     os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd},
-    sync::{Mutex, MutexGuard, Once, PoisonError},
+    sync::{Mutex, MutexGuard, Once},
 };
 
 struct Descriptors {
@@ -29,13 +30,13 @@ impl Fence {
             // SAFETY: the handlers are plain functions, and the child's only closes descriptors and frees memory.
             unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
         });
-        Self(DESCRIPTORS.lock().unwrap_or_else(PoisonError::into_inner))
+        Self(lock(&DESCRIPTORS))
     }
 
     /// The result must not be dropped while a fence is up.
     pub fn keep(&mut self, descriptor: OwnedFd) -> Uninherited {
         self.0.kept.insert(descriptor.as_raw_fd());
-        Uninherited { descriptor: ManuallyDrop::new(descriptor), process: std::process::id() }
+        Uninherited { descriptor: ManuallyDrop::new(descriptor), made_in: Generation::current() }
     }
 
     /// Lists a descriptor that is never closed.
@@ -71,7 +72,7 @@ extern "C" fn in_child() {
 
 pub struct Uninherited {
     descriptor: ManuallyDrop<OwnedFd>,
-    process: u32,
+    made_in: Generation,
 }
 
 impl AsFd for Uninherited {
@@ -82,7 +83,7 @@ impl AsFd for Uninherited {
 
 impl Drop for Uninherited {
     fn drop(&mut self) {
-        if self.process == std::process::id() {
+        if !self.made_in.is_inherited() {
             let mut fence = Fence::raise();
             fence.0.kept.remove(&self.descriptor.as_raw_fd());
             // SAFETY: it is not used again.

@@ -110,12 +110,12 @@ fn leaving_is_told_to_past_askers_and_remembered_for_later_ones() {
     let mut job = Job::new(3, &[]);
     job.status(0, 1);
     job.settle();
-    job.planes[1].leave((ID, 1), vec![2]);
+    job.planes[1].leave((ID, 1));
     job.status(2, 1);
     job.settle();
     for asker in [0, 2] {
         let status = job.status(asker, 1).unwrap();
-        assert_eq!((status.left_after, status.journal), (Some(10 + asker as u64), vec![2]));
+        assert_eq!((status.left_after, status.journal), (Some(10 + asker as u64), vec![1]));
     }
 }
 

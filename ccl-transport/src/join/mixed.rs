@@ -1,0 +1,81 @@
+//! The transport of a rank that has neighbours in shared memory and others across a network.
+
+use crate::{net::Channel, shm::Shm};
+use ccl_core::transport::{Delivery, Message, Transport};
+use ccl_core::{Result, Topology};
+use std::{ptr::NonNull, sync::Arc};
+
+pub struct Mixed {
+    pub near: Shm,
+    pub far: Channel,
+    pub topology: Arc<Topology>,
+    pub host: usize,
+}
+
+impl Mixed {
+    #[inline]
+    fn is_near(&self, peer: usize) -> bool {
+        self.topology.host_of(peer) == self.host
+    }
+
+    #[inline]
+    fn way(&mut self, peer: usize) -> &mut dyn Transport {
+        if self.is_near(peer) { &mut self.near } else { &mut self.far }
+    }
+}
+
+impl Transport for Mixed {
+    fn reserve(&mut self, peer: usize, len: usize) -> Result<Option<NonNull<u8>>> {
+        self.way(peer).reserve(peer, len)
+    }
+
+    fn reserve_reply(&mut self, peer: usize, len: usize) -> Result<Option<NonNull<u8>>> {
+        self.way(peer).reserve_reply(peer, len)
+    }
+
+    fn commit(&mut self, peer: usize, len: usize, stamp: u64) -> Result<()> {
+        self.way(peer).commit(peer, len, stamp)
+    }
+
+    fn peek(&mut self, peer: usize) -> Result<Option<Message>> {
+        self.way(peer).peek(peer)
+    }
+
+    fn release(&mut self, peer: usize) -> Result<()> {
+        self.way(peer).release(peer)
+    }
+
+    fn poll(&mut self) -> Result<Option<usize>> {
+        Ok(self.near.poll()?.or(self.far.poll()?))
+    }
+
+    fn any_waiting(&mut self, first: usize) -> Result<Option<usize>> {
+        let found = self.near.any_waiting(first)?.into_iter().chain(self.far.any_waiting(first)?);
+        Ok(found.min_by_key(|peer| peer.wrapping_sub(first)))
+    }
+
+    fn revoke(&mut self) {
+        self.near.revoke();
+        self.far.revoke();
+    }
+
+    fn prefers_direct(&self, peer: usize, len: usize) -> bool {
+        !self.is_near(peer) && self.far.prefers_direct(peer, len)
+    }
+
+    unsafe fn send_direct(&mut self, peer: usize, data: *const u8, len: usize, stamp: u64) -> Result<bool> {
+        // SAFETY: by the caller's promise.
+        unsafe { self.way(peer).send_direct(peer, data, len, stamp) }
+    }
+
+    unsafe fn receive_direct(
+        &mut self,
+        peer: usize,
+        data: *mut u8,
+        len: usize,
+        stamp: u64,
+    ) -> Result<Delivery> {
+        // SAFETY: by the caller's promise.
+        unsafe { self.way(peer).receive_direct(peer, data, len, stamp) }
+    }
+}

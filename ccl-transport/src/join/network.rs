@@ -1,0 +1,107 @@
+//! Choosing and opening the network, for a job whose ranks do not all share memory.
+
+use super::{card, meeting::Meeting};
+use crate::control::Node;
+use crate::net::{self, Endpoint, NodeId, Peer};
+use crate::socket::JobKey;
+use crate::tcp::{Card, Tcp};
+use ccl_core::{Error, Result, Settings, error, fork::PerProcess, log, settings::Network, sync::lock};
+use std::sync::{Arc, Mutex};
+
+/// What a process opens once, for all its jobs, and keeps.
+#[derive(Default)]
+struct Opened {
+    node: Option<Arc<Node>>,
+    endpoints: Vec<(Network, Arc<Endpoint>)>,
+}
+
+static OPENED: PerProcess<Mutex<Opened>> = PerProcess::new();
+
+/// How a job's ranks reach each other between hosts.
+pub struct Connection {
+    pub node: Arc<Node>,
+    pub endpoint: Arc<Endpoint>,
+    /// Each rank's process, as the control plane and the endpoint know it.
+    pub processes: Vec<(NodeId, Peer)>,
+}
+
+/// All ranks call this. `leaders` has the lowest rank of each one's host.
+pub fn connect(
+    meeting: &mut Meeting,
+    ranks: &[card::Card],
+    leaders: &[usize],
+    settings: &Settings,
+) -> Result<Connection> {
+    let node = own_node(settings);
+    let card = node.clone().and_then(|node| node.board.listen_for(&*meeting.rendezvous, settings));
+    let (cards, node) = (meeting.share(card)?, node?);
+    let (network, reason) = choose(meeting, settings)?;
+
+    let endpoint = own_endpoint(&node, network, settings);
+    let addresses = meeting.share(endpoint.clone().map(|endpoint| endpoint.address()))?;
+    let (endpoint, key) = (endpoint?, meeting.rendezvous.job_key().unwrap_or(JobKey::NONE));
+    let learn = |(rank, (card, address)): (usize, (&Card, &Vec<u8>))| {
+        let known = node.board.introduce(card, &key).and_then(|()| endpoint.add_peer(card.node, address));
+        let blame = |error: Error| error.within(format_args!("start-up: rank {rank}")).blaming(rank);
+        Ok((card.node, known.map_err(blame)?))
+    };
+    let processes = cards.iter().zip(&addresses).enumerate().map(learn).collect::<Result<Vec<_>>>();
+
+    // Connections are made on demand, but a firewall or a wrong interface should show now.
+    let rank = meeting.rendezvous.rank();
+    let other = counterpart(rank, leaders);
+    let reached = processes.as_ref().map_err(Clone::clone).and_then(|_| {
+        let Some(why) = node.greet(cards[other].node, &mut || meeting.patience.check(&[other]))? else {
+            return Ok(());
+        };
+        let (who, advice) =
+            (&ranks[other].identity, "unless it has died, see CCL_TCP_IFACE and CCL_TCP_PORT_RANGE");
+        Err(error!(RankLost, "start-up: rank {rank} cannot reach rank {other} ({who}): {why}; {advice}")
+            .blaming(other))
+    });
+    meeting.share(reached)?;
+
+    let (name, listening) = (endpoint.name(), &cards[rank].addresses);
+    log!(Info, "rank {rank} uses {name} between hosts, as {reason}; it listens on {listening:?}");
+    Ok(Connection { node, endpoint, processes: processes? })
+}
+
+/// The rank that has the place of `rank` on the next host.
+fn counterpart(rank: usize, leaders: &[usize]) -> usize {
+    let of_host = |leader: usize| (0..leaders.len()).filter(move |&other| leaders[other] == leader);
+    let next = leaders.iter().copied().filter(|&leader| leader > leaders[rank]).min().unwrap_or(0);
+    let place = of_host(leaders[rank]).take_while(|&other| other < rank).count();
+    of_host(next).cycle().nth(place).unwrap_or(next)
+}
+
+/// The same network on all ranks, and the reason for it.
+fn choose(_meeting: &mut Meeting, settings: &Settings) -> Result<(Network, String)> {
+    Ok(match settings.network {
+        Some(asked) => (asked, "CCL_ATL_TRANSPORT asks".into()),
+        None => (Network::Tcp, "that is the default".into()),
+    })
+}
+
+fn own_node(settings: &Settings) -> Result<Arc<Node>> {
+    let mut opened = lock(OPENED.get());
+    let node = opened.node.take().map_or_else(|| Node::start(settings.heartbeat_timeout), Ok)?;
+    Ok(opened.node.insert(node).clone())
+}
+
+fn own_endpoint(node: &Node, kind: Network, settings: &Settings) -> Result<Arc<Endpoint>> {
+    let mut opened = lock(OPENED.get());
+    if let Some((_, endpoint)) = opened.endpoints.iter().find(|opened| opened.0 == kind) {
+        return Ok(endpoint.clone());
+    }
+    let endpoint = Endpoint::new(node.board.node, open(node, kind, settings)?)?;
+    node.tend(&endpoint);
+    opened.endpoints.push((kind, endpoint.clone()));
+    Ok(endpoint)
+}
+
+fn open(node: &Node, kind: Network, _settings: &Settings) -> Result<Box<dyn net::Network>> {
+    match kind {
+        Network::Tcp => Ok(Box::new(Tcp::new(node.board.clone())?)),
+        Network::Ofi | Network::Mpi => Err(error!(Unsupported, "this build has no {kind:?} network")),
+    }
+}
