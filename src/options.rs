@@ -110,8 +110,8 @@ impl Options {
     /// # Safety
     /// As there.
     pub unsafe fn join_mpi(&self, handle: i32) -> Result<Communicator> {
-        // SAFETY: by the caller.
         self.join(|settings| {
+            // SAFETY: by the caller.
             bootstrap::from_mpi(unsafe { mpi::Communicator::wrap(handle, settings) }?, settings)
         })
     }

@@ -5,8 +5,9 @@ use crate::control::Node;
 use crate::net::{self, Endpoint, NodeId, Peer};
 use crate::socket::JobKey;
 use crate::tcp::{Card, Tcp};
+use crate::{mpi, ofi};
 use ccl_core::{Error, Result, Settings, error, fork::PerProcess, log, settings::Network, sync::lock};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Once};
 
 /// What a process opens once, for all its jobs, and keeps.
 #[derive(Default)]
@@ -37,7 +38,25 @@ pub fn connect(
     let (cards, node) = (meeting.share(card)?, node?);
     let (network, reason) = choose(meeting, settings)?;
 
-    let endpoint = own_endpoint(&node, network, settings);
+    let rank = meeting.rendezvous.rank();
+    let seat = ofi::Seat {
+        number: ranks[0].nonce.wrapping_add(rank as u64),
+        local_rank: ranks[..rank]
+            .iter()
+            .filter(|other| other.identity.host == ranks[rank].identity.host)
+            .count(),
+        advertised: meeting.rendezvous.local_address(),
+    };
+    let endpoint =
+        own_endpoint(&node, network, &seat, settings).map_err(|error| match (settings.network, network) {
+            (None, Network::Ofi) => {
+                error.within("ofi is the default here, and CCL_ATL_TRANSPORT=tcp avoids it")
+            }
+            _ => error,
+        });
+    if network == Network::Tcp && seat.local_rank == 0 {
+        warn_of_idle_fabric(&reason);
+    }
     let addresses = meeting.share(endpoint.clone().map(|endpoint| endpoint.address()))?;
     let (endpoint, key) = (endpoint?, meeting.rendezvous.job_key().unwrap_or(JobKey::NONE));
     let learn = |(rank, (card, address)): (usize, (&Card, &Vec<u8>))| {
@@ -45,10 +64,15 @@ pub fn connect(
         let blame = |error: Error| error.within(format_args!("start-up: rank {rank}")).blaming(rank);
         Ok((card.node, known.map_err(blame)?))
     };
-    let processes = cards.iter().zip(&addresses).enumerate().map(learn).collect::<Result<Vec<_>>>();
+    let linked = if network == Network::Mpi {
+        mpi::link(settings, addresses.iter().map(Vec::as_slice))
+    } else {
+        Ok(())
+    };
+    let processes =
+        linked.and_then(|()| cards.iter().zip(&addresses).enumerate().map(learn).collect::<Result<Vec<_>>>());
 
     // Connections are made on demand, but a firewall or a wrong interface should show now.
-    let rank = meeting.rendezvous.rank();
     let other = counterpart(rank, leaders);
     let reached = processes.as_ref().map_err(Clone::clone).and_then(|_| {
         let Some(why) = node.greet(cards[other].node, &mut || meeting.patience.check(&[other]))? else {
@@ -75,11 +99,30 @@ fn counterpart(rank: usize, leaders: &[usize]) -> usize {
 }
 
 /// The same network on all ranks, and the reason for it.
-fn choose(_meeting: &mut Meeting, settings: &Settings) -> Result<(Network, String)> {
-    Ok(match settings.network {
-        Some(asked) => (asked, "CCL_ATL_TRANSPORT asks".into()),
-        None => (Network::Tcp, "that is the default".into()),
+fn choose(meeting: &mut Meeting, settings: &Settings) -> Result<(Network, String)> {
+    if let Some(asked) = settings.network {
+        return Ok((asked, "CCL_ATL_TRANSPORT asks".into()));
+    }
+    let fabrics = meeting.share(Ok(ofi::real_fabric(settings)))?;
+    let first = fabrics[0].clone().unwrap_or_default();
+    let objection = fabrics.iter().enumerate().find_map(|(rank, fabric)| match fabric {
+        Err(why) => Some(format!("rank {rank} has no real fabric ({why})")),
+        Ok(other) => (*other != first).then(|| format!("rank 0 is on {first} but rank {rank} on {other}")),
+    });
+    Ok(match objection {
+        None => (Network::Ofi, "every rank has that fabric".into()),
+        Some(reason) => (Network::Tcp, reason),
     })
+}
+
+fn warn_of_idle_fabric(reason: &str) {
+    static WARNED: Once = Once::new();
+    let devices = ofi::rdma_devices().join(", ");
+    if !devices.is_empty() {
+        WARNED.call_once(|| {
+            log!(Warn, "this host has RDMA devices ({devices}), but tcp carries the data, as {reason}")
+        });
+    }
 }
 
 fn own_node(settings: &Settings) -> Result<Arc<Node>> {
@@ -88,20 +131,21 @@ fn own_node(settings: &Settings) -> Result<Arc<Node>> {
     Ok(opened.node.insert(node).clone())
 }
 
-fn own_endpoint(node: &Node, kind: Network, settings: &Settings) -> Result<Arc<Endpoint>> {
+fn own_endpoint(node: &Node, kind: Network, seat: &ofi::Seat, settings: &Settings) -> Result<Arc<Endpoint>> {
     let mut opened = lock(OPENED.get());
     if let Some((_, endpoint)) = opened.endpoints.iter().find(|opened| opened.0 == kind) {
         return Ok(endpoint.clone());
     }
-    let endpoint = Endpoint::new(node.board.node, open(node, kind, settings)?)?;
+    let endpoint = Endpoint::new(node.board.node, open(node, kind, seat, settings)?)?;
     node.tend(&endpoint);
     opened.endpoints.push((kind, endpoint.clone()));
     Ok(endpoint)
 }
 
-fn open(node: &Node, kind: Network, _settings: &Settings) -> Result<Box<dyn net::Network>> {
+fn open(node: &Node, kind: Network, seat: &ofi::Seat, settings: &Settings) -> Result<Box<dyn net::Network>> {
     match kind {
         Network::Tcp => Ok(Box::new(Tcp::new(node.board.clone())?)),
-        Network::Ofi | Network::Mpi => Err(error!(Unsupported, "this build has no {kind:?} network")),
+        Network::Ofi => Ok(Box::new(ofi::open(settings, seat)?)),
+        Network::Mpi => Ok(Box::new(mpi::open(settings)?)),
     }
 }

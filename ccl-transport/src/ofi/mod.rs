@@ -105,9 +105,11 @@ pub fn survey(settings: &Settings) -> Result<String> {
 pub fn real_fabric(settings: &Settings) -> Result<String> {
     // Some builds take a fifth of a second to load.
     if rdma_devices().is_empty() && settings.environment.get("FI_PROVIDER").is_none() {
-        return Err(error!(Unsupported, "this host has no RDMA device"));
+        return Err(error!(Unsupported, "the host has no RDMA device"));
     }
-    let best = offer::offers(settings)?.swap_remove(0);
+    let Some(best) = offer::offers(settings)?.into_iter().find(|offer| !offer.nic().down) else {
+        return Err(error!(Unsupported, "the links of all NICs are down"));
+    };
     if !best.is_real_fabric() {
         return Err(error!(Unsupported, "the best provider of {} is {}", best.library, best.provider()));
     }
