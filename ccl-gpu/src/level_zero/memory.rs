@@ -2,12 +2,11 @@
 
 use super::{Context, abi::*, api::Raw};
 use crate::{Allocation, MemoryKind, Place};
-use ccl_core::{Result, error};
+use ccl_core::{Result, error, thread};
 use parking_lot::Mutex;
 use std::{
     ptr,
     sync::{Arc, mpsc},
-    thread,
 };
 
 const ALIGNMENT: usize = 64;
@@ -58,28 +57,36 @@ impl Drop for Release {
 /// Intel's driver counts all memory as used by a kernel with indirect access, as SYCL's are, and waits for it
 /// before it frees. Such a kernel may stand behind a gate, so the thread that opens gates must not free then.
 #[derive(Default)]
-pub struct Releaser(Mutex<Option<(mpsc::Sender<Release>, thread::JoinHandle<()>)>>);
+pub struct Releaser(Mutex<Option<Worker>>);
+
+struct Worker {
+    releases: mpsc::Sender<Release>,
+    /// Disconnects when the thread has ended.
+    ended: mpsc::Receiver<()>,
+}
 
 impl Releaser {
     fn defer(&self, release: Release) {
         let mut worker = self.0.lock();
         if worker.is_none() {
-            let (sender, releases) = mpsc::channel();
-            let thread = thread::Builder::new().name("ccl-ze-free".into());
-            *worker =
-                thread.spawn(|| releases.into_iter().for_each(drop)).ok().map(|thread| (sender, thread));
+            let ((releases, queued), (alive, ended)) = (mpsc::channel(), mpsc::channel());
+            let serve = move || {
+                queued.into_iter().for_each(drop);
+                drop(alive);
+            };
+            *worker = thread::spawn("ccl-ze-free", serve).ok().map(|()| Worker { releases, ended });
         }
-        if let Some((sender, _)) = &*worker {
-            let _ = sender.send(release);
+        if let Some(worker) = &*worker {
+            let _ = worker.releases.send(release);
         }
     }
 }
 
 impl Drop for Releaser {
     fn drop(&mut self) {
-        if let Some((sender, thread)) = self.0.lock().take() {
-            drop(sender);
-            let _ = thread.join();
+        if let Some(Worker { releases, ended }) = self.0.get_mut().take() {
+            drop(releases);
+            let _ = ended.recv();
         }
     }
 }

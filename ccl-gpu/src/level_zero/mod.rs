@@ -16,6 +16,7 @@ mod replay;
 
 pub use module::BUILD_FLAGS;
 
+use crate::driver::{Live, find_or_make};
 use crate::{Allocation, Device, DeviceInfo, MemoryKind, Place, RawQueue, Sharing, kernel::Format};
 use api::Raw;
 use ccl_core::{Result, error};
@@ -24,7 +25,7 @@ use parking_lot::Mutex;
 use queue::{Purpose, Queue};
 use std::{
     ffi::c_void,
-    sync::{Arc, OnceLock, Weak},
+    sync::{Arc, OnceLock},
 };
 
 /// All that is ours in one `ze_context_handle_t`, for one device. The handle outlives it.
@@ -84,26 +85,19 @@ pub(crate) fn open(index: usize) -> Result<Arc<dyn Device>> {
 /// # Safety
 /// The handles are null or valid, and the context outlives the result.
 pub(crate) unsafe fn adopt(context: *mut c_void, device: *mut c_void) -> Result<Arc<dyn Device>> {
-    static ADOPTED: Mutex<Vec<(Raw, Raw, Weak<Context>)>> = Mutex::new(Vec::new());
+    static LIVE: Live<LevelZero> = Mutex::new(Vec::new());
     let (raw, device, gpus) = (Raw::new(context), Raw::new(device), discovery::all()?);
     let gpu = gpus.iter().find(|gpu| gpu.device == device).filter(|_| raw != Raw::NULL);
     let gpu = gpu.ok_or_else(|| {
         error!(InvalidArgument, "queue: its context is null, or its device is not a Level Zero GPU")
     })?;
-    let mut adopted = ADOPTED.lock();
-    adopted.retain(|entry| entry.2.strong_count() > 0);
-    if let Some(known) =
-        adopted.iter().filter(|entry| (entry.0, entry.1) == (raw, device)).find_map(|entry| entry.2.upgrade())
-    {
-        return Ok(Arc::new(LevelZero(known)));
-    }
     let reaches = |peer: &&Gpu| {
         let mut answer = 0;
         // SAFETY: both devices are of one driver.
         let mut ask = || unsafe { status!(zeDeviceCanAccessPeer(device, peer.device, &mut answer)) };
         peer.device == device || peer.driver == gpu.driver && ask() == abi::SUCCESS && answer != 0
     };
-    let context = Arc::new(Context {
+    let context = || Context {
         raw,
         gpu,
         peers: gpus.iter().filter(reaches).collect(),
@@ -112,9 +106,9 @@ pub(crate) unsafe fn adopt(context: *mut c_void, device: *mut c_void) -> Result<
         releaser: Default::default(),
         kernels: Default::default(),
         clock: Mutex::default(),
-    });
-    adopted.push((raw, device, Arc::downgrade(&context)));
-    Ok(Arc::new(LevelZero(context)))
+    };
+    let same = |known: &LevelZero| (known.0.raw, known.0.gpu.device) == (raw, device);
+    find_or_make(&LIVE, same, || Ok(Arc::new(LevelZero(Arc::new(context())))))
 }
 
 impl Device for LevelZero {
