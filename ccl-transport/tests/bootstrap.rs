@@ -225,6 +225,20 @@ fn ids_cost_nothing_that_lasts() {
 }
 
 #[test]
+fn a_process_that_can_start_no_thread_says_so() {
+    in_loopback_namespace(|| {
+        use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+        // A thread's stack needs new address space, of which this leaves none.
+        let usual = getrlimit(Resource::As);
+        setrlimit(Resource::As, Rlimit { current: Some(0), ..usual }).unwrap();
+        let refused = UniqueId::new();
+        setrlimit(Resource::As, usual).unwrap();
+        assert_error(refused, ErrorKind::System, &["cannot start a new thread"]);
+        meet(from_unique_id(&UniqueId::new().unwrap(), 0, 1, &settings(&[]))).unwrap();
+    });
+}
+
+#[test]
 fn a_forked_child_joins_its_parents_id_and_serves_its_own() {
     in_loopback_namespace(|| {
         let (inherited, none) = (UniqueId::new().unwrap(), settings(&[]));

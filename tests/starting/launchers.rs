@@ -28,6 +28,26 @@ fn mpis() -> [(Command, PathBuf); 5] {
     })
 }
 
+/// In a rank, joins before and after `MPI_Init` of the library `TEST_LIBMPI`, and exits.
+pub fn serve_as_mpi_program() {
+    if is_rank() {
+        let path = std::ffi::CString::new(std::env::var("TEST_LIBMPI").unwrap()).unwrap();
+        // SAFETY: these are the two functions' signatures in every MPI, and each is called once.
+        unsafe {
+            let library = libc::dlopen(path.as_ptr(), libc::RTLD_NOW | libc::RTLD_GLOBAL);
+            assert!(!library.is_null(), "{path:?}");
+            let [init, finalize] =
+                [c"MPI_Init", c"MPI_Finalize"].map(|name| libc::dlsym(library, name.as_ptr()));
+            join();
+            type Init = extern "C" fn(*mut c_void, *mut c_void) -> i32;
+            assert_eq!(std::mem::transmute::<*mut c_void, Init>(init)(ptr::null_mut(), ptr::null_mut()), 0);
+            join();
+            assert_eq!(std::mem::transmute::<*mut c_void, extern "C" fn() -> i32>(finalize)(), 0);
+        }
+        std::process::exit(0);
+    }
+}
+
 #[test]
 #[ignore = "needs the MPIs"]
 fn every_mpi_launcher_starts_a_job() {
@@ -40,22 +60,7 @@ fn every_mpi_launcher_starts_a_job() {
 #[test]
 #[ignore = "needs the MPIs"]
 fn the_programs_own_mpi_starts_between_two_meetings() {
-    if is_rank() {
-        let path = std::ffi::CString::new(std::env::var("TEST_LIBMPI").unwrap()).unwrap();
-        join();
-        // SAFETY: these are the two functions' signatures in every MPI, and each is called once.
-        unsafe {
-            let library = libc::dlopen(path.as_ptr(), libc::RTLD_NOW | libc::RTLD_GLOBAL);
-            assert!(!library.is_null(), "{path:?}");
-            let [init, finalize] =
-                [c"MPI_Init", c"MPI_Finalize"].map(|name| libc::dlsym(library, name.as_ptr()));
-            type Init = extern "C" fn(*mut c_void, *mut c_void) -> i32;
-            assert_eq!(std::mem::transmute::<*mut c_void, Init>(init)(ptr::null_mut(), ptr::null_mut()), 0);
-            join();
-            assert_eq!(std::mem::transmute::<*mut c_void, extern "C" fn() -> i32>(finalize)(), 0);
-        }
-        std::process::exit(0);
-    }
+    serve_as_mpi_program();
     for (mut launcher, library) in mpis() {
         assert_joined(run(as_ranks(launcher.env("TEST_LIBMPI", library))), 3, 2);
     }
@@ -68,7 +73,7 @@ fn a_rank_that_never_comes_is_named() {
     for (mut launcher, _) in mpis().into_iter().skip(1).step_by(2) {
         let script = r#"[ "$PMI_RANK$PMIX_RANK" = 2 ] && exec sleep 15; exec "$@""#;
         run(as_ranks(launcher.args(["sh", "-c", script, "sh"]).env("CCL_TIMEOUT", "5")))
-            .failure(&["Timeout", "missing [2]"]);
+            .failure(&["Timeout", "rank 2 never came"]);
     }
 }
 

@@ -1,10 +1,12 @@
 //! Whole jobs, started as users start them.
 
+mod hosts;
 mod launchers;
 mod run;
 mod slurm;
 
-use std::{ffi::OsString, process::Command};
+use ccl::{Communicator, Op};
+use std::{ffi::OsString, io::Write, process::Command};
 use test_support::{Finished, this_test};
 
 /// Makes the calling test the program of `launcher`, in which [`is_rank`] is true.
@@ -19,24 +21,26 @@ fn is_rank() -> bool {
     std::env::var_os("TEST_IS_RANK").is_some()
 }
 
-/// Joins the job and sums over it. An error ends the process.
-fn join() {
-    let sum = || -> ccl_core::Result<String> {
-        let mut seat = ccl_transport::bootstrap::from_launcher(ccl_core::Settings::global()?)?;
-        let since = std::time::Instant::now();
-        let limit = ccl_core::Settings::global()?.timeout.unwrap();
-        let all = seat.exchange(&[seat.rank() as u8 + 1], &mut |m| {
-            if since.elapsed() > limit { Err(ccl_core::error!(Timeout, "missing {m:?}")) } else { Ok(()) }
-        })?;
-        Ok(format!("rank {} of {} has {}\n", seat.rank(), seat.size(), all.concat().iter().sum::<u8>()))
-    };
-    match sum() {
+/// Sums over a communicator and prints the result. An error ends the process.
+fn report(communicator: ccl::Result<Communicator>) {
+    let line = communicator.and_then(|comm| {
+        let mut sum = [comm.rank() as u32 + 1];
+        comm.allreduce(&mut sum, Op::Sum)?;
+        let line = format!("rank {} of {} has {}\n", comm.rank(), comm.size(), sum[0]);
+        comm.close().map(|()| line)
+    });
+    // One write a line keeps the ranks' lines apart.
+    match line {
         Ok(line) => print!("{line}"),
         Err(error) => {
-            eprint!("{}", format!("{:?}: {error}\n", error.kind()));
+            std::io::stderr().write_all(format!("{:?}: {error}\n", error.kind()).as_bytes()).unwrap();
             std::process::exit(1);
         }
     }
+}
+
+fn join() {
+    report(ccl::init());
 }
 
 /// In a rank, joins twice and exits. Elsewhere it does nothing.

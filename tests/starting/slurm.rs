@@ -1,12 +1,15 @@
 //! The real `srun`, on a one-node cluster of this test's own.
 
-use crate::{as_ranks, assert_joined, serve_as_rank};
+use crate::{as_ranks, assert_joined, launchers::serve_as_mpi_program, serve_as_rank};
 use std::{fs, process::Command};
 use test_support::{Process, in_loopback_namespace, run};
 
 #[test]
 #[ignore = "needs Slurm"]
 fn srun_starts_a_job_with_each_mpi_plug_in() {
+    if std::env::var_os("TEST_LIBMPI").is_some() {
+        serve_as_mpi_program();
+    }
     serve_as_rank();
     in_loopback_namespace(|| {
         // Slurm resolves no address on a host whose only one is 127.0.0.1.
@@ -39,6 +42,14 @@ fn srun_starts_a_job_with_each_mpi_plug_in() {
         node.wait_for_output("slurmd started");
         for plug_in in ["none", "pmi2", "pmix"] {
             assert_joined(run(as_ranks(slurm("srun").args(["-n", "3", "--mpi", plug_in]))), 3, 2);
+        }
+        for (plug_in, library) in [("pmi2", "libmpich.so.12"), ("pmix", "libmpi.so.40")] {
+            let mut srun = slurm("srun");
+            assert_joined(
+                run(as_ranks(srun.args(["-n", "3", "--mpi", plug_in]).env("TEST_LIBMPI", library))),
+                3,
+                2,
+            );
         }
     });
 }

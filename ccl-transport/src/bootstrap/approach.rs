@@ -1,7 +1,10 @@
 //! A rank's way to the hub, and its waiting on the way.
 
 use super::{hub::Hub, wire::MeetingId};
-use crate::socket::{self, Dialer, JobKey};
+use crate::{
+    socket::{self, Dialer, JobKey},
+    tcp::{Fence, Uninherited},
+};
 use ccl_core::{Error, Result, Settings, error, log};
 use rustix::event::{PollFd, PollFlags};
 use std::{
@@ -17,7 +20,7 @@ pub type Approach = Box<dyn FnOnce(&mut Waiter) -> Result<Arrival>>;
 
 /// A connection to the hub.
 pub struct Arrival {
-    pub socket: OwnedFd,
+    pub socket: Uninherited,
     pub meeting: MeetingId,
     /// What the connection proved.
     pub key: Option<JobKey>,
@@ -31,11 +34,13 @@ pub struct Arrival {
 
 impl Arrival {
     pub fn guest(socket: OwnedFd, meeting: MeetingId, key: Option<JobKey>, host_rank: Option<usize>) -> Self {
+        let socket = Fence::raise().keep(socket);
         Self { socket, meeting, key, host_rank, hub: None, suspicion: None }
     }
 
     pub fn host(mut hub: Hub, meeting: MeetingId, key: Option<JobKey>) -> Result<Self> {
-        Ok(Self { socket: hub.connect()?, meeting, key, host_rank: Some(0), hub: Some(hub), suspicion: None })
+        let guest = Self::guest(hub.connect()?, meeting, key, Some(0));
+        Ok(Self { hub: Some(hub), ..guest })
     }
 }
 

@@ -2,14 +2,16 @@
 
 use super::{
     meetings::{Guest, Meetings},
-    process::Process,
+    process::Identity,
     wire::{self, LONGEST_REQUEST, Reply, Request},
 };
-use crate::socket::{self, Frames, Gate, JobKey};
+use crate::{
+    socket::{self, Frames, Gate, JobKey},
+    tcp::{Fence, Uninherited},
+};
 use ccl_core::{Error, Result, Settings, error};
 use rustix::{
     event::{PollFd, PollFlags},
-    net::{Shutdown, shutdown},
     process::{Resource, Rlimit, getrlimit, setrlimit},
 };
 use std::{
@@ -21,7 +23,7 @@ use std::{
 };
 
 struct Link {
-    socket: OwnedFd,
+    socket: Uninherited,
     frames: Frames,
     reached_at: Option<IpAddr>,
     /// Whether the hub may end when this rank is done: it turns the hub, or else shares its process.
@@ -47,7 +49,7 @@ impl Hub {
             links: BTreeMap::new(),
             next_guest: 0,
             owner: None,
-            meetings: Meetings::new(Process::current()?.identity.clone(), reusable),
+            meetings: Meetings::new(Identity::own()?, reusable),
             silence: settings.heartbeat_timeout,
         })
     }
@@ -96,6 +98,7 @@ impl Hub {
     fn adopt(&mut self, socket: OwnedFd) {
         let reached_at = socket::local_address(&socket).map(|address| address.ip());
         socket::notice_silence(&socket, self.silence);
+        let socket = Fence::raise().keep(socket);
         self.links.insert(
             self.next_guest,
             Link { socket, frames: Frames::new(LONGEST_REQUEST), reached_at, own: false, after: Vec::new() },
@@ -165,12 +168,5 @@ impl Hub {
             // The listener stays ready until a descriptor is free.
             std::thread::sleep(Duration::from_millis(10));
         }
-    }
-}
-
-impl Drop for Link {
-    fn drop(&mut self) {
-        // A forked child may hold a copy of the descriptor.
-        let _ = shutdown(&self.socket, Shutdown::Write);
     }
 }

@@ -19,9 +19,9 @@ pub use crate::socket::JobKey;
 pub use board::from_store;
 pub use launcher::{Launcher, Usher, from_launcher, launcher};
 pub use mpi::from_mpi;
+pub(crate) use process::ancestors;
 pub use threads::threads;
 pub use unique_id::{UniqueId, from_unique_id};
-pub use wire::{MOST_BYTES, MOST_RANKS};
 
 use ccl_core::Result;
 use std::net::IpAddr;

@@ -1,55 +1,43 @@
-//! Which process this is, and what it keeps for all its meetings. A forked child starts afresh.
+//! Which process this is, and which started it.
 
-use super::UniqueId;
 use crate::socket::random;
-use ccl_core::Result;
+use ccl_core::{Result, fork::PerProcess, roster};
 use serde::{Deserialize, Serialize};
-use std::{
-    fmt, ptr,
-    sync::{
-        Mutex,
-        atomic::{AtomicPtr, Ordering},
-    },
-};
+use std::{fmt, sync::OnceLock};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Identity {
-    pub host: String,
-    pub pid: u32,
+    pub name: roster::Identity,
     /// Containers can share a host name and a pid.
     pub nonce: u64,
 }
 
+impl Identity {
+    pub fn own() -> Result<Self> {
+        static NONCE: PerProcess<OnceLock<Result<u64>>> = PerProcess::new();
+        let nonce = NONCE.get().get_or_init(|| random().map(u64::from_le_bytes)).clone()?;
+        Ok(Self { name: own_name(), nonce })
+    }
+}
+
 impl fmt::Display for Identity {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        write!(out, "host {}, pid {}", self.host, self.pid)
+        self.name.fmt(out)
     }
 }
 
-pub struct Process {
-    pub identity: Identity,
-    /// The first unique id made here, whose hub serves all later ones.
-    pub first_id: Mutex<Option<UniqueId>>,
-}
-
-impl Process {
-    /// It takes no lock, which a thread might have held when the parent forked.
-    pub fn current() -> Result<&'static Self> {
-        static CURRENT: AtomicPtr<Process> = AtomicPtr::new(ptr::null_mut());
-        let pid = std::process::id();
-        loop {
-            let known = CURRENT.load(Ordering::Acquire);
-            // SAFETY: it is null or was leaked below.
-            if let Some(process) = unsafe { known.as_ref() }.filter(|process| process.identity.pid == pid) {
-                return Ok(process);
-            }
-            let identity = Identity { host: host_name(), pid, nonce: u64::from_le_bytes(random()?) };
-            let fresh = Box::leak(Box::new(Self { identity, first_id: Mutex::new(None) }));
-            let _ = CURRENT.compare_exchange(known, fresh, Ordering::Release, Ordering::Relaxed);
-        }
-    }
+pub fn own_name() -> roster::Identity {
+    roster::Identity { host: host_name(), pid: std::process::id() }
 }
 
 pub fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+/// The pids of this process's parent, of its parent, and so on.
+pub fn ancestors() -> impl Iterator<Item = u32> {
+    std::iter::successors(Some(std::os::unix::process::parent_id()), |process| {
+        let status = std::fs::read_to_string(format!("/proc/{process}/status")).ok()?;
+        status.lines().find_map(|line| line.strip_prefix("PPid:")?.trim().parse().ok())
+    })
 }

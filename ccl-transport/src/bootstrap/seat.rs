@@ -3,7 +3,7 @@
 use super::{
     Rendezvous,
     approach::{Approach, Arrival, Waiter, Watch},
-    process::{Identity, Process},
+    process::Identity,
     wire::{self, LONGEST_REPLY, MOST_BYTES, PROTOCOL, Reply, Request, check_rank},
 };
 use crate::socket::{self, Frames, JobKey};
@@ -121,10 +121,7 @@ impl Session {
             meeting: arrival.meeting,
             rank: seat.rank,
         }));
-        frames.queue(wire::encode(&Request::Join {
-            size: seat.size,
-            who: Process::current()?.identity.clone(),
-        }));
+        frames.queue(wire::encode(&Request::Join { size: seat.size, who: Identity::own()? }));
         Ok(Self { arrival, frames, host: None, hub_address: None })
     }
 

@@ -1,10 +1,10 @@
 //! Threads of one process as ranks.
 
-use super::{JobKey, Rendezvous, approach::Watch, process::Process};
-use ccl_core::{Error, Result, error};
+use super::{JobKey, Rendezvous, approach::Watch, process::own_name};
+use ccl_core::{Error, Result, error, sync::lock};
 use std::{
     net::{IpAddr, Ipv4Addr},
-    sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Condvar, Mutex, PoisonError},
     time::Duration,
 };
 
@@ -41,12 +41,8 @@ pub fn alone() -> Box<dyn Rendezvous> {
 }
 
 impl Table {
-    fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     fn fail(&self, error: Error) {
-        self.lock().failure.get_or_insert(error);
+        lock(&self.state).failure.get_or_insert(error);
         self.changed.notify_all();
     }
 }
@@ -61,7 +57,7 @@ impl Rendezvous for Seat {
     }
 
     fn exchange(&mut self, mine: &[u8], watch: Watch) -> Result<Vec<Vec<u8>>> {
-        let mut state = self.table.lock();
+        let mut state = lock(&self.table.state);
         let round = state.rounds;
         state.given[self.rank] = Some(mine.to_vec());
         if state.failure.is_none() && state.given.iter().all(Option::is_some) {
@@ -84,7 +80,7 @@ impl Rendezvous for Seat {
             watch(&missing).inspect_err(|error| {
                 self.table.fail(error.clone().within(format_args!("rank {} gave up", self.rank)));
             })?;
-            state = self.table.lock();
+            state = lock(&self.table.state);
         }
     }
 
@@ -99,10 +95,7 @@ impl Rendezvous for Seat {
 
 impl Drop for Seat {
     fn drop(&mut self) {
-        let left = |process: &Process| {
-            error!(RankLost, "rank {} ({}) left during start-up", self.rank, process.identity)
-                .blaming(self.rank)
-        };
-        self.table.fail(Process::current().map_or_else(|error| error, left));
+        let error = error!(RankLost, "rank {} ({}) left during start-up", self.rank, own_name());
+        self.table.fail(error.blaming(self.rank));
     }
 }

@@ -4,22 +4,22 @@ use super::{
     Rendezvous,
     approach::{Arrival, Waiter},
     hub::Hub,
-    process::{Process, host_name},
+    process::host_name,
     seat::seat,
     wire::{MeetingId, PROTOCOL},
 };
-use crate::socket::{self, Address, Dialer, JobKey, random};
-use ccl_core::{Error, Result, Settings, error};
+use crate::{
+    socket::{self, Address, Dialer, JobKey, random},
+    tcp::Fence,
+};
+use ccl_core::{Error, Result, Settings, error, fork::PerProcess, sync::lock, thread};
 use serde::{Deserialize, Serialize};
 use std::{
     fmt,
     io::ErrorKind,
     net::{IpAddr, SocketAddr},
-    os::fd::{AsRawFd, OwnedFd},
-    sync::{
-        PoisonError,
-        atomic::{AtomicI32, Ordering},
-    },
+    os::fd::{AsRawFd, BorrowedFd, OwnedFd},
+    sync::Mutex,
     time::Instant,
 };
 
@@ -49,7 +49,8 @@ impl UniqueId {
 
     /// Makes an id. The first starts a thread that serves all of this process's ids.
     pub fn new() -> Result<Self> {
-        let mut first = Process::current()?.first_id.lock().unwrap_or_else(PoisonError::into_inner);
+        static FIRST: PerProcess<Mutex<Option<UniqueId>>> = PerProcess::new();
+        let mut first = lock(FIRST.get());
         let first = match &mut *first {
             Some(first) => first,
             none => none.insert(Self::serve(Settings::global()?)?),
@@ -137,21 +138,18 @@ impl UniqueId {
 
     fn serve(settings: &Settings) -> Result<Self> {
         let (id, listeners) = Self::listen(settings)?;
-        let descriptors: Vec<_> = listeners.iter().map(AsRawFd::as_raw_fd).collect();
+        // A forked child that kept them open would have ranks wait for a maker that has died.
+        let numbers: Vec<_> = listeners.iter().map(AsRawFd::as_raw_fd).collect();
         let mut hub = Hub::new(listeners, id.key(), false, settings)?;
-        let serve = move || {
+        thread::spawn("ccl-hub", move || {
             loop {
                 hub.turn(&[], None);
             }
-        };
-        let thread = std::thread::Builder::new().name("ccl-hub".into());
-        thread.spawn(serve).map_err(Error::system("start the thread that serves unique ids"))?;
-        LISTENERS
-            .iter()
-            .zip(descriptors)
-            .for_each(|(slot, listener)| slot.store(listener, Ordering::Relaxed));
-        // SAFETY: the handler makes only async-signal-safe calls.
-        unsafe { libc::pthread_atfork(None, None, Some(close_listeners)) };
+        })?;
+        for number in numbers {
+            // SAFETY: the thread never closes its listeners.
+            Fence::raise().keep_for_ever(unsafe { BorrowedFd::borrow_raw(number) });
+        }
         Ok(id)
     }
 
@@ -223,19 +221,6 @@ impl fmt::Debug for UniqueId {
             .field("addresses", addresses)
             .field("port", port)
             .finish_non_exhaustive()
-    }
-}
-
-/// The serving thread's listeners.
-static LISTENERS: [AtomicI32; 2] = [const { AtomicI32::new(-1) }; 2];
-
-/// A forked child that kept them open would have ranks wait for a maker that has died.
-extern "C" fn close_listeners() {
-    for listener in
-        LISTENERS.iter().map(|slot| slot.swap(-1, Ordering::Relaxed)).filter(|&listener| listener >= 0)
-    {
-        // SAFETY: the thread that owns the descriptor does not exist in the child.
-        unsafe { libc::close(listener) };
     }
 }
 

@@ -36,6 +36,10 @@ fn loaded(visibility: c_int) -> Option<Library> {
     Some(Library::this()).filter(|program| has(program, c"MPI_Initialized")).or_else(|| named.next())
 }
 
+pub fn is_loaded() -> bool {
+    loaded(RTLD_LOCAL).is_some()
+}
+
 pub fn is_initialised() -> bool {
     let mut flag = 0;
     // SAFETY: the signature is the standard's, which allows this call at any time.
@@ -47,11 +51,7 @@ pub fn is_initialised() -> bool {
 
 /// The nearest ancestor that is an MPI launcher: its installation's prefix, and its library's names.
 fn launcher() -> Option<(PathBuf, &'static [&'static str])> {
-    let parent = |process: &u32| {
-        let status = fs::read_to_string(format!("/proc/{process}/status")).ok()?;
-        status.lines().find_map(|line| line.strip_prefix("PPid:")?.trim().parse().ok())
-    };
-    std::iter::successors(Some(std::os::unix::process::parent_id()), parent).find_map(|process| {
+    crate::bootstrap::ancestors().find_map(|process| {
         let program = fs::read_link(format!("/proc/{process}/exe")).ok()?;
         let names: &[_] = match program.file_name()?.to_str()? {
             name if OPEN_MPI_LAUNCHERS.contains(&name) => &OPEN_MPI,

@@ -6,6 +6,7 @@ mod library;
 mod network;
 
 pub use communicator::{Broadcast, Communicator};
+pub use library::is_loaded;
 pub use network::{Mpi, link, open};
 
 use ccl_core::{Error, Result, Settings, error, fork::Generation, log, settings::Network};

@@ -16,4 +16,4 @@ pub use operator::{Operator, Outcome};
 pub use pulse::Pulse;
 pub use reach::Prober;
 pub use switchboard::{Card, Link, Purpose, Switchboard, Unreachable};
-pub use uninherited::Uninherited;
+pub use uninherited::{Fence, Uninherited};

@@ -11,6 +11,5 @@ pub const COMPONENT: Component = Component {
         "slurmd",
         "slurmctld",
         "slurm-client",
-        "iproute2",
     ])],
 };

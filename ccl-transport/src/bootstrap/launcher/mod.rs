@@ -9,7 +9,7 @@ mod usher;
 
 pub use usher::Usher;
 
-use super::{MOST_RANKS, Rendezvous, board::from_board, from_mpi, threads::alone};
+use super::{Rendezvous, board::from_board, from_mpi, threads::alone, wire::MOST_RANKS};
 use crate::mpi;
 use ccl_core::{
     Result, Settings, error, log,
@@ -104,6 +104,10 @@ pub fn from_launcher(settings: &Settings) -> Result<Box<dyn Rendezvous>> {
         Launcher::OpenMpi | Launcher::Pmix => {
             let place = variables.place("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")?;
             master::seat(place, settings).map_err(|error| error.within("PMIX_RANK is not set"))
+        }
+        // Slurm's server cannot be borrowed: it takes one `init` from a process, which a loaded MPI may yet send.
+        Launcher::Pmi if slurm::in_step(variables) && !pmi::is_hydra(variables) && mpi::is_loaded() => {
+            slurm::seat(settings)
         }
         Launcher::Pmi if variables.has("PMI_FD") => {
             let (rank, size) = variables.place("PMI_RANK", "PMI_SIZE")?;

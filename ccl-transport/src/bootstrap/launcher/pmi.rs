@@ -8,7 +8,7 @@ use crate::{
     bootstrap::{approach::Waiter, board::Board},
     socket,
 };
-use ccl_core::{Result, error};
+use ccl_core::{Result, error, sync::lock};
 use rustix::{
     event::{PollFd, PollFlags},
     fs::fstat,
@@ -16,7 +16,7 @@ use rustix::{
 };
 use std::{
     os::fd::{BorrowedFd, RawFd},
-    sync::{Mutex, OnceLock, PoisonError},
+    sync::{Mutex, OnceLock},
     time::Duration,
 };
 
@@ -48,10 +48,15 @@ pub struct Pmi {
     publishes: bool,
 }
 
+/// Whether the launcher is MPICH's or Intel's.
+pub(super) fn is_hydra(variables: Variables) -> bool {
+    variables.has("MPI_LOCALNRANKS")
+}
+
 impl Pmi {
     pub(super) fn new(variables: Variables) -> Result<Self> {
         let descriptor = variables.number("PMI_FD", 0..=RawFd::MAX as usize)? as RawFd;
-        Ok(Self { descriptor, publishes: variables.has("MPI_LOCALNRANKS") })
+        Ok(Self { descriptor, publishes: is_hydra(variables) })
     }
 }
 
@@ -76,7 +81,7 @@ impl Board for Pmi {
                 self.descriptor
             ));
         };
-        let mut state = STATE.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut state = lock(&STATE);
         if LOAN.set(loan).is_ok() {
             // SAFETY: the handler lives as long as this library, and does not unwind.
             unsafe { libc::atexit(finalize) };

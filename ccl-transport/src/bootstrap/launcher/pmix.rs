@@ -3,7 +3,7 @@
 //! The library counts its users, so the program's own Open MPI can start before or after a meeting.
 
 use super::Variables;
-use crate::bootstrap::{approach::Waiter, board::Board};
+use crate::bootstrap::{ancestors, approach::Waiter, board::Board};
 use ccl_core::{Result, error};
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 use std::{
@@ -282,12 +282,8 @@ fn load() -> Result<Library> {
 
 /// Open MPI usually brings its own, off the library path. Scripts may stand between it and this process.
 fn launchers_copy() -> Option<String> {
-    let read = |pid: &str, file| std::fs::read_to_string(format!("/proc/{pid}/{file}")).ok();
-    let parent = |pid: &String| {
-        Some(read(pid, "status")?.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim().to_owned())
-    };
-    std::iter::successors(parent(&"self".into()), parent).find_map(|pid| {
-        let maps = read(&pid, "maps")?;
+    ancestors().find_map(|pid| {
+        let maps = std::fs::read_to_string(format!("/proc/{pid}/maps")).ok()?;
         let mut paths = maps.lines().filter_map(|line| Some(&line[line.find('/')?..]));
         paths
             .find(|path| path.contains("/libpmix.so.") && std::path::Path::new(path).exists())
