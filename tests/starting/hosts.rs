@@ -74,6 +74,25 @@ fn assert_all_joined(ranks: Vec<Finished>) {
 }
 
 #[test]
+fn only_loopback_and_a_host_name_that_does_not_resolve() {
+    as_rank_or(|| {
+        // SAFETY: this gives the calling thread, and so its children, a host name of their own.
+        assert_eq!(unsafe { libc::unshare(libc::CLONE_NEWUTS) }, 0);
+        rustix::system::sethostname(b"nowhere.invalid").unwrap();
+        for source in SOURCES {
+            let folder = tempfile::tempdir().unwrap();
+            let ranks = start_ranks(3, |_, command| {
+                command
+                    .env("MASTER_ADDR", "nowhere.invalid")
+                    .env("TEST_SOURCE", source)
+                    .env("TEST_FOLDER", folder.path());
+            });
+            assert_all_joined(ranks.into_iter().map(Process::finish).collect());
+        }
+    });
+}
+
+#[test]
 #[ignore = "needs network-tools"]
 fn a_name_that_means_loopback_on_its_own_host_is_not_advertised() {
     as_rank_or(|| {
@@ -131,7 +150,7 @@ fn dead_interfaces_carry_nothing_on_one_host_and_delay_nobody_on_two() {
         }
         // The hub's first address now swallows what is sent to it.
         hosts.run(1, &format!("ip route add default via {}", Hosts::ipv4(0)));
-        hosts.filter(0, &format!("ip daddr {} drop", Hosts::ipv4(0)));
+        hosts.filter(0, &format!("ip daddr {} tcp flags == syn drop", Hosts::ipv4(0)));
         assert_all_joined(start(&hosts, &[0, 1], "id", |_, _| {}));
     });
 }

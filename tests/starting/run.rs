@@ -1,7 +1,10 @@
 //! `ccl run`.
 
 use crate::{as_ranks, assert_joined, is_rank, join, serve_as_rank};
-use rustix::thread::sched_getaffinity;
+use rustix::{
+    process::{Signal, getpid, kill_process},
+    thread::sched_getaffinity,
+};
 use std::{
     process::Command,
     time::{Duration, Instant},
@@ -82,6 +85,29 @@ fn a_rank_that_exits_without_joining_fails_the_others() {
         let text = format!(r#"[ $RANK = {absent} ] || exec "$@""#);
         let named = format!("RankLost: rank {absent} (host ");
         run(as_ranks(&mut script("-n 3", &text))).failure(&[&named, "exited with code 0 before"]);
+    }
+}
+
+#[test]
+fn a_death_at_any_moment_of_start_up_is_named() {
+    if is_rank() {
+        if let Ok(microseconds) = std::env::var("TEST_DIE_AFTER") {
+            std::thread::spawn(move || {
+                std::thread::sleep(Duration::from_micros(microseconds.parse().unwrap()));
+                kill_process(getpid(), Signal::KILL)
+            });
+            let _communicator = ccl::init();
+            std::thread::sleep(DEADLINE);
+        }
+        return join();
+    }
+    for (step, victim) in (0..15).zip((0..3).cycle()) {
+        let text =
+            format!(r#"[ $RANK = {victim} ] && export TEST_DIE_AFTER={}; exec "$@""#, 100 * step * step);
+        let job = run(as_ranks(&mut script("-n 3 --keep-going", &text)));
+        let named =
+            |line: &&str| line.starts_with("RankLost") && line.contains(&format!("rank {victim} (host "));
+        assert_eq!((job.stderr.lines().filter(named).count(), job.status.code()), (2, Some(137)), "{job}");
     }
 }
 
