@@ -2,7 +2,7 @@
 
 use super::card::own_identity;
 use crate::bootstrap::Rendezvous;
-use ccl_core::{Error, Result, Settings, comm::check_interrupt, error, log};
+use ccl_core::{Error, ErrorKind, Result, Settings, comm::check_interrupt, error, log};
 use serde::{Serialize, de::DeserializeOwned};
 use std::time::{Duration, Instant};
 
@@ -60,8 +60,10 @@ impl Meeting {
         let mine = mine.map_err(|error| own_fault(self.rendezvous.rank(), error));
         let bytes = postcard::to_stdvec(&mine).map_err(Error::system("encode a start-up message"))?;
         let all = self.rendezvous.exchange(&bytes, &mut |missing| self.patience.check(missing));
-        // A rank's own failure explains more than what followed from it.
-        let all = all.map_err(|error| mine.err().unwrap_or(error))?;
+        // A rank's own failure explains more than what followed from it. But of several lost ranks, only the
+        // meeting knows which went first.
+        let all =
+            all.map_err(|error| mine.err().filter(|own| own.kind() != ErrorKind::RankLost).unwrap_or(error))?;
         let decode = |(rank, bytes): (usize, &Vec<u8>)| {
             let garbled =
                 |_| error!(Startup, "rank {rank} sent a start-up message that cannot be read").blaming(rank);
