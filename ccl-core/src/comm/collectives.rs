@@ -56,7 +56,7 @@ impl Programs {
 
 #[inline(never)]
 fn compile(comm: &Comm, call: &Call) -> Result<Arc<Program>> {
-    Program::new(call, choose(comm, call), &comm.topology, comm.rank).map(Arc::new)
+    comm.compile(call).map(Arc::new)
 }
 
 pub(super) struct Queued {

@@ -211,7 +211,7 @@ fn unexplained(peer: usize, call: &str) -> Error {
     .blaming(peer)
 }
 
-fn lost(comm: &Comm, rank: usize) -> Error {
+pub(super) fn lost(comm: &Comm, rank: usize) -> Error {
     let (seen, who) = (comm.roster.observe(rank), comm.roster.identity(rank));
     let fate = match seen.presence {
         Presence::Left => "has dropped the communicator",

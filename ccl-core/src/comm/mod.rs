@@ -2,6 +2,7 @@
 
 mod collectives;
 mod diagnosis;
+mod errand;
 mod group;
 mod point_to_point;
 mod progress;
@@ -11,7 +12,9 @@ mod task;
 mod validate;
 mod waiter;
 
+pub use errand::{Errand, Stall};
 pub use group::Group;
+pub use point_to_point::Ring;
 pub use report::report;
 pub use request::Request;
 pub use task::{OwnedCall, Run, Session, Task};
@@ -19,7 +22,7 @@ pub use validate::{Extent, extent};
 pub use waiter::{check_interrupt, set_interrupt_check};
 
 use crate::bell::{Bell, before_waking};
-use crate::executor::{Crew, Executor};
+use crate::executor::{Crew, Executor, Program};
 use crate::journal::{Journal, Lane};
 use crate::signature::{Purpose, Signature};
 use crate::sync::{lock, try_lock};
@@ -87,7 +90,7 @@ pub struct Comm {
     bell: &'static Bell,
     made_in: Generation,
     crowded: bool,
-    callers_only: bool,
+    pub callers_only: bool,
     /// In milliseconds; 0 is never.
     timeout: AtomicU64,
     failure: OnceLock<Error>,
@@ -95,6 +98,7 @@ pub struct Comm {
     /// Collectives that wait for their turn. It is apart from the lock, which a large call holds for long.
     inbox: SegQueue<Queued>,
     point_to_point: Mutex<PointToPoint>,
+    errands: errand::Errands,
     backlogs: [Backlog; 2],
     /// Whether the progress thread knows of this communicator.
     enlisted: AtomicBool,
@@ -126,6 +130,7 @@ impl Comm {
             timeout: AtomicU64::new(0),
             failure: OnceLock::new(),
             inbox: SegQueue::new(),
+            errands: Default::default(),
             backlogs: Default::default(),
             enlisted: AtomicBool::new(false),
         });
@@ -256,7 +261,7 @@ impl Comm {
         self.check()?;
         if call.collective.is_point_to_point() {
             // SAFETY: by the caller's promise, and the wait outlasts the call.
-            return unsafe { self.post(call) }?.wait();
+            return unsafe { self.post(call, None) }?.wait();
         }
         if self.backlog(Lane::Collectives).pending.load(Acquire) > 0 {
             self.drive_until(Lane::Collectives, || {
@@ -277,7 +282,7 @@ impl Comm {
         self.check()?;
         if call.collective.is_point_to_point() {
             // SAFETY: by the caller's promise.
-            let request = unsafe { self.post(call) }?;
+            let request = unsafe { self.post(call, None) }?;
             self.drive(Lane::PointToPoint);
             self.hand_over(call.count.saturating_mul(call.dtype.size()) > EAGER_BYTES);
             return Ok(request);
@@ -322,12 +327,21 @@ impl Comm {
         collectives::choose(self, call).algorithm.name
     }
 
-    unsafe fn post(self: &Arc<Self>, call: &Call) -> Result<Request> {
+    /// What a valid collective would run on the host.
+    pub fn compile(&self, call: &Call) -> Result<Program> {
+        Program::new(call, collectives::choose(self, call), &self.topology, self.rank)
+    }
+
+    /// Queues a send or receive, which the caller or an errand's thread has to drive.
+    ///
+    /// # Safety
+    /// As for [`start`](Self::start). With a `ring`, the buffer is that ring, and the peer another rank.
+    pub unsafe fn post(self: &Arc<Self>, call: &Call, ring: Option<Arc<Ring>>) -> Result<Request> {
         self.validate(call).map_err(|error| error.within(call.collective))?;
         let request = Request::new(self.clone(), Lane::PointToPoint);
         self.backlog(Lane::PointToPoint).pending.fetch_add(1, SeqCst);
         // SAFETY: the caller lends the buffer until the request ends.
-        unsafe { lock(&self.point_to_point).post(self, call, request.outcome()) };
+        unsafe { lock(&self.point_to_point).post(self, call, ring, request.outcome()) };
         Ok(request)
     }
 
@@ -349,7 +363,11 @@ impl Comm {
     fn drive(&self, lane: Lane) -> Turn {
         let turn = match lane {
             Lane::Collectives => try_lock(&self.collectives).map(|mut collectives| collectives.drive(self)),
-            Lane::PointToPoint => try_lock(&self.point_to_point).map(|mut exchanges| exchanges.drive(self)),
+            Lane::PointToPoint => {
+                let errands = self.errands.drive(self);
+                let exchanges = try_lock(&self.point_to_point).map(|mut exchanges| exchanges.drive(self));
+                Some(errands.max(exchanges.unwrap_or(Turn::Polling)))
+            }
         };
         match turn {
             Some(Turn::Stuck) if !self.topology.is_one_host() => Turn::Polling,

@@ -32,6 +32,13 @@ impl Request {
         Self { comm, lane, outcome: Arc::default() }
     }
 
+    /// For a call that needs nothing more of the host.
+    pub fn ended(comm: &Arc<Comm>) -> Self {
+        let request = Self::new(comm.clone(), Lane::PointToPoint);
+        request.outcome.set(Ok(None));
+        request
+    }
+
     pub(super) fn outcome(&self) -> Arc<Outcome> {
         self.outcome.clone()
     }

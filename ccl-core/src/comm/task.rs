@@ -57,6 +57,8 @@ pub struct OwnedCall {
 
 // SAFETY: it only holds addresses; using them is what is unsafe.
 unsafe impl Send for OwnedCall {}
+// SAFETY: as above.
+unsafe impl Sync for OwnedCall {}
 
 impl OwnedCall {
     pub fn new(call: &Call) -> Self {

@@ -1,7 +1,7 @@
 //! Runs programs over a transport, one step at a time, without ever blocking.
 
 mod crew;
-mod program;
+pub mod program;
 mod tiling;
 mod work;
 

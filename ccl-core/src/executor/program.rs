@@ -11,13 +11,13 @@ use std::ops::Range;
 const STREAMING_BYTES: usize = 16 << 20;
 
 /// The areas that a step addresses, as indices into the executor's table. A step's messages follow them.
-pub(super) const INPUT: usize = 0;
-pub(super) const OUTPUT: usize = 1;
-pub(super) const SCRATCH: usize = 2;
-pub(super) const MESSAGES: usize = 3;
+pub const INPUT: usize = 0;
+pub const OUTPUT: usize = 1;
+pub const SCRATCH: usize = 2;
+pub const MESSAGES: usize = 3;
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Transfer {
+pub struct Transfer {
     pub peer: usize,
     pub bytes: usize,
     /// Added to the stamp: the pair's whole length, where the digest cannot hold it.
@@ -27,7 +27,7 @@ pub(super) struct Transfer {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Operand {
+pub struct Operand {
     pub area: usize,
     pub offset: usize,
     pub form: Form,
@@ -35,14 +35,14 @@ pub(super) struct Operand {
 
 /// A stretch that is contiguous in all of a step's operands.
 #[derive(Clone, Debug)]
-pub(super) struct Stretch {
+pub struct Stretch {
     pub count: usize,
     /// The sources, and then the destinations, in [`Routine::operands`].
     pub first_operand: usize,
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct BoundStep {
+pub struct BoundStep {
     /// The receives, and then the sends, in [`Routine::transfers`].
     pub transfers: Range<usize>,
     pub receives: usize,
@@ -56,7 +56,7 @@ pub(super) struct BoundStep {
 
 /// Steps for one size of tile.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Routine {
+pub struct Routine {
     pub steps: Vec<BoundStep>,
     pub transfers: Vec<Transfer>,
     pub stretches: Vec<Stretch>,
@@ -82,8 +82,8 @@ pub struct Program {
     /// For all tiles but the last, and for the last. Ragged calls have none, and bind each step as it comes.
     pub(super) routines: Option<[Routine; 2]>,
     pub(super) depth: usize,
-    pub(super) scratch_copies: usize,
-    pub(super) stride_bytes: usize,
+    pub scratch_copies: usize,
+    pub stride_bytes: usize,
     streams: bool,
 }
 
@@ -127,13 +127,13 @@ impl Program {
     }
 
     /// The bytes of one tile's scratch: first for final values, then for partial ones.
-    pub(super) fn scratch_bytes(&self) -> [usize; 2] {
+    pub fn scratch_bytes(&self) -> [usize; 2] {
         let Tiling { blocks, block, width, partial_width, .. } = self.tiling;
         [width, partial_width].map(|width| (blocks * block * width).next_multiple_of(CACHE_LINE))
     }
 
     #[inline]
-    pub(super) fn width(&self, form: Form) -> usize {
+    pub fn width(&self, form: Form) -> usize {
         if form == Form::Partial { self.tiling.partial_width } else { self.tiling.width }
     }
 
@@ -150,7 +150,7 @@ impl Program {
     }
 
     /// Adds `step`, as it is in `tile`, to `routine`.
-    pub(super) fn bind(&self, step: &Step, tile: usize, routine: &mut Routine) {
+    pub fn bind(&self, step: &Step, tile: usize, routine: &mut Routine) {
         let result = self.form_at(Place::Output, step.result);
         let sources =
             step.sources.iter().map(|source| (source.place, self.form_at(source.place, source.form)));

@@ -3,7 +3,7 @@
 pub mod parse;
 mod table;
 
-pub use table::{Multirail, Network, Settings};
+pub use table::{DevicePath, Multirail, Network, Settings};
 
 use crate::{Result, error, log};
 use std::{collections::BTreeMap, sync::Arc, sync::OnceLock};

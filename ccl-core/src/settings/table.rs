@@ -21,6 +21,14 @@ pub enum Multirail {
     Global,
 }
 
+/// How collectives on device memory reach the other ranks of one host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DevicePath {
+    Auto,
+    Slices,
+    Staged,
+}
+
 macro_rules! settings {
     ($($(#[doc = $meaning:literal])+ $field:ident: $type:ty = $name:literal, $default:literal, $parse:expr;)*) => {
         /// The parsed variables. It has no `Debug`, as it holds the job's key.
@@ -121,6 +129,11 @@ settings! {
     reproducible: bool = "CCL_REPRODUCIBLE", "0", parse::switch;
     /// A file from `ccl tune` that chooses the algorithms.
     tuning_file: Option<String> = "CCL_TUNING_FILE", "", parse::text;
+    /// How device buffers reach the ranks of one host: slices has every rank reduce a slice even if they share
+    /// a device, and staged never maps a peer's memory.
+    device_path: DevicePath = "CCL_DEVICE_PATH", "auto", |text| {
+        parse::choice(text, &[("auto", DevicePath::Auto), ("slices", DevicePath::Slices), ("staged", DevicePath::Staged)])
+    };
     /// A folder into which each rank records its calls, for `ccl trace`.
     trace: Option<String> = "CCL_TRACE", "", parse::text;
     /// 1 emits ITT tasks for PTI, unitrace and VTune.
@@ -153,7 +166,7 @@ impl Settings {
 pub(super) fn is_shared(name: &str) -> bool {
     let topic = name.trim_start_matches("CCL_");
     let chooses_algorithm = topic.trim_end_matches("_SCALEOUT").parse::<Collective>().is_ok();
-    chooses_algorithm || ["ATL_SHM", "ATL_TRANSPORT", "REPRODUCIBLE"].contains(&topic)
+    chooses_algorithm || ["ATL_SHM", "ATL_TRANSPORT", "DEVICE_PATH", "REPRODUCIBLE"].contains(&topic)
 }
 
 /// oneCCL's variables that job scripts set and that mean nothing here. A final `_` stands for a family.

@@ -2,7 +2,10 @@
 //! then its count and type are checked.
 
 mod matching;
+mod ring;
 mod wire;
+
+pub use ring::Ring;
 
 use super::{Comm, Turn, diagnosis::Watch, request::Outcome};
 use crate::signature::{Purpose, Signature};
@@ -27,6 +30,7 @@ struct Exchange {
     data: *mut u8,
     bytes: usize,
     moved: usize,
+    ring: Option<Arc<Ring>>,
     /// Its age, and the number of its offer.
     number: u64,
     outcome: Arc<Outcome>,
@@ -34,6 +38,20 @@ struct Exchange {
 
 // SAFETY: whoever starts a call lends its buffer until it ends, to whichever thread drives it.
 unsafe impl Send for Exchange {}
+
+impl Exchange {
+    /// The next piece of at most `most` bytes, unless its ring is not ready.
+    fn piece(&self, most: usize, sends: bool) -> Option<(*mut u8, usize)> {
+        let len = most.min(self.bytes - self.moved);
+        let offset = self.ring.as_ref().map_or(Some(self.moved), |ring| ring.offset(len, most, sends))?;
+        Some((self.data.wrapping_add(offset), len))
+    }
+
+    fn advance(&mut self, bytes: usize) {
+        self.moved += bytes;
+        self.ring.iter().for_each(|ring| ring.advance(bytes));
+    }
+}
 
 /// A message that came before its receive.
 enum Early {
@@ -94,7 +112,7 @@ impl PointToPoint {
 
     /// # Safety
     /// The call is valid, and its buffer stays so until `outcome` is set.
-    pub unsafe fn post(&mut self, comm: &Comm, call: &Call, outcome: Arc<Outcome>) {
+    pub unsafe fn post(&mut self, comm: &Comm, call: &Call, ring: Option<Arc<Ring>>, outcome: Arc<Outcome>) {
         self.clock += 1;
         let sends = call.collective == Collective::Send;
         let exchange = Exchange {
@@ -104,6 +122,7 @@ impl PointToPoint {
             data: if sends { call.input.cast_mut() } else { call.output },
             bytes: call.count * call.dtype.size(),
             moved: 0,
+            ring,
             number: self.clock,
             outcome,
         };
@@ -210,6 +229,10 @@ impl PointToPoint {
                 Err(error!(Mismatch, "recv with tag {tag}: {text}").blaming(source))
             }
             (None, Some(data)) if data.len() != receive.bytes => Err(garbled(source)),
+            (None, Some(data)) if receive.ring.as_ref().is_some_and(|ring| ring.bytes < data.len()) => {
+                Err(error!(Unsupported, "a large receive on a device from this very rank has to name it")
+                    .blaming(source))
+            }
             (None, Some(data)) => {
                 // SAFETY: promised to `post`. A send to this rank may come from the very buffer.
                 unsafe { std::ptr::copy(data.as_ptr(), receive.data, data.len()) };
@@ -281,7 +304,7 @@ impl PointToPoint {
         let Some(link) = self.links.get_mut(&peer) else { return Ok(false) };
         // A piece that goes direct may be half sent, and nothing may come between its halves.
         if let Some(send) = link.streaming.front_mut() {
-            let (data, len) = (send.data.wrapping_add(send.moved), most.min(send.bytes - send.moved));
+            let Some((data, len)) = send.piece(most, true) else { return Ok(false) };
             let stamp = Kind::Piece.stamp(send.number);
             let sent = if transport.prefers_direct(peer, len) {
                 // SAFETY: promised to `post`; this is repeated until it is sent or the transport is revoked.
@@ -290,7 +313,7 @@ impl PointToPoint {
                 // SAFETY: promised to `post`.
                 unsafe { send_copy(transport, peer, stamp, &[], data, len) }?
             };
-            send.moved += if sent { len } else { 0 };
+            send.advance(if sent { len } else { 0 });
             if send.moved == send.bytes {
                 link.leaving.extend(link.streaming.pop_front());
             }
@@ -326,10 +349,11 @@ impl PointToPoint {
 
     fn receive_one(&mut self, comm: &Comm, peer: usize) -> Result<bool> {
         let Some(link) = self.links.get_mut(&peer) else { return Ok(false) };
-        let expected = link.filling.front().map(|receive| {
-            let len = message_bytes(comm, peer).min(receive.bytes - receive.moved);
-            (receive.data.wrapping_add(receive.moved), len, Kind::Piece.stamp(receive.number))
-        });
+        let mut expected = None;
+        if let Some(receive) = link.filling.front() {
+            let Some((data, len)) = receive.piece(message_bytes(comm, peer), false) else { return Ok(false) };
+            expected = Some((data, len, Kind::Piece.stamp(receive.number)));
+        }
         let direct = match expected.filter(|&(_, len, _)| self.transport.prefers_direct(peer, len)) {
             Some((data, len, stamp)) => {
                 // SAFETY: promised to `post`; this is repeated until it is done or the transport is revoked.
@@ -356,7 +380,7 @@ impl PointToPoint {
         };
         let filling = &mut self.links.entry(peer).or_default().filling;
         if let Some(receive) = filling.front_mut() {
-            receive.moved += filled;
+            receive.advance(filled);
             if receive.moved == receive.bytes {
                 comm.finish(Lane::PointToPoint, &receive.outcome, Ok(Some(peer)));
                 filling.pop_front();

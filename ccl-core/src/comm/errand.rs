@@ -1,0 +1,111 @@
+//! Background work that takes no turn among the collectives, such as feeding a device's send. Errands are
+//! advanced with the lane of sends and receives.
+
+use super::{Comm, Request, Turn, diagnosis, request::Outcome};
+use crate::executor::Progress;
+use crate::journal::Lane;
+use crate::roster::Presence;
+use crate::sync::try_lock;
+use crate::{Result, error, log};
+use crossbeam_queue::SegQueue;
+use std::fmt::Display;
+use std::sync::{Arc, Mutex, atomic::Ordering::SeqCst};
+use std::time::{Duration, Instant};
+
+/// A device that shares its time with other processes may be this late without being stuck.
+const LOOK_EVERY: Duration = Duration::from_millis(50);
+
+/// It must never block, and has to end by itself once its communicator has failed.
+pub trait Errand: Send {
+    /// `Paused` if something was achieved, `Polling` if not. An error only ends the errand.
+    fn advance(&mut self) -> Result<Progress>;
+
+    /// What its request gives: for a receive, the rank that sent.
+    fn source(&self) -> Option<usize> {
+        None
+    }
+}
+
+type Running = (Box<dyn Errand>, Arc<Outcome>);
+
+#[derive(Default)]
+pub(super) struct Errands {
+    new: SegQueue<Running>,
+    running: Mutex<Vec<Running>>,
+}
+
+impl Errands {
+    pub fn drive(&self, comm: &Comm) -> Turn {
+        let Some(mut running) = try_lock(&self.running) else { return Turn::Polling };
+        running.extend(std::iter::from_fn(|| self.new.pop()));
+        let (mut turn, mut ended) = (Turn::Stuck, Vec::new());
+        let finished = running.extract_if(.., |(errand, outcome)| {
+            let progress = errand.advance();
+            turn = turn.max(if progress == Ok(Progress::Polling) { Turn::Polling } else { Turn::Moved });
+            let has_ended = matches!(progress, Ok(Progress::Done) | Err(_));
+            ended.extend(has_ended.then(|| (outcome.clone(), progress.map(|_| errand.source()))));
+            has_ended
+        });
+        // An errand is dropped before its request ends, as a task is.
+        finished.for_each(drop);
+        ended.into_iter().for_each(|(outcome, result)| comm.finish(Lane::PointToPoint, &outcome, result));
+        turn
+    }
+}
+
+impl Comm {
+    pub fn start_errand(self: &Arc<Self>, errand: Box<dyn Errand>) -> Request {
+        let request = Request::new(self.clone(), Lane::PointToPoint);
+        self.backlog(Lane::PointToPoint).pending.fetch_add(1, SeqCst);
+        self.errands.new.push((errand, request.outcome()));
+        self.hand_over(true);
+        request
+    }
+}
+
+/// A wait for the devices of this host's ranks, which their journals know nothing of.
+#[derive(Default)]
+pub struct Stall {
+    /// When it began, and the last look.
+    times: Option<[Instant; 2]>,
+    gone: Option<usize>,
+    warned: bool,
+}
+
+impl Stall {
+    /// Gives up on a rank that is still `needed` and stays gone, and warns of, then gives up on, the `late` one.
+    pub fn inspect(
+        &mut self,
+        comm: &Comm,
+        call: &dyn Display,
+        needed: impl Fn(usize) -> bool,
+        late: impl FnOnce() -> Option<usize>,
+    ) -> Result<()> {
+        let now = Instant::now();
+        let [since, looked_at] = self.times.get_or_insert([now; 2]);
+        if now - *looked_at < LOOK_EVERY {
+            return Ok(());
+        }
+        *looked_at = now;
+        let is_gone = |&rank: &usize| comm.roster.observe(rank).presence != Presence::Alive && needed(rank);
+        let gone = (0..comm.size()).filter(|&rank| rank != comm.rank).find(is_gone);
+        if let Some(rank) = std::mem::replace(&mut self.gone, gone).filter(|&rank| gone == Some(rank)) {
+            return Err(diagnosis::lost(comm, rank).within(call));
+        }
+        let (waited, warning) = (now - *since, comm.settings.warn_after.filter(|_| !self.warned));
+        let [is_over, is_long] =
+            [comm.timeout(), warning].map(|limit| limit.is_some_and(|limit| waited >= limit));
+        if is_over || is_long {
+            let (rank, seconds) = (late().unwrap_or(comm.rank), waited.as_secs_f64());
+            let cause =
+                format!("the stream of rank {rank} ({}) has not come to it", comm.roster.identity(rank));
+            if is_over {
+                return Err(error!(Timeout, "{call}: gave up after {seconds:.1} s (CCL_TIMEOUT): {cause}")
+                    .blaming(rank));
+            }
+            self.warned = true;
+            log!(Warn, "rank {}: {call}: still waiting after {seconds:.1} s: {cause}", comm.rank);
+        }
+        Ok(())
+    }
+}
