@@ -1,9 +1,9 @@
-//! The typed calls. Each is written once, and becomes a blocking method, one of [`Scope`], and for the
+//! The typed calls. Each is written once, and becomes a blocking method, one of [`Scope`], one on a device, and for the
 //! in-place forms one that owns its buffer.
 
 use crate::lengths::{apart, bare, exchange, in_place, input_only, reduction};
 use crate::raw::{Call, Collective::*};
-use crate::{Communicator, Element, Op, Request, Result, Scope};
+use crate::{Communicator, Element, Op, Request, Result, Scope, device};
 
 macro_rules! calls {
     ($(
@@ -17,6 +17,19 @@ macro_rules! calls {
 
         impl<'env> Scope<'_, 'env> {
             $(calls!(@scoped $name $buffers $arguments $bind $call);)*
+        }
+
+        impl device::Calls<'_> {
+            $(calls!(@device $name $buffers $arguments $bind $call);)*
+        }
+    };
+    (@device $name:ident [$($buffer:ident $($mut:ident)?),+]
+        ($($argument:ident: $type:ty),*) $bind:ident $call:expr) => {
+        #[doc = concat!("Queues [`Communicator::", stringify!($name), "`].")]
+        pub fn $name<T: Element>(&mut self, $($buffer: &$($mut)? device::Buffer<T>,)+ $($argument: $type),*) -> Result<()> {
+            let mut call = $call;
+            let bound = $bind(self.comm, &mut call, $($buffer),+);
+            self.add(call, bound, &[$(&*$buffer),+])
         }
     };
     (@blocking $(#[doc = $doc:literal])+ $name:ident [$($buffer:ident $($mut:ident)?),+]
@@ -44,7 +57,7 @@ macro_rules! calls {
         #[doc = concat!("Starts [`", stringify!($name), "`](Self::", stringify!($name), "). The request gives the buffer back.")]
         pub fn $start<T: Element>(&self, mut buffer: Vec<T>, $($argument: $type),*) -> Request<Vec<T>> {
             let mut call = $call;
-            let bound = in_place(self, &mut call, &mut buffer);
+            let bound = in_place(self, &mut call, &mut buffer[..]);
             // SAFETY: the length is checked, and the elements stay where they are when the vector moves.
             unsafe { Request::start(self, &call, bound, buffer) }
         }
@@ -119,7 +132,7 @@ impl Communicator {
         output_counts: &[usize],
     ) -> Request<(Vec<T>, Vec<T>)> {
         let mut call = bare::<T>(Alltoallv).with_counts(input_counts, output_counts);
-        let bound = apart(self, &mut call, &input, &mut output);
+        let bound = apart(self, &mut call, &input[..], &mut output[..]);
         // SAFETY: the lengths are checked, and the elements stay where they are when the vectors move.
         unsafe { Request::start(self, &call, bound, (input, output)) }
     }

@@ -12,6 +12,7 @@ use std::{fmt, sync::Arc, time::Duration};
 /// that aborts it. After any error but a refused argument, every call fails: see [`shrink`](Self::shrink).
 pub struct Communicator {
     pub(crate) member: Member,
+    pub(crate) devices: Arc<ccl_gpu::Engine>,
 }
 
 /// What [`Communicator::shrink`] gives. The survivors all get the same `survivors` and `last_call`.
@@ -28,7 +29,7 @@ pub struct Shrunk {
 
 impl Communicator {
     pub(crate) fn new(member: Member) -> Self {
-        Self { member }
+        Self { devices: Arc::new(ccl_gpu::Engine::new(member.comm.clone())), member }
     }
 
     #[inline]
@@ -129,8 +130,15 @@ impl Communicator {
     /// [`close`](Self::close), for bindings that drop the communicator apart.
     #[doc(hidden)]
     pub fn finalize(&self) -> Result<()> {
+        self.devices.finish()?;
         // SAFETY: a barrier has no buffers.
         unsafe { self.core().run(&Call::barrier(), Purpose::Close) }.map(drop)
+    }
+}
+
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        self.devices.close();
     }
 }
 

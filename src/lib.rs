@@ -18,6 +18,7 @@
 
 mod calls;
 mod communicator;
+pub mod device;
 mod lengths;
 mod options;
 pub mod raw;

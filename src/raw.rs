@@ -4,6 +4,7 @@ use crate::{Communicator, Error, Result};
 use ccl_core::{comm, signature::Purpose};
 
 pub use ccl_core::{Call, Collective};
+pub use ccl_gpu::{On, RawQueue};
 
 #[doc(hidden)]
 pub use ccl_core::comm::{Extent, extent, set_interrupt_check};
@@ -27,6 +28,17 @@ impl Communicator {
     pub unsafe fn start(&self, call: &Call) -> Result<Request> {
         // SAFETY: by the caller's promise.
         unsafe { self.core().start(call) }.map(Request)
+    }
+
+    /// Queues `call` on device memory: it starts after the queue's earlier work, and later work waits for it.
+    /// A bad argument is refused here; other errors come from the request, which need not be waited for.
+    ///
+    /// # Safety
+    /// The queue's handles are valid, and no other thread uses the queue meanwhile. The buffers stay valid
+    /// until the queue has passed the call; a `cl_mem` is retained for that long.
+    pub unsafe fn start_on(&self, call: &Call, on: &On) -> Result<Request> {
+        // SAFETY: by the caller's promise.
+        unsafe { self.devices.start(call, on) }.map(Request)
     }
 
     /// For a call that a binding refuses itself. It is counted all the same, so that this rank's next call does
@@ -54,17 +66,32 @@ impl Request {
 
 /// Calls, on any communicators, that start together. See [`Communicator::group`].
 #[derive(Default)]
-pub struct Group(pub(crate) comm::Group);
+pub struct Group {
+    host: comm::Group,
+    devices: ccl_gpu::Group,
+    /// For each call that was accepted.
+    is_on_device: Vec<bool>,
+}
 
 impl Group {
     /// Checks `call` and keeps it.
     pub fn add(&mut self, comm: &Communicator, call: &Call) -> Result<()> {
-        self.0.add(comm.core(), call)
+        self.host.add(comm.core(), call).map(|()| self.is_on_device.push(false))
+    }
+
+    /// Checks a call on device memory and keeps it. Such calls start after the group's others, and a queue's
+    /// sends and receives run together, after its collectives.
+    ///
+    /// # Safety
+    /// As for [`Communicator::start_on`], from here on.
+    pub unsafe fn add_on(&mut self, comm: &Communicator, call: &Call, on: &On) -> Result<()> {
+        // SAFETY: by the caller's promise.
+        unsafe { self.devices.add(&comm.devices, call, on) }.map(|()| self.is_on_device.push(true))
     }
 
     /// [`Communicator::refuse`], in the group's order.
     pub fn refuse(&mut self, comm: &Communicator, collective: Collective, error: Error) -> Error {
-        self.0.refuse(comm.core(), collective, error)
+        self.host.refuse(comm.core(), collective, error)
     }
 
     /// Gives what [`Communicator::start`] would for each call that was accepted, in order.
@@ -73,6 +100,8 @@ impl Group {
     /// As for [`Communicator::start`], for every call.
     pub unsafe fn start(self) -> Vec<Result<Request>> {
         // SAFETY: by the caller's promise.
-        unsafe { self.0.start() }.into_iter().map(|started| started.map(Request)).collect()
+        let mut started = unsafe { [self.host.start(), self.devices.start()] }.map(Vec::into_iter);
+        let next = |is_on_device| started[usize::from(is_on_device)].next();
+        self.is_on_device.into_iter().filter_map(next).map(|started| started.map(Request)).collect()
     }
 }

@@ -4,6 +4,7 @@ mod backend;
 mod cuda;
 mod device;
 mod driver;
+mod executor;
 pub mod kernel;
 pub mod level_zero;
 mod opencl;
@@ -14,4 +15,5 @@ pub use device::{
     Allocation, Command, Device, DeviceInfo, Gate, Handle, Latch, Memory, MemoryKind, Place, Queue, Sharing,
 };
 pub use driver::load_driver;
+pub use executor::{Engine, ForeignQueue, Group, On};
 pub use streams::Streams;

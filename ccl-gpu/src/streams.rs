@@ -18,10 +18,13 @@ pub const LIST_FRAME: usize = 3;
 /// A list's flag that ends the kernel.
 pub const LEAVE: u64 = 1;
 
+/// Set by the host in the high half of a word, it ends all waits on it, whatever streams write to the low half.
+pub const RELEASED: u64 = 1 << 60;
+
 /// Addresses are the device's own. Those of pinned memory from [`Device::allocate`](crate::Device) are the host's.
 #[derive(Clone, Copy, Debug)]
 pub enum Order {
-    /// Waits until the word is at least `value`, which is below 2^62.
+    /// Waits until the word is at least `value`, which is below [`RELEASED`].
     Wait {
         word: u64,
         value: u64,

@@ -18,7 +18,7 @@ pub const KERNELS: Suite = Suite {
 };
 
 /// The test files that run on whichever back end `TEST_DEVICE` names.
-pub const DEVICE_TESTS: [&str; 1] = ["device_kernel"];
+pub const DEVICE_TESTS: [&str; 2] = ["device_kernel", "device_calls"];
 
 /// Runs the tests that every back end has to pass, with these further variables.
 pub fn device_tests(shell: &Shell, backend: &str, variables: &[(&str, &str)]) -> Result<()> {

@@ -1,0 +1,175 @@
+//! A call on device memory, and the checks of its arguments.
+
+use crate::kernel::{Arithmetic, Format};
+use crate::{Allocation, Device, Gate, Memory, Place, RawQueue};
+use ccl_core::comm::{Comm, Extent, OwnedCall, extent};
+use ccl_core::signature::{Purpose, Signature};
+use ccl_core::{Call, Result};
+use std::{fmt, sync::Arc};
+
+/// A queue of a runtime that lies above a back end, such as SYCL's. Its buffers are pointers.
+pub trait ForeignQueue: Send + Sync {
+    /// It has no [`Streams`](crate::Streams).
+    fn device(&self) -> Arc<dyn Device>;
+
+    /// The same for all objects that stand for one queue.
+    fn id(&self) -> usize;
+
+    /// As [`Device::hold`].
+    fn hold(&self) -> Result<Box<dyn Gate>>;
+}
+
+#[derive(Clone)]
+pub(super) enum CallerQueue {
+    Raw(RawQueue),
+    Foreign(Arc<dyn ForeignQueue>),
+}
+
+impl CallerQueue {
+    pub fn id(&self) -> usize {
+        match self {
+            Self::Raw(RawQueue::LevelZero { list: id, .. } | RawQueue::Cuda(id) | RawQueue::OpenCl(id)) => {
+                id.addr()
+            }
+            Self::Foreign(queue) => queue.id(),
+        }
+    }
+}
+
+/// The queue that a raw call is ordered on.
+///
+/// The call's `input` and `output` are then device pointers, or on an OpenCL queue each a `cl_mem`.
+#[derive(Clone)]
+pub struct On {
+    pub(super) queue: CallerQueue,
+    offsets: [usize; 2],
+    factor_at: Option<Place>,
+}
+
+impl On {
+    /// The call starts after the queue's earlier work, and its later work waits for the call.
+    pub fn new(queue: RawQueue) -> Self {
+        Self::queue(CallerQueue::Raw(queue))
+    }
+
+    /// Where the buffers start, in bytes from their `cl_mem` or pointer.
+    pub fn with_offsets(self, input: usize, output: usize) -> Self {
+        Self { offsets: [input, output], ..self }
+    }
+
+    /// A pre-multiplied sum on a foreign queue reads its factor, one element, from this device pointer once the
+    /// queue has come to the call.
+    #[doc(hidden)]
+    pub fn with_factor_at(self, pointer: *const u8) -> Self {
+        Self { factor_at: Some(Place::Pointer(pointer.addr() as u64)), ..self }
+    }
+
+    #[doc(hidden)]
+    pub fn foreign(queue: Arc<dyn ForeignQueue>) -> Self {
+        Self::queue(CallerQueue::Foreign(queue))
+    }
+
+    pub(super) fn queue(queue: CallerQueue) -> Self {
+        Self { queue, offsets: [0; 2], factor_at: None }
+    }
+}
+
+impl fmt::Debug for On {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "On({:#x}, offsets {:?})", self.queue.id(), self.offsets)
+    }
+}
+
+/// A buffer of at least one byte.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Buffer {
+    pub place: Place,
+    /// If it can be exported.
+    pub allocation: Option<Allocation>,
+}
+
+/// A call whose arguments have been checked, and whose kernel is ready.
+pub(super) struct DeviceCall {
+    pub call: OwnedCall,
+    pub queue: CallerQueue,
+    pub extent: Extent,
+    /// The input and the output.
+    pub buffers: [Option<Buffer>; 2],
+    pub arithmetic: Arithmetic,
+    pub factor: u64,
+    pub factor_at: Option<Place>,
+    _retained: Vec<Box<dyn Memory>>,
+}
+
+impl DeviceCall {
+    pub fn new(comm: &Comm, device: &dyn Device, call: &Call, on: &On) -> Result<Self> {
+        let extent = extent(call, comm.rank, comm.size())?;
+        let (arithmetic, factor) = match call.collective.reduces() {
+            true => Arithmetic::new(call.dtype, &call.op, comm.size())?,
+            false => (Arithmetic::COPY, 0),
+        };
+        let are_objects = matches!(on.queue, CallerQueue::Raw(RawQueue::OpenCl(_)));
+        let locate = |name, start: *const u8, offset: usize, bytes| {
+            if bytes == 0 || start.is_null() {
+                return Ok(None);
+            }
+            let place = match are_objects {
+                true => Place::Object(start.cast_mut().cast(), offset),
+                false => Place::Pointer(start.addr().saturating_add(offset) as u64),
+            };
+            let allocation = device.locate(place, bytes).map_err(|error| error.within(name))?;
+            Result::Ok(Some(Buffer { place, allocation }))
+        };
+        let buffers = [
+            locate("input", call.input, on.offsets[0], extent.input)?,
+            locate("output", call.output, on.offsets[1], extent.output)?,
+        ];
+
+        // The host's checks for null and for overlap hold, once each object has addresses of its own.
+        let [input, output] = buffers.map(|buffer| match buffer.map(|buffer| buffer.place) {
+            Some(Place::Object(object, offset)) => {
+                offset + (1 << if object == call.output.cast() { 60 } else { 61 })
+            }
+            place => place.map_or(0, |place| place.address() as usize),
+        });
+        let mut addressed = call.clone();
+        (addressed.input, addressed.output) = (input as *const u8, output as *mut u8);
+        comm.validate(&addressed)?;
+
+        let factor_at = on.factor_at.filter(|_| arithmetic.scales());
+        if let Some(place) = factor_at {
+            if !matches!(on.queue, CallerQueue::Foreign(_)) {
+                return Err(ccl_core::error!(
+                    Unsupported,
+                    "op: on this queue the factor has to be on the host"
+                ));
+            }
+            device.locate(place, call.dtype.size()).map_err(|error| error.within("factor"))?;
+        }
+        device.prepare(arithmetic.format())?;
+        let _retained = buffers.iter().flatten().filter_map(|buffer| device.retain(buffer.place)).collect();
+        Ok(Self {
+            call: OwnedCall::new(call),
+            queue: on.queue.clone(),
+            extent,
+            buffers,
+            arithmetic,
+            factor,
+            factor_at,
+            _retained,
+        })
+    }
+
+    pub fn signature(&self) -> Signature {
+        Signature::new(&self.call.get(), Purpose::Device)
+    }
+
+    pub fn format(&self) -> Format {
+        self.arithmetic.format()
+    }
+
+    /// The input and the output. An empty one has a place that nothing uses.
+    pub fn places(&self) -> [Place; 2] {
+        self.buffers.map(|buffer| buffer.map_or(Place::Pointer(0), |buffer| buffer.place))
+    }
+}

@@ -1,0 +1,284 @@
+//! Sends and receives on device buffers. Each is the host's own, on pinned memory, so it is matched and checked
+//! in the same way and its other end may be a host buffer. A large one passes through a ring.
+
+use super::{On, call::DeviceCall, held::Held, relay::Recipe, staged::copy};
+use crate::{Device, Memory, Place};
+use ccl_core::comm::{Comm, Errand, Request, Ring};
+use ccl_core::executor::Progress;
+use ccl_core::{Call, Collective, Result};
+use parking_lot::Mutex;
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::*};
+
+const RING_BYTES: usize = 4 << 20;
+
+/// Arbitrary, and far from the tags that programs use.
+const ALLTOALLV_TAG: u64 = 0xa117_0a11_9e37_79b9;
+
+/// One send or receive, and its stretch of pinned memory.
+pub struct Leg {
+    pub comm: Arc<Comm>,
+    pub call: DeviceCall,
+    pub offset: usize,
+    /// A send to this very rank whose receive is in the same group is a copy to there.
+    pub shortcut: Shortcut,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Shortcut {
+    None,
+    CopyTo(Place),
+    Filled,
+}
+
+impl Leg {
+    pub fn new(comm: Arc<Comm>, call: DeviceCall) -> Self {
+        Self { comm, call, offset: 0, shortcut: Shortcut::None }
+    }
+
+    fn sends(&self) -> bool {
+        self.call.call.get().collective == Collective::Send
+    }
+
+    fn is_to_self(&self) -> bool {
+        self.call.call.get().root == self.comm.rank
+    }
+
+    fn bytes(&self) -> usize {
+        self.call.extent.larger()
+    }
+
+    /// The host hands a message to this very rank over in one piece.
+    fn pinned_bytes(&self) -> usize {
+        match self.shortcut {
+            Shortcut::None if self.is_to_self() => self.bytes(),
+            Shortcut::None => self.bytes().min(RING_BYTES),
+            _ => 0,
+        }
+    }
+}
+
+/// A captured alltoallv is replayed as a send to and a receive from every rank.
+pub fn pairs_of(comm: &Arc<Comm>, device: &dyn Device, whole: &DeviceCall) -> Result<Vec<Leg>> {
+    let (call, on) = (whole.call.get(), On::queue(whole.queue.clone()));
+    let [mut input, mut output] = whole.places().map(|place| place.address() as *mut u8);
+    let mut legs = Vec::new();
+    for (peer, (&sent, &received)) in call.input_counts.iter().zip(call.output_counts).enumerate() {
+        for leg in [
+            Call::send(input, sent, call.dtype, peer, ALLTOALLV_TAG),
+            Call::recv(output, received, call.dtype, peer, ALLTOALLV_TAG),
+        ] {
+            legs.push(Leg::new(comm.clone(), DeviceCall::new(comm, device, &leg, &on)?));
+        }
+        (input, output) =
+            (input.wrapping_add(sent * call.dtype.size()), output.wrapping_add(received * call.dtype.size()));
+    }
+    Ok(legs)
+}
+
+/// Finds the shortcuts and gives each leg its offset. Gives the pinned bytes and the submissions that they need.
+pub fn lay_out(legs: &mut [Leg]) -> (usize, usize) {
+    let envelope = |leg: &Leg| {
+        let call = leg.call.call.get();
+        (leg.is_to_self() && leg.shortcut == Shortcut::None).then_some((Arc::as_ptr(&leg.comm), call.tag))
+    };
+    for send in 0..legs.len() {
+        let Some(key) = envelope(&legs[send]).filter(|_| legs[send].sends()) else { continue };
+        let Some(receive) = legs.iter().position(|leg| !leg.sends() && envelope(leg) == Some(key)) else {
+            continue;
+        };
+        let contents =
+            [send, receive].map(|leg| legs[leg].call.call.get()).map(|call| (call.count, call.dtype));
+        if contents[0] == contents[1] {
+            legs[send].shortcut = Shortcut::CopyTo(legs[receive].call.places()[1]);
+            legs[receive].shortcut = Shortcut::Filled;
+        }
+    }
+    legs.iter_mut().fold((0, 0), |(offset, submissions), leg| {
+        leg.offset = offset;
+        (
+            offset + leg.pinned_bytes().next_multiple_of(256),
+            submissions + leg.bytes().div_ceil(RING_BYTES / 2),
+        )
+    })
+}
+
+/// What the legs behind one gate share. The gate opens when the last of them has ended.
+pub struct Crossing {
+    held: Held,
+    pinned: Arc<dyn Memory>,
+    /// How many legs have started on the host, which they do in the order of their calls.
+    posted: usize,
+}
+
+/// Moves one leg's data once.
+pub struct Passage {
+    leg: Arc<Leg>,
+    position: usize,
+    crossing: Arc<Mutex<Crossing>>,
+    ring: Option<Arc<Ring>>,
+    host: Option<Request>,
+    /// Bytes that were submitted to the device, and each unfinished copy's ticket and end.
+    submitted: usize,
+    copies: VecDeque<(u64, usize)>,
+    copied: usize,
+    has_started: bool,
+}
+
+pub fn passages(legs: &[Arc<Leg>], held: Held, pinned: Arc<dyn Memory>) -> Vec<Passage> {
+    let crossing = Arc::new(Mutex::new(Crossing { held, pinned, posted: 0 }));
+    let passage = |(position, leg): (usize, &Arc<Leg>)| {
+        let ring = (leg.shortcut == Shortcut::None && leg.pinned_bytes() < leg.bytes())
+            .then(|| Ring::new(RING_BYTES));
+        let (leg, crossing, copies) = (leg.clone(), crossing.clone(), VecDeque::new());
+        Passage {
+            leg,
+            position,
+            crossing,
+            ring,
+            host: None,
+            submitted: 0,
+            copies,
+            copied: 0,
+            has_started: false,
+        }
+    };
+    legs.iter().enumerate().map(passage).collect()
+}
+
+impl Passage {
+    /// Submits the next copy between the buffer and pinned memory, if it can run.
+    fn copy_more(&mut self, crossing: &mut Crossing) -> Result<()> {
+        let (leg, [input, output]) = (&self.leg, self.leg.call.places());
+        let (lap, moved) = match (&self.ring, &self.host) {
+            (Some(ring), _) => (ring.lap(), ring.moved()),
+            (None, Some(host)) if host.result().is_some_and(|result| result.is_ok()) => {
+                (2 * leg.bytes(), leg.bytes())
+            }
+            (None, _) => (2 * leg.bytes(), 0),
+        };
+        let end = leg.bytes().min(self.submitted + lap / 2);
+        if end == self.submitted || end > moved + if leg.sends() { lap } else { 0 } {
+            return Ok(());
+        }
+        let (pinned, bytes) =
+            (crossing.pinned.place().at(leg.offset + self.submitted % lap), end - self.submitted);
+        let command = match leg.shortcut {
+            Shortcut::CopyTo(receiver) => copy(input, receiver, bytes),
+            _ if leg.sends() => copy(input.at(self.submitted), pinned, bytes),
+            _ => copy(pinned, output.at(self.submitted), bytes),
+        };
+        // SAFETY: the buffers were checked, and the host's end is not using this half of the ring.
+        self.copies.push_back((unsafe { crossing.held.submit(command.as_slice()) }?, end));
+        self.submitted = end;
+        Ok(())
+    }
+
+    fn post(&mut self, pinned: Place) -> Result<()> {
+        let mut call = self.leg.call.call.get();
+        let data = pinned.at(self.leg.offset).address() as *mut u8;
+        (call.input, call.output) = (data, data);
+        // SAFETY: the stretch is this leg's, and the passage ends only once the request has.
+        self.host = Some(unsafe { self.leg.comm.post(&call, self.ring.clone()) }?);
+        Ok(())
+    }
+
+    fn step(&mut self) -> Result<Progress> {
+        let crossing = self.crossing.clone();
+        let mut crossing = crossing.lock();
+        if !crossing.held.reached()? {
+            return Ok(Progress::Polling);
+        }
+        let (before, bytes) = ((self.submitted, self.copied, self.has_started), self.leg.bytes());
+        while let Some(&(ticket, end)) = self.copies.front()
+            && crossing.held.has_finished(ticket)?
+        {
+            self.copies.pop_front();
+            self.copied = end;
+            self.ring.iter().for_each(|ring| ring.set_ready(end));
+        }
+        if self.leg.shortcut == Shortcut::Filled {
+            (self.submitted, self.copied) = (bytes, bytes);
+        }
+        self.copy_more(&mut crossing)?;
+        let has_data = !self.leg.sends() || self.ring.is_some() || self.copied == bytes;
+        if crossing.posted == self.position && has_data {
+            if self.leg.shortcut == Shortcut::None {
+                self.post(crossing.pinned.place())?;
+            }
+            (crossing.posted, self.has_started) = (self.position + 1, true);
+        }
+        let has_ended = self
+            .host
+            .as_ref()
+            .map_or(Ok(self.has_started), |host| host.result().transpose().map(|result| result.is_some()))?;
+        Ok(match () {
+            () if has_ended && self.copied == bytes => Progress::Done,
+            () if before != (self.submitted, self.copied, self.has_started) => Progress::Paused,
+            () => Progress::Polling,
+        })
+    }
+}
+
+impl Errand for Passage {
+    fn advance(&mut self) -> Result<Progress> {
+        let comm = self.leg.comm.clone();
+        match comm
+            .check()
+            .and_then(|()| self.step())
+            .map_err(|error| comm.fail(super::own_fault(&comm, &self.leg.call, error)))
+        {
+            // The transport may use the pinned memory until the host's request has ended too.
+            Err(_) if self.host.as_ref().is_some_and(|host| host.result().is_none()) => Ok(Progress::Polling),
+            Err(error) => {
+                // The legs after this one may be those of a communicator that is still well.
+                let mut crossing = self.crossing.lock();
+                crossing.posted = crossing.posted.max(self.position + 1);
+                Err(error)
+            }
+            progress => progress,
+        }
+    }
+
+    fn source(&self) -> Option<usize> {
+        match self.leg.shortcut {
+            Shortcut::Filled => Some(self.leg.comm.rank),
+            _ => self.host.as_ref()?.result()?.ok()?,
+        }
+    }
+}
+
+/// Sends and receives in a captured graph: whenever its stream reaches their relay, they are started afresh.
+pub struct Replayed {
+    pub legs: Vec<Arc<Leg>>,
+    pub recipe: Recipe,
+    pub pinned: Arc<dyn Memory>,
+    pub running: Vec<Request>,
+    pub is_closing: Arc<AtomicBool>,
+}
+
+impl Errand for Replayed {
+    fn advance(&mut self) -> Result<Progress> {
+        self.running.retain(|request| request.result().is_none());
+        if !self.running.is_empty() {
+            return Ok(Progress::Polling);
+        }
+        if self.is_closing.load(Acquire) || self.legs.iter().any(|leg| leg.comm.check().is_err()) {
+            self.recipe.cell.release_for_ever();
+            return Ok(Progress::Done);
+        }
+        if !self.recipe.cell.is_reached() {
+            return Ok(Progress::Polling);
+        }
+        let passages = passages(&self.legs, Held::new(self.recipe.gate(), None), self.pinned.clone());
+        self.running = passages.into_iter().map(Passage::start).collect();
+        Ok(Progress::Paused)
+    }
+}
+
+impl Passage {
+    pub fn start(self) -> Request {
+        self.leg.comm.clone().start_errand(Box::new(self))
+    }
+}

@@ -1,0 +1,90 @@
+//! A caller's queue that stands at a gate, and the device work that is done meanwhile.
+
+use crate::{Command, Gate, Queue};
+use ccl_core::{Result, error};
+use parking_lot::Mutex;
+use std::sync::Arc;
+
+/// A side queue that several calls may be using, and how many submissions it has had.
+pub struct Side {
+    pub queue: Box<dyn Queue>,
+    pub submitted: u64,
+}
+
+/// Dropping it opens the gate, once no work of ours touches the caller's buffers.
+pub struct Held {
+    gate: Box<dyn Gate>,
+    /// For a gate that brings no queue of its own.
+    side: Option<Arc<Mutex<Side>>>,
+    is_reached: bool,
+    /// The last submission, and the last that is known to have finished.
+    last: u64,
+    finished: u64,
+}
+
+impl Held {
+    pub fn new(gate: Box<dyn Gate>, side: Option<Arc<Mutex<Side>>>) -> Self {
+        Self { gate, side, is_reached: false, last: 0, finished: 0 }
+    }
+
+    pub fn reached(&mut self) -> Result<bool> {
+        self.is_reached = self.is_reached || self.gate.reached()?;
+        Ok(self.is_reached)
+    }
+
+    fn with_queue<T>(&mut self, action: impl FnOnce(&mut dyn Queue, &mut u64) -> Result<T>) -> Result<T> {
+        match (&self.side, self.gate.queue()) {
+            (_, Some(queue)) => action(queue, &mut { self.last }),
+            (Some(side), None) => {
+                let Side { queue, submitted } = &mut *side.lock();
+                action(&mut **queue, submitted)
+            }
+            (None, None) => Err(error!(Device, "the device has no queue for the call's work")),
+        }
+    }
+
+    /// Gives a ticket for [`has_finished`](Self::has_finished). Without commands, it is that of those before.
+    ///
+    /// # Safety
+    /// The gate is reached, and every operand stays valid until the ticket has finished or this is dropped.
+    pub unsafe fn submit(&mut self, commands: &[Command]) -> Result<u64> {
+        if !commands.is_empty() {
+            self.last = self.with_queue(|queue, submitted| {
+                // SAFETY: by the caller's promise.
+                let result = unsafe { queue.submit(commands) };
+                // Some of the commands may have started, and have no ticket to wait for.
+                result.inspect_err(|_| drop(queue.finish()))?;
+                *submitted += 1;
+                Ok(*submitted)
+            })?;
+        }
+        Ok(self.last)
+    }
+
+    pub fn has_finished(&mut self, ticket: u64) -> Result<bool> {
+        if self.finished < ticket {
+            self.finished = self.with_queue(|queue, submitted| Ok(*submitted - queue.pending()? as u64))?;
+        }
+        Ok(self.finished >= ticket)
+    }
+
+    /// Runs commands to their end, holding up the thread.
+    ///
+    /// # Safety
+    /// Every operand is valid.
+    pub unsafe fn run(side: &Mutex<Side>, commands: &[Command]) -> Result<()> {
+        let Side { queue, submitted } = &mut *side.lock();
+        // SAFETY: by the caller's promise, and the wait outlasts them.
+        let result = unsafe { queue.submit(commands) }.map(|()| *submitted += 1);
+        queue.finish().and(result)
+    }
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        if self.finished < self.last {
+            // The call has failed already, and a device that fails too touches nothing more.
+            let _ = self.with_queue(|queue, _| queue.finish());
+        }
+    }
+}

@@ -1,0 +1,231 @@
+//! Runs a communicator's calls on device memory, ordered on the caller's queue.
+//!
+//! | path | when | who orders it |
+//! |---|---|---|
+//! | [`peers::on_stream`] | one host, shared device memory, a device with streams | the streams themselves |
+//! | [`peers`] | the same without streams | the host, behind a gate |
+//! | [`staged`], [`exchange`] | everywhere else | the host, behind a gate or a [`relay`] |
+
+mod call;
+mod exchange;
+mod group;
+mod held;
+mod peers;
+mod relay;
+mod staged;
+mod station;
+mod turn;
+
+pub use call::{ForeignQueue, On};
+pub use group::Group;
+
+use crate::{Device, Streams};
+use call::{CallerQueue, DeviceCall};
+use ccl_core::comm::{Comm, Request};
+use ccl_core::{Call, Error, Result, error};
+use exchange::Leg;
+use parking_lot::Mutex;
+use station::Station;
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Release};
+use std::time::{Duration, Instant};
+
+/// OpenCL programs may bring a new context at any call. Beyond so many, the oldest one's memory is given back.
+const MOST_STATIONS: usize = 8;
+
+/// How long a communicator that is dropped waits for its queued calls, and then for streams to leave them.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+/// Errands that serve captured graphs, and run until the communicator ends.
+#[derive(Default)]
+struct Standing {
+    errands: Vec<Request>,
+    is_closing: Arc<AtomicBool>,
+}
+
+#[derive(Default)]
+struct State {
+    /// The one that was last used comes last.
+    stations: Vec<Station>,
+    unfinished: VecDeque<Request>,
+    standing: Standing,
+}
+
+/// The device side of one communicator. It costs nothing before the first call.
+pub struct Engine {
+    comm: Arc<Comm>,
+    state: Mutex<State>,
+}
+
+impl State {
+    /// The station for a queue, and the errands that it may add to.
+    unsafe fn station(
+        &mut self,
+        comm: &Arc<Comm>,
+        queue: &CallerQueue,
+    ) -> Result<(&mut Station, &mut Standing)> {
+        let mut found = None;
+        for (index, station) in self.stations.iter().enumerate().rev() {
+            let owns = match queue {
+                // SAFETY: the caller vouches for the queue.
+                CallerQueue::Raw(queue) => unsafe { station.device.owns(*queue) }?,
+                CallerQueue::Foreign(queue) => Arc::ptr_eq(&queue.device(), &station.device),
+            };
+            if owns {
+                found = Some(index);
+                break;
+            }
+        }
+        let station = match (found, queue) {
+            (Some(index), _) => self.stations.remove(index),
+            // SAFETY: the caller vouches for the queue.
+            (None, CallerQueue::Raw(queue)) => self.admit(comm, unsafe { queue.device() }?)?,
+            (None, CallerQueue::Foreign(queue)) => self.admit(comm, queue.device())?,
+        };
+        let last = self.stations.len();
+        self.stations.push(station);
+        Ok((&mut self.stations[last], &mut self.standing))
+    }
+
+    fn admit(&mut self, comm: &Arc<Comm>, device: Arc<dyn Device>) -> Result<Station> {
+        let shares = |station: &&Station| station.device.sharing().is_some();
+        if let Some(bound) = self.stations.iter().find(shares).filter(|_| device.sharing().is_some()) {
+            let name = &bound.device.info().name;
+            return Err(error!(
+                InvalidArgument,
+                "queue: it is of another device or context than this communicator's first call, on {name}"
+            ));
+        }
+        if self.stations.len() >= MOST_STATIONS
+            && let Some(oldest) = self.stations.iter().position(|station| !shares(&station))
+        {
+            self.stations.remove(oldest);
+        }
+        Station::new(comm, device)
+    }
+
+    fn note(&mut self, request: &Request) {
+        while self.unfinished.front().is_some_and(|request| request.result().is_some()) {
+            self.unfinished.pop_front();
+        }
+        self.unfinished.push_back(request.clone());
+    }
+}
+
+impl Engine {
+    pub fn new(comm: Arc<Comm>) -> Self {
+        Self { comm, state: Mutex::default() }
+    }
+
+    unsafe fn check(&self, call: &Call, on: &On) -> Result<DeviceCall> {
+        let mut state = self.state.lock();
+        // SAFETY: by the caller's promise.
+        let (station, _) = unsafe { state.station(&self.comm, &on.queue) }?;
+        DeviceCall::new(&self.comm, &*station.device, call, on)
+    }
+
+    /// Queues a call. A bad argument is refused here, and other errors come from the request.
+    ///
+    /// # Safety
+    /// The queue is valid, and the buffers stay valid until the queue has passed the call.
+    pub unsafe fn start(&self, call: &Call, on: &On) -> Result<Request> {
+        self.comm.check()?;
+        // SAFETY: by the caller's promise.
+        let started = unsafe {
+            self.check(call, on).and_then(|checked| match call.collective.is_point_to_point() {
+                true => Ok(self.start_exchanges(vec![Leg::new(self.comm.clone(), checked)])?.remove(0)),
+                false => self.start_collective(checked),
+            })
+        };
+        let request = started.map_err(|error| self.refuse(call.collective, error))?;
+        self.attend(&request);
+        Ok(request)
+    }
+
+    fn refuse(&self, collective: ccl_core::Collective, error: Error) -> Error {
+        self.comm.check().err().unwrap_or_else(|| self.comm.refuse(collective, error))
+    }
+
+    /// Where no thread of ours may use the transport, nothing else would ever let the queue go on.
+    fn attend(&self, request: &Request) {
+        if self.comm.callers_only {
+            // The caller gets the outcome from the request.
+            let _ = request.wait();
+        }
+    }
+
+    unsafe fn start_collective(&self, call: DeviceCall) -> Result<Request> {
+        let mut state = self.state.lock();
+        // SAFETY: by the caller's promise.
+        let request = unsafe {
+            let (station, standing) = state.station(&self.comm, &call.queue)?;
+            station.start_collective(call, standing)
+        };
+        request.inspect(|request| state.note(request))
+    }
+
+    /// The legs are of one queue, and the first is of this communicator.
+    unsafe fn start_exchanges(&self, legs: Vec<Leg>) -> Result<Vec<Request>> {
+        let mut state = self.state.lock();
+        // SAFETY: by the caller's promise.
+        let requests = unsafe {
+            let (station, standing) = state.station(&self.comm, &legs[0].call.queue)?;
+            station.start_exchanges(legs, standing)
+        };
+        requests.inspect(|requests| requests.iter().for_each(|request| state.note(request)))
+    }
+
+    /// How the last collective that has begun runs: `shared_device`, `slices`, or a staged algorithm.
+    pub fn last_algorithm(&self) -> &'static str {
+        self.state.lock().stations.last().map_or("", |station| *station.algorithm.lock())
+    }
+
+    /// Waits for every call that was queued.
+    pub fn finish(&self) -> Result<()> {
+        self.comm.check_owned()?;
+        let unfinished = std::mem::take(&mut self.state.lock().unfinished);
+        unfinished.iter().map(|request| request.wait().map(drop)).fold(Ok(()), Result::and)
+    }
+
+    /// Gives all device memory back, before the communicator is left. Calls that do not end soon are aborted.
+    pub fn close(&self) {
+        if self.comm.check_owned().is_err() {
+            // The drivers' threads and locks are the parent's.
+            return std::mem::forget(self.state.try_lock().map(|mut state| std::mem::take(&mut *state)));
+        }
+        let State { stations, unfinished, standing } = std::mem::take(&mut *self.state.lock());
+        let wait_for = |holds: &dyn Fn() -> bool| {
+            let start = Instant::now();
+            while !holds() && start.elapsed() < PATIENCE {
+                std::thread::sleep(Duration::from_micros(50));
+            }
+            holds()
+        };
+        standing.is_closing.store(true, Release);
+        let requests = || unfinished.iter().chain(&standing.errands);
+        if !wait_for(&|| requests().all(|request| request.test().is_some())) {
+            self.comm.abort("dropped the communicator while its device calls were queued");
+            requests().for_each(|request| drop(request.wait()));
+        }
+        // A stream that is still busy with the caller's earlier work will come to our words later.
+        if !wait_for(&|| stations.iter().all(Station::is_idle)) {
+            std::mem::forget(stations);
+        }
+    }
+}
+
+fn streams_of(device: &dyn Device) -> Result<&dyn Streams> {
+    device.streams().ok_or_else(|| error!(Unsupported, "{} has no streams", device.info().backend))
+}
+
+/// Words an error of this rank's device so that the other ranks can place it.
+fn own_fault(comm: &Comm, call: &DeviceCall, error: Error) -> Error {
+    let (rank, name) = (comm.rank, call.signature().name());
+    match error.rank() {
+        Some(_) => error,
+        None => {
+            error.within(format_args!("{name} on rank {rank} ({})", comm.roster.identity(rank))).blaming(rank)
+        }
+    }
+}

@@ -1,0 +1,323 @@
+//! Runs the host's own program for a collective on device buffers. Messages pass through a ring of pinned
+//! memory, and every reduction runs on the device, so the bits are the host's over any transport.
+//!
+//! Copies to and from the device overlap with the transport: a step's sends wait in the ring while later
+//! steps go on. That only adds room to the queues that the plans were proved with.
+
+use super::{call::DeviceCall, held::Held, turn::Turn};
+use crate::kernel::{Combine, OPERANDS, Source};
+use crate::{Command, Device, Memory, MemoryKind, Place};
+use ccl_core::comm::Session;
+use ccl_core::executor::program::{BoundStep, INPUT, MESSAGES, OUTPUT, Operand, Routine, SCRATCH, Transfer};
+use ccl_core::executor::{Program, Progress};
+use ccl_core::kernel::{self as host, Form};
+use ccl_core::{Op, Result};
+use std::collections::VecDeque;
+use std::ops::ControlFlow::{self, Break, Continue};
+
+const ALIGNMENT: usize = 256;
+
+/// How many of its largest steps a call can have under way, and how many of any size.
+const LARGE_STEPS_IN_FLIGHT: usize = 6;
+const STEPS_IN_FLIGHT: usize = 32;
+
+fn aligned(bytes: usize) -> usize {
+    bytes.next_multiple_of(ALIGNMENT)
+}
+
+/// The bytes that a program needs. They depend on its tile, and not on the call's size.
+#[derive(Clone, Copy, Default)]
+pub struct Needs {
+    /// All messages of one step.
+    messages: usize,
+    /// The running total of a step that has more sources than the kernel takes.
+    carry: usize,
+    scratch: usize,
+}
+
+impl Needs {
+    pub fn of(program: &Program) -> Self {
+        let block = program.tiling.block * program.tiling.partial_width;
+        let mut needs = Self {
+            scratch: program.scratch_bytes().iter().sum::<usize>() * program.scratch_copies,
+            ..Self::default()
+        };
+        for step in &program.plan.steps {
+            let (message, sends) = (aligned(step.blocks.count() * block), step.receivers().next().is_some());
+            needs.messages = needs.messages.max((step.senders().count() + usize::from(sends)) * message);
+            needs.carry = needs.carry.max(if step.sources.len() > OPERANDS { message } else { 0 });
+        }
+        needs
+    }
+
+    fn pinned(self) -> usize {
+        LARGE_STEPS_IN_FLIGHT * self.messages
+    }
+
+    fn device(self) -> usize {
+        self.messages + self.carry + self.scratch
+    }
+}
+
+/// A communicator's staging memory, which its collectives use one after the other.
+pub struct Staging {
+    pinned: Box<dyn Memory>,
+    device: Box<dyn Memory>,
+    bytes: [usize; 2],
+}
+
+impl Staging {
+    /// At least as large as `old`.
+    pub fn new(device: &dyn Device, needs: Needs, old: Option<&Self>) -> Result<Self> {
+        let [pinned, on_device] = old.map_or([64 << 10; 2], |old| old.bytes);
+        let bytes = [pinned.max(needs.pinned()), on_device.max(needs.device())].map(usize::next_power_of_two);
+        let pinned = device.allocate(MemoryKind::Pinned, bytes[0])?;
+        Ok(Self { pinned, device: device.allocate(MemoryKind::Device, bytes[1])?, bytes })
+    }
+
+    pub fn holds(&self, needs: Needs) -> bool {
+        needs.pinned() <= self.bytes[0] && needs.device() <= self.bytes[1]
+    }
+}
+
+/// A step that has been submitted, and still has its stretch of the ring.
+struct Flight {
+    ticket: u64,
+    /// Whether what it sends has to come from the device first.
+    downloads: bool,
+    message: Place,
+    sends: VecDeque<Transfer>,
+    /// The count of ring bytes taken, up to its end.
+    end: usize,
+}
+
+struct Pipeline<'a> {
+    call: &'a DeviceCall,
+    program: &'a Program,
+    staging: &'a Staging,
+    needs: Needs,
+    held: &'a mut Held,
+    flights: VecDeque<Flight>,
+    /// Bytes of the ring that were ever taken, and given back.
+    taken: usize,
+    freed: usize,
+}
+
+/// Fetches a factor that is in device memory. The caller's queue has reached the gate.
+pub async fn fetch_factor(
+    turn: &Turn,
+    call: &mut DeviceCall,
+    staging: &Staging,
+    held: &mut Held,
+) -> Result<()> {
+    let (Some(from), to, dtype) = (call.factor_at, staging.pinned.place(), call.arithmetic.dtype) else {
+        return Ok(());
+    };
+    // SAFETY: the factor was checked like a buffer, and the ring is idle between calls.
+    let ticket = unsafe { held.submit(&[Command::Copy { from, to, bytes: dtype.size() }]) }?;
+    turn.poll(|| held.has_finished(ticket)).await?;
+    let (element, accumulator) =
+        (host::Source { data: to.address() as *const u8, form: Form::Raw }, &raw mut call.factor);
+    // SAFETY: one element is there, and a sum's accumulator is at most a word wide.
+    unsafe {
+        host::Reduction::new(dtype, &Op::Sum, 1)?.combine(
+            &[element],
+            &[accumulator.cast()],
+            Form::Partial,
+            1,
+            false,
+        )
+    }
+}
+
+/// The caller's queue has reached the gate.
+pub async fn run(
+    turn: &Turn,
+    call: &DeviceCall,
+    program: &Program,
+    staging: &Staging,
+    held: &mut Held,
+) -> Result<()> {
+    let needs = Needs::of(program);
+    let mut pipeline =
+        Pipeline { call, program, staging, needs, held, flights: VecDeque::new(), taken: 0, freed: 0 };
+    let mut routine = Routine::default();
+    for (step, tile) in program.plan.schedule(program.tiling.tiles) {
+        routine.clear();
+        program.bind(step, tile, &mut routine);
+        pipeline.step(turn, &routine, tile).await?;
+    }
+    turn.until(|session| match pipeline.send_and_retire(session)? {
+        Some(progress) => Ok(Continue(progress)),
+        None => {
+            Ok(session.executor.transport.poll()?.map_or(Break(()), |peer| Continue(Progress::Waiting(peer))))
+        }
+    })
+    .await
+}
+
+impl Pipeline<'_> {
+    /// Sends what is ready, in order. Says what the oldest flight waits for, if there is one.
+    fn send_and_retire(&mut self, session: &mut Session) -> Result<Option<Progress>> {
+        let (transport, mut blocked) = (&mut session.executor.transport, None);
+        'sending: for flight in &mut self.flights {
+            while let Some(&Transfer { peer, bytes, salt, .. }) = flight.sends.front() {
+                if flight.downloads && !self.held.has_finished(flight.ticket)? {
+                    break 'sending;
+                }
+                let Some(room) = transport.reserve(peer, bytes)? else {
+                    blocked = Some(Progress::Waiting(peer));
+                    break 'sending;
+                };
+                // SAFETY: both have that many bytes, and the device is not writing the message.
+                unsafe { host::copy(flight.message.address() as *const u8, &[room.as_ptr()], bytes, false) };
+                transport.commit(peer, bytes, session.stamp.wrapping_add(salt))?;
+                flight.sends.pop_front();
+                session.executor.steps_done += 1;
+            }
+        }
+        transport.poll()?;
+        while let Some(flight) = self.flights.front().filter(|flight| flight.sends.is_empty()) {
+            if !self.held.has_finished(flight.ticket)? {
+                return Ok(Some(Progress::Polling));
+            }
+            self.freed = flight.end;
+            self.flights.pop_front();
+            session.executor.steps_done += 1;
+        }
+        Ok(self.flights.front().map(|_| blocked.unwrap_or(Progress::Polling)))
+    }
+
+    async fn take_from_ring(&mut self, turn: &Turn, bytes: usize) -> Result<Place> {
+        let ring = self.staging.bytes[0];
+        let start =
+            if self.taken % ring + bytes > ring { self.taken.next_multiple_of(ring) } else { self.taken };
+        self.taken = start + bytes;
+        // Each step lets other threads and communicators have a turn.
+        let mut has_paused = false;
+        turn.until(|session| match self.send_and_retire(session)? {
+            Some(progress) if self.taken - self.freed > ring || self.flights.len() >= STEPS_IN_FLIGHT => {
+                Ok(Continue(progress))
+            }
+            _ if !std::mem::replace(&mut has_paused, true) => Ok(Continue(Progress::Paused)),
+            _ => Ok(Break(self.staging.pinned.place().at(start % ring))),
+        })
+        .await
+    }
+
+    fn receive(
+        &mut self,
+        session: &mut Session,
+        transfer: &Transfer,
+        into: Place,
+    ) -> Result<ControlFlow<(), Progress>> {
+        let (&Transfer { peer, bytes, salt, .. }, sending) = (transfer, self.send_and_retire(session)?);
+        let transport = &mut session.executor.transport;
+        let Some(message) = transport.peek(peer)? else {
+            return Ok(Continue(sending.unwrap_or(Progress::Waiting(peer))));
+        };
+        if (message.stamp, message.len) != (session.stamp.wrapping_add(salt), bytes) {
+            return Ok(Continue(Progress::Refused {
+                peer,
+                salts: [message.stamp.wrapping_sub(session.stamp), salt],
+            }));
+        }
+        // SAFETY: both have that many bytes, and no flight has this stretch of the ring.
+        unsafe { host::copy(message.data.as_ptr(), &[into.address() as *mut u8], bytes, false) };
+        transport.release(peer).map(Break)
+    }
+
+    async fn step(&mut self, turn: &Turn, routine: &Routine, tile: usize) -> Result<()> {
+        let step = &routine.steps[0];
+        let (receives, sends) = routine.transfers.split_at(step.receives);
+        // All sends of a step are alike, and a plain move passes on the very message that came.
+        let passes_on = step.is_copy && !receives.is_empty();
+        let messages = receives.iter().chain(sends.first().filter(|_| !passes_on));
+        let mut offsets = vec![0];
+        messages
+            .clone()
+            .for_each(|message| offsets.push(offsets[offsets.len() - 1] + aligned(message.bytes)));
+        let pinned = self.take_from_ring(turn, offsets[offsets.len() - 1]).await?;
+        for (transfer, &offset) in receives.iter().zip(&offsets) {
+            turn.until(|session| self.receive(session, transfer, pinned.at(offset))).await?;
+        }
+
+        let (device, outgoing) =
+            (self.staging.device.place(), if passes_on { 0 } else { offsets[receives.len()] });
+        let message_area = if step.is_copy { pinned } else { device };
+        let place_of = |operand: &Operand| {
+            let start = match operand.area {
+                area @ (INPUT | OUTPUT) => self.call.places()[area].at(tile * self.program.stride_bytes),
+                SCRATCH => {
+                    let (copies, before) =
+                        (self.program.scratch_copies, self.needs.messages + self.needs.carry);
+                    device.at(before + tile % copies * (self.needs.scratch / copies))
+                }
+                area if area - MESSAGES < receives.len() => message_area.at(offsets[area - MESSAGES]),
+                _ => message_area.at(outgoing),
+            };
+            start.at(operand.offset)
+        };
+        let mut commands = Vec::new();
+        if !step.is_copy {
+            let upload =
+                |(message, &at): (&Transfer, &usize)| copy(pinned.at(at), device.at(at), message.bytes);
+            commands.extend(receives.iter().zip(&offsets).filter_map(upload));
+        }
+        for stretch in &routine.stretches {
+            let operands = &routine.operands[stretch.first_operand..][..step.sources + step.destinations];
+            let (sources, destinations) = operands.split_at(step.sources);
+            let source = |operand: &Operand| Source {
+                place: place_of(operand),
+                form: operand.form,
+                factor: self.call.factor,
+            };
+            let mut targets = Vec::new();
+            for place in destinations.iter().map(place_of) {
+                targets.extend(Some(place).filter(|place| !targets.contains(place)));
+            }
+            self.describe(step, stretch.count, sources.iter().map(source).collect(), targets, &mut commands);
+        }
+        if let Some(message) = sends.first().filter(|_| !step.is_copy) {
+            commands.extend(copy(device.at(outgoing), pinned.at(outgoing), message.bytes));
+        }
+        // SAFETY: the program keeps within the call's buffers, and `Needs` within the staging memory.
+        let ticket = unsafe { self.held.submit(&commands) }?;
+        let (message, sends) = (pinned.at(outgoing), sends.iter().copied().collect());
+        self.flights.push_back(Flight { ticket, downloads: !passes_on, message, sends, end: self.taken });
+        Ok(())
+    }
+
+    /// Adds the commands for one stretch.
+    fn describe(
+        &self,
+        step: &BoundStep,
+        count: usize,
+        mut sources: Vec<Source>,
+        targets: Vec<Place>,
+        commands: &mut Vec<Command>,
+    ) {
+        if step.is_copy {
+            let bytes = count * self.program.width(step.result);
+            return commands.extend(targets.into_iter().filter_map(|to| copy(sources[0].place, to, bytes)));
+        }
+        let (arithmetic, carry) = (self.call.arithmetic, self.staging.device.place().at(self.needs.messages));
+        while sources.len() > OPERANDS {
+            let total = Source { place: carry, form: Form::Partial, factor: 0 };
+            let first = sources.splice(..OPERANDS, [total]).collect();
+            commands.push(Command::Combine(Combine {
+                arithmetic,
+                count,
+                sources: first,
+                targets: vec![carry],
+                result: Form::Partial,
+            }));
+        }
+        commands.push(Command::Combine(Combine { arithmetic, count, sources, targets, result: step.result }));
+    }
+}
+
+/// `None` if there is nothing to move.
+pub fn copy(from: Place, to: Place, bytes: usize) -> Option<Command> {
+    (from != to && bytes > 0).then_some(Command::Copy { from, to, bytes })
+}

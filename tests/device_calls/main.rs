@@ -1,0 +1,6 @@
+//! Calls on device memory, with real processes, on the back end that `TEST_DEVICE` names.
+
+mod failures;
+mod ordering;
+mod rig;
+mod shapes;

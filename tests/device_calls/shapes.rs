@@ -1,0 +1,127 @@
+//! Every collective, type and operator gives the host's bits, on every path.
+
+use crate::rig::*;
+use ccl::raw::Collective::*;
+use ccl::{DataType, Op};
+use test_support::in_ranks;
+
+#[test]
+#[ignore = "needs a device"]
+fn every_collective_on_every_path() {
+    let on_one_host = paths().into_iter().map(|path| (3, path));
+    for (size, path) in on_one_host.chain([(1, DEFAULT), (2, DEFAULT), (4, OVER_TCP)]) {
+        in_ranks(size, path, |_| Rig::new(2 << 20).check_all(&[0, 1, 131, 100_003]));
+    }
+}
+
+#[test]
+#[ignore = "needs a device"]
+fn every_type_and_operator_at_any_alignment() {
+    for path in [DEFAULT, OVER_TCP] {
+        in_ranks(3, path, |rank| {
+            let mut rig = Rig::new(1 << 16);
+            for (skew, dtype) in DataType::built_in().enumerate() {
+                let own = match dtype.is_float() {
+                    true => vec![Op::PreMulSum(0.3 + rank as f64)],
+                    false => vec![Op::PreMulSum(rank as f64 - 2.0), Op::BitAnd, Op::BitOr, Op::BitXor],
+                };
+                for op in [Op::Sum, Op::Prod, Op::Min, Op::Max, Op::Avg].into_iter().chain(own) {
+                    rig.check(&Case { dtype, op, skew: skew + rank, ..Case::new(Allreduce, 1031) });
+                }
+                rig.check(&Case { dtype, op: Op::Avg, skew, ..Case::new(ReduceScatter, 37) });
+                rig.check(&Case { dtype, skew: 3 * rank, ..Case::new(Allgather, 37) });
+            }
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs a device"]
+fn staging_runs_every_algorithm_with_the_hosts_bits() {
+    for algorithm in ["ring", "double_tree", "rabenseifner", "recursive_doubling"] {
+        in_ranks(5, &[STAGED[0], ("CCL_ALLREDUCE", algorithm)], |_| {
+            let mut rig = Rig::new(4 << 20);
+            rig.check(&Case::new(Allreduce, 1_000_003));
+            rig.check(&Case {
+                dtype: DataType::BF16,
+                op: Op::Avg,
+                in_place: true,
+                ..Case::new(Allreduce, 300_007)
+            });
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs a device"]
+fn more_ranks_than_the_kernel_has_sources() {
+    let check = |comm| {
+        Rig::with(comm, 0, 1 << 16).check(&Case { dtype: DataType::BF16, ..Case::new(ReduceScatter, 99) });
+        Ok(())
+    };
+    // Threads would share the one queue that a CUDA context has at worst.
+    if backend() == ccl::device::Backend::Cuda {
+        return in_ranks(17, &[], |_| check(ccl::init().unwrap()).unwrap());
+    }
+    ccl::local(17, check).unwrap();
+}
+
+#[test]
+#[ignore = "needs a device"]
+fn ranks_on_separate_devices() {
+    for size in [2, 3, 4] {
+        in_ranks(size, &[], |rank| {
+            let count = backend().devices().unwrap().len();
+            // With 3 ranks, two of them share a device.
+            Rig::with(ccl::init().unwrap(), rank % if size == 3 { 2 } else { 4 } % count, 1 << 18)
+                .check_all(&[5003]);
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs a device"]
+fn sends_and_receives() {
+    for path in [DEFAULT, OVER_TCP] {
+        in_ranks(3, path, |rank| {
+            let Rig { comm, mut queue, .. } = Rig::new(0);
+            let (next, previous) = ((rank + 1) % 3, (rank + 2) % 3);
+            for bytes in [0, 5, 100_001, 9_000_001] {
+                let message = |from: usize, tag: u64| noise((bytes + from) as u64 + 8 * tag, bytes);
+                let sent = [1, 2].map(|tag| queue.upload(&message(rank, tag)).unwrap());
+                let [mut first, mut second, mut own] =
+                    [0; 3].map(|_| queue.upload(&vec![0u8; bytes]).unwrap());
+                comm.on(&mut queue)
+                    .group(|group| {
+                        group.recv(&mut second, previous, 2)?;
+                        group.send(&sent[0], next, 1)?;
+                        group.send(&sent[1], rank, 1)?;
+                        group.send(&sent[1], next, 2)?;
+                        group.recv(&mut own, rank, 1)?;
+                        group.recv(&mut first, previous, 1)
+                    })
+                    .unwrap();
+                let got = [&first, &second, &own].map(|buffer| queue.download(buffer).unwrap());
+                assert!(
+                    got == [message(previous, 1), message(previous, 2), message(rank, 2)],
+                    "{bytes} bytes"
+                );
+
+                // Either end may be on the host.
+                let mut on_host = vec![0u8; bytes];
+                match rank {
+                    0 => comm.on(&mut queue).send(&sent[0], 1, 7).unwrap(),
+                    1 => comm.recv(&mut on_host, 0, 7).and_then(|()| comm.send(&on_host, 2, 7)).unwrap(),
+                    _ => {
+                        comm.on(&mut queue).recv(&mut first, ccl::raw::Call::ANY_SOURCE, 7).unwrap();
+                        assert!(
+                            queue.download(&first).unwrap() == message(0, 1),
+                            "{bytes} bytes through the host"
+                        );
+                    }
+                }
+            }
+            comm.close().unwrap();
+        });
+    }
+}
