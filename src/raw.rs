@@ -7,6 +7,9 @@ pub use ccl_core::{Call, Collective};
 pub use ccl_gpu::{On, RawQueue};
 
 #[doc(hidden)]
+pub use ccl_core::{error, log};
+
+#[doc(hidden)]
 pub use ccl_core::comm::{Extent, extent, set_interrupt_check};
 
 impl Communicator {

@@ -2,6 +2,7 @@
 
 mod component;
 pub mod components;
+pub mod install;
 pub mod kernels;
 pub mod mpi_plugins;
 pub mod shell;

@@ -1,7 +1,7 @@
 use anyhow::{Context, Result};
 use clap::Parser;
 use std::process::ExitCode;
-use xtask::{Shell, components, kernels, shell, suites};
+use xtask::{Shell, components, install, kernels, shell, suites};
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask", about)]
@@ -12,6 +12,14 @@ enum Task {
     Setup {
         #[arg(required = true)]
         components: Vec<String>,
+    },
+    /// Build the libraries, headers and command into a tree that can be moved
+    Install {
+        #[arg(long, value_name = "DIR")]
+        prefix: std::path::PathBuf,
+        /// Build without optimisation, which is quicker
+        #[arg(long)]
+        debug: bool,
     },
     /// Compile the device kernel to the committed SPIR-V and PTX
     Kernels,
@@ -35,6 +43,11 @@ fn main() -> Result<ExitCode> {
             for component in choose(components::ALL, |component| component.name, &names)? {
                 println!("{}", component.ensure()?.display());
             }
+        }
+        Task::Install { prefix, debug } => {
+            let profile = if debug { install::Profile::Debug } else { install::Profile::Release };
+            install::everything(&Shell::new(120), &prefix, profile)?;
+            println!("installed; to use it: source {}", prefix.join("env/vars.sh").display());
         }
         Task::Kernels => {
             components::kernel_compilers::COMPONENT.ensure()?;

@@ -1,0 +1,35 @@
+//! Checks of the arguments that both C faces take.
+
+use ccl::{Result, raw::error};
+use std::ffi::{CStr, c_char, c_int};
+
+#[inline]
+pub fn required<T>(pointer: Option<T>, name: &str) -> Result<T> {
+    pointer.ok_or_else(|| error!(InvalidArgument, "{name} is null"))
+}
+
+/// A rank or a count of them.
+#[inline]
+pub fn natural(number: c_int, name: &str) -> Result<usize> {
+    usize::try_from(number).map_err(|_| error!(InvalidArgument, "{name} is {number}, but cannot be negative"))
+}
+
+/// # Safety
+/// `first` is null or has `length` entries, which stay as they are for `'a`.
+pub unsafe fn array<'a, T>(first: *const T, length: usize, name: &str) -> Result<&'a [T]> {
+    if length == 0 {
+        return Ok(&[]);
+    }
+    let first = required((!first.is_null()).then_some(first), name)?;
+    // SAFETY: by the caller's promise.
+    Ok(unsafe { std::slice::from_raw_parts(first, length) })
+}
+
+/// # Safety
+/// `start` is null or a C string.
+pub unsafe fn text(start: *const c_char, name: &str) -> Result<String> {
+    let start = required((!start.is_null()).then_some(start), name)?;
+    // SAFETY: by the caller's promise.
+    let text = unsafe { CStr::from_ptr(start) };
+    text.to_str().map(str::to_owned).map_err(|_| error!(InvalidArgument, "{name} is not UTF-8: {text:?}"))
+}

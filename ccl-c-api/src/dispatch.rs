@@ -1,0 +1,172 @@
+//! The way of a call from either C face: run at once, started, or kept for the end of the thread's group.
+
+use crate::{
+    handles::{Held, Table},
+    oneccl,
+};
+use ccl::{
+    Communicator, Error, Result,
+    raw::{self, Call, Collective, error},
+};
+use std::{
+    cell::RefCell,
+    ptr,
+    sync::{
+        OnceLock,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+};
+
+/// What a communicator's handle stands for.
+pub struct Comm {
+    pub communicator: Communicator,
+    pub oneccl: oneccl::State,
+}
+
+/// What a request's handle stands for. It is empty until the group that holds its call has ended.
+pub type Started = OnceLock<Result<raw::Request>>;
+
+pub static COMMS: Table<Comm> = Table::new("communicator", 0xCC);
+pub static REQUESTS: Table<Started> = Table::new("request", 0xCD);
+
+/// A handle, as the pointer to an incomplete type that C sees.
+pub fn pointer<T>(handle: u64) -> *mut T {
+    ptr::without_provenance_mut(handle as usize)
+}
+
+#[inline]
+pub fn handle<T>(pointer: *const T) -> u64 {
+    pointer.addr() as u64
+}
+
+pub fn adopt<T>(communicator: Communicator, oneccl: oneccl::State) -> Result<*mut T> {
+    COMMS.insert(Comm { communicator, oneccl }).map(pointer)
+}
+
+#[derive(Default)]
+struct OpenGroup {
+    depth: usize,
+    calls: raw::Group,
+    /// For each accepted call, its request, or none if the group's end waits for it.
+    requests: Vec<Option<Held<Started>>>,
+    /// They may be destroyed before the group ends.
+    comms: Vec<Held<Comm>>,
+    refusal: Option<Error>,
+}
+
+/// Reports a thread that ends inside a group.
+#[derive(Default)]
+struct ThreadGroup(RefCell<OpenGroup>);
+
+impl Drop for ThreadGroup {
+    fn drop(&mut self) {
+        let group = self.0.get_mut();
+        if group.depth > 0 {
+            THREADS_IN_GROUPS.fetch_sub(1, Relaxed);
+            raw::log!(Error, "a thread ended inside a group, whose {} calls never ran", group.requests.len());
+        }
+    }
+}
+
+thread_local!(static GROUP: ThreadGroup = ThreadGroup::default());
+
+/// Spares other calls the look at a thread-local variable, which is a function call in a shared library.
+static THREADS_IN_GROUPS: AtomicUsize = AtomicUsize::new(0);
+
+#[inline]
+fn in_group() -> bool {
+    THREADS_IN_GROUPS.load(Relaxed) > 0 && with_group(|group| Ok(group.depth > 0)).unwrap_or(false)
+}
+
+fn with_group<T>(action: impl FnOnce(&mut OpenGroup) -> Result<T>) -> Result<T> {
+    GROUP
+        .try_with(|group| action(&mut group.0.borrow_mut()))
+        .unwrap_or_else(|_| Err(error!(InvalidUsage, "a thread that is ending cannot use groups")))
+}
+
+/// Runs `call` to its end, or keeps it if a group is open.
+///
+/// # Safety
+/// The call's buffers are valid until it has ended.
+#[inline(always)]
+pub unsafe fn run(comm: &Held<Comm>, call: &Call) -> Result<()> {
+    if in_group() {
+        return keep(comm, call, None);
+    }
+    // SAFETY: by the caller's promise.
+    unsafe { comm.communicator.run(call) }.map(drop)
+}
+
+/// Starts `call`, or keeps it if a group is open, and gives its request's handle.
+///
+/// # Safety
+/// As for [`run`].
+pub unsafe fn start(comm: &Held<Comm>, call: &Call) -> Result<u64> {
+    let handle = REQUESTS.insert(OnceLock::new()).map_err(|error| refuse(comm, call.collective, error))?;
+    let request = REQUESTS.get(handle)?;
+    let started = if in_group() {
+        keep(comm, call, Some(request))
+    } else {
+        // SAFETY: by the caller's promise.
+        unsafe { comm.communicator.start(call) }.map(|started| drop(request.set(Ok(started))))
+    };
+    started.map(|()| handle).inspect_err(|_| drop(REQUESTS.remove(handle)))
+}
+
+fn keep(comm: &Held<Comm>, call: &Call, request: Option<Held<Started>>) -> Result<()> {
+    with_group(|group| {
+        group.comms.push(comm.clone());
+        let added = group.calls.add(&comm.communicator, call);
+        added.map(|()| group.requests.push(request)).inspect_err(|error| group.note(error))
+    })
+}
+
+/// Counts a call that could not be translated, so that the ranks stay in step.
+#[cold]
+pub fn refuse(comm: &Held<Comm>, collective: Collective, error: Error) -> Error {
+    if !in_group() {
+        return comm.communicator.refuse(collective, error);
+    }
+    let refused = with_group(|group| {
+        group.comms.push(comm.clone());
+        let error = group.calls.refuse(&comm.communicator, collective, error);
+        group.note(&error);
+        Ok(error)
+    });
+    refused.unwrap_or_else(|error| error)
+}
+
+impl OpenGroup {
+    fn note(&mut self, refusal: &Error) {
+        self.refusal.get_or_insert_with(|| refusal.clone());
+    }
+}
+
+pub fn start_group() -> Result<()> {
+    with_group(|group| {
+        THREADS_IN_GROUPS.fetch_add(usize::from(group.depth == 0), Relaxed);
+        group.depth += 1;
+        Ok(())
+    })
+}
+
+/// The outermost end starts the calls, and waits for those without a request. It gives the first error.
+pub fn end_group() -> Result<()> {
+    let ended = with_group(|group| {
+        let unbalanced = || error!(InvalidUsage, "unbalanced group: this thread has none open");
+        group.depth = group.depth.checked_sub(1).ok_or_else(unbalanced)?;
+        Ok((group.depth == 0).then(|| std::mem::take(group)))
+    })?;
+    let Some(group) = ended else { return Ok(()) };
+    THREADS_IN_GROUPS.fetch_sub(1, Relaxed);
+    // SAFETY: promised to `run` and `start`.
+    let started = unsafe { group.calls.start() };
+    let mut outcome = group.refusal.map_or(Ok(()), Err);
+    for (started, request) in started.into_iter().zip(group.requests) {
+        match request {
+            Some(request) => drop(request.set(started)),
+            None => outcome = outcome.and(started.and_then(|request| request.wait()).map(drop)),
+        }
+    }
+    outcome
+}

@@ -1,0 +1,12 @@
+//! The C faces of the library. They translate and keep no logic of their own.
+//!
+//! `native` is `ccl_rs.h` and `oneccl` is `oneapi/ccl.h`. The third face, `oneapi/ccl.hpp`, is headers alone.
+//! Every exported function takes pointers that are null or valid as its header describes, and any handle.
+#![allow(non_camel_case_types, non_snake_case)]
+
+mod arguments;
+mod boundary;
+mod dispatch;
+mod handles;
+mod native;
+mod oneccl;

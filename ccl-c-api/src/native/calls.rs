@@ -1,0 +1,305 @@
+//! Collectives, sends and receives.
+
+use super::{
+    attempt, ccl_rs_comm, ccl_rs_queue, ccl_rs_request, ccl_rs_status,
+    operators::{CCL_RS_U8, ccl_rs_dtype, ccl_rs_op, data_type, operator},
+};
+use crate::{
+    arguments::{array, natural, text},
+    dispatch::{self, COMMS, Comm, handle},
+};
+use ccl::{
+    Result,
+    raw::{Call, Collective, error},
+};
+use std::{
+    ffi::{c_char, c_int, c_void},
+    ptr,
+};
+
+/// As the peer of a receive: whichever rank sends that tag first.
+pub const CCL_RS_ANY_SOURCE: c_int = -1;
+
+/// What every call has: its input, output, count and type.
+struct Data(*const c_void, *mut c_void, usize, ccl_rs_dtype);
+
+/// Where and how a call runs.
+struct Route<'a>(*mut ccl_rs_comm, *mut ccl_rs_queue, Option<&'a mut *mut ccl_rs_request>);
+
+/// `complete` adds what is particular to the collective. The buffers are valid, by the C caller's promise.
+#[inline(always)]
+fn submit<'a>(
+    (function, collective): (&str, Collective),
+    Route(comm, queue, mut request): Route,
+    Data(input, output, count, dtype): Data,
+    complete: impl FnOnce(&Comm, Call<'a>) -> Result<Call<'a>>,
+) -> ccl_rs_status {
+    attempt(function, || {
+        if let Some(request) = &mut request {
+            **request = ptr::null_mut();
+        }
+        let comm = COMMS.get(handle(comm))?;
+        let call = data_type(dtype)
+            .and_then(|dtype| {
+                complete(&comm, Call::new(collective, input.cast(), output.cast(), count, dtype))
+            })
+            .map_err(|error| dispatch::refuse(&comm, collective, error))?;
+        if !queue.is_null() {
+            return Err(dispatch::refuse(&comm, collective, error!(Unsupported, "queue must be null")));
+        }
+        // SAFETY: the C caller lends the buffers until the call has ended.
+        unsafe {
+            match request {
+                None => dispatch::run(&comm, &call),
+                Some(request) => {
+                    dispatch::start(&comm, &call).map(|handle| *request = dispatch::pointer(handle))
+                }
+            }
+        }
+    })
+}
+
+#[inline]
+fn with_op(call: Call, op: ccl_rs_op) -> Result<Call> {
+    let op = operator(op, call.dtype)?;
+    Ok(call.with_op(op))
+}
+
+#[inline]
+fn with_root(call: Call, root: c_int) -> Result<Call> {
+    Ok(call.with_root(natural(root, "root")?))
+}
+
+fn with_peer(mut call: Call, peer: c_int, tag: u64) -> Result<Call> {
+    let any = call.collective == Collective::Recv && peer == CCL_RS_ANY_SOURCE;
+    call.tag = tag;
+    Ok(call.with_root(if any { Call::ANY_SOURCE } else { natural(peer, "peer")? }))
+}
+
+/// Every rank's output is the reduction of all inputs. In place: input == output.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ccl_rs_allreduce(
+    comm: *mut ccl_rs_comm,
+    input: *const c_void,
+    output: *mut c_void,
+    count: usize,
+    dtype: ccl_rs_dtype,
+    op: ccl_rs_op,
+    queue: *mut ccl_rs_queue,
+    request: Option<&mut *mut ccl_rs_request>,
+) -> ccl_rs_status {
+    let (route, data) = (Route(comm, queue, request), Data(input, output, count, dtype));
+    submit(("ccl_rs_allreduce", Collective::Allreduce), route, data, |_, call| with_op(call, op))
+}
+
+/// The same, but only root has an output.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ccl_rs_reduce(
+    comm: *mut ccl_rs_comm,
+    input: *const c_void,
+    output: *mut c_void,
+    count: usize,
+    dtype: ccl_rs_dtype,
+    op: ccl_rs_op,
+    root: c_int,
+    queue: *mut ccl_rs_queue,
+    request: Option<&mut *mut ccl_rs_request>,
+) -> ccl_rs_status {
+    let (route, data) = (Route(comm, queue, request), Data(input, output, count, dtype));
+    submit(("ccl_rs_reduce", Collective::Reduce), route, data, |_, call| with_op(with_root(call, root)?, op))
+}
+
+/// input has count elements for each rank, and output is the reduction of this rank's parts.
+/// In place: output == input + rank * count.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ccl_rs_reduce_scatter(
+    comm: *mut ccl_rs_comm,
+    input: *const c_void,
+    output: *mut c_void,
+    count: usize,
+    dtype: ccl_rs_dtype,
+    op: ccl_rs_op,
+    queue: *mut ccl_rs_queue,
+    request: Option<&mut *mut ccl_rs_request>,
+) -> ccl_rs_status {
+    let (route, data) = (Route(comm, queue, request), Data(input, output, count, dtype));
+    submit(("ccl_rs_reduce_scatter", Collective::ReduceScatter), route, data, |_, call| with_op(call, op))
+}
+
+/// Every rank's output is root's input. In place: input == output.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ccl_rs_broadcast(
+    comm: *mut ccl_rs_comm,
+    input: *const c_void,
+    output: *mut c_void,
+    count: usize,
+    dtype: ccl_rs_dtype,
+    root: c_int,
+    queue: *mut ccl_rs_queue,
+    request: Option<&mut *mut ccl_rs_request>,
+) -> ccl_rs_status {
+    let (route, data) = (Route(comm, queue, request), Data(input, output, count, dtype));
+    submit(("ccl_rs_broadcast", Collective::Broadcast), route, data, |_, call| with_root(call, root))
+}
+
+/// output has the count elements of each rank's input. In place: input == output + rank * count.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ccl_rs_allgather(
+    comm: *mut ccl_rs_comm,
+    input: *const c_void,
+    output: *mut c_void,
+    count: usize,
+    dtype: ccl_rs_dtype,
+    queue: *mut ccl_rs_queue,
+    request: Option<&mut *mut ccl_rs_request>,
+) -> ccl_rs_status {
+    let (route, data) = (Route(comm, queue, request), Data(input, output, count, dtype));
+    submit(("ccl_rs_allgather", Collective::Allgather), route, data, |_, call| Ok(call))
+}
+
+/// The same, where rank r gives counts[r] elements. The parts are packed in rank order.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ccl_rs_allgatherv(
+    comm: *mut ccl_rs_comm,
+    input: *const c_void,
+    output: *mut c_void,
+    counts: *const usize,
+    dtype: ccl_rs_dtype,
+    queue: *mut ccl_rs_queue,
+    request: Option<&mut *mut ccl_rs_request>,
+) -> ccl_rs_status {
+    let (route, data) = (Route(comm, queue, request), Data(input, output, 0, dtype));
+    submit(("ccl_rs_allgatherv", Collective::Allgatherv), route, data, |comm, call| {
+        // SAFETY: the array has a count for each rank.
+        Ok(call.with_counts(&[], unsafe { array(counts, comm.communicator.size(), "counts") }?))
+    })
+}
+
+/// As ccl_rs_allgather, but only root has an output.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ccl_rs_gather(
+    comm: *mut ccl_rs_comm,
+    input: *const c_void,
+    output: *mut c_void,
+    count: usize,
+    dtype: ccl_rs_dtype,
+    root: c_int,
+    queue: *mut ccl_rs_queue,
+    request: Option<&mut *mut ccl_rs_request>,
+) -> ccl_rs_status {
+    let (route, data) = (Route(comm, queue, request), Data(input, output, count, dtype));
+    submit(("ccl_rs_gather", Collective::Gather), route, data, |_, call| with_root(call, root))
+}
+
+/// Root's input has count elements for each rank's output. In place: output == input + root * count.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ccl_rs_scatter(
+    comm: *mut ccl_rs_comm,
+    input: *const c_void,
+    output: *mut c_void,
+    count: usize,
+    dtype: ccl_rs_dtype,
+    root: c_int,
+    queue: *mut ccl_rs_queue,
+    request: Option<&mut *mut ccl_rs_request>,
+) -> ccl_rs_status {
+    let (route, data) = (Route(comm, queue, request), Data(input, output, count, dtype));
+    submit(("ccl_rs_scatter", Collective::Scatter), route, data, |_, call| with_root(call, root))
+}
+
+/// Part r of input, of count elements, goes to rank r; part r of output comes from it. In place: input == output.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ccl_rs_alltoall(
+    comm: *mut ccl_rs_comm,
+    input: *const c_void,
+    output: *mut c_void,
+    count: usize,
+    dtype: ccl_rs_dtype,
+    queue: *mut ccl_rs_queue,
+    request: Option<&mut *mut ccl_rs_request>,
+) -> ccl_rs_status {
+    let (route, data) = (Route(comm, queue, request), Data(input, output, count, dtype));
+    submit(("ccl_rs_alltoall", Collective::Alltoall), route, data, |_, call| Ok(call))
+}
+
+/// The same, with a count for each part. The parts are packed in rank order, and the buffers are apart.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ccl_rs_alltoallv(
+    comm: *mut ccl_rs_comm,
+    input: *const c_void,
+    input_counts: *const usize,
+    output: *mut c_void,
+    output_counts: *const usize,
+    dtype: ccl_rs_dtype,
+    queue: *mut ccl_rs_queue,
+    request: Option<&mut *mut ccl_rs_request>,
+) -> ccl_rs_status {
+    let (route, data) = (Route(comm, queue, request), Data(input, output, 0, dtype));
+    submit(("ccl_rs_alltoallv", Collective::Alltoallv), route, data, |comm, call| {
+        // SAFETY: each array has a count for each rank.
+        let counts = |first, name| unsafe { array(first, comm.communicator.size(), name) };
+        Ok(call.with_counts(counts(input_counts, "input_counts")?, counts(output_counts, "output_counts")?))
+    })
+}
+
+/// Ends on no rank before all have reached it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ccl_rs_barrier(
+    comm: *mut ccl_rs_comm,
+    queue: *mut ccl_rs_queue,
+    request: Option<&mut *mut ccl_rs_request>,
+) -> ccl_rs_status {
+    let (route, data) = (Route(comm, queue, request), Data(ptr::null(), ptr::null_mut(), 0, CCL_RS_U8));
+    submit(("ccl_rs_barrier", Collective::Barrier), route, data, |_, call| Ok(call))
+}
+
+/// Sends to peer, which may be this rank. Messages with one source and tag arrive in order.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ccl_rs_send(
+    comm: *mut ccl_rs_comm,
+    input: *const c_void,
+    count: usize,
+    dtype: ccl_rs_dtype,
+    peer: c_int,
+    tag: u64,
+    queue: *mut ccl_rs_queue,
+    request: Option<&mut *mut ccl_rs_request>,
+) -> ccl_rs_status {
+    let (route, data) = (Route(comm, queue, request), Data(input, ptr::null_mut(), count, dtype));
+    submit(("ccl_rs_send", Collective::Send), route, data, |_, call| with_peer(call, peer, tag))
+}
+
+/// Receives from peer, or CCL_RS_ANY_SOURCE, whose rank a request tells. Count and type must be the sender's.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ccl_rs_recv(
+    comm: *mut ccl_rs_comm,
+    output: *mut c_void,
+    count: usize,
+    dtype: ccl_rs_dtype,
+    peer: c_int,
+    tag: u64,
+    queue: *mut ccl_rs_queue,
+    request: Option<&mut *mut ccl_rs_request>,
+) -> ccl_rs_status {
+    let (route, data) = (Route(comm, queue, request), Data(ptr::null(), output, count, dtype));
+    submit(("ccl_rs_recv", Collective::Recv), route, data, |_, call| with_peer(call, peer, tag))
+}
+
+/// For a wrapper that refuses a call itself. The collective, named as in "reduce_scatter", is counted all the same,
+/// so that this rank's next call does not pair with the others' last. Returns CCL_RS_INVALID_ARGUMENT.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ccl_rs_refuse(
+    comm: *mut ccl_rs_comm,
+    collective: *const c_char,
+    reason: *const c_char,
+) -> ccl_rs_status {
+    attempt("ccl_rs_refuse", || {
+        // SAFETY: both are C strings.
+        let (collective, reason) = unsafe { (text(collective, "collective")?, text(reason, "reason")?) };
+        Err(dispatch::refuse(
+            &COMMS.get(handle(comm))?,
+            collective.parse()?,
+            error!(InvalidArgument, "{reason}"),
+        ))
+    })
+}

@@ -1,0 +1,240 @@
+//! The ways in which ranks first come together.
+
+use super::{attempt, ccl_rs_comm, ccl_rs_status};
+use crate::{
+    arguments::{array, natural, required, text},
+    dispatch::adopt,
+};
+use ccl::{Communicator, Options, Result, Store, UniqueId, raw::error};
+use std::{
+    ffi::{CString, c_char, c_int, c_void},
+    ptr,
+    sync::Arc,
+};
+
+/// Settings for one communicator and those made from it. Start from CCL_RS_OPTIONS_INIT.
+#[repr(C)]
+pub struct ccl_rs_options {
+    /// sizeof(ccl_rs_options), by which later versions can add fields.
+    pub size: usize,
+    /// NULL, or "CCL_NAME=value" strings and then NULL. They override the environment.
+    pub settings: *const *const c_char,
+    /// The same, but these yield to the environment.
+    pub defaults: *const *const c_char,
+}
+
+/// A key-value store that all ranks reach. Give each communicator a store, or a key prefix, of its own.
+/// The functions return 0, or else fail the start-up. They are called only during ccl_rs_init_with_store.
+#[repr(C)]
+pub struct ccl_rs_store {
+    /// sizeof(ccl_rs_store).
+    pub size: usize,
+    /// Passed to the functions.
+    pub context: *mut c_void,
+    /// Makes the value visible to all ranks.
+    pub set: Option<
+        unsafe extern "C" fn(
+            context: *mut c_void,
+            key: *const c_char,
+            value: *const c_void,
+            length: usize,
+        ) -> c_int,
+    >,
+    /// Copies the value, of at most capacity bytes, and sets *length. If there is none yet it waits, or leaves
+    /// *length at 0.
+    pub get: Option<
+        unsafe extern "C" fn(
+            context: *mut c_void,
+            key: *const c_char,
+            value: *mut c_void,
+            capacity: usize,
+            length: *mut usize,
+        ) -> c_int,
+    >,
+}
+
+/// Names a meeting place. Send its bytes to the ranks by any means. It holds the job's key: keep it out of logs.
+#[repr(C)]
+pub struct ccl_rs_unique_id {
+    pub bytes: [u8; 128],
+}
+
+const STORE_VALUE_BYTES: usize = 4096;
+const LARGEST_STRUCT: usize = 4096;
+
+/// Reads a struct that starts with its size, from a caller that may know more fields than this version does.
+///
+/// # Safety
+/// `given` is as long as it says.
+unsafe fn sized<'a, T>(given: *const T, name: &str) -> Result<&'a T> {
+    // SAFETY: by the caller's promise.
+    let size = unsafe { array(given.cast::<usize>(), 1, name) }?[0];
+    if !(size_of::<T>()..=LARGEST_STRUCT).contains(&size) {
+        return Err(error!(
+            InvalidArgument,
+            "{name}->size is {size}; set it to the struct's sizeof, {}",
+            size_of::<T>()
+        ));
+    }
+    // SAFETY: by the caller's promise.
+    let bytes = unsafe { array(given.cast::<u8>(), size, name) }?;
+    if bytes[size_of::<T>()..].iter().any(|&byte| byte != 0) {
+        return Err(error!(Unsupported, "{name} sets a field that needs a newer version of ccl-rs"));
+    }
+    // SAFETY: it is long enough.
+    Ok(unsafe { &*given })
+}
+
+/// # Safety
+/// `given` is null or as its type describes.
+unsafe fn read_options(given: *const ccl_rs_options) -> Result<Options> {
+    let mut options = Options::new();
+    if given.is_null() {
+        return Ok(options);
+    }
+    // SAFETY: by the caller's promise.
+    let given = unsafe { sized(given, "options") }?;
+    for (list, yields) in [(given.settings, false), (given.defaults, true)] {
+        // SAFETY: a list goes on until its NULL.
+        let entries = (0..).map_while(|at| (!list.is_null()).then(|| unsafe { *list.add(at) }));
+        for entry in entries.take_while(|entry| !entry.is_null()) {
+            // SAFETY: an entry is a C string.
+            let entry = unsafe { text(entry, "a setting") }?;
+            let (name, value) =
+                entry.split_once('=').ok_or_else(|| error!(Setting, "{entry:?} is not NAME=value"))?;
+            options = if yields {
+                options.set_default(name.trim(), value)
+            } else {
+                options.set(name.trim(), value)
+            };
+        }
+    }
+    Ok(options)
+}
+
+/// `options` is valid, by the C caller's promise.
+fn join(
+    function: &str,
+    options: *const ccl_rs_options,
+    comm: Option<&mut *mut ccl_rs_comm>,
+    meet: impl FnOnce(Options) -> Result<Communicator>,
+) -> ccl_rs_status {
+    attempt(function, || {
+        let comm = required(comm, "comm")?;
+        *comm = ptr::null_mut();
+        // SAFETY: by the C caller's promise.
+        *comm = adopt(meet(unsafe { read_options(options) }?)?, Default::default())?;
+        Ok(())
+    })
+}
+
+struct CallersStore(&'static ccl_rs_store);
+
+// SAFETY: the store is called only by the thread that joins.
+unsafe impl Send for CallersStore {}
+// SAFETY: as above.
+unsafe impl Sync for CallersStore {}
+
+impl CallersStore {
+    fn call(function: &str, key: &str, call: impl FnOnce(*const c_char) -> c_int) -> Result<()> {
+        match call(CString::new(key).unwrap_or_default().as_ptr()) {
+            0 => Ok(()),
+            code => Err(error!(Startup, "the store's {function} returned {code} for the key {key}")),
+        }
+    }
+}
+
+impl Store for CallersStore {
+    fn set(&self, key: &str, value: &[u8]) -> Result<()> {
+        let set = required(self.0.set, "store->set")?;
+        // SAFETY: the function takes these arguments, by the C caller's promise.
+        Self::call("set", key, |key| unsafe { set(self.0.context, key, value.as_ptr().cast(), value.len()) })
+    }
+
+    fn get(&self, key: &str) -> Result<Option<Vec<u8>>> {
+        let (get, mut room, mut length) = (required(self.0.get, "store->get")?, [0u8; STORE_VALUE_BYTES], 0);
+        // SAFETY: as in `set`.
+        Self::call("get", key, |key| unsafe {
+            get(self.0.context, key, room.as_mut_ptr().cast(), room.len(), &mut length)
+        })?;
+        let value = room.get(..length).ok_or_else(|| {
+            error!(Startup, "the store gave {length} bytes for the key {key}, more than were set")
+        })?;
+        Ok((length > 0).then(|| value.to_vec()))
+    }
+}
+
+/// Joins the job of whatever launched this process. Without a launcher, that is a job of one rank.
+/// Here and below, options may be NULL.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ccl_rs_init(
+    options: *const ccl_rs_options,
+    comm: Option<&mut *mut ccl_rs_comm>,
+) -> ccl_rs_status {
+    join("ccl_rs_init", options, comm, |options| options.init())
+}
+
+/// Makes all size ranks of a communicator in this process, into comms[0] to comms[size - 1].
+/// Give each to a thread, or drive them from one thread with requests or groups.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ccl_rs_init_local(
+    size: c_int,
+    options: *const ccl_rs_options,
+    comms: *mut *mut ccl_rs_comm,
+) -> ccl_rs_status {
+    attempt("ccl_rs_init_local", || {
+        let comms = required(ptr::NonNull::new(comms), "comms")?;
+        // SAFETY: by the C caller's promise.
+        let ranks = unsafe { read_options(options) }?.local(natural(size, "size")?, Ok)?;
+        for (rank, communicator) in ranks.into_iter().enumerate() {
+            // SAFETY: `comms` has room for each rank.
+            unsafe { comms.add(rank).write(adopt(communicator, Default::default())?) };
+        }
+        Ok(())
+    })
+}
+
+/// Makes an id. This process need not be a rank, but has to live until the ranks have met.
+#[unsafe(no_mangle)]
+pub extern "C" fn ccl_rs_unique_id_create(id: Option<&mut ccl_rs_unique_id>) -> ccl_rs_status {
+    attempt("ccl_rs_unique_id_create", || {
+        let id = required(id, "id")?;
+        id.bytes = UniqueId::new()?.to_bytes();
+        Ok(())
+    })
+}
+
+fn read_id(id: Option<&ccl_rs_unique_id>) -> Result<UniqueId> {
+    UniqueId::from_bytes(&required(id, "id")?.bytes)
+}
+
+/// Meets the other ranks at id, and returns once all have come.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ccl_rs_init_with_id(
+    id: Option<&ccl_rs_unique_id>,
+    rank: c_int,
+    size: c_int,
+    options: *const ccl_rs_options,
+    comm: Option<&mut *mut ccl_rs_comm>,
+) -> ccl_rs_status {
+    join("ccl_rs_init_with_id", options, comm, |options| {
+        options.join_unique_id(&read_id(id)?, natural(rank, "rank")?, natural(size, "size")?)
+    })
+}
+
+/// Meets the other ranks through the caller's store.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ccl_rs_init_with_store(
+    store: *const ccl_rs_store,
+    rank: c_int,
+    size: c_int,
+    options: *const ccl_rs_options,
+    comm: Option<&mut *mut ccl_rs_comm>,
+) -> ccl_rs_status {
+    join("ccl_rs_init_with_store", options, comm, |options| {
+        // SAFETY: by the C caller's promise, and a store is not used once the ranks have met.
+        let store = unsafe { sized(store, "store") }?;
+        required(store.set, "store->set").and(required(store.get, "store->get"))?;
+        options.join_store(Arc::new(CallersStore(store)), natural(rank, "rank")?, natural(size, "size")?)
+    })
+}

@@ -1,0 +1,96 @@
+//! Our own C API. `include/ccl_rs.h` is generated from this module, comments included.
+
+mod calls;
+mod communicator;
+mod joining;
+mod operators;
+mod requests;
+
+use crate::boundary::{self, Voice};
+use ccl::Result;
+use ccl_rs_status::*;
+use std::ffi::{CStr, c_char, c_int};
+
+/// Some ranks that make calls together.
+pub struct ccl_rs_comm;
+
+/// A call that was started and has not been seen to end.
+pub struct ccl_rs_request;
+
+/// A CUDA stream, Level Zero command list or OpenCL queue, on which calls are ordered.
+pub struct ccl_rs_queue;
+
+/// What a function returns. Later versions may add values.
+#[repr(C)]
+#[derive(Clone, Copy, PartialEq)]
+pub enum ccl_rs_status {
+    CCL_RS_OK = 0,
+    /// An argument was refused before anything was written. The communicator still works.
+    CCL_RS_INVALID_ARGUMENT = 1,
+    /// The call is not allowed here, as the end of a group that was never started.
+    CCL_RS_INVALID_USAGE = 2,
+    /// A CCL_* variable has a value that is not allowed.
+    CCL_RS_BAD_SETTING = 3,
+    /// The ranks could not find each other.
+    CCL_RS_STARTUP_FAILED = 4,
+    /// Ranks disagree on a call or a setting.
+    CCL_RS_MISMATCH = 5,
+    /// A rank that is needed died, left or cannot be reached.
+    CCL_RS_RANK_LOST = 6,
+    /// A live rank did not arrive in time.
+    CCL_RS_TIMEOUT = 7,
+    /// A rank aborted the communicator.
+    CCL_RS_ABORTED = 8,
+    /// The operating system or a network library refused something.
+    CCL_RS_SYSTEM_ERROR = 9,
+    /// A device or its driver failed, or is missing.
+    CCL_RS_DEVICE_ERROR = 10,
+    /// The library cannot do this.
+    CCL_RS_UNSUPPORTED = 11,
+    /// A bug in the library.
+    CCL_RS_INTERNAL_ERROR = 12,
+}
+
+#[inline(always)]
+fn attempt(function: &str, body: impl FnOnce() -> Result<()>) -> ccl_rs_status {
+    boundary::attempt(function, Voice::Quiet, body)
+}
+
+/// The library's version, such as "0.1.0".
+#[unsafe(no_mangle)]
+pub extern "C" fn ccl_rs_version() -> *const c_char {
+    concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
+}
+
+/// A few words for a status.
+#[unsafe(no_mangle)]
+pub extern "C" fn ccl_rs_status_name(status: c_int) -> *const c_char {
+    const NAMES: [&CStr; CCL_RS_INTERNAL_ERROR as usize + 1] = [
+        c"ok",
+        c"invalid argument",
+        c"invalid usage",
+        c"bad setting",
+        c"start-up failed",
+        c"mismatch",
+        c"rank lost",
+        c"timeout",
+        c"aborted",
+        c"system error",
+        c"device error",
+        c"unsupported",
+        c"internal error",
+    ];
+    NAMES.get(status as usize).unwrap_or(&c"unknown status").as_ptr()
+}
+
+/// The whole message of this thread's last error, or "". It is valid until the thread's next error.
+#[unsafe(no_mangle)]
+pub extern "C" fn ccl_rs_last_error() -> *const c_char {
+    boundary::last_message()
+}
+
+/// The rank that this thread's last error blames, or -1.
+#[unsafe(no_mangle)]
+pub extern "C" fn ccl_rs_last_error_rank() -> c_int {
+    boundary::last_blamed_rank().map_or(-1, |rank| rank as c_int)
+}

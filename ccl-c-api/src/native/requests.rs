@@ -1,0 +1,75 @@
+//! Requests and groups.
+
+use super::{attempt, ccl_rs_request, ccl_rs_status};
+use crate::{
+    arguments::required,
+    dispatch::{self, REQUESTS, handle},
+};
+use ccl::{Result, raw::error};
+use std::ffi::c_int;
+
+fn finish(
+    request: *mut ccl_rs_request,
+    outcome: Result<Option<usize>>,
+    source: Option<&mut c_int>,
+) -> Result<()> {
+    REQUESTS.remove(handle(request))?;
+    let sender = outcome?;
+    if let Some(source) = source {
+        *source = sender.map_or(-1, |rank| rank as c_int);
+    }
+    Ok(())
+}
+
+/// Waits for the call to end, frees the request, and returns the call's status.
+/// source is NULL, or gets the rank that sent for a receive and -1 for other calls.
+#[unsafe(no_mangle)]
+pub extern "C" fn ccl_rs_request_wait(
+    request: *mut ccl_rs_request,
+    source: Option<&mut c_int>,
+) -> ccl_rs_status {
+    attempt("ccl_rs_request_wait", || {
+        let held = REQUESTS.get(handle(request))?;
+        let started = held
+            .get()
+            .ok_or_else(|| error!(InvalidUsage, "the call cannot start before its group has ended"))?;
+        finish(request, started.as_ref().map_err(Clone::clone).and_then(|started| started.wait()), source)
+    })
+}
+
+/// Sets *done to 0 if the call has not ended. Else it sets it to 1 and does what ccl_rs_request_wait does.
+#[unsafe(no_mangle)]
+pub extern "C" fn ccl_rs_request_test(
+    request: *mut ccl_rs_request,
+    done: Option<&mut c_int>,
+    source: Option<&mut c_int>,
+) -> ccl_rs_status {
+    attempt("ccl_rs_request_test", || {
+        let (held, done) = (REQUESTS.get(handle(request))?, required(done, "done")?);
+        let outcome = held.get().and_then(|started| match started {
+            Ok(started) => started.test(),
+            Err(error) => Some(Err(error.clone())),
+        });
+        *done = outcome.is_some().into();
+        outcome.map_or(Ok(()), |outcome| finish(request, outcome, source))
+    })
+}
+
+/// Frees the request without waiting. The call goes on, and its buffers stay in use.
+#[unsafe(no_mangle)]
+pub extern "C" fn ccl_rs_request_free(request: *mut ccl_rs_request) -> ccl_rs_status {
+    attempt("ccl_rs_request_free", || REQUESTS.remove(handle(request)).map(drop))
+}
+
+/// From here this thread's calls, on any communicators, are only checked and kept. Groups nest.
+#[unsafe(no_mangle)]
+pub extern "C" fn ccl_rs_group_start() -> ccl_rs_status {
+    attempt("ccl_rs_group_start", dispatch::start_group)
+}
+
+/// The outermost end starts the kept calls together, and waits for the host calls that have no request.
+/// It returns the first error of those, or of a call that was refused. Small allreduces travel as one.
+#[unsafe(no_mangle)]
+pub extern "C" fn ccl_rs_group_end() -> ccl_rs_status {
+    attempt("ccl_rs_group_end", dispatch::end_group)
+}

@@ -1,0 +1,176 @@
+//! A communicator's life. No field of `onecclConfig_t` has a meaning here, so none is read: real callers pass
+//! one that is zeroed or not initialised.
+
+use super::{State, attempt, device, lock, onecclComm_t, onecclResult_t};
+use crate::{
+    arguments::{array, natural, required},
+    dispatch::{COMMS, adopt, handle, refuse},
+};
+use ccl::{
+    Options, Result, UniqueId,
+    raw::{Collective, error},
+};
+use std::{
+    collections::BTreeSet,
+    ffi::{c_int, c_void},
+    ptr,
+    sync::Mutex,
+};
+
+const SPLIT_NOCOLOR: c_int = -1;
+
+/// An abort frees the communicator, yet some callers destroy it afterwards. That is allowed once.
+static ABORTED: Mutex<BTreeSet<u64>> = Mutex::new(BTreeSet::new());
+
+#[repr(C)]
+struct onecclUniqueId([u8; 4096]);
+
+/// Servers idle in a broadcast for hours.
+fn options() -> Options {
+    Options::new().set_default("CCL_TIMEOUT", "0")
+}
+
+fn join(comm: Option<&mut onecclComm_t>, size: usize, id: &onecclUniqueId, rank: c_int) -> Result<()> {
+    let comm = required(comm, "comm")?;
+    *comm = ptr::null_mut();
+    let communicator =
+        options().join_unique_id(&UniqueId::from_bytes(&id.0)?, natural(rank, "rank")?, size)?;
+    *comm = adopt(communicator, State { device: device::current(), ..State::default() })?;
+    Ok(())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn onecclGetUniqueId(id: Option<&mut onecclUniqueId>) -> onecclResult_t {
+    attempt("onecclGetUniqueId", || {
+        let (used, rest) = required(id, "uniqueId")?.0.split_at_mut(UniqueId::BYTES);
+        used.copy_from_slice(&UniqueId::new()?.to_bytes());
+        rest.fill(0);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn onecclCommInitRank(
+    comm: Option<&mut onecclComm_t>,
+    size: usize,
+    id: onecclUniqueId,
+    rank: c_int,
+) -> onecclResult_t {
+    attempt("onecclCommInitRank", || join(comm, size, &id, rank))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn onecclCommInitRankConfig(
+    comm: Option<&mut onecclComm_t>,
+    size: usize,
+    id: onecclUniqueId,
+    rank: c_int,
+    _config: *const c_void,
+) -> onecclResult_t {
+    attempt("onecclCommInitRankConfig", || join(comm, size, &id, rank))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn onecclCommInitAll(
+    comms: *mut onecclComm_t,
+    size: c_int,
+    devices: *const c_int,
+) -> onecclResult_t {
+    attempt("onecclCommInitAll", || {
+        let (comms, size) = (required(ptr::NonNull::new(comms), "comm")?, natural(size, "ndev")?);
+        // SAFETY: a list has an entry for each rank.
+        let devices = unsafe { array(devices, if devices.is_null() { 0 } else { size }, "devlist") }?;
+        devices.iter().try_for_each(|&device| natural(device, "an entry of devlist").map(drop))?;
+        for (rank, communicator) in options().local(size, Ok)?.into_iter().enumerate() {
+            let device = devices.get(rank).copied().unwrap_or(rank as c_int);
+            let comm = adopt(communicator, State { device, single_process: true, ..State::default() })?;
+            // SAFETY: `comms` has room for each rank.
+            unsafe { comms.add(rank).write(comm) };
+        }
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn onecclCommSplit(
+    comm: onecclComm_t,
+    color: c_int,
+    key: c_int,
+    part: Option<&mut onecclComm_t>,
+    _config: *const c_void,
+) -> onecclResult_t {
+    attempt("onecclCommSplit", || {
+        let comm = COMMS.get(handle(comm))?;
+        let arguments = required(part, "newcomm").and_then(|part| match color {
+            SPLIT_NOCOLOR => Ok((part, None)),
+            0.. => Ok((part, Some(color as u64))),
+            _ => Err(error!(
+                InvalidArgument,
+                "color is {color}, but must be ONECCL_SPLIT_NOCOLOR or not negative"
+            )),
+        });
+        let (part, color) =
+            arguments.inspect_err(|error| drop(refuse(&comm, Collective::Allgather, error.clone())))?;
+        *part = ptr::null_mut();
+        if let Some(communicator) = comm.communicator.split(color, key.into())? {
+            let State { device, single_process, .. } = comm.oneccl;
+            *part = adopt(communicator, State { device, single_process, ..State::default() })?;
+        }
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn onecclCommFinalize(comm: onecclComm_t) -> onecclResult_t {
+    attempt("onecclCommFinalize", || {
+        let comm = COMMS.get(handle(comm))?;
+        if comm.oneccl.single_process { comm.communicator.check() } else { comm.communicator.finalize() }
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn onecclCommDestroy(comm: onecclComm_t) -> onecclResult_t {
+    attempt("onecclCommDestroy", || match COMMS.remove(handle(comm)) {
+        Err(error) if !lock(&ABORTED).remove(&handle(comm)) => Err(error),
+        _ => Ok(()),
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn onecclCommAbort(comm: onecclComm_t) -> onecclResult_t {
+    attempt("onecclCommAbort", || {
+        let aborted = COMMS.remove(handle(comm))?;
+        lock(&ABORTED).insert(handle(comm));
+        aborted.communicator.abort();
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn onecclCommGetAsyncError(comm: onecclComm_t) -> onecclResult_t {
+    attempt("onecclCommGetAsyncError", || COMMS.get(handle(comm))?.communicator.check())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn onecclCommCount(comm: onecclComm_t, size: Option<&mut c_int>) -> onecclResult_t {
+    attempt("onecclCommCount", || {
+        *required(size, "size")? = COMMS.get(handle(comm))?.communicator.size() as c_int;
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn onecclCommUserRank(comm: onecclComm_t, rank: Option<&mut c_int>) -> onecclResult_t {
+    attempt("onecclCommUserRank", || {
+        *required(rank, "rank")? = COMMS.get(handle(comm))?.communicator.rank() as c_int;
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn onecclCommDevice(comm: onecclComm_t, device: Option<&mut c_int>) -> onecclResult_t {
+    attempt("onecclCommDevice", || {
+        *required(device, "device")? = COMMS.get(handle(comm))?.oneccl.device;
+        Ok(())
+    })
+}

@@ -1,0 +1,82 @@
+//! Allocation and registration. Any memory is as fast as any other, so these only keep accounts.
+
+use super::{attempt, lock, onecclComm_t, onecclResult_t};
+use crate::{
+    arguments::required,
+    dispatch::{COMMS, handle},
+};
+use ccl::raw::error;
+use std::{
+    alloc::{self, Layout},
+    collections::BTreeMap,
+    ffi::c_void,
+    ptr::{self, NonNull},
+    sync::{
+        Mutex,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+};
+
+const CACHE_LINE: usize = 64;
+
+static ALLOCATIONS: Mutex<BTreeMap<usize, Layout>> = Mutex::new(BTreeMap::new());
+
+#[unsafe(no_mangle)]
+extern "C" fn onecclMemAlloc(address: Option<&mut *mut u8>, bytes: usize) -> onecclResult_t {
+    attempt("onecclMemAlloc", || {
+        let address = required(address, "ptr")?;
+        *address = ptr::null_mut();
+        let shortage = || error!(System, "cannot allocate {bytes} bytes");
+        let layout = Layout::from_size_align(bytes.max(1), CACHE_LINE).map_err(|_| shortage())?;
+        // SAFETY: the layout is not empty.
+        *address = NonNull::new(unsafe { alloc::alloc(layout) }).ok_or_else(shortage)?.as_ptr();
+        lock(&ALLOCATIONS).insert(address.addr(), layout);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn onecclMemFree(address: *mut u8) -> onecclResult_t {
+    attempt("onecclMemFree", || {
+        match lock(&ALLOCATIONS).remove(&address.addr()) {
+            // SAFETY: it was allocated with this layout, and not freed since.
+            Some(layout) => unsafe { alloc::dealloc(address, layout) },
+            None if address.is_null() => {}
+            None => {
+                return Err(error!(
+                    InvalidArgument,
+                    "{address:p} is not from onecclMemAlloc, or was freed already"
+                ));
+            }
+        }
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn onecclCommRegister(
+    comm: onecclComm_t,
+    buffer: Option<NonNull<c_void>>,
+    _bytes: usize,
+    registration: Option<&mut usize>,
+) -> onecclResult_t {
+    static NEXT: AtomicUsize = AtomicUsize::new(1);
+    attempt("onecclCommRegister", || {
+        let (comm, registration) = (COMMS.get(handle(comm))?, required(registration, "handle")?);
+        required(buffer, "buff")?;
+        *registration = NEXT.fetch_add(1, Relaxed);
+        lock(&comm.oneccl.registrations).insert(*registration);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn onecclCommDeregister(comm: onecclComm_t, registration: usize) -> onecclResult_t {
+    attempt("onecclCommDeregister", || {
+        let comm = COMMS.get(handle(comm))?;
+        if registration == 0 || lock(&comm.oneccl.registrations).remove(&registration) {
+            return Ok(());
+        }
+        Err(error!(InvalidArgument, "handle {registration:#x} is not registered with this communicator"))
+    })
+}

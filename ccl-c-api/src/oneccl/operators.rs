@@ -1,0 +1,111 @@
+//! Built-in operators, and the pre-multiplied sums that callers make.
+
+use super::{State, attempt, data_type, device, lock, onecclComm_t, onecclResult_t};
+use crate::{
+    arguments::required,
+    dispatch::{COMMS, handle},
+};
+use ccl::{DataType, Op, Result, bf16, f16, raw::error};
+use std::{
+    ffi::{c_int, c_void},
+    ptr::NonNull,
+    sync::atomic::{AtomicU32, Ordering::Relaxed},
+};
+
+const SCALAR_DEVICE: c_int = 0;
+const SCALAR_HOST_IMMEDIATE: c_int = 1;
+/// Above `onecclNumOps`, and above the small numbers that a wrong enum is likely to be.
+const FIRST_MADE: u32 = 1 << 10;
+
+#[derive(Clone, Copy)]
+pub struct PreMulSum {
+    dtype: DataType,
+    factor: f64,
+}
+
+#[inline]
+pub fn operator(state: &State, op: c_int, dtype: DataType) -> Result<Op> {
+    Ok(match op {
+        0 => Op::Sum,
+        1 => Op::Prod,
+        2 => Op::Max,
+        3 => Op::Min,
+        4 => Op::Avg,
+        _ => Op::PreMulSum(factor(state, op, dtype)?),
+    })
+}
+
+#[inline(never)]
+fn factor(state: &State, op: c_int, dtype: DataType) -> Result<f64> {
+    let made = *lock(&state.operators).get(&op).ok_or_else(|| unknown(op))?;
+    if made.dtype != dtype {
+        return Err(error!(InvalidArgument, "redop {op} was made for {}, not {dtype}", made.dtype));
+    }
+    Ok(made.factor)
+}
+
+fn unknown(op: c_int) -> ccl::Error {
+    error!(InvalidArgument, "redop {op} was not made on this communicator, or has been destroyed")
+}
+
+/// # Safety
+/// `scalar` is one element of `dtype` in host memory.
+unsafe fn read_factor(scalar: NonNull<c_void>, dtype: DataType) -> Result<f64> {
+    let mut bytes = [0; 8];
+    // SAFETY: by the caller's promise; no type of this face is wider than 8 bytes.
+    unsafe { scalar.cast::<u8>().as_ptr().copy_to(bytes.as_mut_ptr(), dtype.size()) };
+    let bits = u64::from_le_bytes(bytes);
+    let whole: i128 = match dtype {
+        DataType::F16 => return Ok(f16::from_bits(bits as u16).into()),
+        DataType::BF16 => return Ok(bf16::from_bits(bits as u16).into()),
+        DataType::F32 => return Ok(f32::from_bits(bits as u32).into()),
+        DataType::F64 => return Ok(f64::from_bits(bits)),
+        // Products wrap, so the sign that a narrower type's top bit stands for makes no difference.
+        _ => (bits as i64).into(),
+    };
+    if whole as f64 as i128 != whole {
+        return Err(error!(InvalidArgument, "the scalar {whole} has more than 53 significant bits"));
+    }
+    Ok(whole as f64)
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn onecclRedOpCreatePreMulSum(
+    op: Option<&mut c_int>,
+    scalar: Option<NonNull<c_void>>,
+    datatype: c_int,
+    residence: c_int,
+    comm: onecclComm_t,
+) -> onecclResult_t {
+    static MADE: AtomicU32 = AtomicU32::new(0);
+    attempt("onecclRedOpCreatePreMulSum", || {
+        let (op, scalar, dtype) = (required(op, "redop")?, required(scalar, "scalar")?, data_type(datatype)?);
+        let comm = COMMS.get(handle(comm))?;
+        let factor = match residence {
+            // SAFETY: the C caller passes one element.
+            SCALAR_HOST_IMMEDIATE => unsafe { read_factor(scalar, dtype) }?,
+            SCALAR_DEVICE => return Err(device::scalars_are_unsupported()),
+            _ => {
+                return Err(error!(
+                    InvalidArgument,
+                    "residence is {residence}, which is no onecclScalarResidence_t"
+                ));
+            }
+        };
+        let mut operators = lock(&comm.oneccl.operators);
+        // A number comes round again after 2^30 operators.
+        let mut numbers =
+            std::iter::repeat_with(|| (FIRST_MADE + MADE.fetch_add(1, Relaxed) % (1 << 30)) as c_int);
+        *op = numbers.find(|number| !operators.contains_key(number)).unwrap_or_default();
+        operators.insert(*op, PreMulSum { dtype, factor });
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn onecclRedOpDestroy(op: c_int, comm: onecclComm_t) -> onecclResult_t {
+    attempt("onecclRedOpDestroy", || {
+        let comm = COMMS.get(handle(comm))?;
+        lock(&comm.oneccl.operators).remove(&op).map(drop).ok_or_else(|| unknown(op))
+    })
+}
