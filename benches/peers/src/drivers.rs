@@ -9,7 +9,7 @@ use std::{
     path::{Path, PathBuf},
     process::Command,
 };
-use xtask::{Shell, cargo, root, target_dir};
+use xtask::{Shell, cargo, install, root, target_dir};
 
 pub fn dir() -> PathBuf {
     target_dir().join("peers")
@@ -36,8 +36,9 @@ pub fn build(libraries: &[Library], networks: &[Network]) -> Result<()> {
         let (mut include, mut lib) = (prefix.join("include"), prefix.join("lib"));
         let (glue, flags): (PathBuf, &[&str]) = match library {
             Library::Ccl => {
-                shell.run(&mut cargo("build --quiet --release --package ccl-c-api"))?;
-                (include, lib) = (root().join("ccl-c-api/include"), target_dir().join("release"));
+                let tree = dir().join("ccl-rs");
+                install::libraries(&shell, &tree, install::Profile::Release)?;
+                (include, lib) = (tree.join("include"), tree.join("lib"));
                 (source("c_api.c"), &["-lccl"])
             }
             Library::CclRust => {
