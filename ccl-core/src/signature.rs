@@ -71,6 +71,13 @@ impl Signature {
         mix(mix(mix(0, self.kind), self.count), self.detail)
     }
 
+    /// Six bits, good enough to choose a place in a cache.
+    #[inline]
+    pub(crate) fn quick_hash(self) -> usize {
+        let word = self.kind.rotate_left(20) ^ self.count ^ self.detail.rotate_left(40);
+        (word.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 58) as usize
+    }
+
     pub fn collective(self) -> Collective {
         Collective::ALL.get(usize::from(self.kind as u8)).map_or(Collective::Barrier, |row| row.0)
     }

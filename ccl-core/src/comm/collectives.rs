@@ -1,7 +1,7 @@
 //! The lane of collectives: one call at a time, in the order in which they were made.
 
 use super::diagnosis::Watch;
-use super::{Comm, Session, Task, Turn, refusal, request::Outcome, validate, waiter::Waiter};
+use super::{Comm, Extent, Session, Task, Turn, extent, refusal, request::Outcome, waiter::Waiter};
 use crate::executor::{Cursor, Executor, Program, Progress};
 use crate::journal::Lane;
 use crate::selection::{self, Choice};
@@ -21,42 +21,48 @@ pub(super) fn choose(comm: &Comm, call: &Call) -> Choice {
     selection::choose(call.collective, count * call.dtype.size(), &comm.topology, &comm.settings)
 }
 
-struct Cached {
+/// What it takes to repeat a call.
+pub(super) struct Cached {
     signature: Signature,
     /// What tells two operators of one kind apart. The program keeps a custom one, and so its address, alive.
     parameter: u64,
-    program: Arc<Program>,
+    hash: u64,
+    extent: Extent,
+    pub program: Arc<Program>,
 }
 
-pub(super) struct Programs([Option<Cached>; CACHED_PROGRAMS]);
+pub(super) struct Programs([Option<Box<Cached>>; CACHED_PROGRAMS]);
 
 impl Programs {
-    #[inline]
-    pub fn get(
-        &mut self,
-        comm: &Comm,
-        call: &Call,
-        signature: Signature,
-        hash: u64,
-    ) -> Result<&Arc<Program>> {
+    /// Fails if an argument other than the addresses is bad.
+    #[inline(always)]
+    pub fn get(&mut self, comm: &Comm, call: &Call, signature: Signature) -> Result<&Cached> {
         let parameter = match &call.op {
             Op::PreMulSum(factor) => factor.to_bits(),
             Op::Custom(custom) => Arc::as_ptr(&custom.fold).addr() as u64,
             _ => 0,
         };
-        let place = &mut self.0[hash as usize % CACHED_PROGRAMS];
+        let place = &mut self.0[signature.quick_hash() % CACHED_PROGRAMS];
         let ragged = matches!(call.collective, Collective::Allgatherv | Collective::Alltoallv);
-        place.take_if(|cached| ragged || (cached.signature, cached.parameter) != (signature, parameter));
+        if ragged
+            || place
+                .as_ref()
+                .is_some_and(|cached| cached.signature != signature || cached.parameter != parameter)
+        {
+            *place = None;
+        }
         Ok(match place {
-            Some(cached) => &cached.program,
-            none => &none.insert(Cached { signature, parameter, program: compile(comm, call)? }).program,
+            Some(cached) => cached,
+            none => none.insert(compile(comm, call, signature, parameter)?),
         })
     }
 }
 
 #[inline(never)]
-fn compile(comm: &Comm, call: &Call) -> Result<Arc<Program>> {
-    comm.compile(call).map(Arc::new)
+fn compile(comm: &Comm, call: &Call, signature: Signature, parameter: u64) -> Result<Box<Cached>> {
+    let extent = extent(call, comm.rank, comm.size())?;
+    let program = Arc::new(comm.compile(call)?);
+    Ok(Box::new(Cached { signature, parameter, hash: signature.hash(), extent, program }))
 }
 
 pub(super) struct Queued {
@@ -89,12 +95,12 @@ impl Collectives {
             self.finish_current(comm)?;
         }
         let (journal, signature) = (comm.journal(), Signature::new(call, purpose));
-        let hash = signature.hash();
-        let checked = validate::buffers(call, comm.rank, comm.size());
-        let program = match checked.and_then(|_| self.programs.get(comm, call, signature, hash)) {
-            Ok(program) => program,
-            Err(error) => return Err(count_refusal(comm, call.collective, error)),
-        };
+        let cached = self.programs.get(comm, call, signature);
+        let (program, hash) =
+            match cached.and_then(|cached| cached.extent.check_addresses(call).map(|()| cached)) {
+                Ok(cached) => (&*cached.program, cached.hash),
+                Err(error) => return Err(count_refusal(comm, call.collective, error)),
+            };
         let mut cursor = Cursor::new(call, journal.begin(signature, hash));
         let (mut waiter, mut seen) = (Waiter::default(), self.executor.steps_done);
         let first_step = seen;
@@ -118,7 +124,7 @@ impl Collectives {
                             .store(journal.started() << 24 | (steps - first_step) & 0xff_ffff, Relaxed);
                     }
                     if !waiter.is_spinning()
-                        && let Err(error) = self.watch.inspect(comm, steps, progress)
+                        && let Err(error) = self.watch.inspect(comm, &self.executor, progress)
                     {
                         break error;
                     }
@@ -175,7 +181,7 @@ impl Collectives {
             Ok(_) if steps != before => Ok(Turn::Moved),
             Ok(progress) => {
                 let turn = if matches!(progress, Progress::Waiting(_)) { Turn::Stuck } else { Turn::Polling };
-                self.watch.inspect(comm, steps, progress).map(|()| turn)
+                self.watch.inspect(comm, &self.executor, progress).map(|()| turn)
             }
             Err(error) => Err(error),
         };

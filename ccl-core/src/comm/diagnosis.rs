@@ -1,7 +1,7 @@
 //! Why a wait does not end: the ranks disagree, one is gone, or one is late.
 
 use super::Comm;
-use crate::executor::Progress;
+use crate::executor::{Executor, Progress};
 use crate::journal::{Lane, Snapshot};
 use crate::roster::Presence;
 use crate::signature::Signature;
@@ -61,14 +61,14 @@ impl Watch {
 
     /// For a collective that could not advance. An error is one to fail the communicator with.
     #[inline(never)]
-    pub fn inspect(&mut self, comm: &Comm, steps: u64, progress: Progress) -> Result<()> {
+    pub fn inspect(&mut self, comm: &Comm, executor: &Executor, progress: Progress) -> Result<()> {
         comm.check()?;
         let (peer, refused) = match progress {
             Progress::Waiting(peer) => (Some(peer), None),
-            Progress::Refused { peer, salts } => (Some(peer), Some(salts)),
+            Progress::Refused(peer) => (Some(peer), Some(executor.salts)),
             _ => (None, None),
         };
-        let Some(waited) = self.due(comm, steps, refused.is_some()) else { return Ok(()) };
+        let Some(waited) = self.due(comm, executor.steps_done, refused.is_some()) else { return Ok(()) };
         comm.journal().note_wait(self.lane, peer);
         let ours = comm.journal().snapshot();
         let signature = ours.calls.last().map(|call| call.signature).unwrap_or_default();

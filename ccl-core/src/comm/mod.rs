@@ -114,8 +114,9 @@ impl Comm {
         let Parts { id, rank, topology, settings, roster, bell, crowded, callers_only, .. } = parts;
         let journal =
             roster.journal(rank).ok_or_else(|| error!(Startup, "rank {rank} has no journal"))?.into();
+        let spins = !crowded && topology.is_one_host();
         let comm = Arc::new(Self {
-            collectives: Mutex::new(Collectives::new(Executor::new(parts.collectives, parts.crew))),
+            collectives: Mutex::new(Collectives::new(Executor::new(parts.collectives, parts.crew, spins))),
             point_to_point: Mutex::new(PointToPoint::new(parts.point_to_point)),
             id,
             rank,
@@ -310,7 +311,7 @@ impl Comm {
         if call.collective.reduces() {
             crate::kernel::Reduction::new(call.dtype, &call.op, self.size())?;
         }
-        validate::buffers(call, self.rank, self.size())
+        extent(call, self.rank, self.size()).and_then(|extent| extent.check_addresses(call).map(|()| extent))
     }
 
     /// Counts a call whose arguments were bad, so that the ranks stay in step, and gives back the error.

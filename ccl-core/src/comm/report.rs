@@ -71,11 +71,10 @@ fn describe(comm: &Comm) -> String {
         let gone = if seen.presence == Presence::Alive { "" } else { "is gone; it " };
         lines.push(format!("  rank {rank} ({who}) {gone}{}", journal.whereabouts()));
         for (lane, peer) in LANES.into_iter().zip(journal.waiting_for).filter(|(_, peer)| peer.is_some()) {
-            // Seen from the missing rank itself, the chain ends where it would start.
-            if rank == comm.rank {
+            let waits_for_us =
+                peer == Some(comm.rank) && ours.waiting_for == [None; 2] && verdicts.is_empty();
+            if rank == comm.rank || waits_for_us {
                 verdicts.push(format!("verdict: {}", diagnosis::find_missing(comm, lane, peer).1));
-            } else if peer == Some(comm.rank) && ours.waiting_for == [None; 2] && verdicts.is_empty() {
-                verdicts.push(format!("verdict: rank {} is missing: it {}", comm.rank, ours.whereabouts()));
             }
         }
     }

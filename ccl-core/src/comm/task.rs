@@ -35,7 +35,7 @@ impl Session<'_> {
     /// `call` must be valid.
     pub fn prepare(&mut self, call: &Call) -> Result<Run> {
         let signature = Signature::new(call, Purpose::Plain);
-        let program = self.programs.get(self.comm, call, signature, signature.hash())?.clone();
+        let program = self.programs.get(self.comm, call, signature)?.program.clone();
         Ok(Run { program, cursor: Cursor::new(call, self.stamp) })
     }
 

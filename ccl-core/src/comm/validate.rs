@@ -1,6 +1,6 @@
 //! Checks of a call's arguments, before anything is written.
 
-use crate::{Call, Collective::*, Result, error};
+use crate::{Call, Collective::*, Error, Result, error};
 
 /// The bytes that a call touches on this rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,10 +15,35 @@ impl Extent {
     pub fn larger(self) -> usize {
         self.input.max(self.output)
     }
+
+    /// Checks that the call's buffers are there and do not partly overlap.
+    #[inline(always)]
+    pub fn check_addresses(self, call: &Call) -> Result<()> {
+        let (input, output) = (call.input.addr(), call.output.addr());
+        for (name, address, bytes) in [("input", input, self.input), ("output", output, self.output)] {
+            if address == 0 && bytes > 0 {
+                return Err(null(name, bytes));
+            }
+        }
+        let overlap =
+            input.max(output) < input.wrapping_add(self.input).min(output.wrapping_add(self.output));
+        match self.in_place {
+            Some(offset) if overlap && offset != output.wrapping_sub(input) as isize => {
+                Err(error!(InvalidArgument, "input and output overlap, other than exactly in place"))
+            }
+            None if overlap => Err(error!(InvalidArgument, "input and output overlap, but must be apart")),
+            _ => Ok(()),
+        }
+    }
+}
+
+#[cold]
+fn null(name: &str, bytes: usize) -> Error {
+    error!(InvalidArgument, "{name} is null, but should hold {bytes} bytes")
 }
 
 /// Checks everything but the addresses and the operator.
-#[inline]
+#[inline(always)]
 pub fn extent(call: &Call, rank: usize, size: usize) -> Result<Extent> {
     let (collective, root) = (call.collective, call.root);
     let any_source = collective == Recv && root == Call::ANY_SOURCE;
@@ -87,24 +112,4 @@ fn ragged_extent(call: &Call, rank: usize, size: usize) -> Result<Extent> {
         ));
     }
     Ok(Extent { input, output, in_place: None })
-}
-
-/// [`extent`], and that the host buffers are there and do not partly overlap.
-#[inline]
-pub fn buffers(call: &Call, rank: usize, size: usize) -> Result<Extent> {
-    let extent = extent(call, rank, size)?;
-    let (input, output) = (call.input as usize, call.output as usize);
-    for (name, address, bytes) in [("input", input, extent.input), ("output", output, extent.output)] {
-        if address == 0 && bytes > 0 {
-            return Err(error!(InvalidArgument, "{name} is null, but should hold {bytes} bytes"));
-        }
-    }
-    let overlap =
-        input.max(output) < input.saturating_add(extent.input).min(output.saturating_add(extent.output));
-    if overlap && extent.in_place != Some(output.wrapping_sub(input) as isize) {
-        let allowed =
-            if extent.in_place.is_some() { "other than exactly in place" } else { "but must be apart" };
-        return Err(error!(InvalidArgument, "input and output overlap, {allowed}"));
-    }
-    Ok(extent)
 }

@@ -8,13 +8,13 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 /// Polls before the clock is read or the core offered to others: some tens of microseconds.
-const SPINS: u32 = 1024;
+const SPINS: u32 = 256;
 
 /// The same on a crowded host, once every rank on this core has arrived.
 const CROWDED_SPINS: u32 = 128;
 
 /// By now a peer on a core of its own would usually have answered, so it is worth asking where it runs.
-const SPINS_BEFORE_LOOKING: u32 = 32;
+const SPINS_BEFORE_LOOKING: u32 = 4;
 
 /// A wake-up costs 13 to 25 µs, which after this long is little.
 const YIELD_TIME: Duration = Duration::from_millis(1);

@@ -108,7 +108,7 @@ impl Foreman {
         // A call of one tile is over before a worker has woken.
         let pool = if work.program.tiling.tiles > 1 { self.crew.pool() } else { None };
         // SAFETY: by the caller's promise.
-        let Some(pool) = pool else { return unsafe { work.run() } };
+        let Some(pool) = pool else { return unsafe { work.run(None) } };
         for _ in board.present.load(Relaxed)..shares - 1 {
             board.present.fetch_add(1, Relaxed);
             let board = board.clone();

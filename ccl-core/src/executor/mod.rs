@@ -9,15 +9,12 @@ pub use crew::Crew;
 pub use program::Program;
 pub use tiling::Tiling;
 
-use crate::kernel::Source;
-use crate::transport::{Delivery, Transport};
-use crate::{Call, Result, error};
-use program::{BoundStep, INPUT, MESSAGES, OUTPUT, Routine, SCRATCH, Transfer};
+use crate::kernel::{Form, Source, StandardFloatMode};
+use crate::transport::{Delivery, Message, Transport};
+use crate::{Call, Error, Result};
+use program::{Area, BoundStep, Operand};
 use std::{ptr, sync::Arc};
 use work::Work;
-
-/// Below this, a copy through staging costs less than asking whether it can be skipped.
-const LEAST_DIRECT_BYTES: usize = 4 << 10;
 
 /// Where an attempt to advance ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,12 +26,8 @@ pub enum Progress {
     Waiting(usize),
     /// For something that cannot wake us, such as a device.
     Polling,
-    /// The next message from `peer` belongs to another call than ours. `salts` says how far its stamp, and
-    /// the one we expect, are above our digest.
-    Refused {
-        peer: usize,
-        salts: [u64; 2],
-    },
+    /// The next message from this rank belongs to another call than ours; see [`Executor::salts`].
+    Refused(usize),
 }
 
 /// How far one call has come.
@@ -44,7 +37,7 @@ pub struct Cursor {
     stamp: u64,
     round: usize,
     step: usize,
-    /// How many of the step's messages are already in the executor's table.
+    /// How many of the step's operands the executor already has the addresses of.
     gathered: usize,
 }
 
@@ -63,12 +56,15 @@ pub struct Executor {
     pub transport: Box<dyn Transport>,
     /// Rises with every step, so that a waiter can tell slow from stuck.
     pub steps_done: u64,
-    /// The addresses of the areas and of the current step's messages.
-    table: Vec<*mut u8>,
+    /// After a refusal: how far that message's stamp, and the one expected, are above our digest.
+    pub salts: [u64; 2],
+    /// How often to look for a message before giving up on a step. Looking again here is far quicker than
+    /// coming back through the caller's wait.
+    looks: u32,
+    /// The addresses of the current step's operands.
     sources: Vec<Source>,
     destinations: Vec<*mut u8>,
     scratch: Vec<u8>,
-    ragged_step: Routine,
     crew: Option<crew::Foreman>,
 }
 
@@ -76,17 +72,11 @@ pub struct Executor {
 unsafe impl Send for Executor {}
 
 impl Executor {
-    pub fn new(transport: Box<dyn Transport>, crew: Option<Arc<Crew>>) -> Self {
-        Self {
-            transport,
-            steps_done: 0,
-            table: vec![ptr::null_mut(); MESSAGES],
-            sources: Vec::new(),
-            destinations: Vec::new(),
-            scratch: Vec::new(),
-            ragged_step: Routine::default(),
-            crew: crew.map(crew::Foreman::new),
-        }
+    /// `spins` says whether the peers run on other cores and answer within a few crossings.
+    pub fn new(transport: Box<dyn Transport>, crew: Option<Arc<Crew>>, spins: bool) -> Self {
+        let (sources, destinations, scratch) = Default::default();
+        let (looks, crew) = (if spins { 24 } else { 1 }, crew.map(crew::Foreman::new));
+        Self { transport, steps_done: 0, salts: [0; 2], looks, sources, destinations, scratch, crew }
     }
 
     /// Runs steps until one cannot run, or a round of the pipeline is over.
@@ -94,171 +84,185 @@ impl Executor {
     /// # Safety
     /// The cursor's buffers are valid for the call that `program` was made for, and stay so until this gives
     /// `Done` or the transport is revoked. No other cursor is advanced meanwhile.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn advance(&mut self, program: &Program, cursor: &mut Cursor) -> Result<Progress> {
-        let (tiles, steps) = (program.tiling.tiles, &program.plan.steps);
-        while let Some(step) = steps.get(cursor.step) {
-            let tile = cursor.round.wrapping_sub(step.lag);
-            if tile < tiles {
-                let progress = if let Some(routines) = &program.routines {
-                    let routine = &routines[usize::from(tile + 1 == tiles)];
-                    // SAFETY: by the caller's promise.
-                    unsafe { self.attempt(program, routine, &routine.steps[cursor.step], tile, cursor) }
-                } else {
-                    // SAFETY: by the caller's promise.
-                    unsafe { self.attempt_ragged(program, tile, cursor) }
-                }?;
-                if progress != Progress::Done {
-                    self.transport.poll()?;
-                    return Ok(progress);
-                }
-                self.steps_done += 1;
-            }
-            cursor.step += 1;
+        if program.widest_step > self.sources.len() || program.scratch_copies > 0 {
+            self.make_room(program)?;
         }
+        let stop = match &program.routines {
+            // SAFETY: by the caller's promise.
+            Some([_, only]) if program.rounds == 1 => unsafe { self.run_flat(program, only, cursor) },
+            // SAFETY: by the caller's promise.
+            _ => unsafe { self.run_round(program, cursor) },
+        }?;
         let unflushed = self.transport.poll()?;
-        if cursor.round + 1 < tiles + program.depth {
-            (cursor.round, cursor.step) = (cursor.round + 1, 0);
-            return Ok(Progress::Paused);
-        }
-        Ok(unflushed.map_or(Progress::Done, Progress::Waiting))
+        Ok(match stop {
+            Some(progress) => progress,
+            None if cursor.round + 1 == program.rounds => unflushed.map_or(Progress::Done, Progress::Waiting),
+            None => {
+                (cursor.round, cursor.step) = (cursor.round + 1, 0);
+                Progress::Paused
+            }
+        })
     }
 
     #[inline(never)]
-    unsafe fn attempt_ragged(
-        &mut self,
-        program: &Program,
-        tile: usize,
-        cursor: &mut Cursor,
-    ) -> Result<Progress> {
-        let mut routine = std::mem::take(&mut self.ragged_step);
-        routine.clear();
-        program.bind(&program.plan.steps[cursor.step], tile, &mut routine);
-        // SAFETY: as for `advance`.
-        let progress = unsafe { self.attempt(program, &routine, &routine.steps[0], tile, cursor) };
-        self.ragged_step = routine;
-        progress
+    fn make_room(&mut self, program: &Program) -> Result<()> {
+        let operands = program.widest_step.max(self.sources.len());
+        self.sources.resize(operands, Source { data: ptr::null(), form: Form::Raw });
+        self.destinations.resize(operands, ptr::null_mut());
+        let bytes =
+            self.scratch.len().max(program.scratch_bytes().iter().sum::<usize>() * program.scratch_copies);
+        self.scratch
+            .try_reserve_exact(bytes - self.scratch.len())
+            .map_err(Error::system("allocate scratch memory"))?;
+        self.scratch.resize(bytes, 0);
+        Ok(())
     }
 
-    /// Runs one step, if its messages have come and there is room for those it sends.
+    /// A call of one tile.
+    #[inline(always)]
+    unsafe fn run_flat(
+        &mut self,
+        program: &Program,
+        steps: &[BoundStep],
+        cursor: &mut Cursor,
+    ) -> Result<Option<Progress>> {
+        let (areas, mut sent) = ([cursor.input, cursor.output, self.scratch.as_mut_ptr()], false);
+        while let Some(step) = steps.get(cursor.step) {
+            // The peer's answer is on its way by now. Asking for it sooner would take away the cache line
+            // that the peer is about to write, which costs a second crossing.
+            if std::mem::replace(&mut sent, step.sends) && step.receives {
+                self.transport.poll()?;
+            }
+            // SAFETY: as for `advance`.
+            if let Some(stop) = unsafe { self.attempt(program, step, areas, cursor) }? {
+                return Ok(Some(stop));
+            }
+            cursor.step += 1;
+        }
+        Ok(None)
+    }
+
+    #[inline(never)]
+    unsafe fn run_round(&mut self, program: &Program, cursor: &mut Cursor) -> Result<Option<Progress>> {
+        let tiles = program.tiling.tiles;
+        while let Some(planned) = program.plan.steps.get(cursor.step) {
+            let (tile, ragged) = (cursor.round.wrapping_sub(planned.lag), &mut None);
+            let step = match &program.routines {
+                _ if tile >= tiles => None,
+                Some(routines) => routines[usize::from(tile + 1 == tiles)].get(cursor.step),
+                None => program.bind(planned, tile).map(|step| &*ragged.insert(step)),
+            };
+            if let Some(step) = step {
+                let scratch =
+                    tile % program.scratch_copies.max(1) * program.scratch_bytes().iter().sum::<usize>();
+                let [input, output] = [cursor.input, cursor.output]
+                    .map(|start| start.wrapping_add(tile * program.stride_bytes));
+                let areas = [input, output, self.scratch.as_mut_ptr().wrapping_add(scratch)];
+                // SAFETY: as for `advance`.
+                if let Some(stop) = unsafe { self.attempt(program, step, areas, cursor) }? {
+                    return Ok(Some(stop));
+                }
+            }
+            cursor.step += 1;
+        }
+        Ok(None)
+    }
+
+    /// Runs one step, or says why it cannot run yet. `areas` are the tile's input, output and scratch.
     #[inline(always)]
     unsafe fn attempt(
         &mut self,
         program: &Program,
-        routine: &Routine,
         step: &BoundStep,
-        tile: usize,
+        areas: [*mut u8; 3],
         cursor: &mut Cursor,
-    ) -> Result<Progress> {
-        let transfers = &routine.transfers[step.transfers.clone()];
-        if cursor.gathered == 0 {
-            self.locate_areas(program, tile, cursor, transfers.len())?;
-            if let [only] = transfers
-                && only.bytes >= LEAST_DIRECT_BYTES
-                && step.is_copy
-                && (step.destinations, step.stretches.len()) == (1, 1)
-                && self.transport.prefers_direct(only.peer, only.bytes)
-            {
+    ) -> Result<Option<Progress>> {
+        let local = |operand: &Operand| areas[(operand.area as usize).min(2)].wrapping_add(operand.offset);
+        if step.may_go_direct && cursor.gathered == 0 {
+            let (from, to) = (&step.sources[0], &step.destinations[0]);
+            let (message, data) = if step.sends { (to, local(from)) } else { (from, local(to)) };
+            if self.transport.prefers_direct(message.peer, message.bytes) {
                 // SAFETY: as for `advance`.
-                return unsafe { self.move_directly(routine, step, only, cursor.stamp) };
+                return unsafe { self.move_directly(step, message, data, cursor.stamp) };
             }
         }
-        while let Some(&Transfer { peer, bytes, salt, is_reply }) = transfers.get(cursor.gathered) {
-            let data = if cursor.gathered < step.receives {
-                let message = self.transport.peek(peer)?;
-                if let Some(message) = message
-                    && (message.stamp, message.len) != (cursor.stamp.wrapping_add(salt), bytes)
-                {
-                    return Ok(Progress::Refused {
-                        peer,
-                        salts: [message.stamp.wrapping_sub(cursor.stamp), salt],
-                    });
-                }
-                message.map(|message| message.data)
-            } else if is_reply {
-                self.transport.reserve_reply(peer, bytes)?
-            } else {
-                self.transport.reserve(peer, bytes)?
-            };
-            let Some(data) = data else { return Ok(Progress::Waiting(peer)) };
-            self.table[MESSAGES + cursor.gathered] = data.as_ptr();
-            cursor.gathered += 1;
-        }
-        cursor.gathered = 0;
+        // Reading the mode takes longer than a small sum, so it is done while the messages are on their way.
+        let mode = (!step.is_copy).then(StandardFloatMode::enter);
+        let (transport, stamp) = (&mut *self.transport, cursor.stamp.wrapping_add(step.salt));
+        let sources = &mut self.sources[..step.sources.len()];
+        let destinations = &mut self.destinations[..step.destinations.len()];
 
-        for stretch in &routine.stretches[step.stretches.clone()] {
-            let operands = &routine.operands[stretch.first_operand..][..step.sources + step.destinations];
-            let (sources, destinations) = operands.split_at(step.sources);
-            let address = |operand: &program::Operand| self.table[operand.area].wrapping_add(operand.offset);
-            self.sources.clear();
-            self.sources
-                .extend(sources.iter().map(|source| Source { data: address(source), form: source.form }));
-            self.destinations.clear();
-            self.destinations.extend(destinations.iter().map(address));
-            let work = Work {
-                program,
-                step,
-                sources: &self.sources,
-                destinations: &self.destinations,
-                count: stretch.count,
+        let mut gathered = std::mem::take(&mut cursor.gathered);
+        while let Some(from) = step.sources.get(gathered) {
+            let data = match from.area {
+                Area::Message => match look_for(transport, from.peer, self.looks)? {
+                    Some(message) if (message.stamp, message.len) == (stamp, from.bytes) => {
+                        message.data.as_ptr()
+                    }
+                    other => {
+                        cursor.gathered = gathered;
+                        let Some(other) = other else { return Ok(Some(Progress::Waiting(from.peer))) };
+                        self.salts = [other.stamp.wrapping_sub(cursor.stamp), step.salt];
+                        return Ok(Some(Progress::Refused(from.peer)));
+                    }
+                },
+                _ => local(from),
             };
-            // SAFETY: binding keeps each operand within its buffer, the scratch or a message of that length.
-            unsafe {
-                match &mut self.crew {
-                    Some(crew) if work.is_worth_sharing() => crew.share(&work),
-                    _ => work.run(),
-                }
+            sources[gathered] = Source { data, form: from.form };
+            gathered += 1;
+        }
+        while let Some(to) = step.destinations.get(gathered - sources.len()) {
+            let room = match to.area {
+                Area::Message => transport.reserve(to.peer, to.bytes)?.map(ptr::NonNull::as_ptr),
+                Area::Reply => transport.reserve_reply(to.peer, to.bytes)?.map(ptr::NonNull::as_ptr),
+                _ => Some(local(to)),
+            };
+            let Some(room) = room else {
+                cursor.gathered = gathered;
+                return Ok(Some(Progress::Waiting(to.peer)));
+            };
+            destinations[gathered - sources.len()] = room;
+            gathered += 1;
+        }
+
+        let work = Work { program, step, sources, destinations, count: step.count };
+        // SAFETY: binding keeps each operand within its buffer, the scratch or a message of that length.
+        unsafe {
+            match &mut self.crew {
+                Some(crew) if work.is_worth_sharing() => crew.share(&work),
+                _ => work.run(mode.as_ref()),
             }?;
-        }
-
-        let (receives, sends) = transfers.split_at(step.receives);
-        receives.iter().try_for_each(|from| self.transport.release(from.peer))?;
-        sends.iter().try_for_each(|to| {
-            self.transport.commit(to.peer, to.bytes, cursor.stamp.wrapping_add(to.salt))
-        })?;
-        Ok(Progress::Done)
-    }
-
-    #[inline(always)]
-    fn locate_areas(
-        &mut self,
-        program: &Program,
-        tile: usize,
-        cursor: &Cursor,
-        messages: usize,
-    ) -> Result<()> {
-        if self.table.len() < MESSAGES + messages {
-            self.table.resize(MESSAGES + messages, ptr::null_mut());
-        }
-        self.table[INPUT] = cursor.input.wrapping_add(tile * program.stride_bytes);
-        self.table[OUTPUT] = cursor.output.wrapping_add(tile * program.stride_bytes);
-        if program.scratch_copies > 0 {
-            let each: usize = program.scratch_bytes().iter().sum();
-            let needed = each * program.scratch_copies;
-            if let Some(more) = needed.checked_sub(self.scratch.len()) {
-                self.scratch
-                    .try_reserve_exact(more)
-                    .map_err(|_| error!(System, "no memory for {needed} bytes of scratch"))?;
-                self.scratch.resize(needed, 0);
+            if !step.further.is_empty() {
+                work::run_further(program, step, sources, destinations)?;
             }
-            self.table[SCRATCH] =
-                self.scratch.as_mut_ptr().wrapping_add(tile % program.scratch_copies * each);
         }
-        Ok(())
+
+        if step.receives {
+            step.sources
+                .iter()
+                .filter(|from| from.is_message())
+                .try_for_each(|from| transport.release(from.peer))?;
+        }
+        if step.sends {
+            let mut messages = step.destinations.iter().filter(|to| to.is_message());
+            messages.try_for_each(|to| transport.commit(to.peer, to.bytes, stamp))?;
+        }
+        self.steps_done += 1;
+        Ok(None)
     }
 
-    /// A step that only moves one stretch to or from one peer.
+    #[inline(never)]
     unsafe fn move_directly(
         &mut self,
-        routine: &Routine,
         step: &BoundStep,
-        transfer: &Transfer,
+        message: &Operand,
+        data: *mut u8,
         digest: u64,
-    ) -> Result<Progress> {
-        let local = routine.operands[routine.stretches[step.stretches.start].first_operand + step.receives];
-        let data = self.table[local.area].wrapping_add(local.offset);
-        let (peer, bytes, stamp) = (transfer.peer, transfer.bytes, digest.wrapping_add(transfer.salt));
-        let delivery = if step.receives == 1 {
+    ) -> Result<Option<Progress>> {
+        let (peer, bytes, stamp) = (message.peer, message.bytes, digest.wrapping_add(step.salt));
+        let delivery = if step.receives {
             // SAFETY: the step is tried again with the same memory until it is done or the transport is revoked.
             unsafe { self.transport.receive_direct(peer, data, bytes, stamp) }?
         } else {
@@ -266,12 +270,26 @@ impl Executor {
             let sent = unsafe { self.transport.send_direct(peer, data, bytes, stamp) }?;
             if sent { Delivery::Done } else { Delivery::Pending }
         };
+        self.steps_done += u64::from(delivery == Delivery::Done);
         Ok(match delivery {
-            Delivery::Done => Progress::Done,
-            Delivery::Pending => Progress::Waiting(peer),
+            Delivery::Done => None,
+            Delivery::Pending => Some(Progress::Waiting(peer)),
             Delivery::Unexpected { stamp, .. } => {
-                Progress::Refused { peer, salts: [stamp.wrapping_sub(digest), transfer.salt] }
+                self.salts = [stamp.wrapping_sub(digest), step.salt];
+                Some(Progress::Refused(peer))
             }
         })
+    }
+}
+
+#[inline(always)]
+fn look_for(transport: &mut dyn Transport, peer: usize, mut looks: u32) -> Result<Option<Message>> {
+    loop {
+        let message = transport.peek(peer)?;
+        looks -= 1;
+        if message.is_some() || looks == 0 {
+            return Ok(message);
+        }
+        std::hint::spin_loop();
     }
 }

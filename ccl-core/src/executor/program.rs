@@ -3,72 +3,78 @@
 use super::tiling::{CACHE_LINE, Parts, Tiling, measure};
 use crate::algorithms::{Algorithm, Seat};
 use crate::kernel::{Form, Reduction};
-use crate::plan::{Place, Plan, Step};
+use crate::plan::{Place, Plan, Step, Value};
 use crate::{Call, Collective, Collective::*, Result, Topology, error, selection::Choice};
-use std::ops::Range;
 
 /// Outputs from this size on would only push everything else out of the cache, and are written past it.
 const STREAMING_BYTES: usize = 16 << 20;
 
-/// The areas that a step addresses, as indices into the executor's table. A step's messages follow them.
-pub const INPUT: usize = 0;
-pub const OUTPUT: usize = 1;
-pub const SCRATCH: usize = 2;
-pub const MESSAGES: usize = 3;
+/// Below this, a copy through staging costs less than asking whether it can be skipped.
+const LEAST_DIRECT_BYTES: usize = 4 << 10;
 
-#[derive(Clone, Copy, Debug)]
-pub struct Transfer {
-    pub peer: usize,
-    pub bytes: usize,
-    /// Added to the stamp: the pair's whole length, where the digest cannot hold it.
-    pub salt: u64,
-    /// A send that may reuse the message just received from that peer.
-    pub is_reply: bool,
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Area {
+    Input,
+    Output,
+    Scratch,
+    Message,
+    /// A message that may be written over the one just received from that peer.
+    Reply,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Operand {
-    pub area: usize,
-    pub offset: usize,
+    pub area: Area,
     pub form: Form,
+    /// From the tile's start in the area.
+    pub offset: usize,
+    /// For a message: the other rank, and its length.
+    pub peer: usize,
+    pub bytes: usize,
 }
 
-/// A stretch that is contiguous in all of a step's operands.
+impl Operand {
+    #[inline]
+    pub fn is_message(&self) -> bool {
+        matches!(self.area, Area::Message | Area::Reply)
+    }
+}
+
+/// Elements that are contiguous in all of a step's operands.
 #[derive(Clone, Debug)]
 pub struct Stretch {
     pub count: usize,
-    /// The sources, and then the destinations, in [`Routine::operands`].
-    pub first_operand: usize,
+    /// For each source, and then each destination.
+    pub offsets: Vec<usize>,
 }
 
 #[derive(Clone, Debug)]
 pub struct BoundStep {
-    /// The receives, and then the sends, in [`Routine::transfers`].
-    pub transfers: Range<usize>,
-    pub receives: usize,
-    pub stretches: Range<usize>,
-    pub sources: usize,
-    pub destinations: usize,
+    pub sources: Vec<Operand>,
+    pub destinations: Vec<Operand>,
+    /// The elements at the operands' own offsets.
+    pub count: usize,
+    /// Most steps have no more stretches than that.
+    pub further: Vec<Stretch>,
+    /// Added to the stamp: a pair's whole length, where the digest cannot hold it.
+    pub salt: u64,
     pub result: Form,
+    pub receives: bool,
+    pub sends: bool,
     pub is_copy: bool,
+    /// It moves one stretch to or from one peer, and is large enough for that to skip staging.
+    pub may_go_direct: bool,
     pub streams: bool,
 }
 
-/// Steps for one size of tile.
-#[derive(Clone, Debug, Default)]
-pub struct Routine {
-    pub steps: Vec<BoundStep>,
-    pub transfers: Vec<Transfer>,
-    pub stretches: Vec<Stretch>,
-    pub operands: Vec<Operand>,
-}
-
-impl Routine {
-    pub fn clear(&mut self) {
-        self.steps.clear();
-        self.transfers.clear();
-        self.stretches.clear();
-        self.operands.clear();
+impl BoundStep {
+    /// All that are not empty, the first included.
+    pub fn stretches(&self) -> impl Iterator<Item = Stretch> {
+        let offsets = self.sources.iter().chain(&self.destinations).map(|operand| operand.offset).collect();
+        [Stretch { count: self.count, offsets }]
+            .into_iter()
+            .filter(|first| first.count > 0)
+            .chain(self.further.clone())
     }
 }
 
@@ -80,8 +86,10 @@ pub struct Program {
     collective: Collective,
     pub(super) reduction: Option<Reduction>,
     /// For all tiles but the last, and for the last. Ragged calls have none, and bind each step as it comes.
-    pub(super) routines: Option<[Routine; 2]>,
-    pub(super) depth: usize,
+    pub(super) routines: Option<[Vec<BoundStep>; 2]>,
+    pub(super) rounds: usize,
+    /// The most sources or destinations of a step.
+    pub(super) widest_step: usize,
     pub scratch_copies: usize,
     pub stride_bytes: usize,
     streams: bool,
@@ -105,7 +113,9 @@ impl Program {
         let parts = if matches!(tiling.output, Parts::Even(_) | Parts::Ragged(_)) { seat.size } else { 1 };
         let stride_bytes = tiling.stride() * tiling.width;
         let streams = (tiling.tiles * stride_bytes).saturating_mul(parts) >= STREAMING_BYTES;
-        let (depth, scratch_copies) = (plan.depth(), plan.scratch_copies());
+        let (rounds, scratch_copies) = (tiling.tiles + plan.depth(), plan.scratch_copies());
+        let widest_step =
+            plan.steps.iter().map(|step| step.sources.len().max(step.destinations.len())).max().unwrap_or(0);
         let mut program = Self {
             algorithm,
             plan,
@@ -113,7 +123,8 @@ impl Program {
             collective,
             reduction,
             routines: None,
-            depth,
+            rounds,
+            widest_step,
             scratch_copies,
             stride_bytes,
             streams,
@@ -121,7 +132,7 @@ impl Program {
         if !program.tiling.is_ragged() {
             let last = program.tiling.tiles - 1;
             program.routines =
-                Some([if last > 0 { program.routine(0) } else { Routine::default() }, program.routine(last)]);
+                Some([if last > 0 { program.routine(0) } else { Vec::new() }, program.routine(last)]);
         }
         Ok(program)
     }
@@ -137,10 +148,8 @@ impl Program {
         if form == Form::Partial { self.tiling.partial_width } else { self.tiling.width }
     }
 
-    fn routine(&self, tile: usize) -> Routine {
-        let mut routine = Routine::default();
-        self.plan.steps.iter().for_each(|step| self.bind(step, tile, &mut routine));
-        routine
+    fn routine(&self, tile: usize) -> Vec<BoundStep> {
+        self.plan.steps.iter().filter_map(|step| self.bind(step, tile)).collect()
     }
 
     /// Each rank has a factor of its own, so a pre-multiplied input is partial from the moment it is sent.
@@ -149,78 +158,95 @@ impl Program {
         if scales && form == Form::Raw && place != Place::Input { Form::Partial } else { form }
     }
 
-    /// Adds `step`, as it is in `tile`, to `routine`.
-    pub fn bind(&self, step: &Step, tile: usize, routine: &mut Routine) {
-        let result = self.form_at(Place::Output, step.result);
-        let sources =
-            step.sources.iter().map(|source| (source.place, self.form_at(source.place, source.form)));
-        // The output goes first, as that is the destination that the kernels can stream to.
-        let outputs =
-            |wanted| step.destinations.iter().filter(move |&&place| (place == Place::Output) == wanted);
-        let operands =
-            sources.clone().chain(outputs(true).chain(outputs(false)).map(|&place| (place, result)));
-
-        let elements = self.tiling.elements(step, tile);
-        let pairwise = self.collective == Alltoallv;
-        let first_transfer = routine.transfers.len();
-        // A pair of alltoallv meets in the first tile even with nothing to say, and later only with data.
-        if !(pairwise && tile > 0 && elements == 0) {
-            let transfer = |(place, form): (Place, Form), is_reply| {
-                let salt = if pairwise { self.pair_bytes(step) as u64 } else { 0 };
-                Some(Transfer { peer: place.peer()?, bytes: elements * self.width(form), salt, is_reply })
-            };
-            let answers =
-                |to| sources.clone().any(|(from, form)| from == to && self.width(form) == self.width(result));
-            routine.transfers.extend(sources.clone().filter_map(|source| transfer(source, false)));
-            routine
-                .transfers
-                .extend(step.destinations.iter().filter_map(|&to| transfer((to, result), answers(to))));
+    /// `step` as it is in `tile`. `None` for a pair of alltoallv that has had its say: it meets in the first
+    /// tile even with nothing to say, and later only with data.
+    pub fn bind(&self, step: &Step, tile: usize) -> Option<BoundStep> {
+        let (elements, pairwise) = (self.tiling.elements(step, tile), self.collective == Alltoallv);
+        if pairwise && tile > 0 && elements == 0 {
+            return None;
         }
+        let result = self.form_at(Place::Output, step.result);
+        let mut values: Vec<_> =
+            step.sources.iter().map(|from| from.place.holding(self.form_at(from.place, from.form))).collect();
+        values.extend(step.destinations.iter().map(|to| to.holding(result)));
+        // The output goes first, as that is the destination that the kernels can stream to.
+        values[step.sources.len()..].sort_by_key(|to| to.place != Place::Output);
 
-        let (first_stretch, mut packed) = (routine.stretches.len(), 0);
+        let mut further = self.stretches(step, tile, &values);
+        let first = if further.is_empty() {
+            Stretch { count: 0, offsets: vec![0; values.len()] }
+        } else {
+            further.remove(0)
+        };
+        let operand = |(at, (value, &offset)): (usize, (&Value, &usize))| {
+            let answered =
+                |from: &Value| from.place == value.place && self.width(from.form) == self.width(result);
+            let area = match value.place {
+                Place::Input | Place::InputAt(_) => Area::Input,
+                Place::Output => Area::Output,
+                Place::Scratch => Area::Scratch,
+                Place::Peer(_)
+                    if at >= step.sources.len() && values[..step.sources.len()].iter().any(answered) =>
+                {
+                    Area::Reply
+                }
+                Place::Peer(_) => Area::Message,
+            };
+            let (peer, bytes) = (value.place.peer().unwrap_or(0), elements * self.width(value.form));
+            Operand { area, form: value.form, offset, peer, bytes }
+        };
+        let mut sources: Vec<_> = values.iter().zip(&first.offsets).enumerate().map(operand).collect();
+        let destinations = sources.split_off(step.sources.len());
+        sources.shrink_to_fit();
+
+        let [receives, sends] =
+            [&sources, &destinations].map(|operands| operands.iter().any(Operand::is_message));
+        let is_copy = sources.len() == 1 && sources[0].form == result;
+        let is_plain_move = is_copy && destinations.len() == 1 && receives != sends && further.is_empty();
+        Some(BoundStep {
+            may_go_direct: is_plain_move && sources[0].bytes >= LEAST_DIRECT_BYTES,
+            streams: self.streams && step.destinations.contains(&Place::Output),
+            salt: if pairwise { self.pair_bytes(step) as u64 } else { 0 },
+            count: first.count,
+            sources,
+            destinations,
+            further,
+            result,
+            receives,
+            sends,
+            is_copy,
+        })
+    }
+
+    /// Joins a step's blocks where they follow each other in all of `values`.
+    fn stretches(&self, step: &Step, tile: usize, values: &[Value]) -> Vec<Stretch> {
+        let (mut stretches, mut packed) = (Vec::<Stretch>::new(), 0);
         for block in step.blocks.iter() {
             let count = self.tiling.locate(measure(step), block, tile).len();
-            let (first_operand, mut messages) = (routine.operands.len(), MESSAGES..);
-            routine.operands.extend(operands.clone().map(|(place, form)| {
+            let offsets = values.iter().map(|&Value { place, form }| {
                 let start = || self.tiling.locate(place, block, tile).start * self.width(form);
-                let (area, offset) = match place {
-                    Place::Input | Place::InputAt(_) => (INPUT, start()),
-                    Place::Output => (OUTPUT, start()),
-                    Place::Scratch if form == Form::Partial => (SCRATCH, self.scratch_bytes()[0] + start()),
-                    Place::Scratch => (SCRATCH, start()),
-                    Place::Peer(_) => (messages.next().unwrap_or(0), packed * self.width(form)),
-                };
-                Operand { area, offset, form }
-            }));
-            packed += count;
-            let (earlier, new) = routine.operands.split_at(first_operand);
-            let continued = routine.stretches[first_stretch..].last_mut().filter(|last| {
-                let ends = earlier[last.first_operand..]
+                match place {
+                    Place::Peer(_) => packed * self.width(form),
+                    Place::Scratch if form == Form::Partial => self.scratch_bytes()[0] + start(),
+                    _ => start(),
+                }
+            });
+            let continued = stretches.last_mut().filter(|last| {
+                let ends = last
+                    .offsets
                     .iter()
-                    .map(|old| old.offset + last.count * self.width(old.form));
-                ends.eq(new.iter().map(|new| new.offset))
+                    .zip(values)
+                    .map(|(offset, value)| offset + last.count * self.width(value.form));
+                ends.eq(offsets.clone())
             });
             match continued {
                 Some(last) => last.count += count,
-                None if count > 0 => {
-                    routine.stretches.push(Stretch { count, first_operand });
-                    continue;
-                }
+                None if count > 0 => stretches.push(Stretch { count, offsets: offsets.collect() }),
                 None => {}
             }
-            routine.operands.truncate(first_operand);
+            packed += count;
         }
-
-        routine.steps.push(BoundStep {
-            transfers: first_transfer..routine.transfers.len(),
-            receives: step.senders().count().min(routine.transfers.len() - first_transfer),
-            stretches: first_stretch..routine.stretches.len(),
-            sources: step.sources.len(),
-            destinations: step.destinations.len(),
-            result,
-            is_copy: step.sources.len() == 1 && sources.clone().all(|(_, form)| form == result),
-            streams: self.streams && step.destinations.contains(&Place::Output),
-        });
+        stretches
     }
 
     /// All that passes between this rank and the one whose block an alltoallv step moves.

@@ -2,7 +2,7 @@
 
 use super::program::{BoundStep, Program};
 use crate::Result;
-use crate::kernel::{self, Source};
+use crate::kernel::{self, Source, StandardFloatMode};
 use std::ops::Range;
 
 /// A worker's least share. Below it, meeting costs more than the work.
@@ -18,17 +18,20 @@ pub struct Work<'a> {
 }
 
 impl Work<'_> {
+    /// `mode` is that of this thread, if it has been entered.
+    ///
     /// # Safety
     /// Every operand is valid for `count` elements of its form.
     #[inline(always)]
-    pub unsafe fn run(&self) -> Result<()> {
+    pub unsafe fn run(&self, mode: Option<&StandardFloatMode>) -> Result<()> {
         let Self { program, step, sources, destinations, count } = *self;
         // SAFETY: by the caller's promise. Plans overlap operands only exactly, which the kernels allow.
         unsafe {
-            match &program.reduction {
-                Some(reduction) if !step.is_copy => {
-                    reduction.combine(sources, destinations, step.result, count, step.streams)
+            match (&program.reduction, mode) {
+                (Some(reduction), Some(mode)) => {
+                    reduction.combine_in(mode, sources, destinations, step.result, count, step.streams)
                 }
+                (Some(_), None) if !step.is_copy => self.run_in_standard_mode(),
                 _ => {
                     kernel::copy(
                         sources[0].data,
@@ -40,6 +43,12 @@ impl Work<'_> {
                 }
             }
         }
+    }
+
+    #[inline(never)]
+    unsafe fn run_in_standard_mode(&self) -> Result<()> {
+        // SAFETY: as for `run`.
+        unsafe { self.run(Some(&StandardFloatMode::enter())) }
     }
 
     /// How many workers it could keep busy.
@@ -73,6 +82,32 @@ impl Work<'_> {
         destinations.clear();
         destinations.extend(self.destinations.iter().map(|to| to.wrapping_add(skipped(self.step.result))));
         // SAFETY: the part lies within the whole.
-        unsafe { Work { sources, destinations, count: part.len(), ..*self }.run() }
+        unsafe { Work { sources, destinations, count: part.len(), ..*self }.run(None) }
     }
+}
+
+/// Runs a step's stretches after the first, whose addresses are given.
+///
+/// # Safety
+/// As for [`Work::run`], for every stretch.
+#[inline(never)]
+pub(super) unsafe fn run_further(
+    program: &Program,
+    step: &BoundStep,
+    sources: &mut [Source],
+    destinations: &mut [*mut u8],
+) -> Result<()> {
+    let mut offsets: Vec<_> =
+        step.sources.iter().chain(&step.destinations).map(|operand| operand.offset).collect();
+    for stretch in &step.further {
+        let mut moves = offsets
+            .iter_mut()
+            .zip(&stretch.offsets)
+            .map(|(old, &new)| new.wrapping_sub(std::mem::replace(old, new)));
+        sources.iter_mut().zip(&mut moves).for_each(|(from, by)| from.data = from.data.wrapping_add(by));
+        destinations.iter_mut().zip(moves).for_each(|(to, by)| *to = to.wrapping_add(by));
+        // SAFETY: by the caller's promise.
+        unsafe { Work { program, step, sources, destinations, count: stretch.count }.run(None) }?;
+    }
+    Ok(())
 }

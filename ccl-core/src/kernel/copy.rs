@@ -3,7 +3,7 @@
 use super::{
     group::{Output, Twice},
     isa::Isa,
-    memory::{CACHE_LINE, finish_streaming, load, store},
+    memory::{CACHE_LINE, PREFETCH_BYTES, finish_streaming, load, prefetch, store},
     simd::{self, Vector},
 };
 
@@ -82,7 +82,7 @@ unsafe fn long(from: *const u8, to: *mut u8, bytes: usize, stream: bool) {
     let suits_string_move = bytes >= STRING_MOVE_BYTES && !stream && !is_just_ahead;
     // SAFETY: the caller vouches for the buffers, and every x86 set of kernels includes AVX2.
     unsafe {
-        if suits_string_move && is_x86_feature_detected!("ermsb") {
+        if suits_string_move {
             std::arch::asm!(
                 "rep movsb",
                 inout("rsi") from => _, inout("rdi") to => _, inout("rcx") bytes => _,
@@ -118,6 +118,10 @@ unsafe fn by_vectors<V: Vector>(from: *const u8, to: *mut u8, bytes: usize, stre
         short(from, to, done);
         while bytes.wrapping_sub(done) >= 4 * width {
             let (from, to) = (from.wrapping_add(done), to.wrapping_add(done));
+            if bytes.wrapping_sub(done) > PREFETCH_BYTES {
+                prefetch(from.wrapping_add(PREFETCH_BYTES));
+                prefetch(from.wrapping_add(PREFETCH_BYTES + CACHE_LINE));
+            }
             let vector = |place| load::<V>(from, place * width);
             let vectors = Twice(Twice(vector(0), vector(1)), Twice(vector(2), vector(3)));
             if stream {

@@ -6,7 +6,7 @@ use super::{
     Form, Operands,
     group::{Group, Scalars, Twice, Vectors},
     isa::Isa,
-    memory::{CACHE_LINE, load},
+    memory::{CACHE_LINE, PREFETCH_BYTES, load},
     number::Format,
     shape::{Many, Pair, Shape},
     simd,
@@ -203,6 +203,13 @@ unsafe fn sweep_scalars<F: Format>(fused: &Fused, shape: impl Shape, start: usiz
 unsafe fn sweep<F: Format, G: Group<F>>(fused: &Fused, shape: impl Shape, start: usize, end: usize) -> usize {
     let mut index = start;
     while end.wrapping_sub(index) >= G::ELEMENTS {
+        let (group_bytes, mut line) = (const { G::ELEMENTS * size_of::<F>() }, 0);
+        while line + CACHE_LINE <= group_bytes
+            && end.wrapping_sub(index) > const { PREFETCH_BYTES / size_of::<F>() }
+        {
+            shape.prefetch(index.wrapping_mul(size_of::<F>()).wrapping_add(PREFETCH_BYTES + line));
+            line += CACHE_LINE;
+        }
         // SAFETY: the group at `index` ends within every operand.
         unsafe { step::<F, G>(fused, shape, index) };
         index = index.wrapping_add(G::ELEMENTS);

@@ -49,3 +49,28 @@ pub(super) fn finish_streaming() {
         std::arch::x86_64::_mm_sfence()
     }
 }
+
+/// How far ahead of their work the loops ask for data. The hardware alone is too slow to start on lines that
+/// another core holds.
+pub const PREFETCH_BYTES: usize = 1024;
+
+macro_rules! prefetches {
+    ($($name:ident: $x86:literal, $arm:literal;)*) => {$(
+        /// A hint, for any address.
+        #[inline(always)]
+        pub fn $name(address: *const u8) {
+            // SAFETY: a prefetch never faults, and changes nothing that a program can see.
+            unsafe {
+                #[cfg(target_arch = "x86_64")]
+                std::arch::asm!($x86, in(reg) address, options(nostack, preserves_flags, readonly));
+                #[cfg(target_arch = "aarch64")]
+                std::arch::asm!($arm, in(reg) address, options(nostack, preserves_flags, readonly));
+            }
+        }
+    )*};
+}
+
+prefetches! {
+    prefetch: "prefetcht0 [{}]", "prfm pldl1keep, [{}]";
+    prefetch_for_writing: "prefetchw [{}]", "prfm pstl1keep, [{}]";
+}

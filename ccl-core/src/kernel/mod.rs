@@ -21,6 +21,7 @@ mod tests;
 pub use copy::copy;
 pub use float_mode::StandardFloatMode;
 pub use isa::{cpu_features, instruction_set};
+pub use memory::{PREFETCH_BYTES, prefetch, prefetch_for_writing};
 
 use crate::{CustomOp, DataType, Op, Result, error};
 use fused::Fused;

@@ -3,12 +3,15 @@
 use super::{
     Form, Operands, Source,
     group::{Group, Output},
+    memory::prefetch,
     number::Format,
 };
 
 /// The operands of a call. The methods need the group or the offset to lie within them.
 pub(super) trait Shape: Copy {
     fn is_final(self) -> bool;
+    /// Asks for the cache line of each raw source that lies `offset` bytes in.
+    fn prefetch(self, offset: usize);
     /// Adds up the sources' groups that start at element `index`, the raw ones times any `factor`.
     unsafe fn sum<F: Format, G: Group<F>>(self, index: usize, factor: Option<F::Wide>) -> G;
     unsafe fn write(self, output: impl Output, offset: usize);
@@ -24,6 +27,12 @@ pub(super) struct Pair {
 }
 
 impl Shape for Pair {
+    #[inline(always)]
+    fn prefetch(self, offset: usize) {
+        prefetch(self.left.wrapping_add(offset));
+        prefetch(self.right.wrapping_add(offset));
+    }
+
     #[inline(always)]
     fn is_final(self) -> bool {
         true
@@ -75,6 +84,15 @@ impl<const PLAIN: bool> Many<'_, PLAIN> {
 }
 
 impl<const PLAIN: bool> Shape for Many<'_, PLAIN> {
+    #[inline(always)]
+    fn prefetch(self, offset: usize) {
+        if PLAIN {
+            for source in self.operands.sources {
+                prefetch(source.data.wrapping_add(offset));
+            }
+        }
+    }
+
     #[inline(always)]
     fn is_final(self) -> bool {
         PLAIN || self.operands.result == Form::Final

@@ -34,8 +34,8 @@ pub fn choose(collective: Collective, bytes: usize, topology: &Topology, setting
 /// Only algorithms that fold in rank order, so that an element's bits do not depend on the size.
 fn on_one_host(collective: Collective, bytes: usize, size: usize) -> &'static Algorithm {
     match collective {
-        Allreduce | Barrier if size == 2 && bytes <= 16 << 10 => &ONE_SHOT,
-        Allreduce | Barrier if size <= 8 && bytes * size <= 16 << 10 => &ONE_SHOT,
+        Allreduce | Barrier if size == 2 && bytes <= 32 << 10 => &ONE_SHOT,
+        Allreduce | Barrier if size <= 8 && bytes <= (16 << 10) / size => &ONE_SHOT,
         Allreduce | Barrier if bytes <= 2 << 10 => &STAR,
         Allreduce => &TWO_SHOT,
         Reduce if size > 2 && bytes > 16 << 10 => &TWO_SHOT,

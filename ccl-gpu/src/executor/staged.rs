@@ -8,7 +8,7 @@ use super::{call::DeviceCall, held::Held, turn::Turn};
 use crate::kernel::{Combine, OPERANDS, Source};
 use crate::{Command, Device, Memory, MemoryKind, Place};
 use ccl_core::comm::Session;
-use ccl_core::executor::program::{BoundStep, INPUT, MESSAGES, OUTPUT, Operand, Routine, SCRATCH, Transfer};
+use ccl_core::executor::program::{Area, BoundStep, Operand};
 use ccl_core::executor::{Program, Progress};
 use ccl_core::kernel::{self as host, Form};
 use ccl_core::{Op, Result};
@@ -86,7 +86,8 @@ struct Flight {
     /// Whether what it sends has to come from the device first.
     downloads: bool,
     message: Place,
-    sends: VecDeque<Transfer>,
+    sends: VecDeque<Operand>,
+    salt: u64,
     /// The count of ring bytes taken, up to its end.
     end: usize,
 }
@@ -141,11 +142,10 @@ pub async fn run(
     let needs = Needs::of(program);
     let mut pipeline =
         Pipeline { call, program, staging, needs, held, flights: VecDeque::new(), taken: 0, freed: 0 };
-    let mut routine = Routine::default();
     for (step, tile) in program.plan.schedule(program.tiling.tiles) {
-        routine.clear();
-        program.bind(step, tile, &mut routine);
-        pipeline.step(turn, &routine, tile).await?;
+        if let Some(step) = program.bind(step, tile) {
+            pipeline.step(turn, &step, tile).await?;
+        }
     }
     turn.until(|session| match pipeline.send_and_retire(session)? {
         Some(progress) => Ok(Continue(progress)),
@@ -161,7 +161,7 @@ impl Pipeline<'_> {
     fn send_and_retire(&mut self, session: &mut Session) -> Result<Option<Progress>> {
         let (transport, mut blocked) = (&mut session.executor.transport, None);
         'sending: for flight in &mut self.flights {
-            while let Some(&Transfer { peer, bytes, salt, .. }) = flight.sends.front() {
+            while let Some(&Operand { peer, bytes, .. }) = flight.sends.front() {
                 if flight.downloads && !self.held.has_finished(flight.ticket)? {
                     break 'sending;
                 }
@@ -171,7 +171,7 @@ impl Pipeline<'_> {
                 };
                 // SAFETY: both have that many bytes, and the device is not writing the message.
                 unsafe { host::copy(flight.message.address() as *const u8, &[room.as_ptr()], bytes, false) };
-                transport.commit(peer, bytes, session.stamp.wrapping_add(salt))?;
+                transport.commit(peer, bytes, session.stamp.wrapping_add(flight.salt))?;
                 flight.sends.pop_front();
                 session.executor.steps_done += 1;
             }
@@ -208,28 +208,27 @@ impl Pipeline<'_> {
     fn receive(
         &mut self,
         session: &mut Session,
-        transfer: &Transfer,
+        &Operand { peer, bytes, .. }: &Operand,
+        salt: u64,
         into: Place,
     ) -> Result<ControlFlow<(), Progress>> {
-        let (&Transfer { peer, bytes, salt, .. }, sending) = (transfer, self.send_and_retire(session)?);
+        let sending = self.send_and_retire(session)?;
         let transport = &mut session.executor.transport;
         let Some(message) = transport.peek(peer)? else {
             return Ok(Continue(sending.unwrap_or(Progress::Waiting(peer))));
         };
         if (message.stamp, message.len) != (session.stamp.wrapping_add(salt), bytes) {
-            return Ok(Continue(Progress::Refused {
-                peer,
-                salts: [message.stamp.wrapping_sub(session.stamp), salt],
-            }));
+            session.executor.salts = [message.stamp.wrapping_sub(session.stamp), salt];
+            return Ok(Continue(Progress::Refused(peer)));
         }
         // SAFETY: both have that many bytes, and no flight has this stretch of the ring.
         unsafe { host::copy(message.data.as_ptr(), &[into.address() as *mut u8], bytes, false) };
         transport.release(peer).map(Break)
     }
 
-    async fn step(&mut self, turn: &Turn, routine: &Routine, tile: usize) -> Result<()> {
-        let step = &routine.steps[0];
-        let (receives, sends) = routine.transfers.split_at(step.receives);
+    async fn step(&mut self, turn: &Turn, step: &BoundStep, tile: usize) -> Result<()> {
+        let [receives, sends] = [&step.sources, &step.destinations]
+            .map(|all| all.iter().copied().filter(Operand::is_message).collect::<Vec<_>>());
         // All sends of a step are alike, and a plain move passes on the very message that came.
         let passes_on = step.is_copy && !receives.is_empty();
         let messages = receives.iter().chain(sends.first().filter(|_| !passes_on));
@@ -239,52 +238,66 @@ impl Pipeline<'_> {
             .for_each(|message| offsets.push(offsets[offsets.len() - 1] + aligned(message.bytes)));
         let pinned = self.take_from_ring(turn, offsets[offsets.len() - 1]).await?;
         for (transfer, &offset) in receives.iter().zip(&offsets) {
-            turn.until(|session| self.receive(session, transfer, pinned.at(offset))).await?;
+            turn.until(|session| self.receive(session, transfer, step.salt, pinned.at(offset))).await?;
         }
 
         let (device, outgoing) =
             (self.staging.device.place(), if passes_on { 0 } else { offsets[receives.len()] });
         let message_area = if step.is_copy { pinned } else { device };
-        let place_of = |operand: &Operand| {
-            let start = match operand.area {
-                area @ (INPUT | OUTPUT) => self.call.places()[area].at(tile * self.program.stride_bytes),
-                SCRATCH => {
-                    let (copies, before) =
-                        (self.program.scratch_copies, self.needs.messages + self.needs.carry);
-                    device.at(before + tile % copies * (self.needs.scratch / copies))
-                }
-                area if area - MESSAGES < receives.len() => message_area.at(offsets[area - MESSAGES]),
-                _ => message_area.at(outgoing),
-            };
-            start.at(operand.offset)
+        let start_of = |operand: &Operand, is_source: bool| match operand.area {
+            area @ (Area::Input | Area::Output) => {
+                self.call.places()[area as usize].at(tile * self.program.stride_bytes)
+            }
+            Area::Scratch => {
+                let (copies, before) = (self.program.scratch_copies, self.needs.messages + self.needs.carry);
+                device.at(before + tile % copies * (self.needs.scratch / copies))
+            }
+            Area::Message | Area::Reply => {
+                let received = receives.iter().position(|from| is_source && from.peer == operand.peer);
+                message_area.at(received.map_or(outgoing, |at| offsets[at]))
+            }
         };
         let mut commands = Vec::new();
         if !step.is_copy {
             let upload =
-                |(message, &at): (&Transfer, &usize)| copy(pinned.at(at), device.at(at), message.bytes);
+                |(message, &at): (&Operand, &usize)| copy(pinned.at(at), device.at(at), message.bytes);
             commands.extend(receives.iter().zip(&offsets).filter_map(upload));
         }
-        for stretch in &routine.stretches {
-            let operands = &routine.operands[stretch.first_operand..][..step.sources + step.destinations];
-            let (sources, destinations) = operands.split_at(step.sources);
-            let source = |operand: &Operand| Source {
-                place: place_of(operand),
+        for stretch in step.stretches() {
+            let (from, to) = stretch.offsets.split_at(step.sources.len());
+            let source = |(operand, &offset): (&Operand, &usize)| Source {
+                place: start_of(operand, true).at(offset),
                 form: operand.form,
                 factor: self.call.factor,
             };
             let mut targets = Vec::new();
-            for place in destinations.iter().map(place_of) {
+            for place in
+                step.destinations.iter().zip(to).map(|(operand, &offset)| start_of(operand, false).at(offset))
+            {
                 targets.extend(Some(place).filter(|place| !targets.contains(place)));
             }
-            self.describe(step, stretch.count, sources.iter().map(source).collect(), targets, &mut commands);
+            self.describe(
+                step,
+                stretch.count,
+                step.sources.iter().zip(from).map(source).collect(),
+                targets,
+                &mut commands,
+            );
         }
         if let Some(message) = sends.first().filter(|_| !step.is_copy) {
             commands.extend(copy(device.at(outgoing), pinned.at(outgoing), message.bytes));
         }
         // SAFETY: the program keeps within the call's buffers, and `Needs` within the staging memory.
         let ticket = unsafe { self.held.submit(&commands) }?;
-        let (message, sends) = (pinned.at(outgoing), sends.iter().copied().collect());
-        self.flights.push_back(Flight { ticket, downloads: !passes_on, message, sends, end: self.taken });
+        let (message, sends) = (pinned.at(outgoing), sends.into());
+        self.flights.push_back(Flight {
+            ticket,
+            downloads: !passes_on,
+            message,
+            sends,
+            salt: step.salt,
+            end: self.taken,
+        });
         Ok(())
     }
 

@@ -4,6 +4,7 @@
 mod block;
 mod keeper;
 mod layout;
+mod link;
 mod mapping;
 mod process;
 mod queue;

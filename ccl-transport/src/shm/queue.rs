@@ -78,7 +78,7 @@ pub struct End {
 }
 
 impl End {
-    /// `cells` is a power of two, and exactly one end is the upper.
+    /// `cells` is a power of two from 4, and exactly one end is the upper.
     pub fn new(cells: usize, is_upper: bool) -> Self {
         Self {
             cells: cells as u32,
@@ -93,20 +93,34 @@ impl End {
         }
     }
 
+    /// Cells are used out of order, or the processor's prefetcher would run on from one into the next, and
+    /// take it from the sender just before it is written.
     #[inline]
-    pub fn outgoing_cell(&self) -> usize {
-        (self.sent & (self.cells - 1)) as usize
+    fn cell(&self, message: u32) -> usize {
+        (message.wrapping_mul(13) & (self.cells - 1)) as usize
+    }
+
+    /// The cell of the next message, or of one so many after it.
+    #[inline]
+    pub fn outgoing_cell(&self, ahead: u32) -> usize {
+        self.cell(self.sent.wrapping_add(ahead))
     }
 
     #[inline]
-    pub fn incoming_cell(&self) -> usize {
-        (self.ours.messages & (self.cells - 1)) as usize
+    pub fn incoming_cell(&self, ahead: u32) -> usize {
+        self.cell(self.ours.messages.wrapping_add(ahead))
+    }
+
+    /// As far as this end has heard.
+    #[inline]
+    pub fn free_cells(&self) -> u32 {
+        self.cells - self.sent.wrapping_sub(self.theirs.messages)
     }
 
     #[inline]
     pub fn has_room(&mut self, their_receipt: &AtomicU64, slotted: bool) -> bool {
         let fits = |end: &Self| {
-            end.sent.wrapping_sub(end.theirs.messages) < end.cells
+            end.free_cells() > 0
                 && (!slotted || end.sent_slotted.wrapping_sub(end.theirs.slotted) < QUEUE_DEPTH as u8)
         };
         fits(self) || {
@@ -155,8 +169,14 @@ impl End {
         })
     }
 
+    /// Gives whether the sender has been told. Cells are acknowledged a quarter of the ring at a time, which
+    /// leaves the sender its depth, and keeps a sender that waits for room from fetching every receipt.
     #[inline]
-    pub fn release(&mut self, our_receipt: &AtomicU64) {
+    pub fn release(&mut self, our_receipt: &AtomicU64) -> bool {
+        self.ours.messages = self.ours.messages.wrapping_add(1);
+        if self.peeked.is_none() && self.ours.messages & (self.cells / 4 - 1) != 0 {
+            return false;
+        }
         if let Some(slot) = self.peeked.take() {
             let handed_back =
                 if self.spare_is_reserved { slot } else { std::mem::replace(&mut self.spare, slot) };
@@ -165,8 +185,8 @@ impl End {
             self.ours.handed_back = self.ours.handed_back & !(0xf << (4 * place)) | nibble << (4 * place);
             self.ours.slotted = self.ours.slotted.wrapping_add(1);
         }
-        self.ours.messages = self.ours.messages.wrapping_add(1);
         our_receipt.store(self.ours.pack(), Release);
+        true
     }
 }
 

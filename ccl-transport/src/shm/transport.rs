@@ -1,68 +1,10 @@
 //! The queues of one lane, laid over a block.
 
-use super::queue::{End, Header, SLOTS_OF_A_PAIR};
-use super::{Block, layout::LINE_PAIR};
-use ccl_core::transport::{Message, Transport};
-use ccl_core::{Result, bell::before_waking, error, journal::Lane};
-use std::ptr::NonNull;
-use std::sync::{Arc, atomic::AtomicU64};
-
-const CACHE_LINE: usize = 64;
-
-/// The address of a receipt, which the ring's cells follow.
-#[derive(Clone, Copy)]
-struct Ring {
-    start: NonNull<u8>,
-    cell_bytes: usize,
-}
-
-impl Ring {
-    #[inline]
-    fn receipt<'a>(self) -> &'a AtomicU64 {
-        // SAFETY: a ring is used only by the transport that keeps its block mapped.
-        unsafe { self.start.cast().as_ref() }
-    }
-
-    #[inline]
-    fn header<'a>(self, cell: usize) -> &'a Header {
-        // SAFETY: as for the receipt; the queue's cell numbers are within the ring.
-        unsafe { self.start.add(LINE_PAIR + cell * self.cell_bytes).cast().as_ref() }
-    }
-
-    /// Data shares the header's line only if all of it fits there: the receiver is polling that line.
-    #[inline]
-    fn data(self, cell: usize, len: usize) -> NonNull<u8> {
-        let skipped = if size_of::<Header>() + len <= CACHE_LINE { size_of::<Header>() } else { CACHE_LINE };
-        // SAFETY: within the cell.
-        unsafe { self.start.add(LINE_PAIR + cell * self.cell_bytes + skipped) }
-    }
-
-    #[inline]
-    fn needs_slot(self, len: usize) -> bool {
-        len > self.cell_bytes - CACHE_LINE
-    }
-}
-
-struct Link {
-    end: End,
-    outgoing: Ring,
-    incoming: Ring,
-    slots: NonNull<u8>,
-    slot_stride: usize,
-    /// How much of each slot has its pages.
-    reserved_bytes: usize,
-    index: usize,
-    /// The peer may have something to wake up for.
-    touched: bool,
-}
-
-impl Link {
-    #[inline]
-    fn slot(&self, slot: u8) -> NonNull<u8> {
-        // SAFETY: within the pair's slots.
-        unsafe { self.slots.add(usize::from(slot).min(SLOTS_OF_A_PAIR - 1) * self.slot_stride) }
-    }
-}
+use super::queue::{End, SLOTS_OF_A_PAIR};
+use super::{Block, link::Link, link::Ring};
+use ccl_core::transport::{Delivery, Message, Transport};
+use ccl_core::{Result, bell::before_waking, error, journal::Lane, kernel};
+use std::{ptr::NonNull, sync::Arc};
 
 pub struct Shm {
     block: Arc<Block>,
@@ -101,17 +43,8 @@ impl Shm {
         let (end, slots) =
             (End::new(layout.cells, *mine > index), mapping.at(layout.slots(self.lane, *mine, index)));
         self.links.resize_with(self.links.len().max(peer + 1), || None);
-        let slot_stride = layout.slot_stride();
-        self.links[peer] = Some(Box::new(Link {
-            end,
-            outgoing,
-            incoming,
-            slots,
-            slot_stride,
-            reserved_bytes: 0,
-            index,
-            touched: false,
-        }));
+        self.links[peer] =
+            Some(Box::new(Link::new(end, outgoing, incoming, slots, layout.slot_stride(), index)));
         Ok(())
     }
 
@@ -136,27 +69,19 @@ impl Shm {
 
     #[inline(always)]
     fn room(&mut self, peer: usize, len: usize, reply: bool) -> Result<Option<NonNull<u8>>> {
-        let mut link = self.link(peer)?;
-        let slotted = link.outgoing.needs_slot(len);
-        if !link.end.has_room(link.outgoing.receipt(), slotted) {
-            return Ok(None);
-        }
-        if !slotted {
-            return Ok(Some(link.outgoing.data(link.end.outgoing_cell(), len)));
-        }
-        if len > link.reserved_bytes {
+        let link = self.link(peer)?;
+        let room = link.reserve(len, reply);
+        if link.lacks_pages(len) {
             self.grow_slots(peer, len)?;
-            link = self.link(peer)?;
         }
-        let slot = link.end.reserve_slot(reply);
-        Ok(Some(link.slot(slot)))
+        Ok(room)
     }
 
+    /// `change` gives whether the peer can see what it did.
     #[inline(always)]
-    fn touch(&mut self, peer: usize, change: impl FnOnce(&mut Link)) -> Result<()> {
+    fn touch(&mut self, peer: usize, change: impl FnOnce(&mut Link) -> bool) -> Result<()> {
         let link = self.link(peer)?;
-        change(link);
-        if !std::mem::replace(&mut link.touched, true) {
+        if change(link) && !std::mem::replace(&mut link.touched, true) {
             self.touched.push(peer);
         }
         Ok(())
@@ -178,22 +103,18 @@ impl Transport for Shm {
     }
 
     fn commit(&mut self, peer: usize, len: usize, stamp: u64) -> Result<()> {
-        self.touch(peer, |Link { end, outgoing, .. }| {
-            end.commit(outgoing.header(end.outgoing_cell()), len, stamp, outgoing.needs_slot(len));
+        self.touch(peer, |link| {
+            link.commit(len, stamp);
+            true
         })
     }
 
     fn peek(&mut self, peer: usize) -> Result<Option<Message>> {
-        let link = self.link(peer)?;
-        let cell = link.end.incoming_cell();
-        Ok(link.end.peek(link.incoming.header(cell)).map(|letter| {
-            let data = letter.slot.map_or(link.incoming.data(cell, letter.len), |slot| link.slot(slot));
-            Message { data, len: letter.len, stamp: letter.stamp }
-        }))
+        Ok(self.link(peer)?.peek())
     }
 
     fn release(&mut self, peer: usize) -> Result<()> {
-        self.touch(peer, |link| link.end.release(link.incoming.receipt()))
+        self.touch(peer, Link::release)
     }
 
     fn poll(&mut self) -> Result<Option<usize>> {
@@ -205,6 +126,33 @@ impl Transport for Shm {
             }
         }
         Ok(None)
+    }
+
+    fn prefers_direct(&self, peer: usize, len: usize) -> bool {
+        self.links.get(peer).and_then(Option::as_ref).is_some_and(|link| link.is_streaming(len))
+    }
+
+    unsafe fn send_direct(&mut self, peer: usize, data: *const u8, len: usize, stamp: u64) -> Result<bool> {
+        let Some(room) = self.reserve(peer, len)? else { return Ok(false) };
+        // SAFETY: the caller vouches for the data, and the room has that length.
+        unsafe { self.link(peer)?.write_stream(data, room, len) };
+        self.commit(peer, len, stamp).map(|()| true)
+    }
+
+    unsafe fn receive_direct(
+        &mut self,
+        peer: usize,
+        data: *mut u8,
+        len: usize,
+        stamp: u64,
+    ) -> Result<Delivery> {
+        let Some(message) = self.peek(peer)? else { return Ok(Delivery::Pending) };
+        if (message.len, message.stamp) != (len, stamp) {
+            return Ok(Delivery::Unexpected { len: message.len, stamp: message.stamp });
+        }
+        // SAFETY: the caller vouches for the memory, and the message has that length.
+        unsafe { kernel::copy(message.data.as_ptr(), &[data], len, false) };
+        self.release(peer).map(|()| Delivery::Done)
     }
 
     fn any_waiting(&mut self, first: usize) -> Result<Option<usize>> {
