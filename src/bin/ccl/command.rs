@@ -1,6 +1,7 @@
 //! The `ccl` command: a file for each subcommand, with its `Args` and its `run`.
 
 mod bench;
+mod doctor;
 mod info;
 mod run;
 
@@ -19,6 +20,8 @@ enum Subcommand {
     Bench(bench::Args),
     /// Show the version, the CPU's features, and every setting with its value and source
     Info(info::Args),
+    /// Find out why a job is stuck or does not start
+    Doctor(doctor::Args),
 }
 
 /// Runs the command with `arguments` and returns its exit code.
@@ -35,6 +38,7 @@ pub fn main(program: &[OsString], arguments: Vec<OsString>) -> u8 {
     let outcome = match subcommand {
         Subcommand::Run(args) => run::run(args),
         Subcommand::Bench(args) => bench::run(args, &[program, &arguments].concat()),
+        Subcommand::Doctor(args) => doctor::run(args),
         Subcommand::Info(args) => info::run(args),
     };
     outcome.unwrap_or_else(|failure| {
