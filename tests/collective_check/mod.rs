@@ -41,7 +41,19 @@ fn uneven(count: usize, from: usize, to: usize) -> usize {
     if from == 2 { 0 } else { count * ((from + 2 * to + 1) % 4) / 2 }
 }
 
+/// No other call may be running, as the values depend on how many have ended.
 pub fn check(comm: &Communicator, collective: Collective, count: usize, root: usize, in_place: bool) {
+    try_check(comm, collective, count, root, in_place).unwrap();
+}
+
+/// A failed call is an error, and a wrong value still a panic.
+pub fn try_check(
+    comm: &Communicator,
+    collective: Collective,
+    count: usize,
+    root: usize,
+    in_place: bool,
+) -> ccl::Result<()> {
     let (rank, size, call) = (comm.rank(), comm.size(), comm.completed_calls() as u32);
     let of = |rank: usize, first, len| values(rank..rank + 1, call, first, len);
     let each = |part: &dyn Fn(usize) -> Vec<u32>| (0..size).map(part).collect::<Vec<_>>().concat();
@@ -69,7 +81,7 @@ pub fn check(comm: &Communicator, collective: Collective, count: usize, root: us
         Gather => (count, Vec::new(), 0),
         Scatter if rank == root => (size * count, of(root, rank * count, count), rank * count),
         Scatter => (0, of(root, rank * count, count), 0),
-        _ => return comm.barrier().unwrap(),
+        _ => return comm.barrier(),
     };
     let (input, in_place) = (of(rank, 0, input_len), in_place && collective != Alltoallv);
     let len = if in_place { input_len.max(expected.len()) } else { expected.len() };
@@ -88,7 +100,7 @@ pub fn check(comm: &Communicator, collective: Collective, count: usize, root: us
     wanted[GUARD + output_at..][..expected.len()].copy_from_slice(&expected);
 
     let output = &mut guarded[GUARD..][..len];
-    let result = match (collective, in_place) {
+    match (collective, in_place) {
         (Allreduce, true) => comm.allreduce(output, Op::Sum),
         (Allreduce, _) => comm.allreduce_into(&input, output, Op::Sum),
         (Reduce, true) => comm.reduce(output, Op::Sum, root),
@@ -108,10 +120,9 @@ pub fn check(comm: &Communicator, collective: Collective, count: usize, root: us
         (Scatter, true) => comm.scatter(output, root),
         (Scatter, _) => comm.scatter_into(&input, output, root),
         _ => comm.alltoallv_into(&input, output, &sent, &received),
-    };
+    }?;
     let case =
         || format!("{collective} of {count} on rank {rank} of {size}, root {root}, in place {in_place}");
-    result.unwrap_or_else(|error| panic!("{}: {error}", case()));
     let first_wrong = || {
         guarded
             .iter()
@@ -121,4 +132,5 @@ pub fn check(comm: &Communicator, collective: Collective, count: usize, root: us
     };
     assert!(guarded == wanted, "{}: wrong at {:?}", case(), first_wrong());
     assert!(input == of(rank, 0, input_len), "{}: the input was written", case());
+    Ok(())
 }

@@ -17,3 +17,11 @@ pub fn component(name: &str) -> PathBuf {
     assert!(dir.join(INSTALLED_MARKER).exists(), "{name} is not installed: run `cargo xtask setup {name}`");
     dir
 }
+
+/// An example of the root package, which `cargo test` builds unless it is told to build only some tests.
+pub fn example(name: &str) -> PathBuf {
+    let test = std::env::current_exe().expect("cannot find the test binary");
+    let path = test.with_file_name("../examples").join(name);
+    assert!(path.exists(), "build it first: cargo build --example {name}");
+    path
+}

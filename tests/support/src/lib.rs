@@ -2,13 +2,15 @@
 
 mod components;
 mod fabrics;
+mod forbid;
 mod hosts;
 mod namespace;
 mod process;
 mod ranks;
 
-pub use components::{INSTALLED_MARKER, cache_dir, component};
+pub use components::{INSTALLED_MARKER, cache_dir, component, example};
 pub use fabrics::{Libfabric, Mpi};
+pub use forbid::forbid;
 pub use hosts::Hosts;
 pub use namespace::{in_loopback_namespace, loopback_only};
 pub use process::{DEADLINE, Finished, Process, run};

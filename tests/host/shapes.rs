@@ -1,12 +1,10 @@
 //! Every collective and algorithm gives right values, for awkward rank counts, roots and lengths.
 
+use crate::collective_check::{COLLECTIVES, check};
 use ccl::raw::{Call, Collective, Collective::*};
 use ccl::{Communicator, DataType, Options};
 use ccl_core::algorithms::serving;
-use collective_check::{COLLECTIVES, check};
 use std::ptr;
-
-mod collective_check;
 
 fn forcing(collective: Collective, algorithm: &str) -> Options {
     Options::new()

@@ -1,0 +1,186 @@
+//! Model-checks the shared-memory queues and their sleep and wake path. The two protocols are the real source
+//! files, compiled against loom's atomics and a model of the futex in which a lost wake-up is a deadlock.
+
+#[path = "../../ccl-core/src/bell/protocol.rs"]
+mod bell;
+#[path = "../src/shm/queue.rs"]
+mod queue;
+
+mod platform {
+    use loom::sync::{Condvar, Mutex};
+    use std::{num::NonZeroU32, sync::atomic::Ordering::Relaxed, time::Duration};
+
+    pub use loom::sync::atomic::{AtomicU64, fence};
+
+    #[derive(Default)]
+    pub struct AtomicU32 {
+        word: loom::sync::atomic::AtomicU32,
+        kernel: Mutex<()>,
+        woken: Condvar,
+    }
+
+    impl std::ops::Deref for AtomicU32 {
+        type Target = loom::sync::atomic::AtomicU32;
+
+        fn deref(&self) -> &Self::Target {
+            &self.word
+        }
+    }
+
+    pub fn futex_wait(futex: &AtomicU32, expected: u32, _: NonZeroU32, _: Duration) {
+        let kernel = futex.kernel.lock().unwrap();
+        if futex.load(Relaxed) == expected {
+            drop(futex.woken.wait(kernel));
+        }
+    }
+
+    pub fn futex_wake(futex: &AtomicU32, _: NonZeroU32) {
+        let _kernel = futex.kernel.lock().unwrap();
+        futex.woken.notify_all();
+    }
+}
+
+use bell::{Bell, Sleepers};
+use loom::cell::UnsafeCell;
+use queue::{End, Header, Letter, SLOTS_OF_A_PAIR};
+use std::{sync::Arc, time::Duration};
+
+const CELLS: usize = 8;
+
+/// What lies in shared memory. Loom reports any access to a payload that the protocol has not ordered.
+#[derive(Default)]
+struct Memory {
+    headers: [[Header; CELLS]; 2],
+    cells: [[UnsafeCell<u64>; CELLS]; 2],
+    receipts: [platform::AtomicU64; 2],
+    slots: [UnsafeCell<u64>; SLOTS_OF_A_PAIR],
+    bells: [Bell; 2],
+    sleepers: [Sleepers; 2],
+}
+
+// SAFETY: that the cells are never raced on is what is being checked.
+unsafe impl Sync for Memory {}
+
+struct Rank {
+    memory: Arc<Memory>,
+    side: usize,
+    end: End,
+    fences: bool,
+}
+
+impl Rank {
+    fn wait<T>(&mut self, mut ready: impl FnMut(&mut End, &Memory) -> Option<T>) -> T {
+        let mut ticket = None;
+        loop {
+            if let Some(value) = ready(&mut self.end, &self.memory) {
+                return value;
+            }
+            let bell = &self.memory.bells[self.side];
+            match ticket.take() {
+                Some(ticket) => bell.sleep(ticket, Duration::MAX),
+                None => self.memory.sleepers[self.side].sign_up(*ticket.insert(bell.ticket(0))),
+            }
+        }
+    }
+
+    fn wake_peer(&self) {
+        if self.fences {
+            bell::before_waking();
+        }
+        self.memory.sleepers[1 - self.side].wake(&self.memory.bells[1 - self.side]);
+    }
+
+    fn write(&mut self, value: u64, slotted: bool, reply: bool) {
+        let side = self.side;
+        self.wait(|end, memory| end.has_room(&memory.receipts[side], slotted).then_some(()));
+        let place = match slotted {
+            true => &self.memory.slots[usize::from(self.end.reserve_slot(reply))],
+            false => &self.memory.cells[side][self.end.outgoing_cell(0)],
+        };
+        // SAFETY: loom checks it.
+        place.with_mut(|place| unsafe { *place = value });
+    }
+
+    fn commit(&mut self, value: u64, slotted: bool) {
+        self.end.commit(&self.memory.headers[self.side][self.end.outgoing_cell(0)], 8, value, slotted);
+        self.wake_peer();
+    }
+
+    fn read(&mut self, expected: u64) {
+        let other = 1 - self.side;
+        let Letter { len, stamp, slot } =
+            self.wait(|end, memory| end.peek(&memory.headers[other][end.incoming_cell(0)]));
+        let place = slot.map_or(&self.memory.cells[other][self.end.incoming_cell(0)], |slot| {
+            &self.memory.slots[usize::from(slot)]
+        });
+        // SAFETY: loom checks it.
+        assert_eq!((len, stamp, place.with(|place| unsafe { *place })), (8, expected, expected));
+    }
+
+    fn release(&mut self) {
+        self.end.release(&self.memory.receipts[1 - self.side]);
+    }
+
+    fn send(&mut self, value: u64, slotted: bool) {
+        self.write(value, slotted, false);
+        self.commit(value, slotted);
+    }
+
+    fn receive(&mut self, expected: u64) {
+        self.read(expected);
+        self.release();
+        self.wake_peer();
+    }
+}
+
+fn model(preemptions: usize, fences: bool, body: fn(&mut Rank)) {
+    let mut checker = loom::model::Builder::new();
+    checker.preemption_bound = Some(preemptions);
+    checker.check(move || {
+        let memory = Arc::new(Memory::default());
+        let [mut lower, mut upper] =
+            [0, 1].map(|side| Rank { memory: memory.clone(), side, end: End::new(CELLS, side == 1), fences });
+        let thread = loom::thread::spawn(move || body(&mut upper));
+        body(&mut lower);
+        thread.join().unwrap();
+    });
+}
+
+fn stream(rank: &mut Rank, count: u64, slotted: bool) {
+    (1..=count)
+        .for_each(|value| if rank.side == 0 { rank.send(value, slotted) } else { rank.receive(value) });
+}
+
+#[test]
+fn a_stream_goes_round_the_cells() {
+    model(2, true, |rank| stream(rank, 11, false));
+}
+
+#[test]
+fn a_stream_gets_its_slots_handed_back() {
+    model(2, true, |rank| stream(rank, 7, true));
+}
+
+/// As in a two-shot allreduce, with the answer written over the question, and then beside it.
+#[test]
+fn slots_travel_in_an_exchange() {
+    model(1, true, |rank| {
+        let (mine, theirs) = (100 * rank.side as u64, 100 - 100 * rank.side as u64);
+        for (round, reply) in [(0, true), (2, false), (4, true)] {
+            rank.send(mine + round, true);
+            rank.read(theirs + round);
+            rank.write(mine + round + 1, true, reply);
+            rank.release();
+            rank.commit(mine + round + 1, true);
+            rank.receive(theirs + round + 1);
+        }
+    });
+}
+
+#[test]
+fn the_model_catches_a_missing_fence() {
+    if test_support::rank().is_some() {
+        return model(2, false, |rank| stream(rank, 1, false));
+    }
+    test_support::start_ranks(1, |_, _| ()).remove(0).finish().failure(&["deadlock"]);
+}

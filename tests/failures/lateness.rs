@@ -1,0 +1,93 @@
+//! Ranks that live but do not come.
+
+use crate::{failed, named, outcomes};
+use ccl::{ErrorKind::Timeout, Op};
+use std::process::Command;
+use std::sync::Barrier;
+use std::time::{Duration, Instant};
+use test_support::{Process, rank, run, start_ranks};
+
+/// Four ranks in a ring, so that two of them wait for a neighbour that is itself waiting. Rank 2 never comes.
+fn stuck_ring(variables: &[(&str, &str)]) -> Option<Vec<Process>> {
+    let Some(rank) = rank() else {
+        let mut ranks = start_ranks(4, |_, command| {
+            _ = command.env("CCL_ALLREDUCE", "ring").envs(variables.iter().copied())
+        });
+        ranks.iter_mut().for_each(|rank| rank.wait_for_output("ready"));
+        return Some(ranks);
+    };
+    let comm = ccl::init().unwrap();
+    comm.broadcast(&mut [0u16; 5], 3).unwrap();
+    println!("ready");
+    if rank == 2 {
+        std::thread::sleep(test_support::DEADLINE);
+    }
+    comm.set_timeout(std::env::var("LIMIT").ok().map(|limit| Duration::from_secs(limit.parse().unwrap())));
+    println!("{}", failed(&comm.allreduce(&mut [0f32; 64], Op::Sum), Timeout, "allreduce #2: gave up after"));
+    None
+}
+
+const MISSING: &str = "is missing: it has finished its last call, #1, broadcast of 5 u16, root 3";
+
+#[test]
+fn the_warning_and_the_error_name_the_rank_that_is_really_missing() {
+    let Some(mut ranks) = stuck_ring(&[("CCL_WARN_AFTER", "3"), ("LIMIT", "6")]) else { return };
+    let late = ranks.remove(2);
+    let verdict = format!("{} {MISSING}", named(2, &late));
+    for rank in ranks {
+        let finished = rank.finish().success();
+        let warnings: Vec<_> =
+            finished.stderr.lines().filter(|line| line.starts_with("ccl warning")).collect();
+        assert!(
+            warnings.len() == 1 && warnings[0].contains(&verdict) && finished.stdout.contains(&verdict),
+            "{finished}"
+        );
+    }
+}
+
+#[test]
+fn doctor_reads_a_stuck_job_from_any_of_its_ranks() {
+    let Some(ranks) = stuck_ring(&[]) else { return };
+    let doctor = |pid: u32| run(Command::new(env!("CARGO_BIN_EXE_ccl")).args(["doctor", &pid.to_string()]));
+    for asked in [1, 2] {
+        let wanted = [
+            format!("{} waits for rank 0 in call #2, allreduce of 64 f32, sum", named(1, &ranks[1])),
+            format!("verdict: {} {MISSING}", named(2, &ranks[2])),
+        ];
+        let deadline = Instant::now() + test_support::DEADLINE;
+        loop {
+            let report = doctor(ranks[asked].id()).success().stdout;
+            if wanted.iter().all(|line| report.contains(line)) {
+                break;
+            }
+            assert!(Instant::now() < deadline, "{report}");
+        }
+    }
+    doctor(std::os::unix::process::parent_id()).failure(&["has made no communicator"]);
+    ranks[0].signal(libc::SIGSTOP);
+    doctor(ranks[0].id()).failure(&["does not answer", "another rank"]);
+}
+
+#[test]
+fn a_deadlock_is_told_as_one() {
+    let results = outcomes(2, |comm| {
+        comm.set_timeout(Some(Duration::from_secs(3)));
+        comm.recv(&mut [0u8; 3], 1 - comm.rank(), 9)
+    });
+    results.iter().for_each(|result| _ = failed(result, Timeout, "each wait for the next, in a deadlock"));
+}
+
+#[test]
+fn all_late_ranks_of_the_host_are_listed() {
+    let done = Barrier::new(4);
+    let results = outcomes(4, |comm| {
+        comm.set_timeout(Some(Duration::from_millis(300)));
+        let result = if comm.rank() == 0 { comm.start_barrier().wait() } else { Ok(()) };
+        done.wait();
+        result
+    });
+    assert_eq!(
+        failed(&results[0], Timeout, "it has made no call; ranks [2, 3] have not come either").rank(),
+        Some(1)
+    );
+}
