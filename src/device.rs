@@ -157,16 +157,16 @@ impl Queue {
         self.inner.raw()
     }
 
+    /// A new buffer of `len` elements, whose values are whatever the memory held.
+    pub fn allocate<T: Element>(&self, len: usize) -> Result<Buffer<T>> {
+        let memory =
+            self.device.0.allocate(MemoryKind::Device, len.saturating_mul(size_of::<T>()).max(1))?.into();
+        Ok(Buffer { memory, start: 0, len, device: self.device.clone(), element: PhantomData })
+    }
+
     /// A new buffer that holds `elements`. It waits for the queue.
     pub fn upload<T: Element>(&mut self, elements: &[T]) -> Result<Buffer<T>> {
-        let memory = self.device.0.allocate(MemoryKind::Device, size_of_val(elements).max(1))?.into();
-        let mut buffer = Buffer {
-            memory,
-            start: 0,
-            len: elements.len(),
-            device: self.device.clone(),
-            element: PhantomData,
-        };
+        let mut buffer = self.allocate(elements.len())?;
         self.write(&mut buffer, elements).map(|()| buffer)
     }
 

@@ -51,11 +51,7 @@ fn bad_arguments_are_refused_and_the_communicator_goes_on() {
             assert_says(start(&call), refused, "allreduce: output: ");
         }
         assert_says(Device::open(backend(), 99), ErrorKind::Device, "device 99");
-        assert_says(
-            rig.device.driver().allocate(ccl_gpu::MemoryKind::Device, 1 << 50),
-            ErrorKind::Device,
-            "memory",
-        );
+        assert_says(rig.queue.allocate::<u8>(1 << 50), ErrorKind::Device, "memory");
         rig.check(&Case::new(Allreduce, 10));
     });
 }

@@ -1,5 +1,6 @@
 //! Calls on device memory, with real processes, on the back end that `TEST_DEVICE` names.
 
+mod cuda;
 mod failures;
 mod ordering;
 mod rig;

@@ -69,12 +69,15 @@ fn more_ranks_than_the_kernel_has_sources() {
 #[test]
 #[ignore = "needs a device"]
 fn ranks_on_separate_devices() {
-    for size in [2, 3, 4] {
-        in_ranks(size, &[], |rank| {
+    // The test drivers then report peer access that does not work, which the trial has to find.
+    let broken = &[("CUDA_TEST_DRIVER_LINK", "broken"), ("ZE_TEST_DRIVER_LINK", "broken")][..];
+    for (size, variables) in [(2, DEFAULT), (3, DEFAULT), (4, DEFAULT), (2, broken)] {
+        in_ranks(size, variables, |rank| {
             let count = backend().devices().unwrap().len();
+            let comm = ccl::init().unwrap();
             // With 3 ranks, two of them share a device.
-            Rig::with(ccl::init().unwrap(), rank % if size == 3 { 2 } else { 4 } % count, 1 << 18)
-                .check_all(&[5003]);
+            let device = [&[0, 2][..], &[0, 1, 0], &[0, 1, 2, 3]][comm.size() - 2][rank];
+            Rig::with(comm, device % count, 1 << 18).check_all(&[5003]);
         });
     }
 }

@@ -16,8 +16,8 @@ pub struct MemoryOperation {
     pub operation: u32,
     pub address: u64,
     pub value: u64,
-    pub flags: u32,
-    pub reserved: [u64; 2],
+    /// The flags come first. Without any, a wait is for "at least" and a write has a memory barrier.
+    pub zeros: [u64; 3],
 }
 
 driver_api! { Backend::Cuda, "libcuda.so.1";
@@ -76,7 +76,6 @@ pub const MEMORY_TYPE_DEVICE: u64 = 2;
 pub const WRITE_VALUE_32: u32 = 2;
 pub const WAIT_VALUE_64: u32 = 4;
 pub const WRITE_VALUE_64: u32 = 5;
-pub const WRITE_NO_MEMORY_BARRIER: u32 = 1;
 pub const LARGEST_BATCH: usize = 255;
 
 /// What `cuPointerGetAttributes` says of an address: all zeros if CUDA does not know it.

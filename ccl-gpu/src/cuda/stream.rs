@@ -18,14 +18,14 @@ fn stream_of(queue: RawQueue) -> Result<Id> {
 }
 
 fn memory_operation(order: &Order) -> Option<MemoryOperation> {
-    let (operation, address, value, flags) = match *order {
-        Order::Wait { word, value } => (WAIT_VALUE_64, word, value, 0),
-        Order::Write { word, value } => (WRITE_VALUE_64, word, value, 0),
-        Order::Raise { word } => (WRITE_VALUE_32, word, 1, 0),
-        Order::Lower { word } => (WRITE_VALUE_32, word, 0, WRITE_NO_MEMORY_BARRIER),
+    let (operation, address, value) = match *order {
+        Order::Wait { word, value } => (WAIT_VALUE_64, word, value),
+        Order::Write { word, value } => (WRITE_VALUE_64, word, value),
+        Order::Raise { word } => (WRITE_VALUE_32, word, 1),
+        Order::Lower { word } => (WRITE_VALUE_32, word, 0),
         Order::Copy { .. } | Order::Run(_) => return None,
     };
-    Some(MemoryOperation { operation, address, value, flags, ..Default::default() })
+    Some(MemoryOperation { operation, address, value, ..Default::default() })
 }
 
 impl CudaDevice {

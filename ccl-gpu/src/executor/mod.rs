@@ -206,7 +206,9 @@ impl Engine {
         let requests = || unfinished.iter().chain(&standing.errands);
         if !wait_for(&|| requests().all(|request| request.test().is_some())) {
             self.comm.abort("dropped the communicator while its device calls were queued");
-            requests().for_each(|request| drop(request.wait()));
+        }
+        if self.comm.check().is_err() && !stations.is_empty() {
+            self.comm.drain();
         }
         // A stream that is still busy with the caller's earlier work will come to our words later.
         if !wait_for(&|| stations.iter().all(Station::is_idle)) {

@@ -260,6 +260,11 @@ impl Device for ClDevice {
 
     fn allocate(&self, kind: MemoryKind, bytes: usize) -> Result<Box<dyn Memory>> {
         let is_pinned = kind == MemoryKind::Pinned;
+        // NVIDIA's driver accepts any size, and looks for the memory only at its first use.
+        if bytes as u64 > self.info.memory {
+            let DeviceInfo { name, memory, .. } = &self.info;
+            return Err(error!(Device, "cannot allocate {bytes} bytes: {name} has {memory} bytes of memory"));
+        }
         let flags = MEM_READ_WRITE | if is_pinned { MEM_ALLOC_HOST_PTR } else { 0 };
         // SAFETY: the context is ours.
         let create = |status: &mut _| unsafe {

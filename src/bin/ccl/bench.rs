@@ -2,13 +2,14 @@
 
 mod case;
 mod memory;
+mod on_device;
 mod pairs;
 mod report;
 mod timing;
 mod values;
 
 use super::{Outcome, run};
-use crate::{Communicator, DataType, Op, Result};
+use crate::{Communicator, DataType, Op, Result, device::Backend};
 use case::{Case, Exercise};
 use ccl_core::{Settings, error, settings::parse};
 use memory::Memory;
@@ -41,6 +42,9 @@ pub struct Args {
     /// sum, prod, min, max, avg, and, or, xor
     #[arg(short, long, default_value = "sum")]
     op: Op,
+    /// Where the buffers are: host, level-zero, cuda or opencl
+    #[arg(long, value_name = "NAME", default_value = "host", value_parser = device)]
+    device: std::option::Option<Backend>,
     /// The root, where the collective has one
     #[arg(short, long, value_name = "RANK", default_value_t = 0)]
     root: usize,
@@ -70,6 +74,10 @@ fn size(text: &str) -> Result<usize, String> {
     parse::bytes(text).map_err(|allowed| format!("it takes {allowed}"))
 }
 
+fn device(text: &str) -> Result<Option<Backend>> {
+    (!text.trim().eq_ignore_ascii_case("host")).then(|| text.parse()).transpose()
+}
+
 fn seconds(text: &str) -> Result<Duration, &'static str> {
     parse::seconds(text.trim()).ok().flatten().ok_or("it takes seconds, more than 0")
 }
@@ -92,6 +100,7 @@ pub fn run(args: Args, command_line: &[OsString]) -> Outcome {
         None => {
             let ranks = args.ranks.unwrap_or(2) as usize;
             args.check(ranks)?;
+            args.device.map(Backend::devices).transpose()?;
             memory::check_room(args.case(sizes[sizes.len() - 1], ranks).room(), ranks)?;
             run::launch(ranks, &[command_line, &[AS_RANK.into()]].concat(), run::Bind::Auto, false)
         }
@@ -158,7 +167,10 @@ fn take_part(args: &Args, sizes: &[usize]) -> Outcome {
     let comm = crate::init()?;
     args.check(comm.size())?;
     let largest = args.case(sizes[sizes.len() - 1], comm.size());
-    let mut memory = memory::allocate(largest.room(), &comm)?;
+    let mut memory = match args.device {
+        Some(backend) => Box::new(on_device::OnDevice::new(backend, largest.room(), &comm)?),
+        None => memory::allocate(largest.room(), &comm)?,
+    };
     let mut report = report::Report::new(&comm, args.json);
     let rows = if args.pairs {
         pairs::measure(&comm, &largest, memory.as_mut(), args, &mut report)?

@@ -13,6 +13,15 @@ pub fn run(_: Args) -> Outcome {
     writeln!(out, "ccl-rs {}", env!("CARGO_PKG_VERSION"))?;
     writeln!(out, "CPU features: {}", kernel::cpu_features().join(" "))?;
     writeln!(out, "host kernels: {}", kernel::instruction_set())?;
+    writeln!(out, "\ndevices:")?;
+    for backend in crate::device::Backend::ALL {
+        match backend.devices() {
+            Ok(devices) => (0..).zip(devices).try_for_each(|(index, device)| {
+                writeln!(out, "  {backend} {index}: {}, {} MiB", device.name, device.memory >> 20)
+            })?,
+            Err(why) => writeln!(out, "  {backend}: none ({why})")?,
+        }
+    }
     writeln!(out, "\n{:<32} {:<24} source", "setting", "value")?;
     for variable in Settings::variables() {
         let (value, source) = match settings.environment.get(variable.name) {

@@ -35,6 +35,20 @@ pub const OPENCL: Suite = Suite {
     run: |shell| device_tests(shell, "opencl", &[]),
 };
 
+pub const CUDA_TEST_DRIVER: Suite = Suite {
+    name: "cuda-test-driver",
+    about: "the paths on CUDA's streams, through a stand-in for its driver",
+    needs: &[],
+    minutes: 20,
+    run: |shell| {
+        shell.run(&mut cargo("build --quiet -p cuda-test-driver"))?;
+        let folder = target_dir().join("cuda-test-driver");
+        fs::create_dir_all(&folder)?;
+        fs::copy(target_dir().join("debug/libcuda_test_driver.so"), folder.join("libcuda.so.1"))?;
+        device_tests(shell, "cuda", &[("LD_LIBRARY_PATH", &folder.to_string_lossy())])
+    },
+};
+
 pub const CUDA: Suite = Suite {
     name: "cuda",
     about: "collectives on CUDA memory, where there is an NVIDIA GPU",
@@ -45,6 +59,7 @@ pub const CUDA: Suite = Suite {
             println!("skipped: this machine has no NVIDIA GPU");
             return Ok(());
         }
-        device_tests(shell, "cuda", &[])
+        device_tests(shell, "cuda", &[])?;
+        device_tests(shell, "cuda", &[("CUDA_DEVICE_MAX_CONNECTIONS", "1")])
     },
 };

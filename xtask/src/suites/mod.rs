@@ -20,6 +20,7 @@ pub const ALL: &[&crate::Suite] = &[
     &host_kernels::SUITE,
     &gpu::KERNELS,
     &gpu::OPENCL,
+    &gpu::CUDA_TEST_DRIVER,
     &gpu::CUDA,
     &fabrics::OFI,
     &fabrics::MPI,

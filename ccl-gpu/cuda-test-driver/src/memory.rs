@@ -1,0 +1,187 @@
+//! Device memory is a memfd, mapped where no caller knows. A handle names its descriptor in /proc.
+
+use crate::{
+    ALREADY_MAPPED, INVALID_CONTEXT, INVALID_VALUE, OUT_OF_MEMORY, Status, current_device, engine, entries,
+};
+use ccl_core::sync::lock;
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::os::{fd::AsRawFd, unix::fs::MetadataExt};
+use std::sync::Mutex;
+
+pub const TOTAL: u64 = 8 << 30;
+
+/// No host address is this high.
+const FIRST_ADDRESS: u64 = 1 << 57;
+const GAP: u64 = 2 << 20;
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Handle {
+    process: u64,
+    descriptor: u64,
+    inode: u64,
+    base: u64,
+    bytes: u64,
+    device: u64,
+    unused: [u64; 2],
+}
+
+enum Kind {
+    Plain(File),
+    Imported(Handle),
+    /// Virtual memory, backed from its start by pieces of this size up to that many bytes.
+    Reserved {
+        piece: u64,
+        backed: u64,
+    },
+    Pinned,
+    Registered,
+}
+
+struct Region {
+    kind: Kind,
+    host: usize,
+    bytes: u64,
+    device: u64,
+    id: u64,
+}
+
+static REGIONS: Mutex<BTreeMap<u64, Region>> = Mutex::new(BTreeMap::new());
+
+pub fn is_on_device(address: u64) -> bool {
+    address >= FIRST_ADDRESS
+}
+
+fn with_region<T>(address: u64, action: impl FnOnce(u64, &mut Region) -> T) -> Option<T> {
+    let mut regions = lock(&REGIONS);
+    let (&base, region) = regions.range_mut(..=address).next_back()?;
+    (address < base + region.bytes).then(|| action(base, region))
+}
+
+/// Where the host finds bytes that the device may touch. Any others are a fault.
+pub fn reach(address: u64, bytes: usize) -> *mut u8 {
+    let found = with_region(address, |base, region| {
+        let limit = if let Kind::Reserved { backed, .. } = region.kind { backed } else { region.bytes };
+        (address - base + bytes as u64 <= limit).then(|| (region.host as u64 + address - base) as *mut u8)
+    });
+    found.flatten().unwrap_or_else(|| panic!("the device touched {bytes} bytes at {address:#x}"))
+}
+
+fn new_file(bytes: u64) -> Result<File, i32> {
+    let file = File::from(memfd_create("cuda-test-driver", MemfdFlags::CLOEXEC).map_err(|_| OUT_OF_MEMORY)?);
+    file.set_len(bytes).ok().filter(|()| bytes <= TOTAL).map(|()| file).ok_or(OUT_OF_MEMORY)
+}
+
+/// Maps `file` at the lowest free address of the device, or of the host if it is pinned.
+fn add(file: File, bytes: u64, kind: impl FnOnce(File) -> Kind) -> Result<u64, i32> {
+    let access = ProtFlags::READ | ProtFlags::WRITE;
+    // SAFETY: a new mapping.
+    let host = unsafe { mmap(std::ptr::null_mut(), bytes as usize, access, MapFlags::SHARED, &file, 0) }
+        .map_err(|_| OUT_OF_MEMORY)?;
+    let (id, mut regions, mut base) =
+        (file.metadata().map_or(0, |file| file.ino()), lock(&REGIONS), FIRST_ADDRESS);
+    for (&start, region) in regions.range(FIRST_ADDRESS..) {
+        if base + bytes + GAP > start {
+            base = (start + region.bytes + GAP).next_multiple_of(GAP);
+        }
+    }
+    let region = Region { kind: kind(file), host: host as usize, bytes, device: current_device()?, id };
+    let base = if matches!(region.kind, Kind::Pinned) { host as u64 } else { base };
+    regions.insert(base, region);
+    Ok(base)
+}
+
+fn remove(base: u64) -> Status {
+    engine::drain();
+    let region = lock(&REGIONS).remove(&base).ok_or(INVALID_VALUE)?;
+    if !matches!(region.kind, Kind::Registered) {
+        // SAFETY: the mapping is the region's.
+        unsafe { munmap(region.host as *mut _, region.bytes as usize) }.map_err(|_| INVALID_VALUE)?;
+    }
+    Ok(())
+}
+
+fn open(handle: Handle) -> Result<u64, i32> {
+    let overlaps = |region: &Region| {
+        matches!(region.kind, Kind::Imported(old)
+            if old.process == handle.process && old.base < handle.base + handle.bytes && handle.base < old.base + old.bytes)
+    };
+    if handle.process == u64::from(std::process::id()) {
+        return Err(INVALID_CONTEXT);
+    } else if lock(&REGIONS).values().any(overlaps) {
+        return Err(ALREADY_MAPPED);
+    }
+    let path = format!("/proc/{}/fd/{}", handle.process, handle.descriptor);
+    let is_it =
+        |metadata: std::io::Result<std::fs::Metadata>| metadata.is_ok_and(|file| file.ino() == handle.inode);
+    let file =
+        is_it(std::fs::metadata(&path)).then(|| File::options().read(true).write(true).open(path).ok());
+    let file = file.flatten().filter(|file| is_it(file.metadata())).ok_or(INVALID_VALUE)?;
+    let is_broken = handle.device != current_device()?
+        && std::env::var("CUDA_TEST_DRIVER_LINK").is_ok_and(|link| link == "broken");
+    add(if is_broken { new_file(handle.bytes)? } else { file }, handle.bytes, |_| Kind::Imported(handle))
+}
+
+fn attribute(attribute: u32, address: u64, base: u64, region: &Region) -> u64 {
+    let (mapping, mapping_bytes) = match region.kind {
+        Kind::Reserved { backed, .. } if address >= base + backed => return 0,
+        Kind::Reserved { piece, .. } => (address - (address - base) % piece, piece),
+        _ => (base, region.bytes),
+    };
+    match attribute {
+        2 => 1 + u64::from(is_on_device(address)),
+        7 => region.id,
+        9 => region.device,
+        10 => matches!(region.kind, Kind::Plain(_)).into(),
+        11 => base,
+        12 => region.bytes,
+        18 => mapping_bytes,
+        19 => mapping,
+        _ => 0,
+    }
+}
+
+entries! {
+    fn cuMemAlloc_v2(address: *mut u64, bytes: u64) { *address = add(new_file(bytes)?, bytes, Kind::Plain)? }
+    fn cuMemFree_v2(address: u64) { remove(address)? }
+    fn cuMemHostAlloc(address: *mut u64, bytes: u64, _flags: u32) {
+        *address = add(new_file(bytes)?, bytes, |_| Kind::Pinned)?;
+        (*address as *mut u8).write_bytes(0xA5, bytes as usize);
+    }
+    fn cuMemFreeHost(address: u64) { remove(address)? }
+    fn cuMemHostRegister_v2(address: u64, bytes: u64, _flags: u32) {
+        lock(&REGIONS).insert(address, Region { kind: Kind::Registered, host: address as usize, bytes, device: 0, id: 0 });
+    }
+    fn cuMemHostUnregister(address: u64) { remove(address)? }
+    fn cuMemHostGetDevicePointer_v2(on_device: *mut u64, address: u64, _flags: u32) { *on_device = address }
+    fn cuPointerGetAttributes(count: u32, attributes: *const u32, values: *const *mut u64, address: u64) {
+        for index in 0..count as usize {
+            let value = with_region(address, |base, region| attribute(*attributes.add(index), address, base, region));
+            **values.add(index) = value.unwrap_or(0);
+        }
+    }
+
+    fn cuIpcGetMemHandle(handle: *mut Handle, address: u64) {
+        let export = |base, region: &mut Region| {
+            let Region { kind: Kind::Plain(file), bytes, device, id, .. } = region else { return None };
+            let (process, descriptor) = (std::process::id().into(), file.as_raw_fd() as u64);
+            Some(Handle { process, descriptor, inode: *id, base, bytes: *bytes, device: *device, unused: [0; 2] })
+        };
+        handle.write_unaligned(with_region(address, export).flatten().ok_or(INVALID_VALUE)?);
+    }
+    fn cuIpcOpenMemHandle_v2(address: *mut u64, handle: Handle, _flags: u32) { *address = open(handle)? }
+    fn cuIpcCloseMemHandle(address: u64) { remove(address)? }
+
+    fn cuMemAddressReserve(address: *mut u64, bytes: u64, _alignment: u64, _wanted: u64, _flags: u64) {
+        *address = add(new_file(bytes)?, bytes, |_| Kind::Reserved { piece: 0, backed: 0 })?;
+    }
+    fn cuMemCreate(handle: *mut u64, bytes: u64, _properties: u64, _flags: u64) { *handle = bytes }
+    fn cuMemMap(address: u64, bytes: u64, _offset: u64, _handle: u64, _flags: u64) {
+        let back = |base, region: &mut Region| region.kind = Kind::Reserved { piece: bytes, backed: address + bytes - base };
+        with_region(address, back).ok_or(INVALID_VALUE)?;
+    }
+    fn cuMemSetAccess(_address: u64, _bytes: u64, _access: u64, _count: u64) {}
+}
