@@ -25,12 +25,24 @@ pub mod raw;
 mod request;
 mod scope;
 
+pub use ccl_core::trace::Range;
 pub use ccl_core::{CustomOp, DataType, Element, Error, ErrorKind, F8E4M3, F8E5M2, Op, Result, Store};
 pub use communicator::{Communicator, Shrunk};
 pub use half::{bf16, f16};
 pub use options::{Options, UniqueId, init, local};
 pub use request::Request;
 pub use scope::Scope;
+
+/// Names the time until the result is dropped in the trace that `CCL_TRACE` asks for. Without it, does nothing.
+///
+/// ```
+/// for step in 0..3 {
+///     let _step = ccl::range(&format!("step {step}"));
+/// }
+/// ```
+pub fn range(name: &str) -> Range {
+    Range::begin(name)
+}
 
 // In the library so that the Python package can bring the same command.
 #[cfg(feature = "command")]

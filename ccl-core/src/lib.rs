@@ -21,6 +21,7 @@ mod store;
 pub mod sync;
 pub mod thread;
 mod topology;
+pub mod trace;
 pub mod transport;
 
 pub use call::{Call, Collective};

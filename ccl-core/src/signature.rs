@@ -90,7 +90,7 @@ impl Signature {
         DataType::from_code((self.kind >> 32) as u32)
     }
 
-    fn op(self) -> &'static str {
+    pub(crate) fn op(self) -> &'static str {
         Op::name_of((self.kind >> 16) as u8)
     }
 

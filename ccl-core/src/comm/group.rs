@@ -116,6 +116,8 @@ impl Batch {
             let calls: Vec<_> = self.members.iter().map(|&at| group.calls[at].1.clone()).collect();
             let signature = Signature::new(&first.get(), Purpose::Fused)
                 .divided(calls.iter().map(|call| call.get().count));
+            let count = calls.iter().map(|call| call.get().count).sum();
+            let _announcement = comm.announce_call(&Call { count, ..first.get() });
             let task = Box::new(Fused { calls, packed: Vec::with_capacity(self.bytes), whole: None });
             comm.check().map(|()| comm.start_task(signature, task, self.bytes > EAGER_BYTES))
         };

@@ -26,6 +26,7 @@ use crate::executor::{Crew, Executor, Program};
 use crate::journal::{Journal, Lane};
 use crate::signature::{Purpose, Signature};
 use crate::sync::{lock, try_lock};
+use crate::trace::{Announcement, Seat, Tracer};
 use crate::transport::Transport;
 use crate::{
     Call, Collective, Error, ErrorKind, Result, Settings, Topology, error, fork::Generation, log,
@@ -60,6 +61,7 @@ pub struct Parts {
     pub crowded: bool,
     /// No thread of ours may use the transports.
     pub callers_only: bool,
+    pub seat: Seat,
 }
 
 /// What one attempt to advance a lane's non-blocking calls achieved.
@@ -91,6 +93,7 @@ pub struct Comm {
     made_in: Generation,
     crowded: bool,
     pub callers_only: bool,
+    pub tracer: Option<Tracer>,
     /// In milliseconds; 0 is never.
     timeout: AtomicU64,
     failure: OnceLock<Error>,
@@ -111,6 +114,7 @@ unsafe impl Sync for Comm {}
 
 impl Comm {
     pub fn new(parts: Parts) -> Result<Arc<Self>> {
+        let (tracer, parts) = Tracer::new(parts);
         let Parts { id, rank, topology, settings, roster, bell, crowded, callers_only, .. } = parts;
         let journal =
             roster.journal(rank).ok_or_else(|| error!(Startup, "rank {rank} has no journal"))?.into();
@@ -128,6 +132,7 @@ impl Comm {
             made_in: Generation::current(),
             crowded,
             callers_only,
+            tracer,
             timeout: AtomicU64::new(0),
             failure: OnceLock::new(),
             inbox: SegQueue::new(),
@@ -210,6 +215,7 @@ impl Comm {
 
     /// Callers often drop return codes, so a failure is also printed, once, with the flight record.
     fn announce(&self, error: Error) -> Error {
+        self.tracer.iter().for_each(|tracer| tracer.failure(&error));
         let asked_for = error.kind() == ErrorKind::Aborted && error.rank() == Some(self.rank);
         let level = if asked_for { log::Level::Info } else { log::Level::Error };
         let record = report::last_calls(&self.journal().snapshot());
@@ -249,6 +255,7 @@ impl Comm {
             self.abort("dropped the communicator while its calls were running");
             self.drain();
         }
+        self.tracer.iter().for_each(Tracer::leave);
         self.roster.leave();
         report::unregister(self);
     }
@@ -261,6 +268,7 @@ impl Comm {
     pub unsafe fn run(self: &Arc<Self>, call: &Call, purpose: Purpose) -> Result<Option<usize>> {
         self.check()?;
         if call.collective.is_point_to_point() {
+            let _announcement = self.announce_call(call);
             // SAFETY: by the caller's promise, and the wait outlasts the call.
             return unsafe { self.post(call, None) }?.wait();
         }
@@ -271,6 +279,11 @@ impl Comm {
             self.check()?;
         }
         let mut collectives = lock(&self.collectives);
+        if let Some(tracer) = &self.tracer {
+            // SAFETY: by the caller's promise.
+            let run = || unsafe { collectives.run(self, call, purpose) };
+            return tracer.around(self, call, purpose, run).map(|()| None);
+        }
         // SAFETY: by the caller's promise.
         unsafe { collectives.run(self, call, purpose) }.map(|()| None)
     }
@@ -281,6 +294,7 @@ impl Comm {
     /// As for [`run`](Self::run), until the request has ended or this communicator has been left.
     pub unsafe fn start(self: &Arc<Self>, call: &Call) -> Result<Request> {
         self.check()?;
+        let _announcement = self.announce_call(call);
         if call.collective.is_point_to_point() {
             // SAFETY: by the caller's promise.
             let request = unsafe { self.post(call, None) }?;
@@ -294,9 +308,16 @@ impl Comm {
         Ok(self.start_task(Signature::new(call, Purpose::Plain), Box::new(task), bytes > EAGER_BYTES))
     }
 
+    /// Tells an ITT collector that this thread is inside `call`, until the result is dropped.
+    #[inline]
+    pub fn announce_call(&self, call: &Call) -> Option<Announcement> {
+        self.tracer.as_ref()?.announce(self, call)
+    }
+
     /// Queues `task` as the next collective. A `lengthy` one is left to the progress thread from the start.
     pub fn start_task(self: &Arc<Self>, signature: Signature, task: Box<dyn Task>, lengthy: bool) -> Request {
         let request = Request::new(self.clone(), Lane::Collectives);
+        let task = if let Some(tracer) = &self.tracer { tracer.wrap(signature, task) } else { task };
         let first = self.backlog(Lane::Collectives).pending.fetch_add(1, SeqCst) == 0;
         self.inbox.push(Queued { signature, task, outcome: request.outcome() });
         if first && !lengthy {
@@ -340,6 +361,9 @@ impl Comm {
     pub unsafe fn post(self: &Arc<Self>, call: &Call, ring: Option<Arc<Ring>>) -> Result<Request> {
         self.validate(call).map_err(|error| error.within(call.collective))?;
         let request = Request::new(self.clone(), Lane::PointToPoint);
+        if let Some(tracer) = &self.tracer {
+            request.outcome().traced_as.store(tracer.post(self, call), Relaxed);
+        }
         self.backlog(Lane::PointToPoint).pending.fetch_add(1, SeqCst);
         // SAFETY: the caller lends the buffer until the request ends.
         unsafe { lock(&self.point_to_point).post(self, call, ring, request.outcome()) };
@@ -395,6 +419,9 @@ impl Comm {
 
     /// Ends a non-blocking call.
     fn finish(&self, lane: Lane, outcome: &request::Outcome, result: Result<Option<usize>>) {
+        if let Some(tracer) = &self.tracer {
+            tracer.done(outcome.traced_as.load(Relaxed), &result);
+        }
         // In this order, whoever sees the request end may drop the communicator without aborting it.
         self.backlog(lane).pending.fetch_sub(1, SeqCst);
         outcome.set(result);

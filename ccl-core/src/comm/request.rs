@@ -2,7 +2,7 @@
 
 use super::{Comm, Turn, progress};
 use crate::{Result, journal::Lane, sync::lock};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, atomic::AtomicU64};
 
 /// How many turns one test may take, so that it returns soon however large the call.
 const TURNS_IN_A_TEST: usize = 8;
@@ -11,6 +11,8 @@ const TURNS_IN_A_TEST: usize = 8;
 pub(super) struct Outcome {
     result: OnceLock<Result<Option<usize>>>,
     kept: Mutex<Option<Box<dyn Send>>>,
+    /// The number that a send or receive has in the trace.
+    pub traced_as: AtomicU64,
 }
 
 impl Outcome {

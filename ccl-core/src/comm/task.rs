@@ -13,6 +13,11 @@ pub trait Task: Send {
 
     /// The communicator has failed, and its transport is revoked. The task may never have been advanced.
     fn cancel(&mut self, _error: &Error) {}
+
+    /// For the trace: the host call that the task makes, if it is just that.
+    fn call(&self) -> Option<Call<'_>> {
+        None
+    }
 }
 
 /// The communicator, during a task's turn.
@@ -101,6 +106,10 @@ impl Task for HostCall {
         };
         // SAFETY: promised to `new`.
         unsafe { session.advance(run) }
+    }
+
+    fn call(&self) -> Option<Call<'_>> {
+        Some(self.call.get())
     }
 }
 

@@ -20,6 +20,7 @@ pub struct Card {
     settings: Vec<(String, String, String)>,
     /// Random; rank 0's becomes the communicator's id.
     pub nonce: u64,
+    pub is_traced: bool,
 }
 
 impl Card {
@@ -34,6 +35,7 @@ impl Card {
             user: rustix::process::geteuid().as_raw(),
             settings: settings.shared(),
             nonce: u64::from_ne_bytes(random()?),
+            is_traced: settings.trace.is_some(),
         })
     }
 

@@ -15,7 +15,7 @@ use crate::control;
 use crate::shm::{self, Block, HostRoster, Keeper, Process, Shm};
 use card::Card;
 use ccl_core::comm::{Comm, Parts};
-use ccl_core::{Error, Result, Settings, Topology, error, journal::Lane, log};
+use ccl_core::{Error, Result, Settings, Topology, error, journal::Lane, log, trace};
 use ccl_core::{roster::Roster, transport::Transport};
 use cores::Cores;
 use meeting::{Meeting, Patience, own_fault};
@@ -74,6 +74,11 @@ pub fn join(rendezvous: Box<dyn Rendezvous>, settings: Arc<Settings>) -> Result<
     let job = Arc::new(Job { settings, cards, leaders, processes, cores, network });
     let member = job.build(id, (0..size).collect(), rank, &mut meeting.patience, &|| Ok(()));
     meeting.share(member.as_ref().map(drop).map_err(Clone::clone))?;
+    if let Some(member) =
+        member.as_ref().ok().filter(|_| is_spread && job.cards.iter().any(|it| it.is_traced))
+    {
+        trace::compare_clocks(&member.comm)?;
+    }
     member.inspect(|member| {
         let (hosts, transports) = (member.comm.topology.hosts().len(), member.transports());
         log!(Info, "rank {rank} of {size} has joined; hosts: {hosts}; transports: {transports}");
@@ -156,7 +161,10 @@ impl Job {
                 Arc::new(WideRoster { local, remote })
             }
         };
+        let is_own = |card: &&Card| card.keeper == self.cards[ranks[rank]].keeper;
+        let in_process = self.cards[..ranks[rank]].iter().filter(is_own).count();
         let comm = Comm::new(Parts {
+            seat: trace::Seat { in_process, transports: self.transports(&topology) },
             id,
             rank,
             topology,
@@ -171,16 +179,20 @@ impl Job {
         })?;
         Ok(Member { comm, job: self.clone(), ranks, has_shrunk: AtomicBool::new(false) })
     }
+
+    fn transports(&self, topology: &Topology) -> String {
+        let hosts = topology.hosts();
+        match self.network.as_ref().filter(|_| hosts.len() > 1).map(|it| it.endpoint.name()) {
+            None => "shm".to_owned(),
+            Some(network) if hosts.len() == topology.size() => network.to_owned(),
+            Some(network) => format!("shm+{network}"),
+        }
+    }
 }
 
 impl Member {
     /// What carries this communicator's data, such as `shm`, `tcp` or `shm+tcp`.
     pub fn transports(&self) -> String {
-        let hosts = self.comm.topology.hosts();
-        match self.job.network.as_ref().filter(|_| hosts.len() > 1).map(|it| it.endpoint.name()) {
-            None => "shm".to_owned(),
-            Some(network) if hosts.len() == self.comm.size() => network.to_owned(),
-            Some(network) => format!("shm+{network}"),
-        }
+        self.job.transports(&self.comm.topology)
     }
 }

@@ -1,0 +1,156 @@
+//! Measures waiting and traffic by standing between the engine and a transport, so an untraced job has no
+//! code for either.
+
+use super::{format::Record, now, recorder::Recorder};
+use crate::Result;
+use crate::transport::{Delivery, Message, Transport};
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+
+/// A peer's traffic is recorded whenever this share of it is not, so a killed rank's is short by no more.
+const UNRECORDED_SHARE: u64 = 128;
+
+/// What passed through one transport. One thread at a time counts, under the lock of the transport's lane.
+pub struct Meter {
+    recorder: Arc<Recorder>,
+    comm: u32,
+    /// When the transport was first found not ready; 0 while things move.
+    stuck_since: AtomicU64,
+    waited: AtomicU64,
+    /// Set while the messages are the tracer's own.
+    pub is_muted: AtomicBool,
+    /// For each peer: the bytes sent, and those of them that are recorded.
+    sent: Box<[[AtomicU64; 2]]>,
+}
+
+impl Meter {
+    pub fn new(recorder: Arc<Recorder>, comm: u32, size: usize) -> Self {
+        let (stuck_since, waited, is_muted) = Default::default();
+        Self {
+            recorder,
+            comm,
+            stuck_since,
+            waited,
+            is_muted,
+            sent: (0..size).map(|_| Default::default()).collect(),
+        }
+    }
+
+    /// The nanoseconds spent waiting since this was last asked.
+    #[inline]
+    pub fn take_waited(&self, now: u64) -> u64 {
+        let (since, waited) = (self.stuck_since.load(Relaxed), self.waited.load(Relaxed));
+        self.stuck_since.store(0, Relaxed);
+        self.waited.store(0, Relaxed);
+        waited + if since == 0 { 0 } else { now.saturating_sub(since) }
+    }
+
+    /// A wait ends where the attempt that succeeds begins, since that may move data itself.
+    #[inline(always)]
+    fn attempt<T>(
+        &self,
+        attempt: impl FnOnce() -> Result<T>,
+        succeeded: impl FnOnce(&T) -> bool,
+    ) -> Result<T> {
+        let since = self.stuck_since.load(Relaxed);
+        let began = if since == 0 { 0 } else { now() };
+        let outcome = attempt()?;
+        match (since, succeeded(&outcome)) {
+            (0, false) => self.stuck_since.store(now(), Relaxed),
+            (1.., true) => self.waited.store(self.take_waited(began), Relaxed),
+            _ => {}
+        }
+        Ok(outcome)
+    }
+
+    #[inline]
+    pub fn count(&self, peer: usize, bytes: usize) {
+        let Some([sent, recorded]) = self.sent.get(peer).filter(|_| !self.is_muted.load(Relaxed)) else {
+            return;
+        };
+        let total = sent.load(Relaxed) + bytes as u64;
+        sent.store(total, Relaxed);
+        if total.saturating_sub(recorded.load(Relaxed)) > total / UNRECORDED_SHARE {
+            self.record(peer);
+        }
+    }
+
+    #[cold]
+    fn record(&self, peer: usize) {
+        let [sent, recorded] = &self.sent[peer];
+        let total = sent.load(Relaxed);
+        if let bytes @ 1.. = total.saturating_sub(recorded.fetch_max(total, Relaxed)) {
+            self.recorder.write(now(), &Record::Traffic { comm: self.comm, peer: peer as u32, bytes });
+        }
+    }
+
+    pub fn record_all(&self) {
+        (0..self.sent.len()).for_each(|peer| self.record(peer));
+    }
+}
+
+/// Every method of [`Transport`] has to be passed on, those with a default too.
+pub struct Metered {
+    pub inner: Box<dyn Transport>,
+    pub meter: Arc<Meter>,
+}
+
+#[warn(clippy::missing_trait_methods)]
+impl Transport for Metered {
+    fn reserve(&mut self, peer: usize, len: usize) -> Result<Option<NonNull<u8>>> {
+        self.meter.attempt(|| self.inner.reserve(peer, len), Option::is_some)
+    }
+
+    fn commit(&mut self, peer: usize, len: usize, stamp: u64) -> Result<()> {
+        self.inner.commit(peer, len, stamp).map(|()| self.meter.count(peer, len))
+    }
+
+    fn peek(&mut self, peer: usize) -> Result<Option<Message>> {
+        self.meter.attempt(|| self.inner.peek(peer), Option::is_some)
+    }
+
+    fn release(&mut self, peer: usize) -> Result<()> {
+        self.inner.release(peer)
+    }
+
+    fn reserve_reply(&mut self, peer: usize, len: usize) -> Result<Option<NonNull<u8>>> {
+        self.meter.attempt(|| self.inner.reserve_reply(peer, len), Option::is_some)
+    }
+
+    fn poll(&mut self) -> Result<Option<usize>> {
+        self.inner.poll()
+    }
+
+    fn any_waiting(&mut self, first: usize) -> Result<Option<usize>> {
+        self.inner.any_waiting(first)
+    }
+
+    fn revoke(&mut self) {
+        self.inner.revoke();
+    }
+
+    fn prefers_direct(&self, peer: usize, len: usize) -> bool {
+        self.inner.prefers_direct(peer, len)
+    }
+
+    unsafe fn send_direct(&mut self, peer: usize, data: *const u8, len: usize, stamp: u64) -> Result<bool> {
+        // SAFETY: by the caller's promise.
+        let sent =
+            self.meter.attempt(|| unsafe { self.inner.send_direct(peer, data, len, stamp) }, |&sent| sent)?;
+        self.meter.count(peer, if sent { len } else { 0 });
+        Ok(sent)
+    }
+
+    unsafe fn receive_direct(
+        &mut self,
+        peer: usize,
+        data: *mut u8,
+        len: usize,
+        stamp: u64,
+    ) -> Result<Delivery> {
+        // SAFETY: by the caller's promise.
+        let receive = || unsafe { self.inner.receive_direct(peer, data, len, stamp) };
+        self.meter.attempt(receive, |&delivery| delivery != Delivery::Pending)
+    }
+}
