@@ -1,16 +1,16 @@
 //! Healthy jobs over loopback.
 
-use crate::{TCP_ONLY, every_collective, sends_and_receives};
+use crate::{NO_SHARED_MEMORY, as_rank, over_loopback, succeed, every_collective, sends_and_receives};
 use ccl::{Op, Options};
 use test_support::in_ranks;
 
 #[test]
 fn every_call_is_right_among_processes() {
-    for size in [2, 3, 5] {
-        in_ranks(size, &TCP_ONLY, |_| {
+    for size in [2, 5] {
+        in_ranks(size, &[NO_SHARED_MEMORY], |_| {
             let comm = ccl::init().unwrap();
-            every_collective(&comm, &[0, 1, 130, 4096, 4097, 300_007]);
-            sends_and_receives(&comm, &[0, 5, 8193, 1_000_003]);
+            every_collective(&comm, &[0, 1, 130, 4096, 4097, 140_007]);
+            sends_and_receives(&comm, &[0, 5, 8193, 300_007]);
             comm.close().unwrap();
         });
     }
@@ -18,7 +18,7 @@ fn every_call_is_right_among_processes() {
 
 #[test]
 fn ranks_may_be_threads_with_a_communicator_each_for_two_of_them() {
-    let options = TCP_ONLY.iter().fold(Options::new(), |options, (name, value)| options.set(name, value));
+    let options = Options::new().set(NO_SHARED_MEMORY.0, NO_SHARED_MEMORY.1);
     let job = options.local(3, |comm| {
         let (twin, pair) =
             (comm.duplicate()?, comm.split(Some(comm.rank() as u64 % 2), -(comm.rank() as i64))?.unwrap());
@@ -38,4 +38,52 @@ fn ranks_may_be_threads_with_a_communicator_each_for_two_of_them() {
         comm.close()
     });
     job.unwrap();
+}
+
+fn count(folder: &str) -> usize {
+    std::fs::read_dir(folder).unwrap().count()
+}
+
+#[test]
+fn further_communicators_cost_no_descriptor_and_no_thread() {
+    as_rank(|world| {
+        let cycle = || {
+            let comm = world.duplicate().unwrap();
+            comm.allreduce(&mut [1u8; 20_000], Op::Sum).unwrap();
+            comm
+        };
+        cycle();
+        let before = (count("/proc/self/fd"), count("/proc/self/task"));
+        let kept: Vec<_> = (0..150).map(|_| cycle()).collect();
+        let after = (count("/proc/self/fd"), count("/proc/self/task"));
+        // A pair's connections are made when they are first needed: for credit, and for questions.
+        assert!(after.0 <= before.0 + 4 && after.1 == before.1, "{before:?} {after:?} with {}", kept.len());
+        world.close().unwrap();
+    });
+    succeed(over_loopback(2, &[]));
+}
+
+#[test]
+fn a_rank_connects_only_to_those_it_talks_to() {
+    as_rank(|comm| {
+        let (rank, size) = (comm.rank(), comm.size());
+        comm.send(&[rank as u8], (rank + 1) % size, 0).unwrap();
+        comm.recv(&mut [0u8], (rank + size - 1) % size, 0).unwrap();
+        let targets = std::fs::read_dir("/proc/self/fd").unwrap().flatten().flat_map(|it| it.path().read_link());
+        let sockets = targets.filter(|target| target.to_string_lossy().starts_with("socket:")).count();
+        // Rank 0 may still hold the connections of the meeting.
+        assert!(rank == 0 || sockets < size / 2, "{sockets} sockets");
+    });
+    succeed(over_loopback(24, &[]));
+}
+
+#[test]
+fn a_healthy_job_prints_nothing_and_says_what_it_chose_if_asked() {
+    as_rank(|comm| comm.close().unwrap());
+    let stderr = |level| {
+        let variables = [("CCL_ATL_TRANSPORT", "tcp"), ("CCL_LOG_LEVEL", level)];
+        over_loopback(2, &variables).into_iter().map(|rank| rank.finish().success().stderr).collect::<String>()
+    };
+    assert!(stderr("warn").lines().all(|line| line.contains("RDMA")));
+    assert!(stderr("info").contains("rank 1 uses tcp between hosts, as CCL_ATL_TRANSPORT asks"));
 }

@@ -3,11 +3,58 @@
 mod calls;
 #[path = "../collective_check/mod.rs"]
 mod collective_check;
+mod faults;
+mod hosts;
+mod starting;
 
-use ccl::Communicator;
+use ccl::{Communicator, Error, ErrorKind, Op};
 use collective_check::{COLLECTIVES, check};
+use test_support::{Process, start_ranks};
 
-const TCP_ONLY: [(&str, &str); 2] = [("CCL_ATL_SHM", "0"), ("CCL_ATL_TRANSPORT", "tcp")];
+/// The network is the default, or the one that the tests' environment names.
+const NO_SHARED_MEMORY: (&str, &str) = ("CCL_ATL_SHM", "0");
+
+/// In a rank, runs `body` and exits. In the test itself, does nothing.
+fn as_rank(body: impl FnOnce(Communicator)) {
+    if test_support::rank().is_some() {
+        body(ccl::init().unwrap_or_else(|error| panic!("{error}")));
+        std::process::exit(0);
+    }
+}
+
+fn over_loopback(size: usize, variables: &[(&str, &str)]) -> Vec<Process> {
+    start_ranks(size, |_, command| _ = command.envs([NO_SHARED_MEMORY]).envs(variables.iter().copied()))
+}
+
+/// Waits for all, and shows all that failed.
+#[track_caller]
+fn succeed(ranks: impl IntoIterator<Item = Process>) {
+    let ends: Vec<_> = ranks.into_iter().map(Process::finish).collect();
+    let failed: Vec<_> = ends.iter().filter(|end| !end.status.success()).map(ToString::to_string).collect();
+    assert!(failed.is_empty(), "{}", failed.join("\n"));
+}
+
+#[track_caller]
+fn expect(error: &Error, kind: ErrorKind, words: &[&str]) {
+    assert!(error.kind() == kind && words.iter().all(|word| error.to_string().contains(word)), "{error:?}");
+}
+
+/// Says "ready" and then sums, with right results, until that fails.
+fn sum_until_failure(comm: &Communicator) -> Error {
+    comm.barrier().unwrap();
+    for round in 0u32.. {
+        let mut values = vec![round % 1000; [1, 200_000][round as usize % 2]];
+        match comm.allreduce(&mut values, Op::Sum) {
+            Ok(()) => assert!(values == vec![round % 1000 * comm.size() as u32; values.len()]),
+            Err(error) => return error,
+        }
+        if round == 2 {
+            println!("ready");
+        }
+        std::thread::sleep(std::time::Duration::from_millis(2));
+    }
+    unreachable!()
+}
 
 fn every_collective(comm: &Communicator, counts: &[usize]) {
     for (case, &count) in counts.iter().enumerate() {

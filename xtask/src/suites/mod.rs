@@ -3,6 +3,7 @@
 mod fabrics;
 mod gpu;
 mod host_kernels;
+mod hosts;
 mod level_zero;
 mod lint;
 mod starting;
@@ -13,6 +14,7 @@ pub const ALL: &[&crate::Suite] = &[
     &lint::RUST,
     &lint::PYTHON,
     &workspace::SUITE,
+    &hosts::SUITE,
     &starting::SUITE,
     &level_zero::SUITE,
     &level_zero::OCLOC,
