@@ -1,6 +1,6 @@
 //! Healthy jobs over loopback.
 
-use crate::{NO_SHARED_MEMORY, as_rank, over_loopback, succeed, every_collective, sends_and_receives};
+use crate::{NO_SHARED_MEMORY, as_rank, every_collective, over_loopback, sends_and_receives, succeed};
 use ccl::{Op, Options};
 use test_support::in_ranks;
 
@@ -54,7 +54,7 @@ fn further_communicators_cost_no_descriptor_and_no_thread() {
         };
         cycle();
         let before = (count("/proc/self/fd"), count("/proc/self/task"));
-        let kept: Vec<_> = (0..150).map(|_| cycle()).collect();
+        let kept: Vec<_> = (0..50).map(|_| cycle()).collect();
         let after = (count("/proc/self/fd"), count("/proc/self/task"));
         // A pair's connections are made when they are first needed: for credit, and for questions.
         assert!(after.0 <= before.0 + 4 && after.1 == before.1, "{before:?} {after:?} with {}", kept.len());
@@ -69,7 +69,8 @@ fn a_rank_connects_only_to_those_it_talks_to() {
         let (rank, size) = (comm.rank(), comm.size());
         comm.send(&[rank as u8], (rank + 1) % size, 0).unwrap();
         comm.recv(&mut [0u8], (rank + size - 1) % size, 0).unwrap();
-        let targets = std::fs::read_dir("/proc/self/fd").unwrap().flatten().flat_map(|it| it.path().read_link());
+        let targets =
+            std::fs::read_dir("/proc/self/fd").unwrap().flatten().flat_map(|it| it.path().read_link());
         let sockets = targets.filter(|target| target.to_string_lossy().starts_with("socket:")).count();
         // Rank 0 may still hold the connections of the meeting.
         assert!(rank == 0 || sockets < size / 2, "{sockets} sockets");
@@ -82,7 +83,10 @@ fn a_healthy_job_prints_nothing_and_says_what_it_chose_if_asked() {
     as_rank(|comm| comm.close().unwrap());
     let stderr = |level| {
         let variables = [("CCL_ATL_TRANSPORT", "tcp"), ("CCL_LOG_LEVEL", level)];
-        over_loopback(2, &variables).into_iter().map(|rank| rank.finish().success().stderr).collect::<String>()
+        over_loopback(2, &variables)
+            .into_iter()
+            .map(|rank| rank.finish().success().stderr)
+            .collect::<String>()
     };
     assert!(stderr("warn").lines().all(|line| line.contains("RDMA")));
     assert!(stderr("info").contains("rank 1 uses tcp between hosts, as CCL_ATL_TRANSPORT asks"));

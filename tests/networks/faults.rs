@@ -17,14 +17,22 @@ fn a_mismatch_names_both_ranks_and_both_values() {
         let is_odd = world.rank() == 2;
         let differ = |words: &[&str], call: &dyn Fn(&ccl::Communicator) -> ccl::Result<()>| {
             let comm = world.duplicate().unwrap();
-            expect(&call(&comm).and_then(|()| comm.close()).unwrap_err(), Mismatch, &[words, &["#1", "on rank 2"]].concat());
+            expect(
+                &call(&comm).and_then(|()| comm.close()).unwrap_err(),
+                Mismatch,
+                &[words, &["#1", "on rank 2"]].concat(),
+            );
         };
         let sum = |comm: &ccl::Communicator, count| comm.allreduce(&mut vec![1f32; count], Op::Sum);
         differ(&["409600", "409598"], &|comm| sum(comm, if is_odd { 409_598 } else { 409_600 }));
         differ(&["12 ", "3000000"], &|comm| sum(comm, if is_odd { 3_000_000 } else { 12 }));
-        differ(&["f32", "i32"], &|comm| if is_odd { comm.allreduce(&mut [1i32], Op::Sum) } else { sum(comm, 1) });
+        differ(&["f32", "i32"], &|comm| {
+            if is_odd { comm.allreduce(&mut [1i32], Op::Sum) } else { sum(comm, 1) }
+        });
         differ(&["sum", "max"], &|comm| comm.allreduce(&mut [1u8], if is_odd { Op::Max } else { Op::Sum }));
-        differ(&["barrier", "broadcast"], &|comm| if is_odd { comm.barrier() } else { comm.broadcast(&mut [0u8], 2) });
+        differ(&["barrier", "broadcast"], &|comm| {
+            if is_odd { comm.barrier() } else { comm.broadcast(&mut [0u8], 2) }
+        });
         differ(&["root"], &|comm| comm.broadcast(&mut [0u8], if is_odd { 0 } else { 2 }));
         world.close().unwrap();
     });
@@ -137,7 +145,11 @@ fn a_rank_that_drops_the_communicator_is_told_from_one_that_died() {
             drop(comm);
         } else {
             comm.recv(&mut vec![0u8; 30_000], 1, 0).unwrap();
-            expect(&comm.recv(&mut [0u8], 1, 0).unwrap_err(), RankLost, &["rank 1", "dropped the communicator"]);
+            expect(
+                &comm.recv(&mut [0u8], 1, 0).unwrap_err(),
+                RankLost,
+                &["rank 1", "dropped the communicator"],
+            );
         }
         world.close().unwrap();
     });

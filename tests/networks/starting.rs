@@ -37,7 +37,10 @@ fn one_rank_may_use_ipv4_and_another_ipv6() {
             hosts.enter(rank, command).env("CCL_TCP_IFACE", interface).env("CCL_LOG_LEVEL", "info");
         });
         let logs: Vec<_> = ranks.into_iter().map(|rank| rank.finish().success().stderr).collect();
-        assert!(logs[0].contains("listens on [192.0.2.1:") && logs[1].contains("listens on [[2001:db8::2]:"), "{logs:?}");
+        assert!(
+            logs[0].contains("listens on [192.0.2.1:") && logs[1].contains("listens on [[2001:db8::2]:"),
+            "{logs:?}"
+        );
         assert!(logs.iter().all(|log| log.matches("no job key").count() == 1), "{logs:?}");
         succeed(start(&hosts, &[0, 1, 1], &[("MASTER_ADDR", &Hosts::ipv6(0).to_string())]));
     });
@@ -53,13 +56,24 @@ fn a_firewall_needs_one_port_a_rank_and_is_named_at_the_start() {
     work();
     in_loopback_namespace(|| {
         let (hosts, port) = (Hosts::new(3), ("MASTER_PORT", "29500"));
-        [(0, "drop"), (1, "drop"), (2, "reject with tcp reset")].into_iter().for_each(|(host, verdict)| firewall(&hosts, host, verdict));
+        [(0, "drop"), (1, "drop"), (2, "reject with tcp reset")]
+            .into_iter()
+            .for_each(|(host, verdict)| firewall(&hosts, host, verdict));
         let range = ("CCL_TCP_PORT_RANGE", "40000-40001");
         succeed(start(&hosts, &[0, 1, 0, 1, 2], &[port, range]));
-        all_fail(start(&hosts, &[0, 1, 1, 1], &[port, range]), &["every port of CCL_TCP_PORT_RANGE=40000-40001 is taken"]);
+        all_fail(
+            start(&hosts, &[0, 1, 1, 1], &[port, range]),
+            &["every port of CCL_TCP_PORT_RANGE=40000-40001 is taken"],
+        );
         let closed = [port, ("CCL_TCP_PORT_RANGE", "41000-41000"), ("CCL_HEARTBEAT_TIMEOUT", "3")];
-        all_fail(start(&hosts, &[0, 1], &closed), &["rank 0 cannot reach rank 1", "192.0.2.2:41000", "has not answered"]);
-        all_fail(start(&hosts, &[0, 2], &closed), &["rank 0 cannot reach rank 1", "192.0.2.3:41000", "refuses"]);
+        all_fail(
+            start(&hosts, &[0, 1], &closed),
+            &["rank 0 cannot reach rank 1", "192.0.2.2:41000", "has not answered"],
+        );
+        all_fail(
+            start(&hosts, &[0, 2], &closed),
+            &["rank 0 cannot reach rank 1", "192.0.2.3:41000", "refuses"],
+        );
     });
 }
 
@@ -68,7 +82,12 @@ fn command(hosts: &Hosts, size: usize, arguments: &str, variables: &[(&str, &str
     let start = |rank: usize| {
         let mut command = Command::new(env!("CARGO_BIN_EXE_ccl"));
         hosts.enter(rank, &mut command).args(arguments.split(' ')).envs(variables.iter().copied());
-        Process::spawn(command.env("RANK", rank.to_string()).env("WORLD_SIZE", size.to_string()).env("MASTER_PORT", "29500"))
+        Process::spawn(
+            command
+                .env("RANK", rank.to_string())
+                .env("WORLD_SIZE", size.to_string())
+                .env("MASTER_PORT", "29500"),
+        )
     };
     let mut ranks: Vec<_> = (0..size).map(start).collect();
     let first = ranks.remove(0).finish();
@@ -86,7 +105,11 @@ fn the_doctor_finds_the_rank_that_cannot_be_reached() {
         assert!(healthy.contains("warning  job key (all ranks)"), "{healthy}");
         firewall(&hosts, 2, "drop");
         let blocked = command(&hosts, 3, "doctor", &[("CCL_JOB_KEY", "test")]).failure(&[]).stdout;
-        for words in ["PROBLEM  reach (ranks 0, 1): cannot connect to rank 2", "192.0.2.3:", "remedy: set CCL_TCP_IFACE"] {
+        for words in [
+            "PROBLEM  reach (ranks 0, 1): cannot connect to rank 2",
+            "192.0.2.3:",
+            "remedy: set CCL_TCP_IFACE",
+        ] {
             assert!(blocked.contains(words), "{blocked}");
         }
     });
@@ -94,19 +117,31 @@ fn the_doctor_finds_the_rank_that_cannot_be_reached() {
 
 #[test]
 fn the_doctor_gives_each_finding_its_remedy() {
-    let doctor = |script: &str| run(Command::new("sh").args(["-c", &format!("{script} $0 doctor"), env!("CARGO_BIN_EXE_ccl")]));
+    let doctor = |script: &str| {
+        run(Command::new("sh").args(["-c", &format!("{script} $0 doctor"), env!("CARGO_BIN_EXE_ccl")]))
+    };
     let healthy = doctor("CCL_TCP_IFACE=lo").success().stdout;
-    for topic in ["interfaces", "ports", "libfabric", "MPI", "network", "shared memory", "threads", "open files"] {
+    for topic in
+        ["interfaces", "ports", "libfabric", "MPI", "network", "shared memory", "threads", "open files"]
+    {
         assert!(healthy.contains(&format!("  {topic}: ")), "{healthy}");
     }
     for (script, is_fit, finding, remedy) in [
-        ("ulimit -n 100; CCL_TCP_IFACE=lo", true, "warning  open files: the limit is 100", "raise `ulimit -n`"),
+        (
+            "ulimit -n 100; CCL_TCP_IFACE=lo",
+            true,
+            "warning  open files: the limit is 100",
+            "raise `ulimit -n`",
+        ),
         ("CCL_TCP_IFACE=lo CCL_TIMEOTU=1", true, "the nearest is CCL_TIMEOUT", "correct the name"),
         ("CCL_TIMEOUT=soon", false, "PROBLEM  settings: CCL_TIMEOUT=soon", "correct the variable"),
         ("CCL_TCP_IFACE=nothing7", false, "PROBLEM  interfaces", "set CCL_TCP_IFACE"),
     ] {
         let end = doctor(script);
         let next_line = end.stdout.split_once(finding).and_then(|(_, rest)| rest.lines().nth(1));
-        assert!(end.status.success() == is_fit && next_line.is_some_and(|line| line.contains(remedy)), "{end}");
+        assert!(
+            end.status.success() == is_fit && next_line.is_some_and(|line| line.contains(remedy)),
+            "{end}"
+        );
     }
 }

@@ -15,6 +15,7 @@ const EXPLANATION_TIME: Duration = Duration::from_secs(2);
 
 /// Following a chain of waiting ranks costs a connection for each one on another host.
 const LONGEST_CHAIN: usize = 256;
+const CHAIN_TIME: Duration = Duration::from_secs(10);
 
 struct Stall {
     /// What the lane had done when it began.
@@ -161,7 +162,7 @@ impl Watch {
         }
         let (timeout, warning) = (comm.timeout(), comm.settings.warn_after.filter(|_| !stall.warned));
         // Answers from other hosts take a look for each link of the chain, so the asking starts early.
-        if !timeout.into_iter().chain(warning).any(|limit| waited >= limit / 2) {
+        if !timeout.into_iter().chain(warning).any(|limit| waited + CHAIN_TIME.min(limit / 2) >= limit) {
             return Ok(());
         }
         let (culprit, cause) = find_missing(comm, self.lane, peer);

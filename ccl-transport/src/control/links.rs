@@ -135,7 +135,8 @@ impl Links {
         });
     }
 
-    pub fn are_flushed(&self) -> bool {
-        self.0.values().all(Line::is_flushed)
+    /// Whether nothing waits to go out on our link to a process.
+    pub fn is_flushed(&self, node: NodeId) -> bool {
+        self.0.get(&(node, true)).is_none_or(Line::is_flushed)
     }
 }

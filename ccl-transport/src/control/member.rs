@@ -11,7 +11,7 @@ use crate::{
 };
 use ccl_core::{Error, Result, error, sync::lock};
 use std::{
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, Once},
     thread::sleep,
     time::{Duration, Instant},
 };
@@ -25,7 +25,8 @@ const LONGEST_DRAIN: Duration = Duration::from_secs(20);
 /// A control thread that has not answered for this long is not running.
 const UNRESPONSIVE: Duration = Duration::from_secs(3);
 /// How long a rank that fails waits for the news to leave, since its process may exit next.
-const LAST_WORDS: Duration = Duration::from_millis(200);
+const LAST_WORDS_TO_ALL: Duration = Duration::from_millis(100);
+const LAST_WORDS_TO_ANY: Duration = Duration::from_secs(1);
 const NAP: Duration = Duration::from_millis(1);
 
 pub struct Member {
@@ -35,6 +36,7 @@ pub struct Member {
     nodes: Arc<[NodeId]>,
     /// That of the last round, whose dropped ranks stay dropped.
     decision: Mutex<Option<Decision>>,
+    has_spread: Once,
 }
 
 impl Member {
@@ -49,7 +51,7 @@ impl Member {
         let weak = Arc::downgrade(&endpoint);
         let sent = Arc::new(move |to| weak.upgrade().map_or(0, |endpoint| endpoint.sent_to(to)));
         node.with_plane(|plane| plane.join(id, nodes.clone(), witness, sent, Instant::now()));
-        Self { node, endpoint, id, nodes, decision: Mutex::new(None) }
+        Self { node, endpoint, id, nodes, decision: Mutex::new(None), has_spread: Once::new() }
     }
 
     /// A rank's standing and journal, as last heard. It stays present until all that it sent is here.
@@ -77,15 +79,25 @@ impl Member {
         (if since.elapsed() >= delay { standing } else { Standing::Present }, journal)
     }
 
+    /// Passes on this rank's failure, whoever found it. The first call waits briefly for the news to leave.
     pub fn spread(&self, error: &Error) {
-        let began = Instant::now();
-        let is_news = self.node.with_plane(|plane| {
-            plane.fail(self.id, error, began);
-            !plane.outbox.is_empty()
+        self.has_spread.call_once(|| {
+            let began = Instant::now();
+            let listeners = self.node.with_plane(|plane| {
+                plane.fail(self.id, error, began);
+                plane.next_to_hear(self.id)
+            });
+            loop {
+                let shared = self.node.lock();
+                let untold = listeners.iter().filter(|&&node| !shared.links.is_flushed(node)).count();
+                drop(shared);
+                let limit = if untold == listeners.len() { LAST_WORDS_TO_ANY } else { LAST_WORDS_TO_ALL };
+                if untold == 0 || began.elapsed() >= limit {
+                    return;
+                }
+                sleep(NAP);
+            }
         });
-        while is_news && !self.node.lock().links.are_flushed() && began.elapsed() < LAST_WORDS {
-            sleep(NAP);
-        }
     }
 
     pub fn leave(&self) {

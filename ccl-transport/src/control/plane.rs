@@ -111,6 +111,12 @@ fn remember<T>(memory: &mut VecDeque<T>, item: T) {
     memory.push_back(item);
 }
 
+/// The ranks 1, 2, 4 and so on places ahead. News that each passes to these gets round the dead, and nobody
+/// needs many links.
+fn ranks_ahead(rank: usize, size: usize) -> impl Iterator<Item = usize> {
+    (0..size.next_power_of_two().ilog2()).map(move |power| (rank + (1 << power)) % size)
+}
+
 impl Plane {
     pub fn join(
         &mut self,
@@ -171,24 +177,27 @@ impl Plane {
         Some((watch, lost))
     }
 
-    /// Fails a rank of this process, and has it tell the ranks 1, 2, 4 and so on places ahead. They do the same,
-    /// so the news gets round the dead, and nobody needs many links.
+    /// Fails a rank of this process, and has it tell the ranks ahead, and those that have asked about it.
     pub fn fail(&mut self, id: SeatId, error: &Error, now: Instant) {
         let Some(Group { nodes, seats, .. }) = self.groups.get_mut(&id.0) else { return };
         let Some(seat) = seats.get_mut(&id.1).filter(|seat| !seat.has_spread) else { return };
         seat.has_spread = true;
         seat.witness.fail(error);
         let first = seat.witness.failure().unwrap_or_else(|| error.clone());
-        for distance in
-            (0..usize::BITS).map(|power| 1 << power).take_while(|&distance| distance < nodes.len())
-        {
-            let rank = (id.1 + distance) % nodes.len();
+        for rank in ranks_ahead(id.1, nodes.len()) {
             if !self.lost.contains_key(&nodes[rank]) {
                 self.wanted.insert(nodes[rank], now);
                 self.outbox.push((nodes[rank], Message::Fail((id.0, rank), first.clone())));
             }
         }
         seat.askers.clone().into_iter().for_each(|asker| self.answer(asker, id));
+    }
+
+    /// The processes to which a rank passes a failure, and which are not known to be lost.
+    pub fn next_to_hear(&self, (id, rank): SeatId) -> Vec<NodeId> {
+        let nodes = self.groups.get(&id).map_or(&[][..], |group| &group.nodes);
+        let ahead = ranks_ahead(rank, nodes.len()).map(|rank| nodes[rank]);
+        ahead.filter(|node| !self.lost.contains_key(node)).collect()
     }
 
     pub fn receive(&mut self, from: NodeId, message: Message, now: Instant) {

@@ -63,7 +63,8 @@ impl Roster for WideRoster {
     }
 
     fn failure(&self) -> Option<Error> {
-        self.local.failure()
+        // Whoever learns of a failure may exit next, and has to pass it on first.
+        self.local.failure().inspect(|error| self.remote.spread(error))
     }
 
     fn spread(&self, error: &Error) {

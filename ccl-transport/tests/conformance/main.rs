@@ -3,6 +3,7 @@
 mod cases;
 mod fabrics;
 mod jumble;
+mod shm;
 mod tcp;
 
 use ccl_core::transport::Transport;
@@ -76,6 +77,7 @@ macro_rules! suite {
     };
 }
 
+suite!(in_shared_memory, crate::shm::world);
 suite!(over_tcp, crate::tcp::processes);
 suite!(over_tcp_among_threads, crate::tcp::threads);
 suite!(over_a_jumbling_network, crate::jumble::world);
