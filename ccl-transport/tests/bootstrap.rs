@@ -4,14 +4,15 @@ use ccl_core::{Error, ErrorKind, Result, Settings, Store, error};
 use ccl_transport::bootstrap::{
     Launcher, Rendezvous, UniqueId, from_launcher, from_store, from_unique_id, launcher, threads,
 };
+use ccl_transport::socket::{self, Address, Dialer, Frames, JobKey};
 use rand::{Rng, SeedableRng, rngs::SmallRng};
 use std::{
     collections::HashMap,
-    io::Write,
+    io::{Read, Write},
     net::{TcpListener, TcpStream},
     sync::{Arc, Mutex},
     thread,
-    time::Instant,
+    time::{Duration, Instant},
 };
 use test_support::{DEADLINE, Process, in_loopback_namespace, this_test};
 
@@ -106,6 +107,32 @@ fn the_longest_values_arrive_though_rank_0_leaves_at_once() {
             let values =
                 source(rank, 3).unwrap().exchange(&vec![rank as u8; 1 << 20], &mut patient()).unwrap();
             assert!(values.iter().zip(0..).all(|(value, rank)| *value == vec![rank; 1 << 20]));
+        });
+    });
+}
+
+#[test]
+fn a_signal_every_millisecond_changes_nothing() {
+    extern "C" fn ignore(_: libc::c_int) {}
+    with_each_source(|source| {
+        // SAFETY: the handler does nothing.
+        unsafe {
+            let mut action: libc::sigaction = std::mem::zeroed();
+            action.sa_sigaction = ignore as *const () as usize;
+            libc::sigaction(libc::SIGALRM, &action, std::ptr::null_mut());
+        }
+        // SAFETY: it only names this thread.
+        let (target, met) = (unsafe { libc::pthread_self() }, std::sync::OnceLock::new());
+        thread::scope(|scope| {
+            scope.spawn(|| meet(source(1, 2).inspect(|_| thread::sleep(Duration::from_millis(50)))).unwrap());
+            scope.spawn(|| {
+                while met.get().is_none() {
+                    // SAFETY: the target outlives this scope.
+                    unsafe { libc::pthread_kill(target, libc::SIGALRM) };
+                    thread::sleep(Duration::from_millis(1));
+                }
+            });
+            met.get_or_init(|| meet(source(0, 2))).as_ref().unwrap();
         });
     });
 }
@@ -316,6 +343,66 @@ fn strays_and_wrong_keys_cost_the_job_nothing() {
             }
             keyed(rank, "right").unwrap();
         });
+    });
+}
+
+#[test]
+fn junk_and_oversized_frames_behind_the_proof_cost_only_their_connection() {
+    in_loopback_namespace(|| {
+        let intrude = |bytes: &[u8]| {
+            let address = Address::Tcp(format!("127.0.0.1:{PORT}").parse().unwrap());
+            let mut dialer = Dialer::new([address], JobKey::NONE.derive(b""));
+            let socket = loop {
+                match dialer.advance() {
+                    Some(socket) => break socket,
+                    None => socket::wait(&mut dialer.poll_fds().collect::<Vec<_>>(), Some(dialer.patience())),
+                }
+            };
+            let mut stream = TcpStream::from(socket);
+            stream.set_nonblocking(false).unwrap();
+            stream.set_read_timeout(Some(DEADLINE)).unwrap();
+            stream.write_all(bytes).unwrap();
+            assert_eq!(stream.read(&mut [0]).unwrap(), 0);
+        };
+        together(2, |rank| {
+            if rank == 1 {
+                intrude(&u32::MAX.to_le_bytes());
+                let mut random = SmallRng::seed_from_u64(4);
+                for _ in 0..100 {
+                    // Anything but a greeting, which from a holder of the key is a rank's.
+                    let mut junk = vec![random.random_range(1..8)];
+                    junk.extend((0..random.random_range(0..40)).map(|_| random.random::<u8>()));
+                    intrude(&Frames::encode(&junk));
+                }
+            }
+            meet(plain(rank, 2, &[])).unwrap();
+        });
+    });
+}
+
+#[test]
+fn junk_from_torchruns_store_is_an_error() {
+    in_loopback_namespace(|| {
+        let store = TcpListener::bind(format!("127.0.0.1:{PORT}")).unwrap();
+        let mut random = SmallRng::seed_from_u64(5);
+        for round in 0..50 {
+            let mut junk: Vec<u8> = (0..300).map(|_| random.random()).collect();
+            if round % 2 == 0 {
+                junk[9..17].copy_from_slice(&256_u64.to_ne_bytes());
+            }
+            junk.truncate(random.random_range(0..600));
+            thread::scope(|scope| {
+                let rank = scope.spawn(|| meet(plain(1, 2, &[("TORCHELASTIC_USE_AGENT_STORE", "True")])));
+                let (mut connection, _) = store.accept().unwrap();
+                connection.write_all(&junk).unwrap();
+                let _ = connection.shutdown(std::net::Shutdown::Write);
+                let error = rank.join().unwrap().unwrap_err().to_string();
+                assert!(
+                    error.contains("torchrun's store") || error.contains("what rank 0 posted"),
+                    "{error}"
+                );
+            });
+        }
     });
 }
 

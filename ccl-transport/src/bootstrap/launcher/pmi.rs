@@ -180,3 +180,16 @@ fn fields_of_answers() {
     assert_eq!(field("cmd=get_result rc=-1 value=unknown\n", "value"), None);
     assert_eq!(field("= == value\n", "value"), None);
 }
+
+#[test]
+fn random_answers_give_only_their_own_words() {
+    use rand::{SeedableRng, rngs::SmallRng, seq::IndexedRandom};
+    let mut random = SmallRng::seed_from_u64(0);
+    let pieces = ["value", "value=", "rc=", "=", " ", " ", "0", "1", "\0", "é", "\n"];
+    for _ in 0..10_000 {
+        let answer: String = (0..8).flat_map(|_| pieces.choose(&mut random).copied()).collect();
+        if let Some(value) = field(&answer, "value") {
+            assert!(answer.split_whitespace().any(|word| word == format!("value={value}")), "{answer:?}");
+        }
+    }
+}

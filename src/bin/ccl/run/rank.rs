@@ -17,7 +17,7 @@ use std::{
 
 /// From Linux's `fcntl.h` and `sched.h`.
 const F_SETSIG: libc::c_int = 10;
-const PF_EXITING: u64 = 4;
+const PF_EXITING_OR_SIGNALED: u64 = 0x404;
 
 /// Dropping it kills the rank's process group.
 pub struct Rank {
@@ -97,11 +97,13 @@ impl Rank {
     }
 
     pub fn note_if_dying(&mut self) {
-        let flags = |child: &Child| {
-            let stat = std::fs::read_to_string(format!("/proc/{}/stat", child.id())).ok()?;
-            stat.rsplit_once(')')?.1.split_whitespace().nth(6)?.parse::<u64>().ok()
-        };
-        self.was_dying = self.child.as_ref().and_then(flags).is_some_and(|flags| flags & PF_EXITING != 0);
+        let Some(child) = &self.child else { return };
+        let stat = std::fs::read_to_string(format!("/proc/{}/stat", child.id())).unwrap_or_default();
+        // The fields after the name, as proc(5) numbers them.
+        let field =
+            |number: usize| stat.rsplit_once(')')?.1.split_whitespace().nth(number - 3)?.parse::<u64>().ok();
+        let [flags, pending] = [9, 31].map(|number| field(number).unwrap_or(0));
+        self.was_dying = flags & PF_EXITING_OR_SIGNALED != 0 || pending & (1 << (libc::SIGKILL - 1)) != 0;
     }
 }
 
