@@ -145,3 +145,20 @@ fn the_doctor_gives_each_finding_its_remedy() {
         );
     }
 }
+
+#[test]
+#[ignore = "needs network-tools"]
+fn the_benchmark_times_each_pair_over_its_own_link() {
+    in_loopback_namespace(|| {
+        let mut hosts = Hosts::new(4);
+        hosts.delay(3, std::time::Duration::from_millis(50));
+        let report = command(&hosts, 4, "bench --pairs -e 1K --iters 3 --json", &[]).success().stdout;
+        println!("{report}");
+        let pairs: Vec<serde_json::Value> =
+            report.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+        assert!(pairs.len() == 6 && pairs.iter().all(|pair| pair["transport"] == "tcp"), "{report}");
+        let delayed =
+            |pair: &&serde_json::Value| pair["pair"][1] == 3 && pair["time_us"].as_f64() > Some(25e3);
+        assert_eq!(pairs.iter().filter(delayed).count(), 3, "{report}");
+    });
+}

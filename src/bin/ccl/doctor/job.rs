@@ -1,0 +1,120 @@
+//! Under a launcher: every rank's findings, and whether each rank reaches every other.
+
+use super::{
+    checkup::{Finding, Verdict},
+    host,
+};
+use ccl_core::{Error, Result, Settings, error};
+use ccl_transport::{
+    bootstrap::{self, JobKey, Rendezvous},
+    tcp::{Card, Prober},
+};
+use serde::{Serialize, de::DeserializeOwned};
+use std::time::{Duration, Instant};
+
+/// How many ranks a line names, and how many unreachable ones a rank reports.
+const MOST_NAMED: usize = 8;
+
+/// The findings, and whether this rank is to print them.
+pub fn examine(settings: &Settings) -> (Vec<Finding>, bool) {
+    let own = host::examine(settings);
+    meet(settings, own.clone()).unwrap_or_else(|cause| {
+        let remedy = "start every rank, and let all of them reach the meeting place; docs/starting.md has each launcher's needs";
+        ([own, vec![Finding::problem("start-up", cause, remedy)]].concat(), true)
+    })
+}
+
+fn exchange<T: Serialize + DeserializeOwned>(
+    job: &mut dyn Rendezvous,
+    prober: &mut Prober,
+    settings: &Settings,
+    own: &T,
+) -> Result<Vec<T>> {
+    let began = Instant::now();
+    let mut watch = |missing: &[usize]| {
+        while !prober.answer(Duration::from_millis(5)).is_empty() {}
+        match settings.warn_after.into_iter().chain(settings.timeout).min() {
+            Some(limit) if began.elapsed() > limit => {
+                Err(error!(Startup, "after {limit:?} these ranks are missing: {}", list(missing)))
+            }
+            _ => Ok(()),
+        }
+    };
+    let all = job.exchange(&serde_json::to_vec(own).map_err(Error::system("write a report"))?, &mut watch)?;
+    all.iter()
+        .map(|bytes| serde_json::from_slice(bytes).map_err(Error::system("read a rank's report")))
+        .collect()
+}
+
+fn meet(settings: &Settings, mut own: Vec<Finding>) -> Result<(Vec<Finding>, bool)> {
+    let (mut job, prober) = (bootstrap::from_launcher(settings)?, &mut Prober::new()?);
+    let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    let hosts = exchange(&mut *job, prober, settings, &host)?;
+    let card = prober.board.listen_for(&*job, settings);
+    let cards: Vec<Result<Card>> = exchange(&mut *job, prober, settings, &card)?;
+    let listening = cards.into_iter().enumerate().filter_map(|(rank, card)| Some((rank, card.ok()?)));
+    let (ranks, cards): (Vec<_>, Vec<_>) = listening.unzip();
+
+    let is_local = cards.iter().flat_map(|card| &card.addresses).all(|address| address.ip().is_loopback());
+    own.push(match job.job_key() {
+        Some(_) => Finding::fine("job key", "connections have to prove it"),
+        None if is_local => Finding::fine("job key", "there is none, and the job stays on loopback"),
+        None => Finding::warning(
+            "job key",
+            "there is none, so anyone who reaches a host can join",
+            "set CCL_JOB_KEY to the same secret on every rank",
+        ),
+    });
+    let remedy =
+        "set CCL_TCP_IFACE to a network that all hosts share, and open CCL_TCP_PORT_RANGE in their firewalls";
+    let failures = prober.probe(&cards, &job.job_key().unwrap_or(JobKey::NONE));
+    if failures.is_empty() {
+        own.push(Finding::fine("reach", format_args!("connected to all {} ranks that listen", ranks.len())));
+    }
+    for (place, why) in failures.iter().take(MOST_NAMED) {
+        let rank = ranks[*place];
+        own.push(Finding::problem(
+            "reach",
+            format_args!("cannot connect to rank {rank} on {}: {why}", hosts[rank]),
+            remedy,
+        ));
+    }
+    if let Some(more @ 1..) = failures.len().checked_sub(MOST_NAMED) {
+        own.push(Finding::problem("reach", format_args!("cannot connect to {more} more ranks"), remedy));
+    }
+    own.extend(card.err().map(|cause| Finding::problem("reach", cause, remedy)));
+
+    let all = exchange(&mut *job, prober, settings, &own)?;
+    let launcher =
+        bootstrap::launcher(settings).map(|it| format!("{it} started {} ranks, and they met", job.size()));
+    let mut findings: Vec<_> = launcher.map(|fact| Finding::fine("start-up", fact)).into_iter().collect();
+    findings.extend(merge(all, &hosts));
+    Ok((findings, job.rank() == 0))
+}
+
+/// Says each thing once, with the ranks that found it.
+fn merge(all: Vec<Vec<Finding>>, hosts: &[String]) -> impl Iterator<Item = Finding> {
+    let mut merged: Vec<(Finding, Vec<usize>)> = Vec::new();
+    for (rank, finding) in
+        all.into_iter().enumerate().flat_map(|(rank, own)| own.into_iter().map(move |it| (rank, it)))
+    {
+        match merged.iter_mut().find(|(known, _)| *known == finding) {
+            Some((_, ranks)) => ranks.push(rank),
+            None => merged.push((finding, vec![rank])),
+        }
+    }
+    merged.sort_by_key(|(finding, _)| finding.verdict != Verdict::Fine);
+    merged.into_iter().map(|(finding, ranks)| {
+        let who = match ranks[..] {
+            _ if ranks.len() == hosts.len() => "all ranks".into(),
+            [rank] => format!("rank {rank} on {}", hosts[rank]),
+            _ => format!("ranks {}", list(&ranks)),
+        };
+        Finding { topic: format!("{} ({who})", finding.topic), ..finding }
+    })
+}
+
+fn list(ranks: &[usize]) -> String {
+    let named = ranks.iter().take(MOST_NAMED).map(usize::to_string).collect::<Vec<_>>().join(", ");
+    if ranks.len() > MOST_NAMED { format!("{named} and {} more", ranks.len() - MOST_NAMED) } else { named }
+}
