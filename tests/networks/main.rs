@@ -5,6 +5,7 @@ mod calls;
 mod collective_check;
 mod faults;
 mod hosts;
+mod soak;
 mod starting;
 
 use ccl::{Communicator, Error, ErrorKind, Op};

@@ -101,7 +101,8 @@ impl Hosts {
         let (hub, milliseconds) = (self.folder.path().join(host.to_string()), delay.as_secs_f64() * 1e3);
         let hub = hub.display();
         run(&mut shell(&format!(
-            "ip link add detour{host} up type bridge; ip tuntap add near{host} mode tap; ip tuntap add far{host} mode tap
+            "type vde_switch wirefilter >&2
+             ip link add detour{host} up type bridge; ip tuntap add near{host} mode tap; ip tuntap add far{host} mode tap
              ip link set port{host} master detour{host}
              ip link set near{host} up master detour{host}; ip link set far{host} up master switch"
         )))

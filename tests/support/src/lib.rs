@@ -12,6 +12,6 @@ pub use components::{INSTALLED_MARKER, cache_dir, component, example};
 pub use fabrics::{Libfabric, Mpi};
 pub use forbid::forbid;
 pub use hosts::Hosts;
-pub use namespace::{in_loopback_namespace, loopback_only};
+pub use namespace::{in_loopback_namespace, in_loopback_namespace_aloud, loopback_only};
 pub use process::{DEADLINE, Finished, Process, run};
 pub use ranks::{free_port, in_ranks, rank, start_ranks, this_test};
