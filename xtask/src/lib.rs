@@ -8,6 +8,7 @@ pub mod mpi_plugins;
 pub mod shell;
 mod suite;
 pub mod suites;
+pub mod wheel;
 
 pub use component::{Component, Source};
 pub use shell::{Shell, cargo, root, target_dir};

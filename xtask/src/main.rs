@@ -28,6 +28,19 @@ enum Task {
         /// The folder of the program or library that holds ccl-rs
         folder: std::path::PathBuf,
     },
+    /// Build the Python wheel, and print its path
+    Wheel {
+        /// Without optimisation
+        #[arg(long)]
+        debug: bool,
+    },
+    /// Run a script of benches/pytorch on the release wheel and the newest PyTorch
+    BenchPytorch {
+        /// all_reduce or steps
+        script: String,
+        #[arg(allow_hyphen_values = true)]
+        arguments: Vec<String>,
+    },
     /// List the suites and the components
     List,
 }
@@ -60,6 +73,10 @@ fn main() -> Result<ExitCode> {
                 "no mpi.h was found: put an MPI's mpicc in PATH or in MPICC"
             );
             plugins.iter().for_each(|plugin| println!("{}", plugin.display()));
+        }
+        Task::Wheel { debug } => println!("{}", xtask::wheel::build(&Shell::new(45), debug)?.display()),
+        Task::BenchPytorch { script, arguments } => {
+            xtask::wheel::benchmark(&Shell::new(60), &script, &arguments)?;
         }
         Task::List => {
             println!("suites:");

@@ -14,9 +14,14 @@ const ABIS: [(&str, &str); 2] = [("openmpi", "OPEN_MPI"), ("mpich", "MPICH_NUMVE
 
 /// Puts `libccl_mpi_ABI.so` into `folder` for each ABI whose header is found, and returns the paths.
 pub fn build(shell: &Shell, folder: &Path) -> Result<Vec<PathBuf>> {
+    build_with(shell, folder, None)
+}
+
+/// [`build`], with another linker than the system's.
+pub fn build_with(shell: &Shell, folder: &Path, linker: Option<&Path>) -> Result<Vec<PathBuf>> {
     fs::create_dir_all(folder)?;
     let build_one = |(abi, includes): (&str, Vec<PathBuf>)| {
-        let built = compile(shell, abi, &includes).with_context(|| {
+        let built = compile(shell, abi, &includes, linker).with_context(|| {
             format!("cannot build the {abi} plug-in, which needs libclang and pkg-config")
         })?;
         // A running job may have the old file mapped, so it is replaced and not rewritten.
@@ -50,7 +55,7 @@ fn headers(shell: &Shell) -> BTreeMap<&'static str, Vec<PathBuf>> {
     found
 }
 
-fn compile(shell: &Shell, abi: &str, includes: &[PathBuf]) -> Result<PathBuf> {
+fn compile(shell: &Shell, abi: &str, includes: &[PathBuf], linker: Option<&Path>) -> Result<PathBuf> {
     // Cargo does not notice a change of MPI, so each ABI has a folder. Any header of that ABI gives the same.
     let target = target_dir().join("mpi").join(abi);
     fs::create_dir_all(&target)?;
@@ -61,8 +66,11 @@ fn compile(shell: &Shell, abi: &str, includes: &[PathBuf]) -> Result<PathBuf> {
         &package,
         format!("Name: {abi}\nDescription: headers\nVersion: 0\nCflags: {}\n", flags.join(" ")),
     )?;
-    let mut command = cargo("build --quiet --release --locked --manifest-path");
+    let mut command = cargo("rustc --quiet --release --locked --manifest-path");
     command.arg(root().join("ccl-mpi-plugin/Cargo.toml")).arg("--target-dir").arg(&target);
+    if let Some(linker) = linker {
+        command.args(["--", "-C", &format!("linker={}", linker.display())]);
+    }
     shell.run(command.env("MPI_PKG_CONFIG", package))?;
     Ok(target.join("release/libccl_mpi_plugin.so"))
 }

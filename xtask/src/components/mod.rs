@@ -8,6 +8,7 @@ pub mod linters;
 pub mod network_tools;
 pub mod peers;
 pub mod pocl;
+pub mod python;
 pub mod pytorch;
 
 #[rustfmt::skip]
@@ -25,6 +26,9 @@ pub const ALL: &[&crate::Component] = &[
     &fabrics::DEBIAN_MPI,
     &fabrics::DEBIAN_LIBFABRIC,
     &fabrics::LIBFABRIC_2,
+    &python::TOOLS,
+    &python::OLDEST_PYTORCH,
+    &python::NEWEST_PYTORCH,
     &kernel_compilers::COMPONENT,
     &pocl::COMPONENT,
     &network_tools::COMPONENT,

@@ -6,6 +6,7 @@ mod host_kernels;
 mod hosts;
 mod level_zero;
 mod lint;
+mod python;
 mod starting;
 mod workspace;
 
@@ -26,4 +27,8 @@ pub const ALL: &[&crate::Suite] = &[
     &gpu::CUDA,
     &fabrics::OFI,
     &fabrics::MPI,
+    &python::PACKAGE,
+    &python::OLDEST,
+    &python::NEWEST,
+    &python::FRAMEWORKS,
 ];

@@ -1,0 +1,8 @@
+"""The PyTorch backend "ccl". PyTorch imports this by itself once the package is installed."""
+
+from . import _registration
+from ._group import ProcessGroupCCL
+
+__all__ = ["ProcessGroupCCL"]
+
+_registration.register()

@@ -1,0 +1,189 @@
+//! One call on arrays, with their lengths, types and permissions checked.
+
+use crate::{errors::invalid, operator, span::Span};
+use ccl::raw::{self, Collective::*, On, RawQueue};
+use ccl::{DataType, Op, Result};
+use pyo3::prelude::*;
+use std::ptr;
+
+#[pyclass(frozen, from_py_object, module = "ccl_rs._native")]
+#[derive(Clone, Copy)]
+pub struct Collective(pub raw::Collective);
+
+#[pymethods]
+impl Collective {
+    #[new]
+    fn new(name: &str) -> PyResult<Self> {
+        name.parse().map(Self).map_err(crate::errors::exception)
+    }
+}
+
+/// A call as Python words it: counts are in the arrays' elements.
+pub struct Arguments {
+    pub collective: raw::Collective,
+    /// Without an output, the call is in place on this.
+    pub input: Option<Py<Span>>,
+    pub output: Option<Py<Span>>,
+    pub op: Op,
+    pub root: usize,
+    pub tag: u64,
+    pub input_counts: Vec<usize>,
+    pub output_counts: Vec<usize>,
+}
+
+#[pyclass(frozen, module = "ccl_rs._native")]
+pub struct Call {
+    /// In the library's terms.
+    arguments: Arguments,
+    dtype: DataType,
+    count: usize,
+    input: usize,
+    output: usize,
+}
+
+#[pymethods]
+impl Call {
+    #[getter(collective)]
+    fn python_collective(&self) -> Collective {
+        Collective(self.collective())
+    }
+}
+
+impl Call {
+    pub fn new(mut arguments: Arguments, rank: usize, size: usize) -> Result<Self> {
+        let spans = [&arguments.input, &arguments.output].map(|span| span.as_ref().map(Py::get));
+        let element = match spans {
+            [Some(input), Some(output)] if input.element != output.element => {
+                let (input, output) = (input.element, output.element);
+                return Err(invalid(format_args!("the input is {input}, but the output is {output}")));
+            }
+            [Some(input), Some(output)] if input.queue != output.queue => {
+                return Err(invalid("the input and the output are not on the same device and stream"));
+            }
+            [Some(span), _] | [_, Some(span)] => span.element,
+            _ if arguments.collective == Barrier => {
+                return Ok(Self { arguments, dtype: DataType::U8, count: 0, input: 0, output: 0 });
+            }
+            _ => return Err(invalid("the array is None")),
+        };
+        let (dtype, op) = operator::lower(element, &arguments.op)?;
+        if arguments.collective.reduces() {
+            arguments.op = op;
+        }
+        // Lengths are worked out on whole elements, so that messages count as the user does.
+        let whole = DataType::Opaque(element.size() as u16);
+        let mut call = Self { arguments, dtype: whole, count: 0, input: 0, output: 0 };
+        (call.count, call.input, call.output) = match (&call.arguments.input, &call.arguments.output) {
+            (Some(buffer), None) => call.in_place(buffer.get(), rank, size)?,
+            (input, output) => {
+                call.apart(input.as_ref().map(Py::get), output.as_ref().map(Py::get), rank, size)?
+            }
+        };
+        call.dtype = dtype;
+        let Arguments { input_counts, output_counts, .. } = &mut call.arguments;
+        let counts = input_counts.iter_mut().chain(output_counts).chain([&mut call.count]);
+        counts.for_each(|count| *count *= element.size() / dtype.size());
+        Ok(call)
+    }
+
+    pub fn raw(&self) -> raw::Call<'_> {
+        let Arguments { collective, op, root, tag, input_counts, output_counts, .. } = &self.arguments;
+        let starts = self.spans().map_or([0; 2], |spans| match spans[0].queue {
+            Some(RawQueue::OpenCl(_)) => spans.map(|span| span.object),
+            _ => [self.input, self.output],
+        });
+        let [input, output] = starts.map(ptr::with_exposed_provenance_mut);
+        let mut call = raw::Call::new(*collective, input, output, self.count, self.dtype);
+        call.tag = *tag;
+        call.with_op(op.clone()).with_root(*root).with_counts(input_counts, output_counts)
+    }
+
+    /// The queue of a call on a device.
+    pub fn on(&self) -> Option<On> {
+        Some(match self.spans()?[0].queue? {
+            queue @ RawQueue::OpenCl(_) => On::new(queue).with_offsets(self.input, self.output),
+            queue => On::new(queue),
+        })
+    }
+
+    /// The input and the output, of which one stands for a missing other.
+    fn spans(&self) -> Option<[&Span; 2]> {
+        let (input, output) = (self.arguments.input.as_ref(), self.arguments.output.as_ref());
+        Some([input.or(output)?.get(), output.or(input)?.get()])
+    }
+
+    pub fn collective(&self) -> raw::Collective {
+        self.arguments.collective
+    }
+
+    fn extent(&self, count: usize, rank: usize, size: usize) -> Result<raw::Extent> {
+        let mut call = self.raw();
+        call.count = count;
+        raw::extent(&call, rank, size)
+    }
+
+    /// Gives the count and the two addresses.
+    fn in_place(&self, buffer: &Span, rank: usize, size: usize) -> Result<(usize, usize, usize)> {
+        let count = match self.collective() {
+            Gather | Scatter if rank != self.arguments.root => buffer.count,
+            Gather | Scatter | Allgather | ReduceScatter | Alltoall => part_of(buffer, size)?,
+            _ => buffer.count,
+        };
+        let extent = self.extent(count, rank, size)?;
+        let shift = extent.in_place.ok_or_else(|| invalid("this collective needs an output of its own"))?;
+        self.check("the array", Some(buffer), extent.larger(), extent.output > 0)?;
+        // Away from the root, a gather's or scatter's array is only this rank's part.
+        let shift = if extent.input.min(extent.output) == 0 { 0 } else { shift };
+        let at = |offset: isize| buffer.address + offset.max(0) as usize;
+        Ok((count, at(-shift), at(shift)))
+    }
+
+    fn apart(
+        &self,
+        input: Option<&Span>,
+        output: Option<&Span>,
+        rank: usize,
+        size: usize,
+    ) -> Result<(usize, usize, usize)> {
+        let count = match (self.collective(), input, output) {
+            (ReduceScatter | Scatter | Broadcast, _, Some(output)) => output.count,
+            (Alltoall, Some(input), _) => part_of(input, size)?,
+            (_, Some(input), _) => input.count,
+            _ => return Err(invalid("the input is None")),
+        };
+        let (extent, elsewhere) = (self.extent(count, rank, size)?, rank != self.arguments.root);
+        let unused =
+            |collectives: [raw::Collective; 2]| elsewhere && collectives.contains(&self.collective());
+        let address = |name, span, bytes, written, unused| match unused {
+            true => Ok(0),
+            false => self.check(name, span, bytes, written),
+        };
+        Ok((
+            count,
+            address("the input", input, extent.input, false, unused([Broadcast, Scatter]))?,
+            address("the output", output, extent.output, true, unused([Reduce, Gather]))?,
+        ))
+    }
+
+    /// Gives the address.
+    fn check(&self, name: &str, span: Option<&Span>, bytes: usize, written: bool) -> Result<usize> {
+        let span = span.ok_or_else(|| invalid(format_args!("{name} is None")))?;
+        let (count, needed) = (span.count, bytes / self.dtype.size());
+        if count != needed {
+            return Err(invalid(format_args!("{name} has {count} elements, but {needed} are needed")));
+        }
+        if written && !span.writable {
+            return Err(invalid(format_args!("{name} is read-only")));
+        }
+        Ok(span.address)
+    }
+}
+
+fn part_of(span: &Span, size: usize) -> Result<usize> {
+    match span.count {
+        count if count.is_multiple_of(size) => Ok(count / size),
+        count => Err(invalid(format_args!(
+            "the array has {count} elements, which {size} ranks cannot share evenly"
+        ))),
+    }
+}

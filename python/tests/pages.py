@@ -1,0 +1,18 @@
+"""Reads the snippets of a page under docs/, so that tests run what the page says."""
+
+import re
+
+from ranks import ROOT
+
+
+def blocks(page, language):
+    found = re.findall(rf"^```{language}\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.M | re.S)
+    assert found, f"{page} has no {language} block"
+    return found
+
+
+def commands(page, word):
+    """The lines of the page's shell blocks that contain `word`."""
+    found = [line for block in blocks(page, "sh") for line in block.splitlines() if word in line]
+    assert found, f"{page} has no command with {word}"
+    return found

@@ -1,0 +1,130 @@
+"""A mismatch, a dead rank or a late one raises on the others, and names the rank."""
+
+import os
+import pickle
+import signal
+from datetime import timedelta
+
+import ccl_rs
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch_ranks import needs_gpu, on_each_device, on_ranks, same
+
+BRIEFLY = timedelta(seconds=0.5)
+LAST_DIES = [0, -signal.SIGKILL]
+
+WAITS = {
+    "blocking": dist.all_reduce,
+    "wait": lambda tensor: dist.all_reduce(tensor, async_op=True).wait(),
+    "future": lambda tensor: dist.all_reduce(tensor, async_op=True).get_future().wait(),
+    "receive": lambda tensor: dist.recv(tensor, 1),
+}
+
+
+def store():
+    return dist.distributed_c10d._get_default_store()
+
+
+def die_when_told():
+    store().wait(["die"])
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+@on_each_device
+@on_ranks()
+def test_a_mismatch(rank, device):
+    with pytest.raises(
+        ccl_rs.MismatchError, match="(?s)(?=.*rank 0)(?=.*rank 1)(?=.*1000)(?=.*1001)"
+    ) as raised:
+        dist.all_reduce(torch.ones(1000 + rank))
+        # On a GPU the call does not block, and the error comes from a later one.
+        dist.barrier()
+    assert isinstance(raised.value, dist.DistBackendError)
+    assert pickle.loads(pickle.dumps(raised.value)).rank == raised.value.rank
+
+
+@needs_gpu
+@on_ranks()
+def test_an_error_of_the_last_call_on_a_gpu_is_not_lost(rank):
+    dist.all_reduce(torch.ones(1, device="cuda"))
+    with pytest.raises(ccl_rs.MismatchError):
+        dist.all_reduce(torch.ones(1000 + rank, device="cuda"))
+        dist.destroy_process_group()
+
+
+@on_each_device
+@pytest.mark.parametrize("wait", WAITS)
+@on_ranks(statuses=LAST_DIES)
+def test_a_dead_rank(rank, device, wait):
+    dist.all_reduce(torch.ones(1))
+    dist.barrier()
+    die_when_told() if rank else store().set("die", "")
+    with pytest.raises(RuntimeError, match="rank 1 .* died"):
+        WAITS[wait](tensor := torch.ones(1))
+        assert tensor.is_cuda
+        dist.barrier()
+
+
+@pytest.mark.parametrize("hook", [None, allreduce_hook])
+@on_ranks(statuses=LAST_DIES)
+def test_a_dead_rank_ends_ddps_backward_pass(rank, hook):
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+    if hook:
+        model.register_comm_hook(None, hook)
+    for _ in range(2):
+        model(torch.ones(2)).sum().backward()
+    loss = model(torch.ones(2)).sum()
+    die_when_told() if rank else store().set("die", "")
+    with pytest.raises(RuntimeError, match="rank 1 .* died"):
+        loss.backward()
+
+
+def by_the_group(group):
+    group.set_timeout(BRIEFLY)
+    dist.all_reduce(torch.ones(1), group=group)
+
+
+LIMITS = {
+    "group": by_the_group,
+    "wait": lambda group: dist.barrier(group, async_op=True).wait(BRIEFLY),
+    "monitored_barrier": lambda group: group.monitored_barrier(BRIEFLY),
+}
+
+
+@pytest.mark.parametrize("limit", LIMITS)
+@on_ranks(3)
+def test_a_late_rank_is_named_as_the_job_counts(rank, limit):
+    group = dist.new_group([0, 2])
+    if rank == 0:
+        with pytest.raises(ccl_rs.RankTimeoutError, match="rank 1 of this group is global rank 2") as raised:
+            LIMITS[limit](group)
+        assert raised.value.rank == 2
+    dist.barrier()
+
+
+@on_ranks()
+def test_the_timeout_that_a_group_is_made_with(rank):
+    group = dist.new_group(timeout=timedelta(seconds=5))
+    if rank == 0:
+        with pytest.raises(ccl_rs.RankTimeoutError, match="rank 1"):
+            dist.barrier(group)
+    dist.barrier()
+
+
+@on_ranks()
+def test_a_refused_call_counts(rank):
+    with pytest.raises(ValueError, match="2 ranks"):
+        dist.all_gather([torch.ones(1)], torch.ones(1))
+    with pytest.raises(ValueError, match="meta"):
+        dist.all_reduce(torch.ones(1, device="meta"))
+    with pytest.raises(ValueError, match="xor"):
+        dist.all_reduce(torch.ones(1), dist.ReduceOp.BXOR)
+    dist.all_reduce(total := torch.ones(1))
+    same(total, torch.tensor([2.0]))
+    if rank == 0:
+        with pytest.raises(ValueError, match="sparse"):
+            dist.broadcast(total.to_sparse(), 0)
+    with pytest.raises(ccl_rs.MismatchError):
+        dist.all_reduce(total)

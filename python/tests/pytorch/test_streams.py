@@ -1,0 +1,95 @@
+"""Calls on CUDA tensors are ordered on streams, and do not block the host."""
+
+import ccl_rs
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import forked
+from torch_ranks import needs_gpu, on_ranks, same
+
+pytestmark = needs_gpu
+COUNT = 1 << 20
+HALF_A_SECOND = 1_000_000_000
+
+
+def fill_late(tensor, value):
+    torch.cuda._sleep(HALF_A_SECOND)
+    tensor.fill_(value)
+
+
+@pytest.mark.parametrize("wait", ["none", "wait", "future"])
+@on_ranks()
+def test_a_call_comes_between_the_streams_earlier_and_later_work(rank, wait):
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        tensor = torch.zeros(COUNT, device="cuda")
+        # The first round loads the kernels, which waits for the GPU.
+        for value in 0, rank + 1:
+            stream.synchronize()
+            fill_late(tensor, value)
+            work = dist.all_reduce(tensor, async_op=wait != "none")
+            if work:
+                (work.get_future() if wait == "future" else work).wait()
+            doubled = 2 * tensor
+        assert not stream.query()
+        same(doubled, torch.full_like(tensor, 6))
+
+
+@on_ranks()
+def test_an_input_that_is_freed_is_not_reused_too_early(rank):
+    out = torch.zeros(2 * COUNT, device="cuda")
+    dist.all_reduce(out)
+    dist.barrier()
+    if rank == 1:
+        torch.cuda._sleep(HALF_A_SECOND)
+    work = dist.all_gather_into_tensor(out, torch.ones(COUNT, device="cuda"), async_op=True)
+    torch.full([COUNT], 7.0, device="cuda")
+    work.wait()
+    same(out, torch.ones_like(out))
+
+
+@on_ranks(CUDA_DEVICE_MAX_CONNECTIONS=1)
+def test_a_batch_with_one_hardware_queue(rank):
+    mine, theirs = torch.full([8 * COUNT], rank, device="cuda"), torch.full([8 * COUNT], 9, device="cuda")
+    batch = [dist.P2POp(dist.irecv, theirs, 1 - rank), dist.P2POp(dist.isend, mine, 1 - rank)]
+    for work in dist.batch_isend_irecv(batch):
+        work.wait()
+    same(theirs, 1 - mine)
+
+
+class OnlyInterface:
+    def __init__(self, inner):
+        self.inner, self.__cuda_array_interface__ = inner, inner.__cuda_array_interface__
+
+
+def test_the_package_takes_cuda_tensors():
+    def body(rank):
+        with ccl_rs.init() as comm, torch.cuda.stream(stream := torch.cuda.Stream()):
+            for dtype in torch.float32, torch.bfloat16:
+                fill_late(tensor := torch.zeros(COUNT, dtype=dtype, device="cuda"), rank + 1)
+                comm.allreduce(tensor)
+                same(tensor, torch.full_like(tensor, 3))
+            fill_late(tensor := torch.zeros(COUNT, device="cuda"), rank + 1)
+            comm.on(stream).allreduce(OnlyInterface(tensor))
+            same(tensor, torch.full_like(tensor, 3))
+            with pytest.raises(ccl_rs.InvalidArgumentError, match="not on the same device"):
+                comm.allreduce(tensor, out=tensor.cpu())
+
+    forked(body)
+
+
+def test_the_package_takes_cupy_arrays_on_their_stream():
+    def body(rank):
+        import cupy
+
+        with ccl_rs.init() as comm, cupy.cuda.Stream(non_blocking=True) as stream:
+            mine, out = cupy.zeros(COUNT), cupy.zeros((2, COUNT))
+            comm.allgather(mine, out=out)
+            with torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr)):
+                torch.cuda._sleep(HALF_A_SECOND)
+            mine.fill(rank + 1)
+            comm.start.allgather(mine, out=out)
+            assert not stream.done
+            assert out.get().mean(axis=1).tolist() == [1, 2]
+
+    pytest.importorskip("cupy")
+    forked(body)

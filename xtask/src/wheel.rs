@@ -1,0 +1,73 @@
+//! Builds the Python wheel. Zig links it, so that it runs on an older glibc than this machine's.
+
+use crate::components::python::{NEWEST_PYTORCH, TOOLS};
+use crate::{Component, Shell, mpi_plugins, root, target_dir};
+use anyhow::{Context, Result, ensure};
+use std::{
+    env, fs,
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+const GLIBC: &str = "2.28";
+
+/// Leaves one wheel in `target/wheels/PROFILE`, with a plug-in for each MPI that is found, and gives its path.
+pub fn build(shell: &Shell, debug: bool) -> Result<PathBuf> {
+    let tools = TOOLS.ensure()?.join("bin");
+    let profile = if debug { "dev" } else { "release" };
+    let folder = target_dir().join("wheels").join(profile);
+    empty(&folder)?;
+    // maturin finds Zig through the first Python in PATH.
+    let maturin = target_dir().join("wheels/maturin");
+    script(&maturin, &format!("PATH='{}':$PATH exec maturin \"$@\"", tools.display()))?;
+    let linker = target_dir().join("wheels/linker");
+    let target = format!("{}-linux-gnu.{GLIBC}", env::consts::ARCH);
+    script(&linker, &format!("exec '{}' zig cc -- -target {target} \"$@\"", maturin.display()))?;
+
+    let plugins = mpi_plugins::build_with(shell, &root().join("python/ccl_rs"), Some(&linker))?;
+    let platform = format!("manylinux_{}", GLIBC.replace('.', "_"));
+    let arguments =
+        ["build", "--quiet", "--zig", "--compatibility", &platform, "--profile", profile, "--out"];
+    let built = shell.run(Command::new(maturin).args(arguments).arg(&folder));
+    plugins.iter().try_for_each(fs::remove_file)?;
+    built?;
+    Ok(fs::read_dir(folder)?.next().context("maturin made no wheel")??.path())
+}
+
+/// Installs `package` into a new `folder`, which any Python can then have in `PYTHONPATH`.
+pub fn install(shell: &Shell, package: &Path, folder: &Path) -> Result<()> {
+    empty(folder)?;
+    let pip = ["-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-deps"];
+    let mut command = Command::new(TOOLS.dir().join("bin/python"));
+    shell.run(command.args(pip).args(["--no-build-isolation", "--target"]).arg(folder).arg(package))
+}
+
+/// Runs `benches/pytorch/SCRIPT.py` on a release wheel.
+pub fn benchmark(shell: &Shell, script: &str, arguments: &[String]) -> Result<()> {
+    let script = root().join("benches/pytorch").join(script).with_extension("py");
+    ensure!(script.exists(), "there is no {}", script.display());
+    let site = target_dir().join("python/release");
+    install(shell, &build(shell, false)?, &site)?;
+    shell.run(activated("python", &NEWEST_PYTORCH, &site)?.arg(script).args(arguments))
+}
+
+/// A command that finds the programs of a Python `environment` first, and the packages in `site`.
+pub fn activated(program: &str, environment: &Component, site: &Path) -> Result<Command> {
+    let path = format!("{}:{}", environment.ensure()?.join("bin").display(), env::var("PATH")?);
+    let mut command = Command::new(program);
+    command.env("PATH", path).env("PYTHONPATH", site);
+    Ok(command)
+}
+
+fn empty(folder: &Path) -> Result<()> {
+    if folder.exists() {
+        fs::remove_dir_all(folder)?;
+    }
+    Ok(fs::create_dir_all(folder)?)
+}
+
+fn script(path: &Path, line: &str) -> Result<()> {
+    fs::write(path, format!("#!/bin/sh\n{line}\n"))?;
+    Ok(fs::set_permissions(path, fs::Permissions::from_mode(0o755))?)
+}
