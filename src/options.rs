@@ -51,6 +51,12 @@ impl UniqueId {
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         bootstrap::UniqueId::from_bytes(bytes).map(Self)
     }
+
+    /// For oneCCL's key-value store: sets a value where the id was made, or gives it, empty if there is none.
+    #[doc(hidden)]
+    pub fn note(&self, key: &str, value: Option<&[u8]>) -> Result<Vec<u8>> {
+        self.0.note(key, value, Settings::global()?)
+    }
 }
 
 /// Settings for one communicator, and those made from it, in place of the environment's.
@@ -103,6 +109,12 @@ impl Options {
     /// As [`Communicator::from_store`].
     pub fn join_store(&self, store: Arc<dyn Store>, rank: usize, size: usize) -> Result<Communicator> {
         self.join(|settings| bootstrap::from_store(store, rank, size, settings))
+    }
+
+    /// For oneCCL's `ip_port`: meets at `host:port`, where rank 0 listens.
+    #[doc(hidden)]
+    pub fn join_address(&self, address: &str, rank: usize, size: usize) -> Result<Communicator> {
+        self.join(|settings| bootstrap::from_address(address, rank, size, settings))
     }
 
     /// As [`Communicator::from_mpi`].

@@ -2,6 +2,7 @@
 
 use super::{
     meetings::{Guest, Meetings},
+    notes::Notes,
     process::Identity,
     wire::{self, LONGEST_REQUEST, Reply, Request},
 };
@@ -38,6 +39,7 @@ pub struct Hub {
     next_guest: Guest,
     owner: Option<Guest>,
     pub meetings: Meetings,
+    notes: Notes,
     silence: Option<Duration>,
 }
 
@@ -50,6 +52,7 @@ impl Hub {
             next_guest: 0,
             owner: None,
             meetings: Meetings::new(Identity::own()?, reusable),
+            notes: Notes::default(),
             silence: settings.heartbeat_timeout,
         })
     }
@@ -112,6 +115,10 @@ impl Hub {
         for _ in 0..4 {
             let Some(frame) = link.frames.receive(&link.socket)? else { break };
             let request = wire::decode(&frame)?;
+            if let Request::Note { meeting, key, value } = request {
+                link.frames.queue(wire::encode(&self.notes.answer(meeting, key, value)));
+                continue;
+            }
             if let Request::Join { who, .. } = &request {
                 link.own = self.owner.map_or(self.meetings.is_host(who), |owner| owner == guest);
             }

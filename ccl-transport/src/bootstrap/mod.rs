@@ -9,6 +9,7 @@ mod hub;
 mod launcher;
 mod meetings;
 mod mpi;
+mod notes;
 mod process;
 mod seat;
 mod threads;
@@ -17,7 +18,7 @@ mod wire;
 
 pub use crate::socket::JobKey;
 pub use board::from_store;
-pub use launcher::{Launcher, Usher, from_launcher, launcher};
+pub use launcher::{Launcher, Usher, from_address, from_launcher, launcher};
 pub use mpi::from_mpi;
 pub(crate) use process::ancestors;
 pub use threads::threads;

@@ -135,7 +135,7 @@ impl Session {
                     self.hub_address = address;
                     return Ok(values);
                 }
-                Some(Reply::Values(..)) => {
+                Some(Reply::Values(..) | Reply::Note(_)) => {
                     return Err(self.lost(&io::Error::other("its answer made no sense")));
                 }
                 Some(Reply::Host(who, rank)) => {

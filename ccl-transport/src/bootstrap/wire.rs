@@ -20,10 +20,23 @@ pub type MeetingId = [u8; 16];
 /// The first variant, here and in [`Reply`], is the same in every version.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
-    Hello { protocol: u32, meeting: MeetingId, rank: usize },
-    Join { size: usize, who: Identity },
+    Hello {
+        protocol: u32,
+        meeting: MeetingId,
+        rank: usize,
+    },
+    Join {
+        size: usize,
+        who: Identity,
+    },
     Give(Vec<u8>),
     GiveUp(Error),
+    /// Sets a value, or asks for it. It needs no greeting.
+    Note {
+        meeting: MeetingId,
+        key: String,
+        value: Option<Vec<u8>>,
+    },
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -35,6 +48,7 @@ pub enum Reply {
     /// Every rank's bytes, and an address at which another host reached the hub.
     Values(Vec<Vec<u8>>, Option<IpAddr>),
     Failed(Error),
+    Note(Vec<u8>),
 }
 
 pub fn encode(message: &impl Serialize) -> Arc<[u8]> {

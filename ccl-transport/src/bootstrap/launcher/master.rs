@@ -48,6 +48,22 @@ pub fn seat(place: (usize, usize), settings: &Settings) -> Result<Box<dyn Rendez
     Master::new(Variables(&settings.environment))?.seat(place, "", settings)
 }
 
+/// The seat of `rank` among the `size` ranks that meet at `host:port`, whatever launched them.
+pub fn from_address(
+    address: &str,
+    rank: usize,
+    size: usize,
+    settings: &Settings,
+) -> Result<Box<dyn Rendezvous>> {
+    let master = address.trim().rsplit_once(':').and_then(|(host, port)| {
+        let (host, port) = (host.trim_matches(['[', ']']).to_owned(), port.parse().ok()?);
+        (!host.is_empty() && port != 0).then_some(Master { host, port })
+    });
+    let master =
+        master.ok_or_else(|| error!(InvalidArgument, "the address {address:?} is not a host and a port"))?;
+    master.seat((rank, size), "", settings)
+}
+
 impl Master {
     pub(super) fn new(variables: Variables) -> Result<Self> {
         variables.require(&["MASTER_ADDR", "MASTER_PORT"])?;

@@ -7,6 +7,7 @@ mod slurm;
 mod torch;
 mod usher;
 
+pub use master::from_address;
 pub use usher::Usher;
 
 use super::{Rendezvous, board::from_board, from_mpi, threads::alone, wire::MOST_RANKS};
