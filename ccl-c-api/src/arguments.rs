@@ -3,6 +3,8 @@
 use ccl::{Result, raw::error};
 use std::ffi::{CStr, c_char, c_int};
 
+const LARGEST_STRUCT: usize = 4096;
+
 #[inline]
 pub fn required<T>(pointer: Option<T>, name: &str) -> Result<T> {
     pointer.ok_or_else(|| error!(InvalidArgument, "{name} is null"))
@@ -32,4 +34,27 @@ pub unsafe fn text(start: *const c_char, name: &str) -> Result<String> {
     // SAFETY: by the caller's promise.
     let text = unsafe { CStr::from_ptr(start) };
     text.to_str().map(str::to_owned).map_err(|_| error!(InvalidArgument, "{name} is not UTF-8: {text:?}"))
+}
+
+/// Reads a struct that starts with its size, from a caller that may know more fields than this version does.
+///
+/// # Safety
+/// `given` is as long as it says.
+pub unsafe fn sized<'a, T>(given: *const T, name: &str) -> Result<&'a T> {
+    // SAFETY: by the caller's promise.
+    let size = unsafe { array(given.cast::<usize>(), 1, name) }?[0];
+    if !(size_of::<T>()..=LARGEST_STRUCT).contains(&size) {
+        return Err(error!(
+            InvalidArgument,
+            "{name}->size is {size}; set it to the struct's sizeof, {}",
+            size_of::<T>()
+        ));
+    }
+    // SAFETY: by the caller's promise.
+    let bytes = unsafe { array(given.cast::<u8>(), size, name) }?;
+    if bytes[size_of::<T>()..].iter().any(|&byte| byte != 0) {
+        return Err(error!(Unsupported, "{name} sets a field that needs a newer version of ccl-rs"));
+    }
+    // SAFETY: it is long enough.
+    Ok(unsafe { &*given })
 }

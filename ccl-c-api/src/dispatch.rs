@@ -6,7 +6,7 @@ use crate::{
 };
 use ccl::{
     Communicator, Error, Result,
-    raw::{self, Call, Collective, error},
+    raw::{self, Call, Collective, On, error},
 };
 use std::{
     cell::RefCell,
@@ -43,12 +43,19 @@ pub fn adopt<T>(communicator: Communicator, oneccl: oneccl::State) -> Result<*mu
     COMMS.insert(Comm { communicator, oneccl }).map(pointer)
 }
 
+/// Who sees a grouped call end.
+enum Ending {
+    GroupEnd,
+    Request(Held<Started>),
+    Queue,
+}
+
 #[derive(Default)]
 struct OpenGroup {
     depth: usize,
     calls: raw::Group,
-    /// For each accepted call, its request, or none if the group's end waits for it.
-    requests: Vec<Option<Held<Started>>>,
+    /// One for each accepted call.
+    endings: Vec<Ending>,
     /// They may be destroyed before the group ends.
     comms: Vec<Held<Comm>>,
     refusal: Option<Error>,
@@ -63,7 +70,7 @@ impl Drop for ThreadGroup {
         let group = self.0.get_mut();
         if group.depth > 0 {
             THREADS_IN_GROUPS.fetch_sub(1, Relaxed);
-            raw::log!(Error, "a thread ended inside a group, whose {} calls never ran", group.requests.len());
+            raw::log!(Error, "a thread ended inside a group, whose {} calls never ran", group.endings.len());
         }
     }
 }
@@ -91,33 +98,57 @@ fn with_group<T>(action: impl FnOnce(&mut OpenGroup) -> Result<T>) -> Result<T> 
 #[inline(always)]
 pub unsafe fn run(comm: &Held<Comm>, call: &Call) -> Result<()> {
     if in_group() {
-        return keep(comm, call, None);
+        // SAFETY: by the caller's promise.
+        return unsafe { keep(comm, call, None, Ending::GroupEnd) };
     }
     // SAFETY: by the caller's promise.
     unsafe { comm.communicator.run(call) }.map(drop)
 }
 
+/// Puts `call` on a device's queue, or keeps it if a group is open. Nothing waits for it.
+///
+/// # Safety
+/// As for [`Communicator::start_on`].
+pub unsafe fn enqueue(comm: &Held<Comm>, call: &Call, on: &On) -> Result<()> {
+    // SAFETY: by the caller's promise.
+    unsafe {
+        if in_group() {
+            keep(comm, call, Some(on), Ending::Queue)
+        } else {
+            comm.communicator.start_on(call, on).map(drop)
+        }
+    }
+}
+
 /// Starts `call`, or keeps it if a group is open, and gives its request's handle.
 ///
 /// # Safety
-/// As for [`run`].
-pub unsafe fn start(comm: &Held<Comm>, call: &Call) -> Result<u64> {
+/// As for [`run`], or with `on` as for [`enqueue`].
+pub unsafe fn start(comm: &Held<Comm>, call: &Call, on: Option<&On>) -> Result<u64> {
     let handle = REQUESTS.insert(OnceLock::new()).map_err(|error| refuse(comm, call.collective, error))?;
     let request = REQUESTS.get(handle)?;
-    let started = if in_group() {
-        keep(comm, call, Some(request))
-    } else {
-        // SAFETY: by the caller's promise.
-        unsafe { comm.communicator.start(call) }.map(|started| drop(request.set(Ok(started))))
+    let bind = |started| drop(request.set(Ok(started)));
+    // SAFETY: by the caller's promise.
+    let started = unsafe {
+        match on {
+            _ if in_group() => keep(comm, call, on, Ending::Request(request.clone())),
+            Some(on) => comm.communicator.start_on(call, on).map(bind),
+            None => comm.communicator.start(call).map(bind),
+        }
     };
     started.map(|()| handle).inspect_err(|_| drop(REQUESTS.remove(handle)))
 }
 
-fn keep(comm: &Held<Comm>, call: &Call, request: Option<Held<Started>>) -> Result<()> {
+#[inline(never)]
+unsafe fn keep(comm: &Held<Comm>, call: &Call, on: Option<&On>, ending: Ending) -> Result<()> {
     with_group(|group| {
         group.comms.push(comm.clone());
-        let added = group.calls.add(&comm.communicator, call);
-        added.map(|()| group.requests.push(request)).inspect_err(|error| group.note(error))
+        let added = match on {
+            // SAFETY: promised to the caller.
+            Some(on) => unsafe { group.calls.add_on(&comm.communicator, call, on) },
+            None => group.calls.add(&comm.communicator, call),
+        };
+        added.map(|()| group.endings.push(ending)).inspect_err(|error| group.note(error))
     })
 }
 
@@ -150,7 +181,7 @@ pub fn start_group() -> Result<()> {
     })
 }
 
-/// The outermost end starts the calls, and waits for those without a request. It gives the first error.
+/// The outermost end starts the calls, and waits for host calls without a request. It gives the first error.
 pub fn end_group() -> Result<()> {
     let ended = with_group(|group| {
         let unbalanced = || error!(InvalidUsage, "unbalanced group: this thread has none open");
@@ -162,10 +193,11 @@ pub fn end_group() -> Result<()> {
     // SAFETY: promised to `run` and `start`.
     let started = unsafe { group.calls.start() };
     let mut outcome = group.refusal.map_or(Ok(()), Err);
-    for (started, request) in started.into_iter().zip(group.requests) {
-        match request {
-            Some(request) => drop(request.set(started)),
-            None => outcome = outcome.and(started.and_then(|request| request.wait()).map(drop)),
+    for (started, ending) in started.into_iter().zip(group.endings) {
+        match ending {
+            Ending::GroupEnd => outcome = outcome.and(started.and_then(|request| request.wait()).map(drop)),
+            Ending::Request(request) => drop(request.set(started)),
+            Ending::Queue => outcome = outcome.and(started.map(drop)),
         }
     }
     outcome

@@ -2,14 +2,20 @@
 //!
 //! Looking one up takes no lock. An object that is removed while other threads use it, as when a watchdog
 //! aborts a communicator, lives until the last of them is done.
+//!
+//! Users are counted, but for a slot's *regular*: the first thread to [`Table::visit`] it. That one only sets a
+//! flag, with no atomic update and no fence, and the rare other thread that frees the object pays for both.
 
+use crate::threads::{can_fence_all, fence_all, this_thread};
 use ccl::{Result, raw::error};
 use std::{
     cell::UnsafeCell,
+    marker::PhantomData,
+    mem::ManuallyDrop,
     ops::Deref,
     sync::{
         OnceLock,
-        atomic::{AtomicU32, AtomicU64, Ordering::*},
+        atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering::*, compiler_fence},
     },
 };
 
@@ -25,7 +31,11 @@ const CHUNKS: usize = INDEX_BITS as usize;
 /// Aligned, so that threads on different communicators share no cache line.
 #[repr(align(64))]
 struct Slot<T> {
+    /// 0 while there is no value.
     state: AtomicU64,
+    /// A thread, or 0. It outlasts the value, so that only one thread ever writes `visited`.
+    regular: AtomicUsize,
+    visited: AtomicBool,
     next_free: AtomicU64,
     value: UnsafeCell<Option<T>>,
 }
@@ -50,6 +60,19 @@ pub struct Held<T: 'static> {
     handle: u64,
 }
 
+/// Keeps a table's object alive during one call on this thread.
+pub struct Visit<T: 'static> {
+    held: ManuallyDrop<Held<T>>,
+    is_counted: bool,
+    stays_on_its_thread: PhantomData<*const ()>,
+}
+
+/// The state of the slot that `handle` is valid for, without its users.
+#[inline]
+fn live(handle: u64) -> u64 {
+    handle & !INDEX | LIVE
+}
+
 impl<T> Table<T> {
     pub const fn new(noun: &'static str, kind: u8) -> Self {
         Self {
@@ -65,13 +88,65 @@ impl<T> Table<T> {
         let (handle, slot) = self.reuse().map_or_else(|| self.grow(), Ok)?;
         // SAFETY: the slot is not live, has no users, and came off the free list or is new.
         unsafe { *slot.value.get() = Some(value) };
-        slot.state.store(handle & !INDEX | LIVE, Release);
+        slot.state.store(live(handle), Release);
         Ok(handle)
     }
 
     #[inline]
     pub fn get(&'static self, handle: u64) -> Result<Held<T>> {
         self.enter(handle, |state| state + 1)
+    }
+
+    /// As [`get`](Self::get), and cheaper for a thread that comes again and again.
+    #[inline(always)]
+    pub fn visit(&'static self, handle: u64) -> Result<Visit<T>> {
+        if let Some(slot) = self.slot(handle)
+            && slot.regular.load(Relaxed) == this_thread()
+            && !slot.visited.load(Relaxed)
+        {
+            slot.visited.store(true, Relaxed);
+            // With `fence_all`: either we see that the handle has ended, or whoever ended it sees the flag.
+            compiler_fence(SeqCst);
+            let visit = Visit::new(Held { table: self, slot, handle }, false);
+            if slot.state.load(Acquire) & !USERS == live(handle) {
+                return Ok(visit);
+            }
+        }
+        self.get_and_claim(handle).map(|slot| Visit::new(Held { table: self, slot, handle }, true))
+    }
+
+    /// Counts a user of the slot, and makes this thread its regular if it has none.
+    #[cold]
+    fn get_and_claim(&'static self, handle: u64) -> Result<&'static Slot<T>> {
+        let slot = ManuallyDrop::new(self.get(handle)?).slot;
+        if slot.regular.load(Relaxed) == 0 && can_fence_all() {
+            let _ = slot.regular.compare_exchange(0, this_thread(), Relaxed, Relaxed);
+        }
+        Ok(slot)
+    }
+
+    /// Frees the object at `index` if its handle has ended and nobody uses it. Else its last user will.
+    #[cold]
+    fn retire(&self, slot: &Slot<T>, index: u64) {
+        let state = slot.state.load(Acquire);
+        if state == 0 || state & (LIVE | USERS) != 0 {
+            return;
+        }
+        let flag_is_current = [0, this_thread()].contains(&slot.regular.load(Relaxed)) || fence_all();
+        if !flag_is_current
+            || slot.visited.load(Acquire)
+            || slot.state.compare_exchange(state, 0, Acquire, Relaxed).is_err()
+        {
+            return;
+        }
+        // SAFETY: the handle has ended, nobody uses it, and only this thread won the exchange.
+        drop(unsafe { (*slot.value.get()).take() });
+        let next = self.kind | (state + (1 << INDEX_BITS)) & GENERATION | index;
+        let push = |first| {
+            slot.next_free.store(first, Relaxed);
+            Some(next)
+        };
+        let _ = self.free.fetch_update(AcqRel, Acquire, push);
     }
 
     /// Ends the handle, and gives the object for a last use.
@@ -81,7 +156,7 @@ impl<T> Table<T> {
 
     #[inline]
     fn enter(&'static self, handle: u64, change: impl Fn(u64) -> u64) -> Result<Held<T>> {
-        let update = |state| (state & !USERS == handle & !INDEX | LIVE).then(|| change(state));
+        let update = |state| (state & !USERS == live(handle)).then(|| change(state));
         match self.slot(handle) {
             Some(slot) if slot.state.fetch_update(Acquire, Relaxed, update).is_ok() => {
                 Ok(Held { table: self, slot, handle })
@@ -120,24 +195,16 @@ impl<T> Table<T> {
         let index = 1 + self.last_index.fetch_update(Relaxed, Relaxed, next).map_err(|_| {
             error!(InvalidUsage, "{INDEX} {}s exist, which is the limit: free some", self.noun)
         })? as usize;
-        let empty = |_| Slot { state: 0.into(), next_free: 0.into(), value: None.into() };
+        let empty = |_| Slot {
+            state: 0.into(),
+            regular: 0.into(),
+            visited: false.into(),
+            next_free: 0.into(),
+            value: None.into(),
+        };
         let first = 1 << index.ilog2();
         let chunk = self.chunks[index.ilog2() as usize].get_or_init(|| (0..first).map(empty).collect());
         Ok((self.kind | index as u64, &chunk[index - first]))
-    }
-}
-
-impl<T> Held<T> {
-    #[cold]
-    fn retire(&self) {
-        // SAFETY: the handle has ended and this is the last user.
-        drop(unsafe { (*self.slot.value.get()).take() });
-        let next = self.handle & !GENERATION | (self.handle + (1 << INDEX_BITS)) & GENERATION;
-        let push = |first| {
-            self.slot.next_free.store(first, Relaxed);
-            Some(next)
-        };
-        let _ = self.table.free.fetch_update(AcqRel, Acquire, push);
     }
 }
 
@@ -162,7 +229,39 @@ impl<T> Drop for Held<T> {
     #[inline]
     fn drop(&mut self) {
         if self.slot.state.fetch_sub(1, AcqRel) & (LIVE | USERS) == 1 {
-            self.retire();
+            self.table.retire(self.slot, self.handle & INDEX);
+        }
+    }
+}
+
+impl<T> Visit<T> {
+    #[inline(always)]
+    fn new(held: Held<T>, is_counted: bool) -> Self {
+        Self { held: ManuallyDrop::new(held), is_counted, stays_on_its_thread: PhantomData }
+    }
+}
+
+/// A clone of this is counted, and may outlive the visit.
+impl<T> Deref for Visit<T> {
+    type Target = Held<T>;
+
+    #[inline(always)]
+    fn deref(&self) -> &Held<T> {
+        &self.held
+    }
+}
+
+impl<T> Drop for Visit<T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        let Held { table, slot, handle } = *self.held;
+        if self.is_counted {
+            return drop(Held { table, slot, handle });
+        }
+        slot.visited.store(false, Release);
+        compiler_fence(SeqCst);
+        if slot.state.load(Relaxed) & LIVE == 0 {
+            table.retire(slot, handle & INDEX);
         }
     }
 }
@@ -188,6 +287,44 @@ mod tests {
         assert_eq!(successor & INDEX, handle & INDEX);
         assert!(TABLE.get(handle).is_err() && TABLE.get(successor).is_ok());
         assert!(TABLE.get(successor ^ 1 << 57).is_err());
+    }
+
+    #[test]
+    fn a_visit_keeps_alive_what_another_thread_removes() {
+        static TABLE: Table<Arc<()>> = Table::new("thing", 0xC1);
+        let watched = Arc::new(());
+        let remove_elsewhere =
+            |handle| thread::spawn(move || drop(TABLE.remove(handle).unwrap())).join().unwrap();
+        for round in 0..3 {
+            let handle = TABLE.insert(watched.clone()).unwrap();
+            let visit = TABLE.visit(handle).unwrap();
+            assert_eq!(visit.is_counted, round == 0 || !can_fence_all());
+            assert!(TABLE.visit(handle).unwrap().is_counted);
+            remove_elsewhere(handle);
+            let kept = (round == 2).then(|| Held::clone(&visit));
+            assert_eq!(Arc::strong_count(&watched), 2);
+            drop(visit);
+            assert_eq!(Arc::strong_count(&watched), 1 + usize::from(kept.is_some()));
+            drop(kept);
+            assert!(TABLE.visit(handle).is_err() && Arc::strong_count(&watched) == 1);
+        }
+        remove_elsewhere(TABLE.insert(watched.clone()).unwrap());
+        assert_eq!(Arc::strong_count(&watched), 1);
+    }
+
+    #[test]
+    fn a_removal_that_races_with_visits_frees_the_object_after_them() {
+        static TABLE: Table<Arc<()>> = Table::new("thing", 0xC1);
+        let watched = Arc::new(());
+        for _ in 0..100 {
+            let handle = TABLE.insert(watched.clone()).unwrap();
+            let remover = thread::spawn(move || drop(TABLE.remove(handle).unwrap()));
+            while let Ok(_visit) = TABLE.visit(handle) {
+                assert_eq!(Arc::strong_count(&watched), 2);
+            }
+            remover.join().unwrap();
+            assert_eq!(Arc::strong_count(&watched), 1);
+        }
     }
 
     #[test]

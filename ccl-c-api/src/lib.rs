@@ -10,3 +10,4 @@ mod dispatch;
 mod handles;
 mod native;
 mod oneccl;
+mod threads;

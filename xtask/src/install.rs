@@ -43,7 +43,11 @@ pub fn everything(shell: &Shell, prefix: &Path, profile: Profile) -> Result<()> 
     replace(&prefix.join("share/doc/ccl-rs/LICENSE"), |new| {
         Ok(fs::copy(root().join("LICENSE"), new).map(drop)?)
     })?;
-    mpi_plugins::build(shell, &prefix.join("lib")).map(drop)
+    // Jobs under mpirun need no plug-in, and what does need one says that it is missing.
+    if let Err(failure) = mpi_plugins::build(shell, &prefix.join("lib")) {
+        eprintln!("warning: installed without an MPI plug-in: {failure:#}");
+    }
+    Ok(())
 }
 
 /// Only `include/` and the libraries in `lib/`.

@@ -1,8 +1,9 @@
 //! Collectives, sends and receives.
 
 use super::{
-    attempt, ccl_rs_comm, ccl_rs_queue, ccl_rs_request, ccl_rs_status,
+    attempt, ccl_rs_comm, ccl_rs_request, ccl_rs_status,
     operators::{CCL_RS_U8, ccl_rs_dtype, ccl_rs_op, data_type, operator},
+    queue::{ccl_rs_queue, read_queue},
 };
 use crate::{
     arguments::{array, natural, text},
@@ -24,7 +25,7 @@ pub const CCL_RS_ANY_SOURCE: c_int = -1;
 struct Data(*const c_void, *mut c_void, usize, ccl_rs_dtype);
 
 /// Where and how a call runs.
-struct Route<'a>(*mut ccl_rs_comm, *mut ccl_rs_queue, Option<&'a mut *mut ccl_rs_request>);
+struct Route<'a>(*mut ccl_rs_comm, *const ccl_rs_queue, Option<&'a mut *mut ccl_rs_request>);
 
 /// `complete` adds what is particular to the collective. The buffers are valid, by the C caller's promise.
 #[inline(always)]
@@ -38,22 +39,22 @@ fn submit<'a>(
         if let Some(request) = &mut request {
             **request = ptr::null_mut();
         }
-        let comm = COMMS.get(handle(comm))?;
+        let comm = COMMS.visit(handle(comm))?;
         let call = data_type(dtype)
             .and_then(|dtype| {
                 complete(&comm, Call::new(collective, input.cast(), output.cast(), count, dtype))
             })
             .map_err(|error| dispatch::refuse(&comm, collective, error))?;
-        if !queue.is_null() {
-            return Err(dispatch::refuse(&comm, collective, error!(Unsupported, "queue must be null")));
-        }
-        // SAFETY: the C caller lends the buffers until the call has ended.
+        // SAFETY: the C caller passes a valid queue, and lends the buffers until the call has ended.
         unsafe {
+            if queue.is_null() && request.is_none() {
+                return dispatch::run(&comm, &call);
+            }
+            let on = read_queue(queue).map_err(|error| dispatch::refuse(&comm, collective, error))?;
             match request {
-                None => dispatch::run(&comm, &call),
-                Some(request) => {
-                    dispatch::start(&comm, &call).map(|handle| *request = dispatch::pointer(handle))
-                }
+                Some(request) => dispatch::start(&comm, &call, on.as_ref())
+                    .map(|handle| *request = dispatch::pointer(handle)),
+                None => on.map_or(Ok(()), |on| dispatch::enqueue(&comm, &call, &on)),
             }
         }
     })
@@ -85,7 +86,7 @@ pub unsafe extern "C" fn ccl_rs_allreduce(
     count: usize,
     dtype: ccl_rs_dtype,
     op: ccl_rs_op,
-    queue: *mut ccl_rs_queue,
+    queue: *const ccl_rs_queue,
     request: Option<&mut *mut ccl_rs_request>,
 ) -> ccl_rs_status {
     let (route, data) = (Route(comm, queue, request), Data(input, output, count, dtype));
@@ -102,7 +103,7 @@ pub unsafe extern "C" fn ccl_rs_reduce(
     dtype: ccl_rs_dtype,
     op: ccl_rs_op,
     root: c_int,
-    queue: *mut ccl_rs_queue,
+    queue: *const ccl_rs_queue,
     request: Option<&mut *mut ccl_rs_request>,
 ) -> ccl_rs_status {
     let (route, data) = (Route(comm, queue, request), Data(input, output, count, dtype));
@@ -119,7 +120,7 @@ pub unsafe extern "C" fn ccl_rs_reduce_scatter(
     count: usize,
     dtype: ccl_rs_dtype,
     op: ccl_rs_op,
-    queue: *mut ccl_rs_queue,
+    queue: *const ccl_rs_queue,
     request: Option<&mut *mut ccl_rs_request>,
 ) -> ccl_rs_status {
     let (route, data) = (Route(comm, queue, request), Data(input, output, count, dtype));
@@ -135,7 +136,7 @@ pub unsafe extern "C" fn ccl_rs_broadcast(
     count: usize,
     dtype: ccl_rs_dtype,
     root: c_int,
-    queue: *mut ccl_rs_queue,
+    queue: *const ccl_rs_queue,
     request: Option<&mut *mut ccl_rs_request>,
 ) -> ccl_rs_status {
     let (route, data) = (Route(comm, queue, request), Data(input, output, count, dtype));
@@ -150,7 +151,7 @@ pub unsafe extern "C" fn ccl_rs_allgather(
     output: *mut c_void,
     count: usize,
     dtype: ccl_rs_dtype,
-    queue: *mut ccl_rs_queue,
+    queue: *const ccl_rs_queue,
     request: Option<&mut *mut ccl_rs_request>,
 ) -> ccl_rs_status {
     let (route, data) = (Route(comm, queue, request), Data(input, output, count, dtype));
@@ -165,7 +166,7 @@ pub unsafe extern "C" fn ccl_rs_allgatherv(
     output: *mut c_void,
     counts: *const usize,
     dtype: ccl_rs_dtype,
-    queue: *mut ccl_rs_queue,
+    queue: *const ccl_rs_queue,
     request: Option<&mut *mut ccl_rs_request>,
 ) -> ccl_rs_status {
     let (route, data) = (Route(comm, queue, request), Data(input, output, 0, dtype));
@@ -184,7 +185,7 @@ pub unsafe extern "C" fn ccl_rs_gather(
     count: usize,
     dtype: ccl_rs_dtype,
     root: c_int,
-    queue: *mut ccl_rs_queue,
+    queue: *const ccl_rs_queue,
     request: Option<&mut *mut ccl_rs_request>,
 ) -> ccl_rs_status {
     let (route, data) = (Route(comm, queue, request), Data(input, output, count, dtype));
@@ -200,7 +201,7 @@ pub unsafe extern "C" fn ccl_rs_scatter(
     count: usize,
     dtype: ccl_rs_dtype,
     root: c_int,
-    queue: *mut ccl_rs_queue,
+    queue: *const ccl_rs_queue,
     request: Option<&mut *mut ccl_rs_request>,
 ) -> ccl_rs_status {
     let (route, data) = (Route(comm, queue, request), Data(input, output, count, dtype));
@@ -215,7 +216,7 @@ pub unsafe extern "C" fn ccl_rs_alltoall(
     output: *mut c_void,
     count: usize,
     dtype: ccl_rs_dtype,
-    queue: *mut ccl_rs_queue,
+    queue: *const ccl_rs_queue,
     request: Option<&mut *mut ccl_rs_request>,
 ) -> ccl_rs_status {
     let (route, data) = (Route(comm, queue, request), Data(input, output, count, dtype));
@@ -231,7 +232,7 @@ pub unsafe extern "C" fn ccl_rs_alltoallv(
     output: *mut c_void,
     output_counts: *const usize,
     dtype: ccl_rs_dtype,
-    queue: *mut ccl_rs_queue,
+    queue: *const ccl_rs_queue,
     request: Option<&mut *mut ccl_rs_request>,
 ) -> ccl_rs_status {
     let (route, data) = (Route(comm, queue, request), Data(input, output, 0, dtype));
@@ -246,7 +247,7 @@ pub unsafe extern "C" fn ccl_rs_alltoallv(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ccl_rs_barrier(
     comm: *mut ccl_rs_comm,
-    queue: *mut ccl_rs_queue,
+    queue: *const ccl_rs_queue,
     request: Option<&mut *mut ccl_rs_request>,
 ) -> ccl_rs_status {
     let (route, data) = (Route(comm, queue, request), Data(ptr::null(), ptr::null_mut(), 0, CCL_RS_U8));
@@ -262,7 +263,7 @@ pub unsafe extern "C" fn ccl_rs_send(
     dtype: ccl_rs_dtype,
     peer: c_int,
     tag: u64,
-    queue: *mut ccl_rs_queue,
+    queue: *const ccl_rs_queue,
     request: Option<&mut *mut ccl_rs_request>,
 ) -> ccl_rs_status {
     let (route, data) = (Route(comm, queue, request), Data(input, ptr::null_mut(), count, dtype));
@@ -278,7 +279,7 @@ pub unsafe extern "C" fn ccl_rs_recv(
     dtype: ccl_rs_dtype,
     peer: c_int,
     tag: u64,
-    queue: *mut ccl_rs_queue,
+    queue: *const ccl_rs_queue,
     request: Option<&mut *mut ccl_rs_request>,
 ) -> ccl_rs_status {
     let (route, data) = (Route(comm, queue, request), Data(ptr::null(), output, count, dtype));

@@ -2,7 +2,7 @@
 
 use super::{attempt, ccl_rs_comm, ccl_rs_status};
 use crate::{
-    arguments::{array, natural, required, text},
+    arguments::{array, natural, required, sized, text},
     dispatch::adopt,
 };
 use ccl::{Communicator, Options, Result, Store, UniqueId, raw::error};
@@ -60,30 +60,6 @@ pub struct ccl_rs_unique_id {
 }
 
 const STORE_VALUE_BYTES: usize = 4096;
-const LARGEST_STRUCT: usize = 4096;
-
-/// Reads a struct that starts with its size, from a caller that may know more fields than this version does.
-///
-/// # Safety
-/// `given` is as long as it says.
-unsafe fn sized<'a, T>(given: *const T, name: &str) -> Result<&'a T> {
-    // SAFETY: by the caller's promise.
-    let size = unsafe { array(given.cast::<usize>(), 1, name) }?[0];
-    if !(size_of::<T>()..=LARGEST_STRUCT).contains(&size) {
-        return Err(error!(
-            InvalidArgument,
-            "{name}->size is {size}; set it to the struct's sizeof, {}",
-            size_of::<T>()
-        ));
-    }
-    // SAFETY: by the caller's promise.
-    let bytes = unsafe { array(given.cast::<u8>(), size, name) }?;
-    if bytes[size_of::<T>()..].iter().any(|&byte| byte != 0) {
-        return Err(error!(Unsupported, "{name} sets a field that needs a newer version of ccl-rs"));
-    }
-    // SAFETY: it is long enough.
-    Ok(unsafe { &*given })
-}
 
 /// # Safety
 /// `given` is null or as its type describes.
@@ -236,5 +212,74 @@ pub unsafe extern "C" fn ccl_rs_init_with_store(
         let store = unsafe { sized(store, "store") }?;
         required(store.set, "store->set").and(required(store.get, "store->get"))?;
         options.join_store(Arc::new(CallersStore(store)), natural(rank, "rank")?, natural(size, "size")?)
+    })
+}
+
+/// Meets the other ranks at address, "host:port", where rank 0 listens. CCL_JOB_KEY keeps strangers out.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ccl_rs_init_with_address(
+    address: *const c_char,
+    rank: c_int,
+    size: c_int,
+    options: *const ccl_rs_options,
+    comm: Option<&mut *mut ccl_rs_comm>,
+) -> ccl_rs_status {
+    join("ccl_rs_init_with_address", options, comm, |options| {
+        // SAFETY: it is a C string.
+        options.join_address(
+            &unsafe { text(address, "address") }?,
+            natural(rank, "rank")?,
+            natural(size, "size")?,
+        )
+    })
+}
+
+/// Collective over an MPI communicator, given as MPI_Comm_c2f(mpi_comm): makes one with the same ranks.
+/// The MPI communicator is not used afterwards.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ccl_rs_init_with_mpi(
+    fortran_handle: i32,
+    options: *const ccl_rs_options,
+    comm: Option<&mut *mut ccl_rs_comm>,
+) -> ccl_rs_status {
+    // SAFETY: the C caller passes a communicator's handle.
+    join("ccl_rs_init_with_mpi", options, comm, |options| unsafe { options.join_mpi(fortran_handle) })
+}
+
+/// Leaves a value, of at most 1 MiB with its key, for all who hold id. The process that made id keeps it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ccl_rs_unique_id_set(
+    id: Option<&ccl_rs_unique_id>,
+    key: *const c_char,
+    value: *const c_void,
+    length: usize,
+) -> ccl_rs_status {
+    attempt("ccl_rs_unique_id_set", || {
+        // SAFETY: the key is a C string, and the value has that length.
+        let (key, value) = unsafe { (text(key, "key")?, array(value.cast(), length, "value")?) };
+        read_id(id)?.note(&key, Some(value)).map(drop)
+    })
+}
+
+/// Copies at most capacity bytes of the value under key. *length is its whole length, or 0 if there is none yet.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ccl_rs_unique_id_get(
+    id: Option<&ccl_rs_unique_id>,
+    key: *const c_char,
+    value: *mut c_void,
+    capacity: usize,
+    length: Option<&mut usize>,
+) -> ccl_rs_status {
+    attempt("ccl_rs_unique_id_get", || {
+        let length = required(length, "length")?;
+        // SAFETY: the key is a C string.
+        let found = read_id(id)?.note(&unsafe { text(key, "key") }?, None)?;
+        if capacity > 0 {
+            let room = required(ptr::NonNull::new(value), "value")?;
+            // SAFETY: there is room for `capacity` bytes.
+            unsafe { found.as_ptr().copy_to(room.as_ptr().cast(), found.len().min(capacity)) };
+        }
+        *length = found.len();
+        Ok(())
     })
 }

@@ -4,6 +4,7 @@ mod calls;
 mod communicator;
 mod joining;
 mod operators;
+mod queue;
 mod requests;
 
 use crate::boundary::{self, Voice};
@@ -16,9 +17,6 @@ pub struct ccl_rs_comm;
 
 /// A call that was started and has not been seen to end.
 pub struct ccl_rs_request;
-
-/// A CUDA stream, Level Zero command list or OpenCL queue, on which calls are ordered.
-pub struct ccl_rs_queue;
 
 /// What a function returns. Later versions may add values.
 #[repr(C)]

@@ -26,7 +26,7 @@ fn submit<'a>(
     complete: impl FnOnce(&Comm, Call<'a>) -> Result<Call<'a>>,
 ) -> onecclResult_t {
     attempt(function, || {
-        let comm = COMMS.get(handle(comm))?;
+        let comm = COMMS.visit(handle(comm))?;
         let call = data_type(datatype)
             .and_then(|dtype| complete(&comm, Call::new(collective, input, output, count, dtype)))
             .map_err(|error| dispatch::refuse(&comm, collective, error))?;

@@ -1,0 +1,118 @@
+// Communicators, and the reductions that belong to one.
+#pragma once
+
+#include "datatypes.hpp"
+
+#include <cmath>
+
+namespace ccl {
+inline namespace rs {
+namespace detail {
+
+// Shared by a communicator and its running calls, so that these outlive it.
+struct comm_state {
+    ccl_rs_comm *handle = nullptr;
+    int rank = 0, size = 0;
+    std::mutex mutex;
+    std::map<reduction, std::pair<ccl_rs_op, datatype>> reductions;
+    int last_reduction = static_cast<int>(reduction::predefined_ops);
+
+    ~comm_state() {
+        for (const auto &made : reductions) ccl_rs_op_destroy(made.second.first);
+        if (handle) ccl_rs_comm_destroy(handle);
+    }
+};
+
+template <class T> T load(const void *address) {
+    T value;
+    std::memcpy(&value, address, sizeof value);
+    return value;
+}
+
+inline double from_float16(uint16_t bits) {
+    const int exponent = bits >> 10 & 31, fraction = bits & 1023;
+    const double finite = exponent ? std::ldexp(fraction + 1024, exponent - 25) : std::ldexp(fraction, -24);
+    return (bits >> 15 ? -1 : 1) * (exponent < 31 ? finite : fraction ? NAN : HUGE_VAL);
+}
+
+inline double factor_of(const void *scalar, datatype dtype) {
+    if (dtype == datatype::float64) return load<double>(scalar);
+    if (dtype == datatype::float32) return load<float>(scalar);
+    if (dtype == datatype::float16) return from_float16(load<uint16_t>(scalar));
+    if (dtype == datatype::bfloat16) {
+        const uint32_t bits = uint32_t{load<uint16_t>(scalar)} << 16;
+        return load<float>(&bits);
+    }
+    // Products wrap, so the sign that a narrower type's top bit stands for makes no difference.
+    int64_t whole = 0;
+    std::memcpy(&whole, scalar, size_of(dtype));
+    if (whole > int64_t{1} << 53 || whole < -(int64_t{1} << 53))
+        throw invalid_argument("", "reduction_create_pre_mul_sum", "the scalar is beyond 2^53");
+    return static_cast<double>(whole);
+}
+
+} // namespace detail
+
+class communicator final {
+public:
+    // Takes over a communicator of ccl_rs.h.
+    explicit communicator(ccl_rs_comm *handle) : state_(std::make_shared<detail::comm_state>()) {
+        state_->handle = handle;
+        detail::check(ccl_rs_comm_rank(handle, &state_->rank));
+        detail::check(ccl_rs_comm_size(handle, &state_->size));
+    }
+
+    communicator(communicator &&) = default;
+    communicator &operator=(communicator &&) = default;
+
+    int rank() const { return state()->rank; }
+    int size() const { return state()->size; }
+    device get_device() const { return {}; }
+    context get_context() const { return {}; }
+
+    communicator split(int color, int key, bool = false) const {
+        ccl_rs_comm *part;
+        detail::check(ccl_rs_comm_split(state()->handle, static_cast<uint32_t>(color), key, &part));
+        return communicator(part);
+    }
+
+    const std::shared_ptr<detail::comm_state> &state() const {
+        if (!state_) throw invalid_argument("", "", "the communicator has been moved from");
+        return state_;
+    }
+
+private:
+    std::shared_ptr<detail::comm_state> state_;
+};
+
+inline communicator split_communicator(const communicator &comm, int color, int key) {
+    return comm.split(color, key);
+}
+
+inline void reduction_create_pre_mul_sum(reduction *rtype, void *scalar, datatype dtype,
+                                         scalar_residence_type residence, const communicator &comm) {
+    const char *function = "reduction_create_pre_mul_sum";
+    if (!rtype || !scalar) throw invalid_argument("", function, rtype ? "scalar is null" : "rtype is null");
+    if (!detail::is_built_in(dtype)) throw invalid_argument("", function, "dtype is not built in");
+    if (residence != scalar_residence_type::scalar_host_immediate)
+        throw unsupported("", function, "this header takes only scalar_host_immediate");
+    auto &state = *comm.state();
+    ccl_rs_op op;
+    detail::check(ccl_rs_op_create_premul_sum(detail::factor_of(scalar, dtype), &op));
+    std::lock_guard<std::mutex> lock(state.mutex);
+    *rtype = static_cast<reduction>(++state.last_reduction);
+    state.reductions[*rtype] = {op, dtype};
+}
+
+inline void reduction_destroy(reduction rtype, const communicator &comm) {
+    auto &state = *comm.state();
+    std::lock_guard<std::mutex> lock(state.mutex);
+    const auto found = state.reductions.find(rtype);
+    if (found == state.reductions.end())
+        throw invalid_argument("", "reduction_destroy", "this communicator has no such reduction");
+    ccl_rs_op_destroy(found->second.first);
+    state.reductions.erase(found);
+}
+
+} // namespace rs
+} // namespace ccl

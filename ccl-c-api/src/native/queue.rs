@@ -1,0 +1,56 @@
+//! The caller's queue, for calls on device memory.
+
+use crate::arguments::{required, sized};
+use ccl::{
+    Result,
+    raw::{On, RawQueue, error},
+};
+use std::{ffi::c_void, ptr::NonNull};
+
+/// The family of drivers that a queue belongs to.
+pub type ccl_rs_backend = u32;
+pub const CCL_RS_CUDA: ccl_rs_backend = 1;
+pub const CCL_RS_LEVEL_ZERO: ccl_rs_backend = 2;
+pub const CCL_RS_OPENCL: ccl_rs_backend = 3;
+
+/// The caller's own queue, on which a call on device memory is ordered like a kernel. It is read during the call
+/// only. Start from CCL_RS_CUDA_QUEUE, CCL_RS_LEVEL_ZERO_QUEUE or CCL_RS_OPENCL_QUEUE.
+#[repr(C)]
+pub struct ccl_rs_queue {
+    /// sizeof(ccl_rs_queue).
+    pub size: usize,
+    pub backend: ccl_rs_backend,
+    /// A CUstream or cudaStream_t, which may be NULL; an immediate ze_command_list_handle_t; or a cl_command_queue.
+    pub handle: *mut c_void,
+    /// On Level Zero, the context and the device that the list was made for.
+    pub context: *mut c_void,
+    pub device: *mut c_void,
+    /// Where the buffers start, in bytes from input and output. Those are device pointers, or on OpenCL cl_mem.
+    pub input_offset: usize,
+    pub output_offset: usize,
+}
+
+/// # Safety
+/// `queue` is null or as its type describes.
+#[inline(never)]
+pub unsafe fn read_queue(queue: *const ccl_rs_queue) -> Result<Option<On>> {
+    if queue.is_null() {
+        return Ok(None);
+    }
+    // SAFETY: by the caller's promise.
+    let queue = unsafe { sized(queue, "queue") }?;
+    let given = |handle, name| required(NonNull::new(handle), name).map(NonNull::as_ptr);
+    let raw = match queue.backend {
+        CCL_RS_CUDA => RawQueue::Cuda(queue.handle),
+        CCL_RS_LEVEL_ZERO => RawQueue::LevelZero {
+            context: given(queue.context, "queue->context")?,
+            device: given(queue.device, "queue->device")?,
+            list: given(queue.handle, "queue->handle")?,
+        },
+        CCL_RS_OPENCL => RawQueue::OpenCl(given(queue.handle, "queue->handle")?),
+        other => {
+            return Err(error!(InvalidArgument, "queue->backend is {other}, which is no ccl_rs_backend"));
+        }
+    };
+    Ok(Some(On::new(raw).with_offsets(queue.input_offset, queue.output_offset)))
+}
