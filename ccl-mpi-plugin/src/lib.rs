@@ -17,9 +17,10 @@ static TABLE: Table = Table {
     version: abi::VERSION,
     start,
     locate,
-    broadcast,
+    merge,
     test,
     link,
+    adopt,
     send,
     receive,
     poll,
@@ -63,19 +64,33 @@ unsafe extern "C" fn locate(place: &mut Place) -> Code {
 
 const _: () = assert!(size_of::<ffi::MPI_Request>() <= size_of::<usize>());
 
-unsafe extern "C" fn broadcast(place: &Place, data: *mut u8, len: c_int, request: &mut usize) -> Code {
+unsafe extern "C" fn merge(
+    place: &Place,
+    mine: *const u8,
+    all: *mut u8,
+    len: c_int,
+    request: &mut usize,
+) -> Code {
     // SAFETY: by the caller, `locate` has passed the place and the bytes are lent.
     with(|_| unsafe {
         let (communicator, request) =
             (ffi::RSMPI_Comm_f2c(place.communicator), ptr::from_mut(request).cast());
-        check(ffi::MPI_Ibcast(data.cast(), len, ffi::RSMPI_UINT8_T, 0, communicator, request))
+        check(ffi::MPI_Iallreduce(
+            mine.cast(),
+            all.cast(),
+            len,
+            ffi::RSMPI_UINT8_T,
+            ffi::RSMPI_BOR,
+            communicator,
+            request,
+        ))
     })
 }
 
 unsafe extern "C" fn test(request: &mut usize, done: &mut bool) -> Code {
     with(|_| {
         let mut flag = 0;
-        // SAFETY: by the caller, `broadcast` made the request.
+        // SAFETY: by the caller, `merge` made the request.
         check(unsafe { ffi::MPI_Test(ptr::from_mut(request).cast(), &mut flag, ffi::RSMPI_STATUS_IGNORE) })?;
         *done = flag != 0;
         Ok(())
@@ -85,6 +100,11 @@ unsafe extern "C" fn test(request: &mut usize, done: &mut bool) -> Code {
 unsafe extern "C" fn link(ranks: *const c_int, count: usize) -> Code {
     // SAFETY: by the caller, there are so many.
     with(|traffic| traffic.link(unsafe { slice::from_raw_parts(ranks, count) }))
+}
+
+unsafe extern "C" fn adopt(place: &Place) -> Code {
+    // SAFETY: by the caller, `locate` has passed the place.
+    with(|traffic| unsafe { traffic.adopt(ffi::RSMPI_Comm_f2c(place.communicator)) })
 }
 
 unsafe extern "C" fn send(to: c_int, tag: c_int, data: *mut u8, len: c_int, token: usize) -> Code {

@@ -15,7 +15,7 @@ mod waiter;
 pub use errand::{Errand, Stall};
 pub use group::Group;
 pub use point_to_point::Ring;
-pub use report::report;
+pub use report::{live, report};
 pub use request::Request;
 pub use task::{OwnedCall, Run, Session, Task};
 pub use validate::{Extent, extent};

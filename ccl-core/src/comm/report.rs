@@ -23,6 +23,11 @@ pub(super) fn unregister(comm: &Comm) {
     lock(LIVE.get()).remove(&(comm.id, comm.rank));
 }
 
+/// The communicators that this process has not left.
+pub fn live() -> Vec<Arc<Comm>> {
+    lock(LIVE.get()).values().filter_map(Weak::upgrade).collect()
+}
+
 /// A line for each, each after a line break.
 pub(super) fn last_calls(journal: &Snapshot) -> String {
     let calls = journal.calls[journal.calls.len().saturating_sub(CALLS_SHOWN)..].iter().map(|call| {
@@ -38,7 +43,7 @@ pub(super) fn last_calls(journal: &Snapshot) -> String {
 
 /// What this process's communicators are doing, and who waits for whom.
 pub fn report() -> String {
-    let comms: Vec<_> = lock(LIVE.get()).values().filter_map(Weak::upgrade).collect();
+    let comms = live();
     let is_busy = |comm: &&Arc<Comm>| {
         let journal = comm.journal().snapshot();
         journal.completed < journal.started || comm.has_backlog() || comm.check().is_err()

@@ -1,4 +1,4 @@
-//! Meeting through an MPI communicator, over which rank 0 broadcasts its notice.
+//! Meeting through an MPI communicator, over which rank 0 passes its notice.
 
 use super::{
     Rendezvous, UniqueId,
@@ -6,14 +6,20 @@ use super::{
     board::{Board, from_board},
 };
 use crate::mpi::Communicator;
-use ccl_core::{Result, Settings};
+use ccl_core::{Result, Settings, settings::Network};
 
 impl Board for Communicator {
     fn share(&mut self, notice: Option<&str>, waiter: &mut Waiter) -> Result<Vec<u8>> {
         let mut text = notice.unwrap_or_default().as_bytes().to_vec();
         text.resize(2 * UniqueId::BYTES, 0);
-        let mut broadcast = self.broadcast(text)?;
-        waiter.poll("a broadcast over MPI", |_| broadcast.test())
+        // MPI does not say who is missing.
+        waiter.missing.clear();
+        let mut merge = self.merge(&text)?;
+        let notice = waiter.poll("the other ranks of the MPI communicator", |_| merge.test())?;
+        if waiter.settings.network == Some(Network::Mpi) {
+            self.link()?;
+        }
+        Ok(notice)
     }
 }
 

@@ -5,7 +5,7 @@
 use std::ffi::c_int;
 
 /// Changes with anything in this file.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 /// Zero for success, an MPI error code if positive, or one of the following.
 pub type Code = c_int;
@@ -42,12 +42,19 @@ pub struct Table {
     pub start: extern "C" fn(world: &mut Place, any_thread: &mut bool) -> Code,
     /// Fills in the rank and size.
     pub locate: unsafe extern "C" fn(place: &mut Place) -> Code,
-    /// Starts a broadcast from rank 0, for `test`. The bytes are lent until that is done.
-    pub broadcast:
-        unsafe extern "C" fn(place: &Place, data: *mut u8, len: c_int, request: &mut usize) -> Code,
+    /// Starts to OR all ranks' bytes, for `test`. They are lent until that is done.
+    pub merge: unsafe extern "C" fn(
+        place: &Place,
+        mine: *const u8,
+        all: *mut u8,
+        len: c_int,
+        request: &mut usize,
+    ) -> Code,
     pub test: unsafe extern "C" fn(request: &mut usize, done: &mut bool) -> Code,
     /// Lets these processes, sorted, send to each other. Each of them calls it.
     pub link: unsafe extern "C" fn(ranks: *const c_int, count: usize) -> Code,
+    /// The same for the ranks of a communicator, as a collective call on it.
+    pub adopt: unsafe extern "C" fn(place: &Place) -> Code,
     pub send: unsafe extern "C" fn(to: c_int, tag: c_int, data: *mut u8, len: c_int, token: usize) -> Code,
     pub receive:
         unsafe extern "C" fn(from: c_int, tag: c_int, data: *mut u8, len: c_int, token: usize) -> Code,

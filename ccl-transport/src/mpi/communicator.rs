@@ -36,33 +36,48 @@ impl Communicator {
         self.place.size as usize
     }
 
-    /// Starts to replace a few `bytes` with those of rank 0, which has as many.
-    pub fn broadcast(&self, mut bytes: Vec<u8>) -> Result<Broadcast> {
-        let (session, len, mut request) = (self.session, bytes.len() as c_int, 0);
+    /// Starts to OR a few bytes, as many on each rank. It ends only once all ranks have come.
+    pub fn merge(&self, mine: &[u8]) -> Result<Merge> {
+        let (session, mut bytes, mut request) = (self.session, mine.repeat(2), 0);
+        let (from, to) = bytes.split_at_mut(mine.len());
         // SAFETY: the communicator has been located, and the bytes are freed only once the request is done.
-        let code = unsafe { (session.plugin.broadcast)(&self.place, bytes.as_mut_ptr(), len, &mut request) };
-        session.check(code, "broadcast").map(|()| Broadcast { session, request, bytes: Some(bytes) })
+        let code = unsafe {
+            (session.plugin.merge)(
+                &self.place,
+                from.as_ptr(),
+                to.as_mut_ptr(),
+                mine.len() as c_int,
+                &mut request,
+            )
+        };
+        session.check(code, "meet").map(|()| Merge { session, request, bytes: Some(bytes) })
+    }
+
+    /// Collective, and blocking: does what [`link`](super::link) would, which then needs no call on `MPI_COMM_WORLD`.
+    pub fn link(&self) -> Result<()> {
+        // SAFETY: the communicator has been located.
+        self.session.check(unsafe { (self.session.plugin.adopt)(&self.place) }, "make a communicator")
     }
 }
 
-pub struct Broadcast {
+pub struct Merge {
     session: &'static Session,
     request: usize,
+    /// This rank's, and then the result.
     bytes: Option<Vec<u8>>,
 }
 
-impl Broadcast {
-    /// The bytes, once they have come.
+impl Merge {
     pub fn test(&mut self) -> Result<Option<Vec<u8>>> {
         let mut done = false;
         // SAFETY: the plug-in made the request.
         let code = unsafe { (self.session.plugin.test)(&mut self.request, &mut done) };
-        self.session.check(code, "broadcast")?;
-        Ok(self.bytes.take_if(|_| done))
+        self.session.check(code, "meet")?;
+        Ok(self.bytes.take_if(|_| done).map(|mut bytes| bytes.split_off(bytes.len() / 2)))
     }
 }
 
-impl Drop for Broadcast {
+impl Drop for Merge {
     fn drop(&mut self) {
         // A collective cannot be cancelled, so MPI keeps the memory.
         std::mem::forget(self.bytes.take());

@@ -5,11 +5,18 @@ mod communicator;
 mod library;
 mod network;
 
-pub use communicator::{Broadcast, Communicator};
+pub use communicator::{Communicator, Merge};
 pub use library::is_loaded;
 pub use network::{Mpi, link, open};
 
-use ccl_core::{Error, Result, Settings, error, fork::Generation, log, settings::Network};
+use ccl_core::{
+    Error, Result, Settings,
+    comm::{self, Comm},
+    error,
+    fork::Generation,
+    log,
+    settings::Network,
+};
 use std::{fmt::Display, sync::OnceLock};
 
 /// Whether ranks should meet through MPI, and leave the process's one connection to the launcher to it.
@@ -22,6 +29,11 @@ pub fn is_in_use(settings: &Settings) -> bool {
 /// The MPI that this process would use, in words. It is loaded, but not initialised.
 pub fn survey(settings: &Settings) -> Result<String> {
     library::load(settings).map(|(title, _)| title)
+}
+
+/// The `MPI_Finalize` at exit waits for all ranks, so one that waits for this rank must not wait for its death.
+extern "C" fn leave_all() {
+    comm::live().iter().for_each(Comm::leave);
 }
 
 /// An initialised MPI.
@@ -52,7 +64,12 @@ impl Session {
     fn start(settings: &Settings) -> Result<Self> {
         let (title, plugin) = library::load(settings)?;
         let (mut world, mut any_thread) = Default::default();
+        let is_ours = !library::is_initialised();
         let code = (plugin.start)(&mut world, &mut any_thread);
+        if is_ours {
+            // SAFETY: it is an ordinary function. Registered later, it runs before the plug-in's.
+            unsafe { libc::atexit(leave_all) };
+        }
         let session = Self { title, plugin, world, any_thread, process: Generation::current() };
         session.check(code, "start")?;
         let launched =
