@@ -128,6 +128,19 @@ fn cancelled_transfers_give_memory_back_and_leave_the_network_whole() {
 
 #[test]
 #[ignore = "needs libfabric"]
+fn a_receive_whose_send_never_came_yields_when_its_tag_is_used_again() {
+    Libfabric::run(&Libfabric::ALL, &[], || {
+        let mut pair = Pair::new();
+        let (mut room, token) = (pair.piece(0), 9);
+        // SAFETY: the room outlives the operation.
+        assert_eq!(unsafe { pair.ends[1].receive(Some(0), 1, lend(&mut room), token) }, Ok(Posted::Pending));
+        pair.transfer(1).unwrap();
+        pair.wait(1, token as u32).unwrap_err();
+    });
+}
+
+#[test]
+#[ignore = "needs libfabric"]
 fn the_callers_memory_is_registered_only_while_it_is_lent() {
     Libfabric::run(&[Libfabric::Strict], &[], || {
         let mut pair = Pair::new();

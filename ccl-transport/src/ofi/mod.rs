@@ -211,8 +211,12 @@ impl Network for Ofi {
             _ => (self.own.number, abi::FI_TRANSMIT_COMPLETE),
         };
         let rail = self.rail(to, tag);
-        let route =
-            Route { rail, tag: self.tag(number, tag), to: Some((to, &self.peers[to].1[rail], completion)) };
+        let route = Route {
+            rail,
+            tag: self.tag(number, tag),
+            is_piece: tag != ENVELOPE,
+            to: Some((to, &self.peers[to].1[rail], completion)),
+        };
         // SAFETY: by the caller.
         library::enter().and_then(|_inside| unsafe { self.rails.post(route, span, token) })
     }
@@ -220,7 +224,7 @@ impl Network for Ofi {
     unsafe fn receive(&mut self, from: Option<Peer>, tag: u32, span: Span, token: Token) -> Result<Posted> {
         let (rail, number) =
             from.map_or((0, self.own.number), |peer| (self.rail(peer, tag), self.peers[peer].0));
-        let route = Route { rail, tag: self.tag(number, tag), to: None };
+        let route = Route { rail, tag: self.tag(number, tag), is_piece: from.is_some(), to: None };
         // SAFETY: by the caller.
         library::enter().and_then(|_inside| unsafe { self.rails.post(route, span, token) })
     }

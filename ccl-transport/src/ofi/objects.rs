@@ -147,7 +147,11 @@ pub enum Direction {
     Receive,
 }
 
+/// The context of a transfer that has ended, and its length or failure.
+pub type Event = (usize, Result<usize>);
+
 /// One tagged send or receive.
+#[derive(Clone, Copy)]
 pub struct Transfer {
     pub direction: Direction,
     pub span: Span,
@@ -196,8 +200,8 @@ impl Endpoint {
         Ok(address)
     }
 
-    pub fn has_room(&self, direction: Direction) -> bool {
-        self.room[direction as usize] > 0
+    pub fn room(&self, direction: Direction) -> usize {
+        self.room[direction as usize]
     }
 
     /// Starts a transfer if there is room; `false` means that the provider is busy.
@@ -244,8 +248,8 @@ impl Endpoint {
         unsafe { ((*(*ep).ops).cancel)(ep, context) };
     }
 
-    /// Makes progress, and appends the context and outcome of what completed.
-    pub fn poll(&mut self, events: &mut Vec<(usize, Result<usize>)>) -> Result<()> {
+    /// Makes progress, and appends what has ended. A transfer that was cancelled ends as `Aborted`.
+    pub fn poll(&mut self, events: &mut Vec<Event>) -> Result<()> {
         let (cq, mut entries) = (self.cq.get(), [abi::CqEntry::default(); 32]);
         // SAFETY: the queue is open, and its entries have this format.
         let count = unsafe { ((*(*cq).ops).read)(cq, entries.as_mut_ptr(), entries.len()) };
@@ -259,7 +263,7 @@ impl Endpoint {
         Ok(())
     }
 
-    fn read_error(&mut self) -> Result<Option<(usize, Result<usize>)>> {
+    fn read_error(&mut self) -> Result<Option<Event>> {
         let (cq, mut entry, mut detail) = (self.cq.get(), abi::CqErrEntry::default(), [0; 512]);
         // SAFETY: the queue is open. With no buffer of ours, `err_data` is the provider's until the next read.
         let count = unsafe { ((*(*cq).ops).readerr)(cq, &mut entry, 0) };
@@ -267,6 +271,9 @@ impl Endpoint {
             0 | abi::FI_EAGAIN => return Ok(None),
             1.. => return Err(self.library.failure(count, "read its error queue")),
             _ => {}
+        }
+        if entry.err == libc::ECANCELED {
+            return Ok(Some((entry.op_context, Err(error!(Aborted, "libfabric cancelled the transfer")))));
         }
         let mut cause = self.library.describe(entry.err as isize);
         if entry.prov_errno != 0 {

@@ -3,14 +3,18 @@
 //! A send that has begun can be taken back only by closing its endpoint. So sends from the caller's memory
 //! leave through a second endpoint, which receives nothing and whose name no peer needs: closing that one
 //! leaves the network whole for the survivors of a failure.
+//!
+//! A receive whose sender died or gave up waits for ever. Lest such receives fill the provider's queue, staged
+//! ones take turns in it while it is too short for all.
 
 use super::{
     abi,
-    objects::{Direction, Domain, Endpoint, Registration, Transfer},
+    objects::{Direction, Domain, Endpoint, Event, Registration, Transfer},
 };
 use crate::net::{Completion, Peer, Posted, Region, Span, Token};
-use ccl_core::{Error, Result, error};
+use ccl_core::{Error, ErrorKind, Result, error};
 use std::{
+    collections::VecDeque,
     ptr::{self, NonNull},
     time::{Duration, Instant},
 };
@@ -19,6 +23,10 @@ use std::{
 const SEND_PATIENCE: Duration = Duration::from_millis(200);
 /// The same for a receive, where closing ends the whole network.
 const RECEIVE_PATIENCE: Duration = Duration::from_secs(5);
+/// How long a receive keeps its place in a queue that others wait for.
+const TURN: Duration = Duration::from_millis(50);
+/// Places in a queue that parked receives leave to new ones.
+const KEPT_FREE: usize = 8;
 
 const MAIN: usize = 0;
 const LENDING: usize = 1;
@@ -32,6 +40,14 @@ struct Rail {
     domain: Domain,
 }
 
+impl Rail {
+    /// Counts an operation as gone from the provider.
+    fn retire(&mut self, operation: &Operation) {
+        self.endpoints[operation.endpoint].iter_mut().for_each(|it| it.retire(operation.transfer.direction));
+        self.pending_loans -= usize::from(operation.endpoint == LENDING);
+    }
+}
+
 /// An `fi_context2`, which is the provider's while an operation is pending, and the way back to that operation.
 #[repr(C)]
 struct Context {
@@ -39,10 +55,21 @@ struct Context {
     token: Token,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Standing {
+    /// It stays with the provider until it ends.
+    Fixed,
+    /// A staged receive of a piece, which can be asked to make room.
+    Movable,
+    Leaving,
+    Parked,
+}
+
 struct Operation {
     rail: usize,
     endpoint: usize,
-    direction: Direction,
+    transfer: Transfer,
+    standing: Standing,
     /// Of the caller's memory.
     registration: Option<Registration>,
 }
@@ -51,6 +78,7 @@ struct Operation {
 pub struct Route<'a> {
     pub rail: usize,
     pub tag: u64,
+    pub is_piece: bool,
     /// For a send: the peer, its endpoint's name, and when to complete.
     pub to: Option<(Peer, &'a [u8], u64)>,
 }
@@ -62,7 +90,10 @@ pub struct Rails {
     operations: Vec<Option<Operation>>,
     region_count: usize,
     free_regions: Vec<Region>,
-    events: Vec<(usize, Result<usize>)>,
+    parked: VecDeque<Token>,
+    /// When the present turn began, if receives are waiting for room.
+    turn: Option<Instant>,
+    events: Vec<Event>,
     finished: Vec<Completion>,
     failure: Option<Error>,
 }
@@ -85,6 +116,8 @@ impl Rails {
             operations: Vec::new(),
             region_count: 0,
             free_regions: Vec::new(),
+            parked: VecDeque::new(),
+            turn: None,
             events: Vec::new(),
             finished: Vec::new(),
             failure: None,
@@ -138,13 +171,19 @@ impl Rails {
         } else {
             (Direction::Receive, abi::FI_RECV)
         };
+        if direction == Direction::Receive && route.is_piece {
+            self.forget(route.tag);
+        }
         let which = if direction == Direction::Send && span.region.is_none() { LENDING } else { MAIN };
         let rail = &mut self.rails[route.rail];
         let endpoint = match &mut rail.endpoints[which] {
             Some(endpoint) => endpoint,
             closed => closed.insert(rail.domain.endpoint()?),
         };
-        if !endpoint.has_room(direction) {
+        if endpoint.room(direction) == 0 {
+            if direction == Direction::Receive {
+                self.turn.get_or_insert_with(Instant::now);
+            }
             return Ok(Posted::Busy);
         }
         let (address, flags) = match route.to {
@@ -171,9 +210,58 @@ impl Rails {
             return Ok(Posted::Busy);
         }
         rail.pending_loans += usize::from(which == LENDING);
+        let is_movable = direction == Direction::Receive && route.is_piece && span.region.is_some();
+        let standing = if is_movable { Standing::Movable } else { Standing::Fixed };
         self.operations[token] =
-            Some(Operation { rail: route.rail, endpoint: which, direction, registration });
+            Some(Operation { rail: route.rail, endpoint: which, transfer, standing, registration });
         Ok(Posted::Pending)
+    }
+
+    /// Drops the receive, if any, that has waited for this tag since its last use.
+    fn forget(&mut self, tag: u64) {
+        let is_stale =
+            |old: &Operation| (old.transfer.direction, old.transfer.tag) == (Direction::Receive, tag);
+        if let Some(token) = self.operations.iter().position(|old| old.as_ref().is_some_and(is_stale)) {
+            self.recall(token, Standing::Fixed);
+        }
+    }
+
+    /// Asks the provider to give up a receive, to be parked if `standing` is `Leaving`, and else to end.
+    fn recall(&mut self, token: Token, standing: Standing) {
+        let Some(operation) = &mut self.operations[token] else { return };
+        if operation.standing == Standing::Parked {
+            return self.finish(token, Err(error!(Aborted, "the receive was given up")));
+        }
+        operation.standing = standing;
+        let main = &mut self.rails[operation.rail].endpoints[MAIN];
+        main.iter_mut().for_each(|main| main.cancel(operation.transfer.context));
+    }
+
+    /// Ends the turn of the receives in the queues when it is time, and lets parked ones in.
+    fn take_turns(&mut self) {
+        if self.turn.take_if(|began| began.elapsed() > TURN).is_some() {
+            for token in 0..self.operations.len() {
+                if self.operations[token].as_ref().is_some_and(|it| it.standing == Standing::Movable) {
+                    self.recall(token, Standing::Leaving);
+                }
+            }
+        }
+        while let Some(&token) = self.parked.front()
+            && let Some(operation) = &mut self.operations[token]
+            && let Some(main) = &mut self.rails[operation.rail].endpoints[MAIN]
+        {
+            // SAFETY: all that the operation was first posted with is kept until it ends.
+            match (main.room(Direction::Receive) > KEPT_FREE)
+                .then(|| unsafe { main.post(operation.transfer) })
+            {
+                Some(Ok(true)) => (operation.standing, _) = (Standing::Movable, self.parked.pop_front()),
+                Some(Err(cause)) => self.finish(token, Err(cause)),
+                Some(Ok(false)) | None => {
+                    self.turn.get_or_insert_with(Instant::now);
+                    break;
+                }
+            }
+        }
     }
 
     pub fn poll(&mut self, completions: &mut Vec<Completion>) -> Result<()> {
@@ -199,28 +287,37 @@ impl Rails {
                 // Providers also report on connections and buffers of their own, when a peer goes away.
                 Err(_) => self.contexts.iter().position(|ours| ours.as_ptr() as usize == context),
             };
-            token.into_iter().for_each(|token| self.finish(token, outcome.clone()));
+            let Some(token) = token else { continue };
+            let was_cancelled = outcome.as_ref().is_err_and(|cause| cause.kind() == ErrorKind::Aborted);
+            match &mut self.operations[token] {
+                Some(operation) if was_cancelled && operation.standing == Standing::Leaving => {
+                    self.rails[operation.rail].retire(operation);
+                    operation.standing = Standing::Parked;
+                    self.parked.push_back(token);
+                }
+                _ => self.finish(token, outcome),
+            }
         }
         self.events = events;
+        self.take_turns();
         polled.inspect_err(|cause| self.shut(cause.clone()))
     }
 
     fn finish(&mut self, token: Token, outcome: Result<usize>) {
         let Some(operation) = self.operations[token].take() else { return };
-        let rail = &mut self.rails[operation.rail];
-        rail.endpoints[operation.endpoint]
-            .iter_mut()
-            .for_each(|endpoint| endpoint.retire(operation.direction));
-        rail.pending_loans -= usize::from(operation.endpoint == LENDING);
+        match operation.standing {
+            Standing::Parked => self.parked.retain(|&parked| parked != token),
+            _ => self.rails[operation.rail].retire(&operation),
+        }
         self.finished.push(Completion { token, outcome });
     }
 
     pub fn cancel(&mut self, token: Token) {
-        let Some(&Some(Operation { rail, endpoint, direction, .. })) = self.operations.get(token) else {
+        let Some(&Some(Operation { rail, endpoint, .. })) = self.operations.get(token) else {
             return;
         };
-        if let (Direction::Receive, Some(main)) = (direction, &mut self.rails[rail].endpoints[endpoint]) {
-            main.cancel(self.contexts[token].as_ptr().cast());
+        if endpoint == MAIN {
+            self.recall(token, Standing::Fixed);
         }
         let deadline = Instant::now() + if endpoint == LENDING { SEND_PATIENCE } else { RECEIVE_PATIENCE };
         while self.progress().is_ok() && self.operations[token].is_some() {
