@@ -25,6 +25,11 @@ pub fn build(libraries: &[Library], networks: &[Network]) -> Result<()> {
         component.ensure()?;
     }
     std::fs::create_dir_all(dir())?;
+    if networks.iter().any(|network| matches!(network, Network::IntelMpi | Network::OpenMpi | Network::Mpich))
+    {
+        xtask::components::fabrics::DEBIAN_MPI.ensure()?;
+        xtask::mpi_plugins::build(&Shell::new(30), &target_dir().join("release"))?;
+    }
     let (shell, step) = (Shell::new(60), dir().join("step.o"));
     let mut compile_step = compiler("cc");
     compile_step.args(["-O3", "-march=native", "-c"]).arg(source("step.c"));

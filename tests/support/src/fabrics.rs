@@ -4,10 +4,16 @@ use crate::{component, loopback_only, run, this_test};
 use std::{path::PathBuf, process::Command};
 
 const INSIDE_VARIABLE: &str = "TEST_ON_FABRIC";
+const MPI_VARIABLE: &str = "TEST_MPI";
 
 /// Whether this process is a copy of the test that `run` of either type below started.
 fn is_inside() -> bool {
     std::env::var_os(INSIDE_VARIABLE).is_some()
+}
+
+/// A file that the suite has built.
+fn built(name: &str) -> PathBuf {
+    std::env::current_exe().expect("cannot find the test").with_file_name("..").join(name)
 }
 
 /// Runs copies of the calling test in a namespace with only `lo`, and asserts that so many pass.
@@ -38,9 +44,7 @@ impl Libfabric {
             Self::DebianTcp | Self::DebianShm => "libfabric.so.1".into(),
             Self::CondaTcp => component("libfabric2").join("lib/libfabric.so.1"),
             Self::IntelTcp => component("oneccl").join("lib/libfabric.so.1"),
-            Self::Strict | Self::StrictStriped => std::env::current_exe()
-                .expect("cannot find the test")
-                .with_file_name("../libstrict_fabric.so"),
+            Self::Strict | Self::StrictStriped => built("libstrict_fabric.so"),
         }
     }
 
@@ -80,6 +84,16 @@ pub enum Mpi {
 impl Mpi {
     pub const ALL: [Self; 3] = [Self::DebianOpenMpi, Self::DebianMpich, Self::Intel];
 
+    /// The one whose launcher started this process.
+    pub fn current() -> Option<Self> {
+        Self::ALL.into_iter().find(|mpi| std::env::var(MPI_VARIABLE) == Ok(format!("{mpi:?}")))
+    }
+
+    /// tests/fabrics/mpi_program.c, linked to this MPI.
+    pub fn program(self) -> PathBuf {
+        built(&format!("libprogram_{self:?}.so"))
+    }
+
     /// A command that has this MPI's launcher start `program` so many times, with MPI between all ranks.
     pub fn launch(self, ranks: usize, program: &Command) -> Command {
         let mut command = Command::new(match self {
@@ -98,7 +112,11 @@ impl Mpi {
                 command.envs([("I_MPI_FABRICS", "shm"), ("I_MPI_PIN", "0"), ("I_MPI_THREAD_YIELD", "2")])
             }
         };
-        command.envs([("CCL_ATL_TRANSPORT", "mpi"), ("CCL_ATL_SHM", "0")]);
+        command.envs([
+            ("CCL_ATL_TRANSPORT", "mpi"),
+            ("CCL_ATL_SHM", "0"),
+            (MPI_VARIABLE, &format!("{self:?}")),
+        ]);
         command.envs(program.get_envs().filter_map(|(name, value)| Some((name, value?))));
         command.args(["-n", &ranks.to_string()]).arg(program.get_program()).args(program.get_args());
         command

@@ -1,15 +1,16 @@
 use crate::{
     Shell, Suite,
-    components::{fabrics, peers},
+    components::{fabrics, network_tools, peers},
     mpi_plugins, target_dir,
 };
 use anyhow::{Result, ensure};
 use std::process::Command;
+use test_support::Mpi;
 
 pub const OFI: Suite = Suite {
     name: "ofi",
     about: "the ofi transport on Debian's, conda-forge's and Intel's libfabric, and on a strict one",
-    needs: &[&fabrics::DEBIAN_LIBFABRIC, &fabrics::LIBFABRIC_2, &peers::ONECCL],
+    needs: &[&fabrics::DEBIAN_LIBFABRIC, &fabrics::LIBFABRIC_2, &network_tools::COMPONENT, &peers::ONECCL],
     minutes: 30,
     run: ofi,
 };
@@ -23,26 +24,44 @@ pub const MPI: Suite = Suite {
 };
 
 fn ofi(shell: &Shell) -> Result<()> {
+    build(shell, Command::new("cc"), "strict_libfabric.c", "libstrict_fabric.so")?;
+    shell.ignored_tests("libfabric", "")?;
+    // The cases mostly sleep.
+    shell.ignored_tests("conformance", "over_libfabric --test-threads 6")?;
+    shell.ignored_tests("fabrics", "ofi::")
+}
+
+fn mpi(shell: &Shell) -> Result<()> {
+    ensure!(mpi_plugins::build(shell, &target_dir().join("debug"))?.len() == 2, "an ABI has no plug-in");
+    let (mut intel, prefix) = (Command::new("cc"), peers::ONECCL.dir());
+    intel
+        .arg("-I")
+        .arg(prefix.join("include"))
+        .args(["-Xlinker", "-rpath", "-Xlinker"])
+        .arg(prefix.join("lib"));
+    intel.arg("-Wl,--no-as-needed").arg(prefix.join("lib/libmpi.so"));
+    for (mpi, compiler) in
+        Mpi::ALL.into_iter().zip([Command::new("mpicc.openmpi"), Command::new("mpicc.mpich"), intel])
+    {
+        build(shell, compiler, "mpi_program.c", &format!("libprogram_{mpi:?}.so"))?;
+    }
+    shell.ignored_tests("conformance", "over_mpi")?;
+    shell.ignored_tests("fabrics", "mpi::")
+}
+
+/// Compiles a library of tests/fabrics to where `test_support` looks for it.
+fn build(shell: &Shell, mut compiler: Command, source: &str, library: &str) -> Result<()> {
     let folder = target_dir().join("debug");
     std::fs::create_dir_all(&folder)?;
-    let mut compile = Command::new("cc");
-    compile.args([
+    compiler.args([
         "-shared",
         "-fPIC",
         "-O2",
         "-Wall",
         "-Werror",
-        "tests/fabrics/strict_libfabric.c",
+        &format!("tests/fabrics/{source}"),
         "-ldl",
         "-o",
     ]);
-    shell.run(compile.arg(folder.join("libstrict_fabric.so")))?;
-    shell.ignored_tests("libfabric", "")?;
-    // The cases mostly sleep.
-    shell.ignored_tests("conformance", "over_libfabric --test-threads 6")
-}
-
-fn mpi(shell: &Shell) -> Result<()> {
-    ensure!(mpi_plugins::build(shell, &target_dir().join("debug"))?.len() == 2, "an ABI has no plug-in");
-    shell.ignored_tests("conformance", "over_mpi")
+    shell.run(compiler.arg(folder.join(library)))
 }

@@ -1,0 +1,36 @@
+//! Whole jobs over libfabric and MPI.
+
+#[path = "../collective_check/mod.rs"]
+mod collective_check;
+mod mpi;
+mod ofi;
+
+use ccl::{Communicator, ErrorKind, Op};
+use collective_check::{COLLECTIVES, check};
+
+/// Sizes for an envelope, for one piece, and for several messages.
+fn check_every_call(comm: &Communicator) {
+    for (round, count) in [0, 1, 1000, 5000, 300_007].into_iter().enumerate() {
+        COLLECTIVES
+            .into_iter()
+            .for_each(|call| check(comm, call, count, round % comm.size(), round % 2 == 1));
+    }
+    let (rank, size) = (comm.rank(), comm.size());
+    let (sent, mut received) = (vec![rank as u64; 100_000], vec![u64::MAX; 100_000]);
+    comm.group(|group| {
+        group.send(&sent, (rank + 1) % size, 7)?;
+        group.recv(&mut received, (rank + size - 1) % size, 7)
+    })
+    .unwrap();
+    assert!(received.iter().all(|&from| from as usize == (rank + size - 1) % size));
+}
+
+/// Two ranks disagree on a large call, and then go on with another communicator.
+fn check_a_mismatch(comm: &Communicator) {
+    let other = comm.duplicate().unwrap();
+    let error = comm.allreduce(&mut vec![1f32; [409_600, 409_598][comm.rank()]], Op::Sum).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Mismatch, "{error}");
+    assert!(["409600", "409598"].iter().all(|count| error.to_string().contains(count)), "{error}");
+    check(&other, ccl::raw::Collective::Allreduce, 300_007, 0, false);
+    other.close().unwrap();
+}

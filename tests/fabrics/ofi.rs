@@ -1,0 +1,109 @@
+use crate::{check_a_mismatch, check_every_call, collective_check::check};
+use ccl::{ErrorKind, Op, raw::Collective};
+use std::process::Command;
+use test_support::{Hosts, Libfabric, Process, in_ranks, rank, run, start_ranks};
+
+#[test]
+#[ignore = "needs libfabric"]
+fn every_call_is_right() {
+    Libfabric::run(&Libfabric::ALL, &[], || in_ranks(3, &[], |_| check_every_call(&ccl::init().unwrap())));
+}
+
+#[test]
+#[ignore = "needs libfabric"]
+fn a_mismatch_is_an_error_that_harms_no_other_communicator() {
+    Libfabric::run(&Libfabric::ALL, &[], || in_ranks(2, &[], |_| check_a_mismatch(&ccl::init().unwrap())));
+}
+
+/// Sums until a call fails, which must name `lost`, and goes on with the survivors.
+fn outlive(lost: usize) {
+    let (comm, mut values) = (ccl::init().unwrap(), vec![0u32; 1 << 20]);
+    comm.allreduce(&mut values, Op::Sum).unwrap();
+    println!("summing");
+    let error =
+        std::iter::repeat_with(|| comm.allreduce(&mut values, Op::Sum)).find_map(Result::err).unwrap();
+    drop(values);
+    if comm.rank() != lost {
+        assert_eq!((error.kind(), error.rank()), (ErrorKind::RankLost, Some(lost)), "{error}");
+        let survivors = comm.shrink().unwrap().communicator;
+        check(&survivors, Collective::Allreduce, 300_007, 0, false);
+        survivors.close().unwrap();
+    }
+}
+
+/// Strikes once all ranks are summing, and asserts that all but `lost` succeed.
+fn strike(mut ranks: Vec<Process>, lost: usize, blow: impl FnOnce(&Process)) {
+    ranks.iter_mut().for_each(|rank| rank.wait_for_output("summing"));
+    let victim = ranks.remove(lost);
+    blow(&victim);
+    ranks.into_iter().for_each(|rank| _ = rank.finish().success());
+}
+
+#[test]
+#[ignore = "needs libfabric"]
+fn survivors_name_a_killed_rank_and_shrink() {
+    // The shm provider's processes share spin locks, which a killed one may hold.
+    let builds = Libfabric::ALL.into_iter().filter(|&build| build != Libfabric::DebianShm);
+    Libfabric::run(&builds.collect::<Vec<_>>(), &[], || match rank() {
+        Some(_) => outlive(1),
+        None => strike(start_ranks(3, |_, _| ()), 1, |victim| victim.signal(libc::SIGKILL)),
+    });
+}
+
+#[test]
+#[ignore = "needs libfabric"]
+fn survivors_name_a_host_that_vanishes_and_shrink() {
+    let variables = [("CCL_HEARTBEAT_TIMEOUT", "5")];
+    Libfabric::run(&[Libfabric::DebianTcp, Libfabric::CondaTcp], &variables, || match rank() {
+        Some(_) => outlive(2),
+        None => {
+            let hosts = Hosts::new(3);
+            let ranks =
+                start_ranks(3, |rank, command| _ = hosts.enter(rank, command).env_remove("FI_TCP_IFACE"));
+            strike(ranks, 2, |_| hosts.cut(2));
+        }
+    });
+}
+
+/// What the two ranks of a job log on a host with the RDMA devices nic0 and nic1, of which nic1 is near all CPUs.
+fn logs_on_a_fabric(build: Libfabric, check: impl Fn(usize, &str)) {
+    const MAKE_DEVICES: &str = "mount -t tmpfs none /sys/class && cd /sys/class \
+        && mkdir -p infiniband/nic0/device infiniband/nic1/device \
+        && cat ../devices/system/cpu/online > infiniband/nic1/device/local_cpulist";
+    Libfabric::run(&[build], &[("CCL_ATL_TRANSPORT", ""), ("CCL_LOG_LEVEL", "info")], || {
+        if rank().is_some() {
+            return ccl::init().unwrap().close().unwrap();
+        }
+        // SAFETY: this thread gets mounts of its own, which its children inherit; no memory is touched.
+        assert_eq!(unsafe { libc::unshare(libc::CLONE_NEWNS) }, 0);
+        run(Command::new("sh").args(["-ec", &format!("mount --make-rprivate / && {MAKE_DEVICES}")]))
+            .success();
+        let ranks = start_ranks(2, |_, _| ());
+        ranks.into_iter().enumerate().for_each(|(rank, it)| check(rank, &it.finish().success().stderr));
+    });
+}
+
+#[test]
+#[ignore = "needs libfabric"]
+fn a_real_fabric_is_the_default_and_ranks_take_the_nearest_nic() {
+    logs_on_a_fabric(Libfabric::Strict, |_, log| {
+        assert!(log.contains("provider strict on nic1\n") && log.contains("uses ofi (strict)"), "{log}");
+        assert!(!log.contains("RDMA devices"), "{log}");
+    });
+}
+
+#[test]
+#[ignore = "needs libfabric"]
+fn tcp_beside_an_rdma_device_warns_once_a_host() {
+    logs_on_a_fabric(Libfabric::DebianTcp, |rank, log| {
+        assert!(log.contains("uses tcp") && log.contains("the best provider of libfabric"), "{log}");
+        assert_eq!(log.contains("warning: this host has RDMA devices (nic0, nic1)"), rank == 0, "{log}");
+    });
+}
+
+#[test]
+fn a_missing_libfabric_is_an_error_and_no_fallback() {
+    let variables =
+        [("CCL_ATL_TRANSPORT", "ofi"), ("CCL_ATL_SHM", "0"), ("CCL_OFI_LIBRARY_PATH", "/nowhere.so")];
+    in_ranks(2, &variables, |_| assert!(ccl::init().unwrap_err().to_string().contains("Debian: libfabric1")));
+}
