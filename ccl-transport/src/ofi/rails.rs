@@ -250,10 +250,9 @@ impl Rails {
             && let Some(operation) = &mut self.operations[token]
             && let Some(main) = &mut self.rails[operation.rail].endpoints[MAIN]
         {
+            let has_room = main.room(Direction::Receive) > KEPT_FREE;
             // SAFETY: all that the operation was first posted with is kept until it ends.
-            match (main.room(Direction::Receive) > KEPT_FREE)
-                .then(|| unsafe { main.post(operation.transfer) })
-            {
+            match has_room.then(|| unsafe { main.post(operation.transfer) }) {
                 Some(Ok(true)) => (operation.standing, _) = (Standing::Movable, self.parked.pop_front()),
                 Some(Err(cause)) => self.finish(token, Err(cause)),
                 Some(Ok(false)) | None => {
