@@ -19,7 +19,9 @@ pub fn build(shell: &Shell, folder: &Path) -> Result<Vec<PathBuf>> {
 
 /// [`build`], with another linker than the system's.
 pub fn build_with(shell: &Shell, folder: &Path, linker: Option<&Path>) -> Result<Vec<PathBuf>> {
-    fs::create_dir_all(folder)?;
+    [folder, &target_dir()].iter().try_for_each(fs::create_dir_all)?;
+    let lock = fs::File::create(target_dir().join("mpi.lock"))?;
+    lock.lock()?;
     let build_one = |(abi, includes): (&str, Vec<PathBuf>)| {
         let built = compile(shell, abi, &includes, linker).with_context(|| {
             format!("cannot build the {abi} plug-in, which needs libclang and pkg-config")
@@ -58,6 +60,14 @@ fn headers(shell: &Shell) -> BTreeMap<&'static str, Vec<PathBuf>> {
 fn compile(shell: &Shell, abi: &str, includes: &[PathBuf], linker: Option<&Path>) -> Result<PathBuf> {
     // Cargo does not notice a change of MPI, so each ABI has a folder. Any header of that ABI gives the same.
     let target = target_dir().join("mpi").join(abi);
+    let mut others = ABIS.iter().map(|(other, _)| target.with_file_name(other));
+    if let Some(other) = others.find(|other| other.exists()).filter(|_| !target.exists()) {
+        // Most of the time goes to building bindgen, which is the same for all.
+        let copy = tempfile::tempdir_in(target_dir())?;
+        shell.run(Command::new("cp").arg("-a").arg(other.join(".")).arg(copy.path()))?;
+        shell.run(&mut on_plugin("clean --package mpi-sys --package ccl-mpi-plugin", copy.path()))?;
+        fs::rename(copy.path(), &target)?;
+    }
     fs::create_dir_all(&target)?;
     // A package with no libraries keeps libmpi out of the link.
     let flags: Vec<_> = includes.iter().map(|folder| format!("-I\"{}\"", folder.display())).collect();
@@ -66,11 +76,16 @@ fn compile(shell: &Shell, abi: &str, includes: &[PathBuf], linker: Option<&Path>
         &package,
         format!("Name: {abi}\nDescription: headers\nVersion: 0\nCflags: {}\n", flags.join(" ")),
     )?;
-    let mut command = cargo("rustc --quiet --release --locked --manifest-path");
-    command.arg(root().join("ccl-mpi-plugin/Cargo.toml")).arg("--target-dir").arg(&target);
+    let mut command = on_plugin("rustc", &target);
     if let Some(linker) = linker {
         command.args(["--", "-C", &format!("linker={}", linker.display())]);
     }
     shell.run(command.env("MPI_PKG_CONFIG", package))?;
     Ok(target.join("release/libccl_mpi_plugin.so"))
+}
+
+fn on_plugin(subcommand: &str, target: &Path) -> Command {
+    let mut command = cargo(&format!("{subcommand} --quiet --release --locked --manifest-path"));
+    command.arg(root().join("ccl-mpi-plugin/Cargo.toml")).arg("--target-dir").arg(target);
+    command
 }
