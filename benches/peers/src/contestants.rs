@@ -40,9 +40,9 @@ impl Network {
         match self {
             Self::Shm | Self::Tcp => None,
             Self::Ofi => Some(Library::Oneccl),
-            Self::IntelMpi => Some(Library::IntelMpi),
-            Self::OpenMpi => Some(Library::OpenMpi),
-            Self::Mpich => Some(Library::Mpich),
+            Self::IntelMpi | Self::IntelMpiShm => Some(Library::IntelMpi),
+            Self::OpenMpi | Self::OpenMpiShm => Some(Library::OpenMpi),
+            Self::Mpich | Self::MpichShm => Some(Library::Mpich),
         }
     }
 }
@@ -79,13 +79,19 @@ fn settings(library: Library, event: &Event) -> Vec<String> {
     let intel_yield = if_oversubscribed("I_MPI_THREAD_YIELD=2 I_MPI_SPIN_COUNT=1");
     let intel_shm = format!("I_MPI_FABRICS=shm {intel_yield}");
     let one = |variables: &str| vec![variables.to_owned()];
-    match (library, event.network) {
+    let network = match event.network {
+        network if library.is_ours() => network,
+        Network::IntelMpi | Network::OpenMpi | Network::Mpich => Tcp,
+        Network::IntelMpiShm | Network::OpenMpiShm | Network::MpichShm => Shm,
+        network => network,
+    };
+    match (library, network) {
         (Limit, _) | (Ccl | CclRust, Shm) => one(""),
         (Ccl | CclRust, Tcp) => one("CCL_ATL_SHM=0 CCL_ATL_TRANSPORT=tcp"),
         (Ccl | CclRust, Ofi) => one(&format!("CCL_ATL_SHM=0 CCL_ATL_TRANSPORT=ofi {OVER_LIBFABRIC}")),
         (Ccl | CclRust, network) => {
-            let mpi = network.carrier().map(|mpi| settings(mpi, event).swap_remove(0)).unwrap_or_default();
-            one(&format!("CCL_ATL_SHM=0 CCL_ATL_TRANSPORT=mpi {mpi}"))
+            let carriers = network.carrier().into_iter().flat_map(|mpi| settings(mpi, event));
+            carriers.map(|mpi| format!("CCL_ATL_SHM=0 CCL_ATL_TRANSPORT=mpi {mpi}")).collect()
         }
         (Oneccl, Tcp | Ofi) => one(&format!("CCL_WORKER_OFFLOAD=0 CCL_ATL_TRANSPORT=ofi {OVER_LIBFABRIC}")),
         (Oneccl, _) => {

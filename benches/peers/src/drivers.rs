@@ -9,7 +9,7 @@ use std::{
     path::{Path, PathBuf},
     process::Command,
 };
-use xtask::{Shell, cargo, install, root, target_dir};
+use xtask::{Shell, cargo, components::fabrics, install, mpi_plugins, root, target_dir};
 
 pub fn dir() -> PathBuf {
     target_dir().join("peers")
@@ -21,15 +21,11 @@ pub fn program(library: Library) -> PathBuf {
 
 pub fn build(libraries: &[Library], networks: &[Network]) -> Result<()> {
     let carriers = networks.iter().filter_map(|network| network.carrier());
+    let over_mpi = carriers.clone().any(|carrier| carrier != Library::Oneccl);
     for component in libraries.iter().copied().chain(carriers).filter_map(Library::component) {
         component.ensure()?;
     }
     std::fs::create_dir_all(dir())?;
-    if networks.iter().any(|network| matches!(network, Network::IntelMpi | Network::OpenMpi | Network::Mpich))
-    {
-        xtask::components::fabrics::DEBIAN_MPI.ensure()?;
-        xtask::mpi_plugins::build(&Shell::new(30), &target_dir().join("release"))?;
-    }
     let (shell, step) = (Shell::new(60), dir().join("step.o"));
     let mut compile_step = compiler("cc");
     compile_step.args(["-O3", "-march=native", "-c"]).arg(source("step.c"));
@@ -54,6 +50,13 @@ pub fn build(libraries: &[Library], networks: &[Network]) -> Result<()> {
             Library::IntelMpi | Library::OpenMpi | Library::Mpich => (source("mpi.c"), &["-lmpi"]),
             Library::Limit => (source("limit.c"), &[]),
         };
+        if over_mpi && library.is_ours() {
+            fabrics::DEBIAN_MPI.ensure()?;
+            mpi_plugins::build(
+                &shell,
+                &if library == Library::Ccl { lib.clone() } else { target_dir().join("release") },
+            )?;
+        }
         if is_stale(&program(library), &[step.clone(), glue.clone()]) {
             let mut link = compiler(if library == Library::Oneccl { "c++" } else { "cc" });
             link.arg(&step).arg(glue).arg("-isystem").arg(include).arg("-L").arg(&lib).args(flags);

@@ -30,12 +30,18 @@ pub enum Network {
     Tcp,
     /// libfabric's tcp provider, against oneCCL on the same
     Ofi,
-    /// Our transport on Intel MPI, against that MPI
+    /// Our transport on Intel MPI, against that MPI, which uses TCP over loopback
     IntelMpi,
     /// The same for Open MPI
     OpenMpi,
     /// The same for MPICH
     Mpich,
+    /// Our transport on Intel MPI, against that MPI, which uses shared memory
+    IntelMpiShm,
+    /// The same for Open MPI
+    OpenMpiShm,
+    /// The same for MPICH
+    MpichShm,
 }
 
 /// Bounds on the best peer's time over ours, within a range of sizes.
