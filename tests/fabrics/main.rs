@@ -2,10 +2,12 @@
 
 #[path = "../collective_check/mod.rs"]
 mod collective_check;
+mod faults;
+mod manual;
 mod mpi;
 mod ofi;
 
-use ccl::{Communicator, ErrorKind, Op};
+use ccl::Communicator;
 use collective_check::{COLLECTIVES, check};
 
 /// Sizes for an envelope, for one piece, and for several messages.
@@ -23,14 +25,4 @@ fn check_every_call(comm: &Communicator) {
     })
     .unwrap();
     assert!(received.iter().all(|&from| from as usize == (rank + size - 1) % size));
-}
-
-/// Two ranks disagree on a large call, and then go on with another communicator.
-fn check_a_mismatch(comm: &Communicator) {
-    let other = comm.duplicate().unwrap();
-    let error = comm.allreduce(&mut vec![1f32; [409_600, 409_598][comm.rank()]], Op::Sum).unwrap_err();
-    assert_eq!(error.kind(), ErrorKind::Mismatch, "{error}");
-    assert!(["409600", "409598"].iter().all(|count| error.to_string().contains(count)), "{error}");
-    check(&other, ccl::raw::Collective::Allreduce, 300_007, 0, false);
-    other.close().unwrap();
 }

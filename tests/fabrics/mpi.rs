@@ -1,4 +1,4 @@
-use crate::{check_a_mismatch, check_every_call, collective_check::check};
+use crate::{check_every_call, collective_check::check, faults, manual};
 use ccl::{Communicator, ErrorKind, Op, Options, raw::Collective};
 use libloading::os::unix::Library;
 use std::time::Duration;
@@ -43,8 +43,8 @@ fn every_call_is_right_and_we_start_and_end_mpi() {
 
 #[test]
 #[ignore = "needs MPI"]
-fn a_mismatch_is_an_error_that_harms_no_other_communicator() {
-    Mpi::run(2, || check_a_mismatch(&ccl::init().unwrap()));
+fn a_fault_is_an_error_that_harms_no_other_communicator() {
+    Mpi::run(2, || faults::check_all(&ccl::init().unwrap()));
 }
 
 #[test]
@@ -147,6 +147,13 @@ fn the_plugin_is_found_from_the_programs_folder_or_asked_for() {
     let plugin = "libccl_mpi_mpich.so";
     std::fs::copy(built.with_file_name("..").join(plugin), prefix.path().join("lib").join(plugin)).unwrap();
     launch().success();
+}
+
+#[test]
+#[ignore = "needs MPI"]
+fn the_manuals_command_reports_this_transport() {
+    let output = manual::run_example("mpi");
+    assert!(output.contains("transport mpi ("), "{output}");
 }
 
 #[test]

@@ -1,4 +1,4 @@
-use crate::{check_a_mismatch, check_every_call, collective_check::check};
+use crate::{check_every_call, collective_check::check, faults, manual};
 use ccl::{ErrorKind, Op, raw::Collective};
 use std::process::Command;
 use test_support::{Hosts, Libfabric, Process, in_ranks, rank, run, start_ranks};
@@ -11,8 +11,8 @@ fn every_call_is_right() {
 
 #[test]
 #[ignore = "needs libfabric"]
-fn a_mismatch_is_an_error_that_harms_no_other_communicator() {
-    Libfabric::run(&Libfabric::ALL, &[], || in_ranks(2, &[], |_| check_a_mismatch(&ccl::init().unwrap())));
+fn a_fault_is_an_error_that_harms_no_other_communicator() {
+    Libfabric::run(&Libfabric::ALL, &[], || in_ranks(2, &[], |_| faults::check_all(&ccl::init().unwrap())));
 }
 
 /// Sums until a call fails, which must name `lost`, and goes on with the survivors.
@@ -99,6 +99,13 @@ fn tcp_beside_an_rdma_device_warns_once_a_host() {
         assert!(log.contains("uses tcp") && log.contains("the best provider of libfabric"), "{log}");
         assert_eq!(log.contains("warning: this host has RDMA devices (nic0, nic1)"), rank == 0, "{log}");
     });
+}
+
+#[test]
+#[ignore = "needs libfabric"]
+fn the_manuals_command_reports_this_transport() {
+    let output = manual::run_example("ofi");
+    assert!(output.contains("transport ofi ("), "{output}");
 }
 
 #[test]

@@ -1,15 +1,13 @@
 //! The builds of libfabric and MPI that tests run on. `cargo xtask test ofi mpi` prepares them.
 
-use crate::{component, loopback_only, run, this_test};
+use crate::{
+    component,
+    namespace::{INSIDE_VARIABLE, is_inside, loopback_only},
+    run, this_test,
+};
 use std::{path::PathBuf, process::Command};
 
-const INSIDE_VARIABLE: &str = "TEST_ON_FABRIC";
 const MPI_VARIABLE: &str = "TEST_MPI";
-
-/// Whether this process is a copy of the test that `run` of either type below started.
-fn is_inside() -> bool {
-    std::env::var_os(INSIDE_VARIABLE).is_some()
-}
 
 /// A file that the suite has built.
 fn built(name: &str) -> PathBuf {

@@ -11,7 +11,7 @@ use std::{
     process::Command,
 };
 
-const INSIDE_VARIABLE: &str = "TEST_IN_NAMESPACE";
+pub(crate) const INSIDE_VARIABLE: &str = "TEST_IN_NAMESPACE";
 
 /// Makes a command start in a new network namespace. The namespace has no name, and ends with its last process.
 ///
