@@ -6,7 +6,7 @@
 use super::mapping::Mapping;
 use ccl_core::{Result, bell::Bell};
 use std::os::fd::AsFd;
-use std::sync::atomic::{AtomicU32, Ordering::*};
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::*};
 
 #[repr(C)]
 struct Page {
@@ -41,16 +41,18 @@ impl Process {
     }
 
     /// Ties the page to the calling thread, which must never end nor use a robust mutex of libc's.
+    /// A process does this once.
     pub(super) fn tie_to_this_thread(&'static self) -> std::io::Result<()> {
         // The kernel's `robust_list_head` (first entry, offset from an entry to its futex, entry being
-        // changed), and then a list of one entry.
-        let words = Box::leak(Box::new([0usize; 4]));
-        let (head, entry) = (words.as_ptr().addr(), std::ptr::from_ref(&words[3]).addr());
-        *words = [entry, self.page().owner.as_ptr().addr().wrapping_sub(entry), 0, head];
+        // changed), and then a list of one entry. On the heap, leak checkers would report it.
+        static LIST: [AtomicUsize; 4] = [const { AtomicUsize::new(0) }; 4];
+        let (head, entry) = (LIST.as_ptr().addr(), LIST[3].as_ptr().addr());
+        let words = [entry, self.page().owner.as_ptr().addr().wrapping_sub(entry), 0, head];
+        LIST.iter().zip(words).for_each(|(place, word)| place.store(word, Relaxed));
         self.page().owner.store(rustix::thread::gettid().as_raw_pid() as u32, Release);
         // SAFETY: the list and the page both outlive the thread.
         let result =
-            unsafe { libc::syscall(libc::SYS_set_robust_list, words.as_ptr(), 3 * size_of::<usize>()) };
+            unsafe { libc::syscall(libc::SYS_set_robust_list, LIST.as_ptr(), 3 * size_of::<usize>()) };
         if result == 0 { Ok(()) } else { Err(std::io::Error::last_os_error()) }
     }
 }
