@@ -301,8 +301,47 @@ INLINE void fold(Step step, Value *total, const Value *next) {
     }
 }
 
+INLINE uint4 final_item(Step step, Value *total) {
+    if (step.op == AVG) EACH(i, LANES) total[i] = divide(total[i], step.ranks, step.flags);
+    uint4 item = 0;
+    EACH(i, LANES) item = with_lane(item, i, narrow(total[i]));
+    return item;
+}
+
+#ifdef NOT_A_NUMBER
+
+// The sums that training spends its time in: aligned inputs to a final result, with no branch between the loads.
+// Gives the first byte that it leaves to the general loop.
+INLINE ulong run_plain_sum(Step step, Words sources, Words targets, ulong at, ulong end, ulong stride) {
+    ulong addresses = 0;
+    _Pragma("nounroll") for (uint source = 0; source < step.sources; source++) addresses |= sources[source];
+    _Pragma("nounroll") for (uint target = 0; target < step.targets; target++) addresses |= targets[target];
+    bool is_sum = (step.op == SUM || step.op == AVG) && step.sources > 1;
+    if (!is_sum || step.partials || !(step.flags & FINAL) || addresses % ITEM) return at;
+
+    Address first = (Address)sources[0], second = (Address)sources[1];
+    for (; at + ITEM <= end; at += stride) {
+        uint4 item = *(__global uint4 *)(first + at), other = *(__global uint4 *)(second + at);
+        Value total[LANES];
+        EACH(i, LANES) total[i] = add(widen(lane_of(item, i), 0), widen(lane_of(other, i), 0));
+        _Pragma("nounroll") for (uint source = 2; source < step.sources; source++) {
+            item = *(__global uint4 *)((Address)sources[source] + at);
+            EACH(i, LANES) total[i] = add(total[i], widen(lane_of(item, i), 0));
+        }
+        item = final_item(step, total);
+        _Pragma("nounroll") for (uint target = 0; target < step.targets; target++)
+            *(__global uint4 *)((Address)targets[target] + at) = item;
+    }
+    return at;
+}
+
+#endif
+
 // Runs a step on the items from byte `at` to `end`, `stride` bytes apart.
 INLINE void run_step(Step step, Words sources, Words targets, Words factors, ulong at, ulong end, ulong stride) {
+#ifdef NOT_A_NUMBER
+    at = run_plain_sum(step, sources, targets, at, end, stride);
+#endif
     for (; at < end; at += stride) {
         uint bytes = step.bytes - at < ITEM ? step.bytes - at : ITEM;
         uint4 item = fetch(step, 0, sources, at, bytes);
@@ -324,9 +363,7 @@ INLINE void run_step(Step step, Words sources, Words targets, Words factors, ulo
                 }
                 continue;
             }
-            if (step.op == AVG) EACH(i, LANES) total[i] = divide(total[i], step.ranks, step.flags);
-            item = 0;
-            EACH(i, LANES) item = with_lane(item, i, narrow(total[i]));
+            item = final_item(step, total);
         }
 #endif
         _Pragma("nounroll") for (uint target = 0; target < step.targets; target++)
@@ -364,8 +401,10 @@ __kernel void combine(SIXTEEN(PARAMETER, sources) SIXTEEN(PARAMETER, targets) Ar
 // Without `progress`, the whole grid runs the one list at `lists`. With it, a single block runs the ring of
 // `slots` lists as the host numbers them, up to one that says LEAVE, and counts them in `progress`.
 // Either way the kernel waits for nothing but its own host, and returns once `cancelled` is set.
+//
+// With `mirror`, a single block only copies the list there, and `cancelled` in the place of its number.
 __kernel void combine(volatile __global ulong *lists, uint words, uint slots, volatile __global ulong *progress,
-                      volatile __global ulong *cancelled) {
+                      volatile __global ulong *cancelled, __global ulong *mirror) {
     __local ulong list[LIST_WORDS];
     uint thread = __nvvm_read_ptx_sreg_tid_x(), threads = __nvvm_read_ptx_sreg_ntid_x();
     ulong first = ((ulong)__nvvm_read_ptx_sreg_ctaid_x() * threads + thread) * ITEM;
@@ -380,6 +419,10 @@ __kernel void combine(volatile __global ulong *lists, uint words, uint slots, vo
             __syncthreads();
         }
         for (uint word = thread; word < words; word += threads) list[word] = *(word ? slot + word : cancelled);
+        if (mirror) {
+            for (uint word = thread; word < words; word += threads) mirror[word] = list[word];
+            return;
+        }
         __syncthreads();
         if (list[0]) return;
         bool leave = list[1] & LEAVE;

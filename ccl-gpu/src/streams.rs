@@ -35,12 +35,9 @@ pub enum Order {
         value: u64,
     },
     /// Writes the low half of the word, once all earlier work is visible everywhere.
-    Raise {
+    Set {
         word: u64,
-    },
-    /// Clears the low half of the word.
-    Lower {
-        word: u64,
+        value: u32,
     },
     Copy {
         from: u64,
@@ -48,6 +45,16 @@ pub enum Order {
         bytes: usize,
     },
     Run(Lists),
+}
+
+impl Order {
+    pub fn raise(word: u64) -> Self {
+        Self::Set { word, value: 1 }
+    }
+
+    pub fn lower(word: u64) -> Self {
+        Self::Set { word, value: 0 }
+    }
 }
 
 /// One launch of the kernel on lists in pinned memory; kernels/combine.cl describes them.
@@ -62,6 +69,8 @@ pub struct Lists {
     pub cancelled: u64,
     /// The most bytes in one step of a single list.
     pub bytes: usize,
+    /// For a single list, `words` of device memory that the launch may use.
+    pub mirror: u64,
 }
 
 pub trait Streams: Send + Sync {

@@ -16,6 +16,7 @@ pub struct Launch {
     pub slots: usize,
     pub progress: u64,
     pub cancelled: u64,
+    pub mirror: u64,
 }
 
 #[derive(Clone, Copy)]
@@ -60,9 +61,9 @@ pub fn wait_until(mut holds: impl FnMut() -> bool) {
     }
 }
 
-/// A word of pinned memory.
+/// A word that the device can reach.
 pub fn word(address: u64) -> &'static AtomicU64 {
-    // SAFETY: it is pinned, and unpinning waits for the queue.
+    // SAFETY: the range is checked, and freeing it waits for the queue.
     unsafe { AtomicU64::from_ptr(memory::reach(address, 8).cast()) }
 }
 

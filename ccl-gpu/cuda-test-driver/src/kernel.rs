@@ -8,7 +8,7 @@ use ccl_gpu::kernel::Format;
 use ccl_gpu::streams::{LEAVE, LIST_WORDS};
 use std::sync::atomic::Ordering::SeqCst;
 
-pub fn run(Launch { format, lists, words, slots, progress, cancelled }: Launch) {
+pub fn run(Launch { format, lists, words, slots, progress, cancelled, mirror }: Launch) {
     assert!(words <= LIST_WORDS, "a list of {words} words does not fit the kernel");
     let is_cancelled = || word(cancelled).load(SeqCst) != 0;
     let progress = (progress != 0).then(|| word(progress));
@@ -16,10 +16,13 @@ pub fn run(Launch { format, lists, words, slots, progress, cancelled }: Launch) 
         let done = progress.map_or(0, |progress| progress.load(SeqCst));
         let at = |index: usize| word(lists + 8 * (done as usize % slots * words + index) as u64).load(SeqCst);
         wait_until(|| progress.is_none() || at(0) == done + 1 || is_cancelled());
-        if is_cancelled() {
+        let list: Vec<_> = [is_cancelled().into()].into_iter().chain((1..words).map(at)).collect();
+        if mirror != 0 {
+            return (mirror..).step_by(8).zip(list).for_each(|(to, value)| word(to).store(value, SeqCst));
+        }
+        if list[0] != 0 {
             return;
         }
-        let list: Vec<_> = (0..words).map(at).collect();
         let mut rest = &list[2..];
         while rest[0] != 0 {
             rest = step(format, rest);

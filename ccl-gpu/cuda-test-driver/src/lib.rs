@@ -118,10 +118,11 @@ entries! {
         }
     }
     fn cuLaunchKernel(function: usize, _x: u32, _y: u32, _z: u32, _threads_x: u32, _threads_y: u32, _threads_z: u32,
-        _shared: u32, stream: u64, arguments: *const [*const u64; 5], _extra: u64) {
-        let [lists, words, slots, progress, cancelled] = *arguments;
+        _shared: u32, stream: u64, arguments: *const [*const u64; 6], _extra: u64) {
+        let [lists, words, slots, progress, cancelled, mirror] = *arguments;
         let [words, slots] = [words, slots].map(|number| *number.cast::<u32>() as usize);
         let format = Format::ALL[function];
-        engine::push(stream, Work::Run(Launch { format, lists: *lists, words, slots, progress: *progress, cancelled: *cancelled }));
+        let [lists, progress, cancelled, mirror] = [lists, progress, cancelled, mirror].map(|address| *address);
+        engine::push(stream, Work::Run(Launch { format, lists, words, slots, progress, cancelled, mirror }));
     }
 }

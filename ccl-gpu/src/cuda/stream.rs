@@ -2,13 +2,17 @@
 
 use super::{CudaDevice, api::*};
 use crate::kernel::{Combine, ITEM};
-use crate::streams::{self, LIST_FRAME, Lists, Order};
+use crate::streams::{self, LIST_FRAME, LIST_WORDS, Lists, Order};
 use crate::{Command, Device, Memory, MemoryKind, Place, Queue, RawQueue, Streams};
 use ccl_core::{Result, error};
 use std::{ffi::c_void, ptr, sync::Arc};
 
 /// Threads in a block, where a whole grid runs one list.
 pub const BLOCK: u32 = 256;
+
+/// Each block reads the list, which takes half a microsecond from host memory, one block after the other.
+/// Beyond so many, it pays to have an earlier launch copy the list to the device.
+const MOST_BLOCKS_ON_HOST_LIST: usize = 8;
 
 fn stream_of(queue: RawQueue) -> Result<Id> {
     let RawQueue::Cuda(stream) = queue else {
@@ -21,31 +25,42 @@ fn memory_operation(order: &Order) -> Option<MemoryOperation> {
     let (operation, address, value) = match *order {
         Order::Wait { word, value } => (WAIT_VALUE_64, word, value),
         Order::Write { word, value } => (WRITE_VALUE_64, word, value),
-        Order::Raise { word } => (WRITE_VALUE_32, word, 1),
-        Order::Lower { word } => (WRITE_VALUE_32, word, 0),
+        Order::Set { word, value } => (WRITE_VALUE_32, word, value.into()),
         Order::Copy { .. } | Order::Run(_) => return None,
     };
     Some(MemoryOperation { operation, address, value, ..Default::default() })
 }
 
 impl CudaDevice {
-    unsafe fn launch(&self, stream: Id, lists: &Lists) -> Result<i32> {
+    unsafe fn run(&self, stream: Id, lists: &Lists) -> Result<i32> {
         let kernel = self.kernel(lists.format)?;
-        let (blocks, threads) = match lists.progress {
-            0 => (lists.bytes.div_ceil(ITEM * BLOCK as usize).clamp(1, kernel.most_blocks) as u32, BLOCK),
-            _ => (1, kernel.most_threads),
+        let launch = |lists: &Lists, mirror: u64, blocks: usize, threads: u32| {
+            let arguments: [*const c_void; 6] = [
+                (&raw const lists.first).cast(),
+                (&raw const lists.words).cast(),
+                (&raw const lists.slots).cast(),
+                (&raw const lists.progress).cast(),
+                (&raw const lists.cancelled).cast(),
+                (&raw const mirror).cast(),
+            ];
+            let (launch, function, blocks) =
+                (self.context.api.cuLaunchKernel, kernel.function as Id, blocks as u32);
+            // SAFETY: the arguments are the kernel's, and the caller vouches for their memory.
+            unsafe {
+                launch(function, blocks, 1, 1, threads, 1, 1, 0, stream, arguments.as_ptr(), ptr::null())
+            }
         };
-        let arguments: [*const c_void; 5] = [
-            (&raw const lists.first).cast(),
-            (&raw const lists.words).cast(),
-            (&raw const lists.slots).cast(),
-            (&raw const lists.progress).cast(),
-            (&raw const lists.cancelled).cast(),
-        ];
-        let (launch, function) = (self.context.api.cuLaunchKernel, kernel.function as Id);
-        // SAFETY: the arguments are the kernel's, and the caller vouches for their memory.
-        Ok(unsafe {
-            launch(function, blocks, 1, 1, threads, 1, 1, 0, stream, arguments.as_ptr(), ptr::null())
+        if lists.progress != 0 {
+            return Ok(launch(lists, 0, 1, kernel.most_threads));
+        }
+        let blocks = lists.bytes.div_ceil(ITEM * BLOCK as usize).max(1);
+        if blocks <= MOST_BLOCKS_ON_HOST_LIST {
+            return Ok(launch(lists, 0, blocks, BLOCK));
+        }
+        let mirrored = Lists { first: lists.mirror, cancelled: lists.mirror, ..*lists };
+        Ok(match launch(lists, lists.mirror, 1, BLOCK) {
+            0 => launch(&mirrored, 0, blocks.min(kernel.most_blocks), BLOCK),
+            failure => failure,
         })
     }
 }
@@ -83,7 +98,7 @@ impl Streams for CudaDevice {
                 let batch: Vec<_> = orders.iter().take(LARGEST_BATCH).map_while(memory_operation).collect();
                 let status = match first {
                     &Order::Copy { from, to, bytes } => (api.cuMemcpyAsync)(to, from, bytes, stream),
-                    Order::Run(lists) => self.launch(stream, lists)?,
+                    Order::Run(lists) => self.run(stream, lists)?,
                     _ => (api.cuStreamBatchMemOp_v2)(stream, batch.len() as u32, batch.as_ptr(), 0),
                 };
                 api.check(status, "queue work on the stream")?;
@@ -100,6 +115,7 @@ pub struct Stream {
     submitted: usize,
     /// Lists of launches that may not have run yet, after a word that never cancels them.
     lists: Box<dyn Memory>,
+    mirror: Box<dyn Memory>,
     words_used: usize,
     device: Arc<CudaDevice>,
 }
@@ -109,6 +125,7 @@ const STREAM_WORDS: usize = 1 << 14;
 impl Stream {
     pub(super) fn new(device: Arc<CudaDevice>) -> Result<Self> {
         let lists = device.allocate(MemoryKind::Pinned, 8 * STREAM_WORDS)?;
+        let mirror = device.allocate(MemoryKind::Device, 8 * LIST_WORDS)?;
         // SAFETY: the memory is ours, and the call only writes the handle.
         let id: Id = unsafe {
             streams::words_at(lists.place(), 1)[0].store(0, std::sync::atomic::Ordering::Relaxed);
@@ -116,7 +133,7 @@ impl Stream {
                 .context
                 .enter(|api| api.get("create a stream", |id| (api.cuStreamCreate)(id, STREAM_NON_BLOCKING)))?
         };
-        Ok(Self { id: id as usize, submitted: 0, lists, words_used: 1, device })
+        Ok(Self { id: id as usize, submitted: 0, lists, mirror, words_used: 1, device })
     }
 
     fn launch_of(&mut self, command: &Command, combine: &Combine) -> Result<Order> {
@@ -139,6 +156,7 @@ impl Stream {
             progress: 0,
             cancelled,
             bytes,
+            mirror: self.mirror.place().address(),
         }))
     }
 }

@@ -114,12 +114,13 @@ impl Relays {
             progress: at(PROGRESS),
             cancelled: at(CANCELLED),
             bytes: 0,
+            mirror: 0,
         });
-        let mut orders = vec![Order::Raise { word: at(REACHED) }];
+        let mut orders = vec![Order::raise(at(REACHED))];
         orders.extend((1..=launches as u64).flat_map(|value| [Order::Wait { word: at(OPEN), value }, run]));
         // The host sets `CANCELLED` and then `OPEN` for the last time, and only then may they be reset.
         orders.push(Order::Wait { word: at(OPEN), value: launches as u64 + 1 });
-        orders.extend([OPEN, PROGRESS, CANCELLED].map(|word| Order::Lower { word: at(word) }));
+        orders.extend([OPEN, PROGRESS, CANCELLED].map(|word| Order::lower(at(word))));
         orders.push(Order::Write { word: at(IN_USE), value: 0 });
         cell.words()[IN_USE].store((!is_captured).into(), Release);
         // SAFETY: by the caller's promise; a cell is not freed while it is in use.

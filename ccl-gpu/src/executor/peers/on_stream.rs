@@ -17,6 +17,7 @@ use ccl_core::executor::Progress;
 use ccl_core::signature::Signature;
 use ccl_core::{Collective, Error, Result, error};
 use parking_lot::Mutex;
+use std::iter::once;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::*};
 use std::thread::{self, ThreadId};
@@ -33,8 +34,8 @@ pub struct Shared {
     pub peers: Peers,
     board: Board,
     is_released: AtomicBool,
-    /// Pages of lists: the two of ordinary calls, then those of captured ones.
-    pages: Mutex<Vec<Box<dyn Memory>>>,
+    /// Pages of lists: the two of ordinary calls, then those of captured ones. Each has a mirror on the device.
+    pages: Mutex<Vec<[Box<dyn Memory>; 2]>>,
 }
 
 /// The stream's next free word in a page.
@@ -59,6 +60,7 @@ pub struct OnStream {
 struct Launches {
     shape: Shape,
     lists: Place,
+    mirror: Place,
     words: usize,
     own: [Place; 2],
 }
@@ -72,7 +74,8 @@ impl Shared {
     }
 
     fn add_page(&self) -> Result<usize> {
-        let page = self.peers.device.allocate(MemoryKind::Pinned, 8 * PAGE_WORDS)?;
+        let allocate = |kind| self.peers.device.allocate(kind, 8 * PAGE_WORDS);
+        let page = [allocate(MemoryKind::Pinned)?, allocate(MemoryKind::Device)?];
         let mut pages = self.pages.lock();
         pages.push(page);
         Ok(pages.len() - 1)
@@ -105,6 +108,8 @@ impl Shared {
     }
 
     /// Adds the orders of all rounds. `gate` has to pass before the first launch.
+    ///
+    /// A flag counts rounds. A rank that bounces nothing is ready for all of them at once, and waits only for the last.
     fn rounds(
         &self,
         launches: &Launches,
@@ -115,22 +120,29 @@ impl Shared {
     ) {
         let (peers, shape, me) = (&self.peers, &launches.shape, self.peers.rank);
         let others = || (0..peers.size()).filter(|&rank| rank != me);
-        let raise = |signal, to| Order::Raise { word: self.board.address(table.flag(signal, me, to)) };
-        let take = |signal, from| {
-            let word = self.board.address(table.flag(signal, from, me));
-            [Order::Wait { word, value: 1 }, Order::Lower { word }]
+        let flag = |signal, from, to| self.board.address(table.flag(signal, from, to));
+        let tell =
+            |signal, to, rounds: usize| Order::Set { word: flag(signal, me, to), value: rounds as u32 };
+        let take = |signal, from, rounds: usize| {
+            let word = flag(signal, from, me);
+            let wait = Order::Wait { word, value: rounds as u64 };
+            once(wait).chain((rounds == shape.rounds).then_some(Order::lower(word)))
         };
+        let is_bounced = notice.buffers.map(|name| name.slot == OUT_OF_REACH);
+        let stride = if is_bounced.contains(&true) { 1 } else { shape.rounds };
         for round in 0..shape.rounds {
             let bounces = |buffer: usize| {
-                let is_bounced = notice.buffers[buffer].slot == OUT_OF_REACH;
                 let places = [launches.own[buffer], peers.bounce.place()];
-                is_bounced.then(|| shape.bounces(me, buffer, places, round)).into_iter().flatten()
+                is_bounced[buffer].then(|| shape.bounces(me, buffer, places, round)).into_iter().flatten()
             };
             orders.extend(bounces(0).map(|(from, to, bytes)| Order::Copy { from, to, bytes }));
-            orders.extend(peers.other_workers().map(|worker| raise(Signal::Ready, worker)));
+            if round % stride == 0 {
+                orders
+                    .extend(peers.other_workers().map(|worker| tell(Signal::Ready, worker, round + stride)));
+            }
             if peers.is_worker() {
                 orders.extend(gate.take());
-                orders.extend(others().flat_map(|rank| take(Signal::Ready, rank)));
+                orders.extend(others().flat_map(|rank| take(Signal::Ready, rank, round + 1)));
                 orders.push(Order::Run(Lists {
                     format: shape.format(),
                     first: launches.lists.at(8 * round * launches.words).address(),
@@ -139,10 +151,13 @@ impl Shared {
                     progress: 0,
                     cancelled: self.board.address(CANCELLED),
                     bytes: shape.longest(round),
+                    mirror: launches.mirror.address(),
                 }));
-                orders.extend(others().map(|rank| raise(Signal::Done, rank)));
+                orders.extend(others().map(|rank| tell(Signal::Done, rank, round + 1)));
             }
-            orders.extend(peers.other_workers().flat_map(|worker| take(Signal::Done, worker)));
+            if (round + 1) % stride == 0 {
+                orders.extend(peers.other_workers().flat_map(|worker| take(Signal::Done, worker, round + 1)));
+            }
             orders.extend(bounces(1).map(|(to, from, bytes)| Order::Copy { from, to, bytes }));
         }
     }
@@ -216,9 +231,10 @@ impl OnStream {
             }
             &mut self.ordinary
         };
-        let lists = self.shared.pages.lock()[cursor.page].place().at(8 * cursor.used);
+        let [lists, mirror] =
+            self.shared.pages.lock()[cursor.page].each_ref().map(|half| half.place().at(8 * cursor.used));
         cursor.used += shape.rounds * words;
-        Ok(Launches { shape, lists, words, own: call.places() })
+        Ok(Launches { shape, lists, mirror, words, own: call.places() })
     }
 
     /// # Safety
@@ -284,9 +300,9 @@ impl OnStream {
             shared.describe(&launches, &notices)?;
             let [replaying, replayed] =
                 [Own::Replaying, Own::Replayed].map(|which| shared.board.address(shared.own(which)));
-            let mut orders = vec![Order::Raise { word: replaying }];
+            let mut orders = vec![Order::raise(replaying)];
             shared.rounds(&launches, &notices[peers.rank], table, None, &mut orders);
-            orders.extend([Order::Raise { word: replayed }, Order::Lower { word: replaying }]);
+            orders.extend([Order::raise(replayed), Order::lower(replaying)]);
             // SAFETY: promised to `capture`.
             unsafe { streams_of(&*peers.device)?.enqueue(queue, &orders) }
         };
