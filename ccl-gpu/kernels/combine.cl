@@ -317,13 +317,18 @@ INLINE ulong run_plain_sum(Step step, Words sources, Words targets, ulong at, ul
     _Pragma("nounroll") for (uint source = 0; source < step.sources; source++) addresses |= sources[source];
     _Pragma("nounroll") for (uint target = 0; target < step.targets; target++) addresses |= targets[target];
     bool is_sum = (step.op == SUM || step.op == AVG) && step.sources > 1;
-    if (!is_sum || step.partials || !(step.flags & FINAL) || addresses % ITEM) return at;
+    if (!is_sum || step.partials || !(step.flags & FINAL) || addresses % ITEM || at + ITEM > end) return at;
 
     Address first = (Address)sources[0], second = (Address)sources[1];
+    uint4 a = *(__global uint4 *)(first + at), b = *(__global uint4 *)(second + at), item;
     for (; at + ITEM <= end; at += stride) {
-        uint4 item = *(__global uint4 *)(first + at), other = *(__global uint4 *)(second + at);
         Value total[LANES];
-        EACH(i, LANES) total[i] = add(widen(lane_of(item, i), 0), widen(lane_of(other, i), 0));
+        EACH(i, LANES) total[i] = add(widen(lane_of(a, i), 0), widen(lane_of(b, i), 0));
+        // The next items travel while these are rounded.
+        if (at + stride + ITEM <= end) {
+            a = *(__global uint4 *)(first + at + stride);
+            b = *(__global uint4 *)(second + at + stride);
+        }
         _Pragma("nounroll") for (uint source = 2; source < step.sources; source++) {
             item = *(__global uint4 *)((Address)sources[source] + at);
             EACH(i, LANES) total[i] = add(total[i], widen(lane_of(item, i), 0));

@@ -210,3 +210,43 @@ fn calls_of_several_rounds() {
         }
     });
 }
+
+/// As `cudaMallocAsync` gives it: it cannot be exported, and is freed while the call is still queued.
+#[test]
+#[ignore = "needs CUDA"]
+fn memory_of_a_stream_ordered_pool_on_the_default_stream() {
+    only_on_cuda!();
+    in_ranks(2, &[], |rank| {
+        let Rig { comm, queue, .. } = Rig::new(0);
+        stream_of(&queue);
+        let on = On::new(RawQueue::Cuda(std::ptr::null_mut()));
+        for round in 0..4 {
+            let (mut at, mut values) = (0u64, vec![(round + rank) as u32; 50_000]);
+            cuda!(cuMemAllocAsync(&raw mut at, 4 * values.len(), 0));
+            cuda!(cuMemcpyAsync(at, values.as_ptr(), 4 * values.len(), 0));
+            let call = Call::new(Allreduce, at as *const u8, at as *mut u8, values.len(), DataType::U32);
+            // SAFETY: the stream frees the memory after the call.
+            let request = unsafe { comm.start_on(&call, &on) }.unwrap();
+            cuda!(cuMemcpyAsync(values.as_mut_ptr(), at, 4 * values.len(), 0));
+            cuda!(cuMemFreeAsync(at, 0));
+            cuda!(cuStreamSynchronize(0));
+            assert!(request.wait().is_ok() && values == [2 * round as u32 + 1; 50_000], "round {round}");
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs CUDA"]
+fn ranks_that_are_threads() {
+    only_on_cuda!();
+    if std::env::var("CUDA_DEVICE_MAX_CONNECTIONS").is_ok_and(|queues| queues == "1") {
+        return println!("skipped: the streams share one queue");
+    }
+    // Freeing memory waits for all streams of the context, so no thread does it before the others have finished.
+    let check = |comm| {
+        let mut rig = Rig::with(comm, 0, 1 << 18);
+        [1, 50_003, 50_003].into_iter().for_each(|count| rig.check(&Case::new(Allreduce, count)));
+        rig.comm.barrier()
+    };
+    in_ranks(1, &[], |_| drop(ccl::local(2, check).unwrap()));
+}

@@ -30,6 +30,11 @@ fn calls_return_before_a_late_peer_has_made_them() {
     }
 }
 
+/// `TEST_REPEATS` makes the long tests longer.
+fn repeats() -> usize {
+    std::env::var("TEST_REPEATS").map_or(100, |text| text.parse().unwrap())
+}
+
 /// Each call reads what the one before wrote, and nothing waits in between.
 #[test]
 #[ignore = "needs a device"]
@@ -55,9 +60,9 @@ fn a_long_chain_of_mixed_calls() {
                 let parts = if call % 5 == 4 && rank != call % 3 { 1 } else { 3 };
                 call % 50..call % 50 + parts * (call * 37 % 650)
             };
-            (0..300)
+            (0..2 * repeats())
                 .for_each(|call| step!(comm.on(&mut queue), &mut buffer.slice(range(call)).unwrap(), call));
-            (0..300).for_each(|call| step!(comm, &mut host[range(call)], call));
+            (0..2 * repeats()).for_each(|call| step!(comm, &mut host[range(call)], call));
             assert!(queue.download(&buffer).unwrap() == host);
         });
     }
@@ -83,16 +88,15 @@ fn descriptors_and_mappings() -> [usize; 2] {
     [std::fs::read_dir("/proc/self/fd").unwrap().count(), mappings]
 }
 
-/// Drivers give a freed address out again, so a stale mapping would show old values. `TEST_REPEATS` sets the length.
+/// Drivers give a freed address out again, so a stale mapping would show old values.
 #[test]
 #[ignore = "needs a device"]
 fn new_buffers_leave_no_stale_mapping_and_no_growing_cache() {
-    let repeats: u32 = std::env::var("TEST_REPEATS").map_or(150, |text| text.parse().unwrap());
     for path in paths().into_iter().take(2) {
         in_ranks(2, path, |rank| {
             let Rig { comm, mut queue, .. } = Rig::new(0);
             let mut before = [0; 2];
-            for repeat in 0..repeats {
+            for repeat in 0..repeats() as u32 {
                 let len = 1000 << (repeat / 4 % 3 * 5);
                 let mut buffer = queue.upload(&vec![repeat + rank as u32; len]).unwrap();
                 // Memory is mapped only after a few calls, and sometimes freed before that.

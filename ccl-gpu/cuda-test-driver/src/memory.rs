@@ -175,6 +175,10 @@ entries! {
     fn cuIpcOpenMemHandle_v2(address: *mut u64, handle: Handle, _flags: u32) { *address = open(handle)? }
     fn cuIpcCloseMemHandle(address: u64) { remove(address)? }
 
+    fn cuMemAllocAsync(address: *mut u64, bytes: u64, _stream: u64) {
+        *address = add(new_file(bytes)?, bytes, |_| Kind::Reserved { piece: bytes, backed: bytes })?;
+    }
+    fn cuMemFreeAsync(address: u64, _stream: u64) { remove(address)? }
     fn cuMemAddressReserve(address: *mut u64, bytes: u64, _alignment: u64, _wanted: u64, _flags: u64) {
         *address = add(new_file(bytes)?, bytes, |_| Kind::Reserved { piece: 0, backed: 0 })?;
     }

@@ -1,4 +1,5 @@
-use crate::{Shell, Suite, cargo, components::kernel_compilers, components::pocl, kernels, target_dir};
+use crate::components::{fabrics, kernel_compilers, network_tools, peers, pocl};
+use crate::{Shell, Suite, cargo, kernels, mpi_plugins, target_dir};
 use anyhow::{Result, ensure};
 use std::{fs, path::Path};
 
@@ -35,6 +36,26 @@ pub const OPENCL: Suite = Suite {
     run: |shell| device_tests(shell, "opencl", &[]),
 };
 
+pub const NETWORKS: Suite = Suite {
+    name: "device-networks",
+    about: "collectives on OpenCL buffers between hosts, and over libfabric and MPI",
+    needs: &[
+        &pocl::COMPONENT,
+        &network_tools::COMPONENT,
+        &fabrics::DEBIAN_LIBFABRIC,
+        &fabrics::DEBIAN_MPI,
+        &peers::ONECCL,
+    ],
+    minutes: 20,
+    run: |shell| {
+        mpi_plugins::build(shell, &target_dir().join("debug"))?;
+        shell.run(cargo("test --workspace --test device_networks -- --ignored").env("TEST_DEVICE", "opencl"))
+    },
+};
+
+/// All streams of a process wait for each other, as Megatron sets it and as the stand-in always has it.
+const ONE_QUEUE: (&str, &str) = ("CUDA_DEVICE_MAX_CONNECTIONS", "1");
+
 pub const CUDA_TEST_DRIVER: Suite = Suite {
     name: "cuda-test-driver",
     about: "the paths on CUDA's streams, through a stand-in for its driver",
@@ -45,7 +66,8 @@ pub const CUDA_TEST_DRIVER: Suite = Suite {
         let folder = target_dir().join("cuda-test-driver");
         fs::create_dir_all(&folder)?;
         fs::copy(target_dir().join("debug/libcuda_test_driver.so"), folder.join("libcuda.so.1"))?;
-        device_tests(shell, "cuda", &[("LD_LIBRARY_PATH", &folder.to_string_lossy())])
+        let variables = [("LD_LIBRARY_PATH", &*folder.to_string_lossy()), ONE_QUEUE];
+        device_tests(shell, "cuda", &variables)
     },
 };
 
@@ -60,6 +82,6 @@ pub const CUDA: Suite = Suite {
             return Ok(());
         }
         device_tests(shell, "cuda", &[])?;
-        device_tests(shell, "cuda", &[("CUDA_DEVICE_MAX_CONNECTIONS", "1")])
+        device_tests(shell, "cuda", &[ONE_QUEUE])
     },
 };

@@ -31,4 +31,5 @@ pub const ALL: &[&crate::Suite] = &[
     &python::OLDEST,
     &python::NEWEST,
     &python::FRAMEWORKS,
+    &gpu::NETWORKS,
 ];

@@ -6,6 +6,7 @@
 mod board;
 mod courier;
 mod exports;
+mod launches;
 mod moves;
 pub mod on_stream;
 mod setup;

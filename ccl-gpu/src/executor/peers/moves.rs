@@ -29,7 +29,6 @@ pub struct Member {
 }
 
 /// How a call is cut into parts, one for each rank or one in all, and into rounds. All ranks cut it alike.
-#[derive(Clone)]
 pub struct Shape {
     collective: Collective,
     root: usize,

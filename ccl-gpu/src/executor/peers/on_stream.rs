@@ -2,24 +2,23 @@
 //!
 //! A call cannot wait for its peers, yet a worker's kernel needs their addresses. So the call queues the kernel
 //! behind a wait, and whoever later sees the last peer's notice writes the kernel's list and ends that wait.
-//! The call goes in rounds that fit the bounce buffers, since a rank cannot know whether another needs its own.
 
-use super::board::{Board, CANCELLED, Own, Signal, Table};
+use super::board::{Board, CANCELLED, Own, Signal};
+use super::launches::{Launches, Layout};
 use super::moves::Shape;
 use super::setup::BOUNCE_BYTES;
-use super::{Notice, OUT_OF_REACH, Peers, reachable};
+use super::{Peers, reachable};
 use crate::executor::turn::{Driver, Turn, task};
 use crate::executor::{call::DeviceCall, streams_of};
-use crate::streams::{self, Lists, Order, RELEASED};
-use crate::{Memory, MemoryKind, Place, RawQueue};
+use crate::streams::{LIST_WORDS, Order, RELEASED};
+use crate::{Memory, MemoryKind, RawQueue};
 use ccl_core::comm::{Comm, Errand, Request, Stall};
 use ccl_core::executor::Progress;
 use ccl_core::signature::Signature;
 use ccl_core::{Collective, Error, Result, error};
 use parking_lot::Mutex;
-use std::iter::once;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::*};
+use std::sync::{Arc, OnceLock};
 use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
@@ -55,16 +54,6 @@ pub struct OnStream {
     previous: Option<(u64, RawQueue, ThreadId)>,
 }
 
-/// One call's launches on this rank.
-#[derive(Clone)]
-struct Launches {
-    shape: Shape,
-    lists: Place,
-    mirror: Place,
-    words: usize,
-    own: [Place; 2],
-}
-
 impl Shared {
     pub async fn new(turn: &Turn, peers: Peers) -> Result<Self> {
         let board = Board::share(turn, &peers).await?;
@@ -87,79 +76,6 @@ impl Shared {
 
     fn finished(&self) -> u64 {
         self.board.word(self.own(Own::Finished)).load(Acquire)
-    }
-
-    fn describe(&self, launches: &Launches, notices: &[Notice]) -> Result<()> {
-        let (peers, mut steps) = (&self.peers, Vec::new());
-        if peers.is_worker() {
-            let members = peers.members(notices, launches.own)?;
-            for round in 0..launches.shape.rounds {
-                steps.clear();
-                let commands = launches.shape.commands(&members, &peers.worker_of, peers.rank, round);
-                commands.iter().for_each(|command| streams::encode(command, &mut steps));
-                // SAFETY: these words of a page are the call's, and its stream does not read them yet.
-                let slot = unsafe {
-                    streams::words_at(launches.lists.at(8 * round * launches.words), launches.words)
-                };
-                streams::write_list(slot, 0, 0, &steps);
-            }
-        }
-        Ok(())
-    }
-
-    /// Adds the orders of all rounds. `gate` has to pass before the first launch.
-    ///
-    /// A flag counts rounds. A rank that bounces nothing is ready for all of them at once, and waits only for the last.
-    fn rounds(
-        &self,
-        launches: &Launches,
-        notice: &Notice,
-        table: Table,
-        mut gate: Option<Order>,
-        orders: &mut Vec<Order>,
-    ) {
-        let (peers, shape, me) = (&self.peers, &launches.shape, self.peers.rank);
-        let others = || (0..peers.size()).filter(|&rank| rank != me);
-        let flag = |signal, from, to| self.board.address(table.flag(signal, from, to));
-        let tell =
-            |signal, to, rounds: usize| Order::Set { word: flag(signal, me, to), value: rounds as u32 };
-        let take = |signal, from, rounds: usize| {
-            let word = flag(signal, from, me);
-            let wait = Order::Wait { word, value: rounds as u64 };
-            once(wait).chain((rounds == shape.rounds).then_some(Order::lower(word)))
-        };
-        let is_bounced = notice.buffers.map(|name| name.slot == OUT_OF_REACH);
-        let stride = if is_bounced.contains(&true) { 1 } else { shape.rounds };
-        for round in 0..shape.rounds {
-            let bounces = |buffer: usize| {
-                let places = [launches.own[buffer], peers.bounce.place()];
-                is_bounced[buffer].then(|| shape.bounces(me, buffer, places, round)).into_iter().flatten()
-            };
-            orders.extend(bounces(0).map(|(from, to, bytes)| Order::Copy { from, to, bytes }));
-            if round % stride == 0 {
-                orders
-                    .extend(peers.other_workers().map(|worker| tell(Signal::Ready, worker, round + stride)));
-            }
-            if peers.is_worker() {
-                orders.extend(gate.take());
-                orders.extend(others().flat_map(|rank| take(Signal::Ready, rank, round + 1)));
-                orders.push(Order::Run(Lists {
-                    format: shape.format(),
-                    first: launches.lists.at(8 * round * launches.words).address(),
-                    words: launches.words as u32,
-                    slots: 1,
-                    progress: 0,
-                    cancelled: self.board.address(CANCELLED),
-                    bytes: shape.longest(round),
-                    mirror: launches.mirror.address(),
-                }));
-                orders.extend(others().map(|rank| tell(Signal::Done, rank, round + 1)));
-            }
-            if (round + 1) % stride == 0 {
-                orders.extend(peers.other_workers().flat_map(|worker| take(Signal::Done, worker, round + 1)));
-            }
-            orders.extend(bounces(1).map(|(to, from, bytes)| Order::Copy { from, to, bytes }));
-        }
     }
 
     /// After a failure: stops all ranks' kernels, and lets this rank's streams run on.
@@ -206,7 +122,7 @@ impl OnStream {
     pub fn takes(&self, call: &DeviceCall) -> bool {
         let (shape, size) = (self.shape(call), self.shared.peers.size());
         call.call.get().collective != Collective::Alltoallv
-            && shape.rounds * shape.list_words(size, size) <= PAGE_WORDS
+            && shape.rounds * shape.list_words(size, size) + LIST_WORDS <= PAGE_WORDS
     }
 
     /// Whether no stream will touch our memory any more.
@@ -215,10 +131,8 @@ impl OnStream {
     }
 
     fn launches(&mut self, call: &DeviceCall, is_captured: bool) -> Result<Launches> {
-        let (shape, peers) = (self.shape(call), &self.shared.peers);
-        let served = peers.worker_of.iter().filter(|&&worker| worker == peers.rank).count();
-        let words = shape.list_words(served, peers.size());
-        let fits = |cursor: &Cursor| cursor.used + shape.rounds * words <= PAGE_WORDS;
+        let layout = Layout::new(self.shape(call), &self.shared.peers);
+        let fits = |cursor: &Cursor| cursor.used + layout.words() <= PAGE_WORDS;
         let cursor = if is_captured {
             match self.captured.take().filter(fits) {
                 Some(cursor) => self.captured.insert(cursor),
@@ -233,38 +147,38 @@ impl OnStream {
         };
         let [lists, mirror] =
             self.shared.pages.lock()[cursor.page].each_ref().map(|half| half.place().at(8 * cursor.used));
-        cursor.used += shape.rounds * words;
-        Ok(Launches { shape, lists, mirror, words, own: call.places() })
+        cursor.used += layout.words();
+        Ok(Launches { layout, lists, mirror, own: call.places(), described: OnceLock::new() })
     }
 
     /// # Safety
     /// The device owns the queue, and the buffers stay valid until the stream has passed the call.
     pub unsafe fn start(&mut self, comm: &Arc<Comm>, call: &DeviceCall, queue: RawQueue) -> Result<Request> {
-        let (launches, shared) = (self.launches(call, false)?, self.shared.clone());
+        let (launches, shared) = (Arc::new(self.launches(call, false)?), self.shared.clone());
         shared.peers.apply(if self.is_idle() { u64::MAX } else { shared.finished() });
         let outgoing = shared.peers.prepare(reachable(call), call.factor, false);
-        let (number, notice) = (outgoing.number, outgoing.notice);
+        let (number, notice, signature) = (outgoing.number, outgoing.notice, call.signature());
+
+        // The notice goes first. If the peers were here before us, the lists are then written already.
+        let to_describe = launches.clone();
+        let exchange = async move |turn: &Turn| {
+            to_describe.describe(&shared.peers, &shared.peers.exchange(turn, outgoing).await?)?;
+            shared.board.word(shared.own(Own::Described)).fetch_max(number, SeqCst);
+            Ok(())
+        };
+        let exchange = comm.start_task(signature, task(Driver::Anyone, exchange), false);
+
+        let (shared, mut orders) = (self.shared.clone(), Vec::with_capacity(16));
         let [described, finished] =
             [Own::Described, Own::Finished].map(|which| shared.board.address(shared.own(which)));
-
-        let mut orders = Vec::with_capacity(16);
         let (previous, here) = (self.previous, thread::current().id());
         if let Some((value, ..)) = previous.filter(|&(_, stream, thread)| (stream, thread) != (queue, here)) {
             orders.push(Order::Wait { word: finished, value });
         }
         let gate = Order::Wait { word: described, value: number };
-        shared.rounds(&launches, &notice, shared.board.ordinary, Some(gate), &mut orders);
+        launches.order(&shared.peers, &shared.board, shared.board.ordinary, &notice, Some(gate), &mut orders);
         orders.push(Order::Write { word: finished, value: number });
 
-        // The notice goes first, so that it travels while the driver works.
-        let exchange = async move |turn: &Turn| {
-            let notices = shared.peers.exchange(turn, outgoing).await?;
-            shared.describe(&launches, &notices)?;
-            shared.board.word(shared.own(Own::Described)).fetch_max(number, SeqCst);
-            Ok(())
-        };
-        let (signature, shared) = (call.signature(), self.shared.clone());
-        let exchange = comm.start_task(signature, task(Driver::Anyone, exchange), false);
         // The watch comes before the stream can wait, since the driver blocks while the stream's queue is full.
         let previous = previous.map_or(0, |previous| previous.0);
         let watch = Watch {
@@ -297,11 +211,11 @@ impl OnStream {
         let record = async move |turn: &Turn| {
             let (peers, table) = (&shared.peers, shared.board.capture(&shared.peers)?);
             let notices = peers.settle(turn, reachable(&call), call.factor, true).await?;
-            shared.describe(&launches, &notices)?;
+            launches.describe(peers, &notices)?;
             let [replaying, replayed] =
                 [Own::Replaying, Own::Replayed].map(|which| shared.board.address(shared.own(which)));
             let mut orders = vec![Order::raise(replaying)];
-            shared.rounds(&launches, &notices[peers.rank], table, None, &mut orders);
+            launches.order(peers, &shared.board, table, &notices[peers.rank], None, &mut orders);
             orders.extend([Order::raise(replayed), Order::lower(replaying)]);
             // SAFETY: promised to `capture`.
             unsafe { streams_of(&*peers.device)?.enqueue(queue, &orders) }

@@ -1,0 +1,95 @@
+//! `ccl bench --device`, `ccl info`, and the examples of docs/gpus.md.
+
+use crate::rig::*;
+use ccl::device::Backend;
+use serde_json::Value;
+use std::process::Command;
+use test_support::{in_ranks, run};
+
+const PAGE: &str = include_str!("../../docs/gpus.md");
+
+fn ccl(arguments: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_ccl"));
+    command.args(arguments.split_whitespace());
+    command
+}
+
+/// The lines of the page's blocks in that language.
+fn examples(language: &str) -> impl Iterator<Item = &'static str> {
+    let blocks = PAGE.split("```").skip(1).step_by(2);
+    blocks.filter_map(move |block| block.strip_prefix(language)).flat_map(|block| block.trim().lines())
+}
+
+#[test]
+fn without_a_device_the_benchmark_fails_and_info_says_why() {
+    let no_drivers = tempfile::tempdir().unwrap();
+    let hiding = |arguments: &str| {
+        let mut command = ccl(arguments);
+        command.envs([("CUDA_VISIBLE_DEVICES", "-1"), ("ZE_AFFINITY_MASK", "999")]);
+        run(command.env("OCL_ICD_VENDORS", no_drivers.path()).env_remove("OCL_ICD_FILENAMES"))
+    };
+    let info = hiding("info").success().stdout;
+    for backend in Backend::ALL {
+        let why = info.split_once(&format!("  {backend}: none (")).expect(&info).1.lines().next().unwrap();
+        let end = hiding(&format!("bench --device {backend} -e 8")).failure(&[why.trim_end_matches(')')]);
+        assert!(end.stdout.is_empty() && !end.stderr.contains("panicked"), "{end}");
+    }
+    hiding("bench --device metal").failure(&["known are level-zero, cuda, opencl"]);
+}
+
+#[test]
+#[ignore = "needs a device"]
+fn info_lists_the_device() {
+    let (info, first) = (run(&mut ccl("info")).success().stdout, &backend().devices().unwrap()[0]);
+    assert!(info.contains(&format!("{} 0: {}, ", backend(), first.name)), "{info}");
+}
+
+#[test]
+#[ignore = "needs a device"]
+fn the_benchmark_names_the_path_that_ran() {
+    let is_shared = backend().devices().unwrap().len() == 1;
+    let by_default = match backend() {
+        Backend::OpenCl => "ring",
+        _ if is_shared => "shared_device",
+        _ => "slices",
+    };
+    let sharing = paths().into_iter().zip([by_default, "slices", "ring"]);
+    let runs = sharing.map(|(path, algorithm)| (path, "allreduce", algorithm));
+    for (path, collective, algorithm) in runs.chain([(DEFAULT, "sendrecv", "direct")]) {
+        let line = format!("bench --device {} --collective {collective} -b 1K -e 64K -f 64", backend());
+        let mut bench = ccl(&format!("{line} --iters 2 --json"));
+        let output = run(bench.envs(path.iter().copied()).env("CCL_ALLREDUCE", "ring")).success().stdout;
+        assert_eq!(output.lines().count(), 2, "{output}");
+        for row in output.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()) {
+            assert!(row["device"] == backend().name() && row["algorithm"] == algorithm, "{row}");
+            assert_eq!(row["wrong"], 0);
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a device"]
+fn the_commands_on_the_page() {
+    let lines: Vec<_> = examples("sh").filter_map(|line| line.strip_prefix("ccl ")).collect();
+    assert!(lines.len() >= 2);
+    for line in lines {
+        let fewer = if line.starts_with("bench") { "--iters 1 -f 512" } else { "" };
+        run(&mut ccl(&format!("{} {fewer}", line.replace("cuda", backend().name())))).success();
+    }
+}
+
+#[test]
+#[ignore = "needs a device"]
+fn the_rust_on_the_page() {
+    fn average(backend: Backend) -> ccl::Result<Vec<f32>> {
+        let comm = ccl::init()?;
+        let mut queue = ccl::device::Device::open(backend, 0)?.queue()?;
+        let mut gradients = queue.upload(&[comm.rank() as f32; 1024])?;
+        comm.on(&mut queue).allreduce(&mut gradients, ccl::Op::Avg)?; // returns at once
+        queue.download(&gradients) // waits, and gives the call's error if it had one
+    }
+    let source: Vec<_> = include_str!("command.rs").lines().map(str::trim).collect();
+    let shown: Vec<_> = examples("rust").map(str::trim).collect();
+    assert!(source.windows(shown.len()).any(|lines| lines == shown), "the page shows other code");
+    in_ranks(2, &[], |_| assert_eq!(average(backend()).unwrap(), [0.5; 1024]));
+}

@@ -1,0 +1,63 @@
+//! Calls on device memory give the host's bits between hosts, and over each transport.
+
+#[allow(dead_code)]
+#[path = "device_calls/rig.rs"]
+mod rig;
+
+use ccl::raw::Collective::{Allreduce, ReduceScatter};
+use ccl::{DataType, Op};
+use rig::{Case, Rig, noise};
+use test_support::{Hosts, Libfabric, Mpi, in_loopback_namespace, in_ranks, rank, start_ranks};
+
+fn every_kind_of_call() {
+    let mut rig = Rig::new(4 << 20);
+    rig.check_all(&[3, 20_003]);
+    rig.check(&Case::new(Allreduce, 1_000_003));
+    for (collective, count) in [(Allreduce, 5), (Allreduce, 300_007), (ReduceScatter, 70_001)] {
+        for op in [Op::Avg, Op::PreMulSum(0.3 + rig.comm.rank() as f64)] {
+            rig.check(&Case { dtype: DataType::BF16, op, in_place: true, ..Case::new(collective, count) });
+        }
+    }
+
+    let Rig { comm, mut queue, .. } = rig;
+    let (rank, size, message) = (comm.rank(), comm.size(), |from: usize| noise(from as u64, 5_000_001));
+    let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
+    let [sent, mut received] = [0; 2].map(|_| queue.upload(&message(rank)).unwrap());
+    let mut calls = comm.on(&mut queue);
+    calls.group(|group| group.recv(&mut received, previous, 0).and(group.send(&sent, next, 0))).unwrap();
+    assert!(queue.download(&received).unwrap() == message(previous));
+    comm.close().unwrap();
+}
+
+#[test]
+#[ignore = "needs a device and network-tools"]
+fn between_hosts_of_several_ranks() {
+    if rank().is_some() {
+        return every_kind_of_call();
+    }
+    in_loopback_namespace(|| {
+        let hosts = Hosts::new(3);
+        for (places, reproducible) in
+            [(&[0, 0, 1, 1][..], "0"), (&[0, 1, 0, 2, 0], "0"), (&[0, 0, 1, 2], "1")]
+        {
+            let before = hosts.bytes_sent(1);
+            let ranks = start_ranks(places.len(), |rank, command| {
+                hosts.enter(places[rank], command).env("CCL_REPRODUCIBLE", reproducible);
+            });
+            ranks.into_iter().for_each(|rank| _ = rank.finish().success());
+            assert!(hosts.bytes_sent(1) > before + 5_000_000, "the data did not cross the network");
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs a device and libfabric"]
+fn over_libfabric() {
+    Libfabric::run(&[Libfabric::DebianTcp], &[], || in_ranks(2, &[], |_| every_kind_of_call()));
+}
+
+#[test]
+#[ignore = "needs a device and three MPIs"]
+fn over_mpi() {
+    Mpi::run(2, every_kind_of_call);
+}
