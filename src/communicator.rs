@@ -33,7 +33,8 @@ impl Communicator {
     }
 
     #[inline]
-    pub(crate) fn core(&self) -> &Arc<Comm> {
+    #[doc(hidden)]
+    pub fn core(&self) -> &Arc<Comm> {
         &self.member.comm
     }
 

@@ -17,6 +17,7 @@ pub mod roster;
 pub mod selection;
 pub mod settings;
 pub mod signature;
+pub mod sim;
 mod store;
 pub mod sync;
 pub mod thread;

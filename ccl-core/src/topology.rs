@@ -6,6 +6,7 @@ use std::collections::HashMap;
 pub struct Topology {
     host_of: Vec<usize>,
     hosts: Vec<Vec<usize>>,
+    ranks_per_host: [usize; 2],
     /// The largest message that shared memory takes on every host.
     pub local_message_bytes: usize,
 }
@@ -20,8 +21,9 @@ impl Topology {
             hosts[host].push(rank);
             host_of.push(host);
         }
-        let local_message_bytes = message_bytes(hosts.iter().map(Vec::len).max().unwrap_or(1));
-        Self { host_of, hosts, local_message_bytes }
+        let sizes = || hosts.iter().map(Vec::len);
+        let ranks_per_host = [sizes().min(), sizes().max()].map(|ranks| ranks.unwrap_or(1));
+        Self { host_of, hosts, ranks_per_host, local_message_bytes: message_bytes(ranks_per_host[1]) }
     }
 
     pub fn size(&self) -> usize {
@@ -40,6 +42,16 @@ impl Topology {
     /// The ranks that share memory with `rank`, itself included.
     pub fn neighbours(&self, rank: usize) -> &[usize] {
         &self.hosts[self.host_of[rank]]
+    }
+
+    /// The fewest and the most.
+    pub fn ranks_per_host(&self) -> [usize; 2] {
+        self.ranks_per_host
+    }
+
+    /// Whether any two ranks share memory.
+    pub fn shares_hosts(&self) -> bool {
+        self.hosts.len() < self.size()
     }
 
     pub fn is_one_host(&self) -> bool {

@@ -2,7 +2,9 @@
 
 use ccl_core::algorithms::{Algorithm, ONE_SHOT, RING, Seat, serving};
 use ccl_core::plan::{Place, Plan, check::prove};
-use ccl_core::{Collective, Collective::*, Settings, Topology, selection::choose};
+use ccl_core::selection::{Method, choose};
+use ccl_core::{Collective, Collective::*, Settings, Topology};
+use rand::{Rng, SeedableRng, rngs::SmallRng, seq::SliceRandom};
 
 fn one_host(size: usize) -> Topology {
     Topology::new(vec![0; size], |_| 1 << 16)
@@ -46,6 +48,80 @@ fn reductions_are_proven_for_1_to_33_ranks() {
 #[test]
 fn copies_are_proven_for_1_to_33_ranks() {
     prove_all(&[Broadcast, Allgather, Alltoall, Alltoallv, Gather, Scatter]);
+}
+
+/// Even hosts in order, hosts of any sizes in any order, and one large host among small ones.
+fn placements(size: usize) -> [Topology; 3] {
+    let mut random = SmallRng::seed_from_u64(size as u64);
+    let per_host = (2..size).rev().find(|&ranks| size.is_multiple_of(ranks) && ranks <= 4).unwrap_or(2);
+    let hosts = random.random_range(2..=size.min(7));
+    let mut lopsided: Vec<_> = (0..size).map(|rank| rank.saturating_sub(size * 2 / 3 - 1)).collect();
+    lopsided.iter_mut().for_each(|host| *host = (*host).min(3));
+    lopsided.shuffle(&mut random);
+    let any = (0..size).map(|_| random.random_range(0..hosts)).collect();
+    [(0..size).map(|rank| rank / per_host).collect(), any, lopsided]
+        .map(|labels: Vec<_>| Topology::new(labels, |_| 1 << 16))
+}
+
+/// Also shows that all reproducible methods fold in one order, whatever the collective and its root.
+fn prove_on_hosts(sizes: impl Iterator<Item = usize>) {
+    for (size, topology) in sizes.flat_map(|size| placements(size).map(|topology| (size, topology))) {
+        let (mut random, mut orders) = (SmallRng::seed_from_u64(size as u64), Vec::new());
+        for collective in [Allreduce, Reduce, ReduceScatter, Broadcast, Allgather, Gather, Scatter] {
+            // Other flat plans do not depend on the hosts.
+            let differs =
+                |method: &Method| method.between.is_some() || matches!(collective, Gather | Scatter);
+            for method in Method::all(collective, &topology).into_iter().filter(differs) {
+                let root = if collective.has_root() { random.random_range(0..size) } else { 0 };
+                let (between, pieces) =
+                    (method.between.unwrap_or(&ONE_SHOT), [1, 1, 2, 6][random.random_range(0..4)]);
+                let seat = |rank| Seat { between, pieces, ..Seat::new(&topology, rank, root) };
+                let plans: Vec<_> =
+                    (0..size).map(|rank| method.algorithm.plan(collective, seat(rank)).unwrap()).collect();
+                let case = format!(
+                    "{collective} by {method} in {pieces} pieces on {:?}, root {root}",
+                    topology.hosts()
+                );
+                let proof = prove(collective, root, &topology, &plans)
+                    .unwrap_or_else(|fault| panic!("{case}: {fault}"));
+                if collective.reduces() && method.is_reproducible(collective, &topology) {
+                    orders.push(proof.order);
+                    assert!(
+                        proof.order.is_some() && proof.order == orders[0],
+                        "{case} folds in another order"
+                    );
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn two_levels_are_proven_for_2_to_24_ranks() {
+    prove_on_hosts(2..=24);
+}
+
+#[test]
+fn two_levels_are_proven_for_25_to_33_ranks() {
+    prove_on_hosts(25..=33);
+}
+
+#[test]
+fn the_cube_has_one_tree_for_every_reduction_and_root() {
+    for size in 2..=20 {
+        let (topology, mut orders) = (Topology::new(0..size, |_| 0), Vec::new());
+        for (collective, root) in
+            (0..size).map(|root| (Reduce, root)).chain([(Allreduce, 0), (ReduceScatter, 0)])
+        {
+            for method in Method::all(collective, &topology) {
+                if method.is_reproducible(collective, &topology) {
+                    let plans = plans(method.algorithm, collective, &topology, root);
+                    orders.push(prove(collective, root, &topology, &plans).unwrap().order);
+                }
+            }
+        }
+        assert!(orders[0].is_some() && orders.iter().all(|order| *order == orders[0]), "{size} ranks");
+    }
 }
 
 #[test]

@@ -29,6 +29,14 @@ fn subtree(seat: Seat, position: usize) -> Blocks {
     Blocks::wrapping(seat.rank_at(position), span(position, seat.size), seat.size)
 }
 
+/// Of gather and scatter. The widest subtrees hang from a distant parent, which is mostly on another host.
+fn shape_of_piles(seat: Seat) -> Shape {
+    let host = |position| seat.topology.host_of(seat.rank_at(position));
+    let local = (1..seat.size).filter(|&position| host(position) == host(position & (position - 1)));
+    let widest_local = local.map(|position| span(position, seat.size)).max().unwrap_or(1);
+    Shape { widest_local, ..Shape::of(seat.size).widest(seat.size / 2).with_scratch() }
+}
+
 pub fn allreduce(seat: Seat) -> Plan {
     node(seat).allreduce(Shape::of(1).with_partials())
 }
@@ -42,7 +50,7 @@ pub fn broadcast(seat: Seat) -> Plan {
 }
 
 pub fn gather(seat: Seat) -> Plan {
-    let mut plan = Plan::new(Shape::of(seat.size).widest(seat.size / 2).with_scratch());
+    let mut plan = Plan::new(shape_of_piles(seat));
     let pile = if seat.rank == seat.root { Output } else { Scratch };
     plan.copy(seat.rank, Input.done(), [pile]);
     for child in children(seat).rev() {
@@ -55,7 +63,7 @@ pub fn gather(seat: Seat) -> Plan {
 }
 
 pub fn scatter(seat: Seat) -> Plan {
-    let mut plan = Plan::new(Shape::of(seat.size).widest(seat.size / 2).with_scratch());
+    let mut plan = Plan::new(shape_of_piles(seat));
     let pile = if seat.rank == seat.root { Input } else { Scratch };
     if let Some(parent) = parent(seat) {
         plan.copy(subtree(seat, seat.position()), Peer(parent).done(), [pile]);

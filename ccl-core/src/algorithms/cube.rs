@@ -1,4 +1,7 @@
 //! Any number of ranks as a hypercube: the first corners each stand for two ranks, a member and its guest.
+//!
+//! Reductions on it all fold in one tree, whatever the root: a guest into its member, then across the highest
+//! dimension, down to the lowest. `CCL_REPRODUCIBLE` rests on that.
 
 use super::Seat;
 use crate::plan::{Form, Place, Place::*, Plan, Value};
@@ -16,26 +19,25 @@ pub struct Cube<'a> {
 impl<'a> Cube<'a> {
     pub fn new(seat: Seat<'a>) -> Self {
         let dimensions = seat.size.ilog2();
-        let (shared, position) = (seat.size - (1 << dimensions), seat.position());
-        Self {
-            seat,
-            dimensions,
-            shared,
-            corner: if position < 2 * shared { position / 2 } else { position - shared },
-        }
+        let cube = Self { seat, dimensions, shared: seat.size - (1 << dimensions), corner: 0 };
+        Self { corner: cube.corner_of(seat.rank), ..cube }
     }
 
-    fn position_of(self, corner: usize) -> usize {
+    fn corner_of(self, rank: usize) -> usize {
+        if rank < 2 * self.shared { rank / 2 } else { rank - self.shared }
+    }
+
+    fn rank_of(self, corner: usize) -> usize {
         corner + corner.min(self.shared)
     }
 
     pub fn member(self, corner: usize) -> Place {
-        Peer(self.seat.rank_at(self.position_of(corner)))
+        Peer(self.rank_of(corner))
     }
 
     /// The member that stands for this rank, if it is a guest.
     pub fn host(self) -> Option<Place> {
-        (self.position_of(self.corner) != self.seat.position()).then(|| self.member(self.corner))
+        (self.rank_of(self.corner) != self.seat.rank).then(|| self.member(self.corner))
     }
 
     /// For a member: the rank that it also stands for.
@@ -48,10 +50,15 @@ impl<'a> Cube<'a> {
         self.corner ^ 1 << dimension
     }
 
-    /// The positions of the corners that differ from `corner` only below `dimension`.
+    /// Whether the root lies on the other side of a dimension.
+    pub fn faces_root(self, dimension: u32) -> bool {
+        (self.corner ^ self.corner_of(self.seat.root)) >> dimension & 1 == 1
+    }
+
+    /// The ranks of the corners that differ from `corner` only below `dimension`.
     pub fn face(self, corner: usize, dimension: u32) -> Range<usize> {
         let first = corner >> dimension << dimension;
-        self.position_of(first)..self.position_of(first + (1 << dimension))
+        self.rank_of(first)..self.rank_of(first + (1 << dimension))
     }
 
     /// The most blocks in a message, where whole tiles pass only to and from guests.
@@ -66,8 +73,9 @@ impl<'a> Cube<'a> {
         Scratch.partial()
     }
 
-    /// What this corner holds and what `other` sends, the lower corner first so that both fold alike.
-    pub fn operands(self, held: Value, other: usize, first_round: bool) -> [Value; 2] {
+    /// What this corner holds and what comes across a dimension, the lower corner first so that both fold alike.
+    pub fn operands(self, held: Value, dimension: u32) -> [Value; 2] {
+        let (other, first_round) = (self.across(dimension), dimension + 1 == self.dimensions);
         let form = if first_round && other >= self.shared { Form::Raw } else { Form::Partial };
         let theirs = self.member(other).holding(form);
         if self.corner < other { [held, theirs] } else { [theirs, held] }

@@ -2,10 +2,14 @@
 //! other: logarithmic latency at full bandwidth. Sanders, Speck and Träff, "Two-tree algorithms for full
 //! bandwidth broadcast, reduction and scan", 2009.
 //!
-//! Both trees hang from the root and span the other ranks. Each level works one tile behind the one before.
+//! Both trees hang from the root and span the other ranks. Each level works some tiles behind the one before.
 
 use super::{Seat, tree::Node};
 use crate::plan::{Plan, Shape};
+
+/// The tiles between levels where data flows one way. A rank is below some of those that it feeds in the other
+/// tree, so with one it would wait a whole latency for each tile. An allreduce has no room in its queues for more.
+const SLACK: usize = 2;
 
 /// This rank's node in one of the trees, and its distance from the root.
 fn node(seat: Seat, half: usize) -> (Node, usize) {
@@ -51,14 +55,14 @@ pub fn allreduce(seat: Seat) -> Plan {
 
 pub fn reduce(seat: Seat) -> Plan {
     both_halves(seat, Shape::of(2).with_partials(), |plan, node, half, depth| {
-        plan.lag = height(seat) - depth;
+        plan.lag = SLACK * (height(seat) - depth);
         node.up(plan, half, false);
     })
 }
 
 pub fn broadcast(seat: Seat) -> Plan {
     both_halves(seat, Shape::of(2), |plan, node, half, depth| {
-        plan.lag = depth;
+        plan.lag = SLACK * depth;
         node.down(plan, half);
     })
 }

@@ -2,6 +2,7 @@
 
 mod binomial;
 mod bruck;
+mod circulant;
 mod cube;
 mod double_tree;
 mod one_shot;
@@ -10,6 +11,7 @@ mod rabenseifner;
 mod recursive_doubling;
 mod ring;
 mod tree;
+mod two_level;
 mod two_shot;
 
 use crate::Collective::{self, *};
@@ -24,11 +26,15 @@ pub struct Seat<'a> {
     pub size: usize,
     pub root: usize,
     pub topology: &'a Topology,
+    /// What an algorithm of two levels runs between hosts.
+    pub between: &'static Algorithm,
+    /// The fewest messages in which such an algorithm moves a stripe within a host, where messages are smaller.
+    pub pieces: usize,
 }
 
 impl<'a> Seat<'a> {
     pub fn new(topology: &'a Topology, rank: usize, root: usize) -> Self {
-        Self { rank, size: topology.size(), root, topology }
+        Self { rank, size: topology.size(), root, topology, between: &ONE_SHOT, pieces: 1 }
     }
 
     fn ahead(self, places: usize) -> usize {
@@ -56,72 +62,111 @@ impl<'a> Seat<'a> {
 
 type Build = fn(Seat) -> Plan;
 
+enum Builders {
+    Flat(&'static [(Collective, Build)]),
+    /// Around the seat's algorithm between hosts.
+    TwoLevel(fn(Collective, Seat) -> Option<Plan>),
+}
+
 pub struct Algorithm {
     pub name: &'static str,
-    /// Whether it folds the ranks left to right, as the arithmetic promises on one host need.
+    /// Whether it folds the ranks of one host left to right, as the arithmetic promises need.
     pub in_rank_order: bool,
-    builders: &'static [(Collective, Build)],
+    builders: Builders,
 }
 
 macro_rules! algorithms {
-    ($($constant:ident = $name:literal, $in_rank_order:literal, [$($collective:ident: $build:expr),+ $(,)?];)*) => {
+    ($($constant:ident = $name:literal, $in_rank_order:literal, $builders:expr;)*) => {
         $(pub static $constant: Algorithm =
-            Algorithm { name: $name, in_rank_order: $in_rank_order, builders: &[$(($collective, $build)),+] };)*
+            Algorithm { name: $name, in_rank_order: $in_rank_order, builders: $builders };)*
 
         pub static REGISTRY: &[&Algorithm] = &[$(&$constant),*];
     };
 }
 
+macro_rules! flat {
+    ($($collective:ident: $build:expr),+ $(,)?) => {
+        Builders::Flat(&[$(($collective, $build)),+])
+    };
+}
+
 algorithms! {
-    ONE_SHOT = "one_shot", true, [
+    ONE_SHOT = "one_shot", true, flat![
         Allreduce: one_shot::allreduce, Reduce: one_shot::reduce, Broadcast: one_shot::broadcast,
         Allgather: one_shot::allgather, ReduceScatter: one_shot::reduce_scatter, Alltoall: one_shot::alltoall,
         Alltoallv: one_shot::alltoall, Gather: one_shot::gather, Scatter: one_shot::scatter,
     ];
-    TWO_SHOT = "two_shot", true, [Allreduce: two_shot::allreduce, Reduce: two_shot::reduce, Broadcast: two_shot::broadcast];
-    STAR = "star", true, [Allreduce: one_shot::star_allreduce];
-    RING = "ring", false, [
+    TWO_SHOT = "two_shot", true, flat![
+        Allreduce: two_shot::allreduce, Reduce: two_shot::reduce, Broadcast: two_shot::broadcast,
+    ];
+    STAR = "star", true, flat![Allreduce: one_shot::star_allreduce];
+    RING = "ring", false, flat![
         Allreduce: ring::allreduce, Reduce: ring::reduce, Broadcast: ring::broadcast, Allgather: ring::allgather,
         ReduceScatter: ring::reduce_scatter,
     ];
-    BINOMIAL = "binomial", false, [
+    BINOMIAL = "binomial", false, flat![
         Allreduce: binomial::allreduce, Reduce: binomial::reduce, Broadcast: binomial::broadcast,
         Gather: binomial::gather, Scatter: binomial::scatter,
     ];
-    DOUBLE_TREE = "double_tree", false, [
+    DOUBLE_TREE = "double_tree", false, flat![
         Allreduce: double_tree::allreduce, Reduce: double_tree::reduce, Broadcast: double_tree::broadcast,
     ];
-    RECURSIVE_DOUBLING = "recursive_doubling", false, [
-        Allreduce: recursive_doubling::allreduce, Allgather: recursive_doubling::allgather,
+    RECURSIVE_DOUBLING = "recursive_doubling", false, flat![
+        Allreduce: recursive_doubling::allreduce, Reduce: recursive_doubling::reduce,
+        Allgather: recursive_doubling::allgather,
     ];
-    RABENSEIFNER = "rabenseifner", false, [
+    RABENSEIFNER = "rabenseifner", false, flat![
         Allreduce: rabenseifner::allreduce, Reduce: rabenseifner::reduce, ReduceScatter: rabenseifner::reduce_scatter,
     ];
-    BRUCK = "bruck", false, [Allgather: bruck::allgather, Alltoall: bruck::alltoall];
-    PAIRWISE = "pairwise", false, [
+    CIRCULANT = "circulant", false, flat![
+        Allreduce: circulant::allreduce, Allgather: circulant::allgather, ReduceScatter: circulant::reduce_scatter,
+    ];
+    BRUCK = "bruck", false, flat![Allgather: bruck::allgather, Alltoall: bruck::alltoall];
+    PAIRWISE = "pairwise", false, flat![
         Allgather: pairwise::allgather, ReduceScatter: pairwise::reduce_scatter, Alltoall: pairwise::alltoall,
         Alltoallv: pairwise::alltoall,
     ];
+    HIERARCHICAL = "hierarchical", true, Builders::TwoLevel(two_level::hierarchical);
+    LEADERS = "leaders", true, Builders::TwoLevel(two_level::leaders);
+}
+
+/// The collective whose plans this one uses.
+pub fn planned_as(collective: Collective) -> Collective {
+    match collective {
+        Barrier => Allreduce,
+        Allgatherv => Allgather,
+        other => other,
+    }
 }
 
 impl Algorithm {
-    fn builder(&self, collective: Collective) -> Option<Build> {
-        let planned_as = match collective {
-            Barrier => Allreduce,
-            Allgatherv => Allgather,
-            other => other,
-        };
-        self.builders.iter().find(|row| row.0 == planned_as).map(|row| row.1)
+    pub fn serves(&self, collective: Collective) -> bool {
+        match self.builders {
+            Builders::Flat(rows) => rows.iter().any(|row| row.0 == planned_as(collective)),
+            Builders::TwoLevel(_) => two_level::COLLECTIVES.contains(&planned_as(collective)),
+        }
     }
 
-    pub fn serves(&self, collective: Collective) -> bool {
-        self.builder(collective).is_some()
+    /// Whether it treats all ranks alike, wherever they are. The others run a flat one between hosts.
+    pub fn is_flat(&self) -> bool {
+        matches!(self.builders, Builders::Flat(_))
     }
 
     /// `None` if the algorithm does not serve this collective.
     pub fn plan(&self, collective: Collective, seat: Seat) -> Option<Plan> {
-        let build = self.builder(collective)?;
-        Some(if seat.size == 1 { alone(collective) } else { build(seat) })
+        let collective = planned_as(collective);
+        match self.builders {
+            _ if !self.serves(collective) => None,
+            _ if seat.size == 1 => Some(alone(collective)),
+            Builders::Flat(rows) => rows.iter().find(|row| row.0 == collective).map(|row| row.1(seat)),
+            Builders::TwoLevel(build) => build(collective, seat),
+        }
+    }
+}
+
+impl PartialEq for Algorithm {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self, other)
     }
 }
 
@@ -138,7 +183,7 @@ pub fn serving(collective: Collective) -> impl Iterator<Item = &'static Algorith
 /// A single rank copies, but still scales its input and mends its NaNs.
 fn alone(collective: Collective) -> Plan {
     let mut plan = Plan::new(Shape::of(1));
-    let form = if collective.reduces() || collective == Barrier { Form::Raw } else { Form::Final };
+    let form = if collective.reduces() { Form::Raw } else { Form::Final };
     plan.fold(0, [Place::Input.holding(form)], Form::Final, [Place::Output]);
     plan
 }

@@ -1,5 +1,7 @@
 //! A reduce-scatter by recursive halving, then a gather by doubling: few rounds and few bytes.
 //! Rabenseifner, "Optimization of collective reduction operations", 2004.
+//!
+//! Each round works one tile behind the one before.
 
 use super::{Seat, cube::Cube, recursive_doubling::double};
 use crate::plan::{Form::*, Place, Place::*, Plan, Shape};
@@ -9,6 +11,7 @@ fn halve(seat: Seat, cube: Cube, pile: Place) -> Plan {
     let mut plan = Plan::new(Shape::of(seat.size).widest(cube.widest()).with_partials().with_scratch());
     if let Some(host) = cube.host() {
         plan.copy(0..seat.size, Input.raw(), [host]);
+        plan.lag = cube.dimensions as usize;
         return plan;
     }
     let mut held = cube.absorb_guest(&mut plan, 0..seat.size);
@@ -16,8 +19,8 @@ fn halve(seat: Seat, cube: Cube, pile: Place) -> Plan {
         let other = cube.across(dimension);
         let (result, place) = if dimension == 0 { (Final, pile) } else { (Partial, Scratch) };
         plan.copy(cube.face(other, dimension), held, [cube.member(other)]);
-        let operands = cube.operands(held, other, dimension + 1 == cube.dimensions);
-        plan.fold(cube.face(cube.corner, dimension), operands, result, [place]);
+        plan.lag += 1;
+        plan.fold(cube.face(cube.corner, dimension), cube.operands(held, dimension), result, [place]);
         held = Scratch.partial();
     }
     plan
@@ -34,6 +37,7 @@ pub fn reduce_scatter(seat: Seat) -> Plan {
     let cube = Cube::new(seat);
     let mut plan = halve(seat, cube, if cube.guest().is_some() { Scratch } else { Output });
     if let Some(host) = cube.host() {
+        plan.lag += 1;
         plan.copy(seat.rank, host.done(), [Output]);
     } else if let Some(guest) = cube.guest() {
         plan.copy(seat.rank + 1, Scratch.done(), [guest]);
@@ -46,13 +50,24 @@ pub fn reduce(seat: Seat) -> Plan {
     let cube = Cube::new(seat);
     let pile = if seat.rank == seat.root { Output } else { Scratch };
     let mut plan = halve(seat, cube, pile);
-    for dimension in (0..cube.dimensions).filter(|_| cube.host().is_none()) {
-        let other = cube.across(dimension);
-        if other < cube.corner {
-            plan.copy(cube.face(cube.corner, dimension), pile.done(), [cube.member(other)]);
-            break;
+    if let Some(host) = cube.host() {
+        if seat.rank == seat.root {
+            plan.lag += cube.dimensions as usize + 1;
+            plan.copy(0..seat.size, host.done(), [Output]);
         }
+        return plan;
+    }
+    for dimension in 0..cube.dimensions {
+        let other = cube.across(dimension);
+        if cube.faces_root(dimension) {
+            plan.copy(cube.face(cube.corner, dimension), pile.done(), [cube.member(other)]);
+            return plan;
+        }
+        plan.lag += 1;
         plan.copy(cube.face(other, dimension), cube.member(other).done(), [pile]);
+    }
+    if seat.rank != seat.root {
+        plan.copy(0..seat.size, pile.done(), [Peer(seat.root)]);
     }
     plan
 }

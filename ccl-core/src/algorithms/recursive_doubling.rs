@@ -1,4 +1,4 @@
-//! Ranks exchange all they have with partners 1, 2, 4, … away: log₂ p rounds, and two more where p is no
+//! Ranks exchange all they have with a partner across each dimension of a cube: log₂ p rounds, and two more where p is no
 //! power of two. Thakur, Rabenseifner and Gropp, "Optimization of collective communication operations in
 //! MPICH", 2005.
 
@@ -14,14 +14,39 @@ pub fn allreduce(seat: Seat) -> Plan {
         return plan;
     }
     let mut held = cube.absorb_guest(&mut plan, 0..1);
-    plan.copy(0, held, [cube.member(cube.across(0))]);
-    for dimension in 0..cube.dimensions {
-        let operands = cube.operands(held, cube.across(dimension), dimension == 0);
-        if dimension + 1 < cube.dimensions {
-            plan.fold(0, operands, Partial, [cube.member(cube.across(dimension + 1)), Scratch]);
+    plan.copy(0, held, [cube.member(cube.across(cube.dimensions - 1))]);
+    for dimension in (0..cube.dimensions).rev() {
+        let operands = cube.operands(held, dimension);
+        if dimension > 0 {
+            plan.fold(0, operands, Partial, [cube.member(cube.across(dimension - 1)), Scratch]);
         } else {
             plan.fold(0, operands, Final, cube.guest().into_iter().chain([Output]));
         }
+        held = Scratch.partial();
+    }
+    plan
+}
+
+/// The half of each exchange that leads towards the root.
+pub fn reduce(seat: Seat) -> Plan {
+    let cube = Cube::new(seat);
+    let mut plan = Plan::new(Shape::of(1).with_partials().with_scratch());
+    if let Some(host) = cube.host() {
+        plan.copy(0, Input.raw(), [host]);
+        if seat.rank == seat.root {
+            plan.copy(0, host.done(), [Output]);
+        }
+        return plan;
+    }
+    let mut held = cube.absorb_guest(&mut plan, 0..1);
+    let at_root = if seat.rank == seat.root { Output } else { Peer(seat.root) };
+    for dimension in (0..cube.dimensions).rev() {
+        if cube.faces_root(dimension) {
+            plan.copy(0, held, [cube.member(cube.across(dimension))]);
+            break;
+        }
+        let (result, place) = if dimension == 0 { (Final, at_root) } else { (Partial, Scratch) };
+        plan.fold(0, cube.operands(held, dimension), result, [place]);
         held = Scratch.partial();
     }
     plan
@@ -31,11 +56,13 @@ pub fn allreduce(seat: Seat) -> Plan {
 pub(super) fn double(plan: &mut Plan, cube: Cube) {
     let all = 0..plan.shape.blocks;
     if let Some(host) = cube.host() {
+        plan.lag += cube.dimensions as usize + 1;
         return plan.copy(all, host.done(), [Output]);
     }
     for dimension in 0..cube.dimensions {
         let other = cube.across(dimension);
         plan.copy(cube.face(cube.corner, dimension), Output.done(), [cube.member(other)]);
+        plan.lag += 1;
         plan.copy(cube.face(other, dimension), cube.member(other).done(), [Output]);
     }
     if let Some(guest) = cube.guest() {

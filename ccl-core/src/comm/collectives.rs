@@ -4,9 +4,9 @@ use super::diagnosis::Watch;
 use super::{Comm, Extent, Session, Task, Turn, extent, refusal, request::Outcome, waiter::Waiter};
 use crate::executor::{Cursor, Executor, Program, Progress};
 use crate::journal::Lane;
-use crate::selection::{self, Choice};
+use crate::selection::{self, Choice, Method, Problem};
 use crate::signature::{Purpose, Signature};
-use crate::{Call, Collective, Error, Op, Result};
+use crate::{Call, Collective, Error, Op, Result, sync::lock};
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 /// Each call has one place in the cache, so a hit is one comparison.
@@ -18,7 +18,19 @@ pub(super) fn choose(comm: &Comm, call: &Call) -> Choice {
         Collective::Alltoallv => 0,
         _ => call.count,
     };
-    selection::choose(call.collective, count * call.dtype.size(), &comm.topology, &comm.settings)
+    let (collective, bytes, topology) = (call.collective, count * call.dtype.size(), &*comm.topology);
+    match *lock(&comm.trial) {
+        Some((tried, method)) if tried == collective => Problem { collective, bytes, topology }.by(method),
+        _ => selection::choose(collective, bytes, topology, &comm.settings),
+    }
+}
+
+impl Comm {
+    /// For `ccl tune`: runs a collective by this method until the next is tried. All ranks call it between calls.
+    pub fn try_method(&self, collective: Collective, method: Method) {
+        *lock(&self.trial) = Some((collective, method));
+        lock(&self.collectives).programs.0.fill_with(|| None);
+    }
 }
 
 /// What it takes to repeat a call.

@@ -97,6 +97,8 @@ pub struct Comm {
     /// In milliseconds; 0 is never.
     timeout: AtomicU64,
     failure: OnceLock<Error>,
+    /// What runs in place of selection's choice.
+    trial: Mutex<Option<(Collective, crate::selection::Method)>>,
     collectives: Mutex<Collectives>,
     /// Collectives that wait for their turn. It is apart from the lock, which a large call holds for long.
     inbox: SegQueue<Queued>,
@@ -135,6 +137,7 @@ impl Comm {
             tracer,
             timeout: AtomicU64::new(0),
             failure: OnceLock::new(),
+            trial: Mutex::default(),
             inbox: SegQueue::new(),
             errands: Default::default(),
             backlogs: Default::default(),

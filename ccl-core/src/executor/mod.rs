@@ -7,6 +7,7 @@ mod work;
 
 pub use crew::Crew;
 pub use program::Program;
+pub(crate) use tiling::LARGEST_TILE_BYTES;
 pub use tiling::Tiling;
 
 use crate::kernel::{Form, Source, StandardFloatMode};

@@ -1,10 +1,10 @@
 //! A plan bound to a count: every block resolved to byte offsets, so that running it computes nothing.
 
 use super::tiling::{CACHE_LINE, Parts, Tiling, measure};
-use crate::algorithms::{Algorithm, Seat};
+use crate::algorithms::Algorithm;
 use crate::kernel::{Form, Reduction};
 use crate::plan::{Place, Plan, Step, Value};
-use crate::{Call, Collective, Collective::*, Result, Topology, error, selection::Choice};
+use crate::{Call, Collective, Collective::*, Result, Topology, selection::Choice};
 
 /// Outputs from this size on would only push everything else out of the cache, and are written past it.
 const STREAMING_BYTES: usize = 16 << 20;
@@ -99,13 +99,12 @@ impl Program {
     /// `call` must be valid.
     pub fn new(call: &Call, choice: Choice, topology: &Topology, rank: usize) -> Result<Self> {
         let (collective, algorithm) = (call.collective, choice.algorithm);
-        let seat = Seat::new(topology, rank, if collective.has_root() { call.root } else { 0 });
-        let unserved = || error!(Unsupported, "{} has no {collective}", algorithm.name);
-        let mut plan = algorithm.plan(collective, seat).ok_or_else(unserved)?;
-        let reduction =
-            collective.reduces().then(|| Reduction::new(call.dtype, &call.op, seat.size)).transpose()?;
+        let reduction = collective
+            .reduces()
+            .then(|| Reduction::new(call.dtype, &call.op, topology.size()))
+            .transpose()?;
         let partial_width = reduction.as_ref().map_or(1, |reduction| reduction.width(Form::Partial));
-        let tiling = Tiling::new(call, &plan, choice, topology, partial_width)?;
+        let (tiling, mut plan, seat) = Tiling::with_plan(call, choice, topology, rank, partial_width)?;
         if tiling.tiles == 1 {
             plan.steps.sort_by_key(|step| step.lag);
             plan.steps.iter_mut().for_each(|step| step.lag = 0);

@@ -1,12 +1,13 @@
 //! Cutting buffers into tiles and blocks, so that every message fits and memory does not grow with the call.
 
+use crate::algorithms::Seat;
 use crate::plan::{Place, Plan, Step};
 use crate::transport::NETWORK_MESSAGE_BYTES;
 use crate::{Call, Collective::*, Result, Topology, error, selection::Choice};
 use std::ops::Range;
 
 /// Bounds a tile whose plan uses scratch, or sends nothing.
-const LARGEST_TILE_BYTES: usize = 2 << 20;
+pub(crate) const LARGEST_TILE_BYTES: usize = 2 << 20;
 
 pub(super) const CACHE_LINE: usize = 64;
 
@@ -41,7 +42,29 @@ pub struct Tiling {
 }
 
 impl Tiling {
-    pub fn new(
+    /// A rank's plan for a call, and its tiling.
+    pub fn with_plan<'a>(
+        call: &Call,
+        choice: Choice,
+        topology: &'a Topology,
+        rank: usize,
+        partial_width: usize,
+    ) -> Result<(Self, Plan, Seat<'a>)> {
+        let Choice { algorithm, between, pieces, .. } = choice;
+        let (collective, root) = (call.collective, if call.collective.has_root() { call.root } else { 0 });
+        let mut seat = Seat { between, pieces, ..Seat::new(topology, rank, root) };
+        loop {
+            let unserved = || error!(Unsupported, "{} has no {collective}", algorithm.name);
+            let plan = algorithm.plan(collective, seat).ok_or_else(unserved)?;
+            match Self::new(call, &plan, choice, topology, partial_width) {
+                // Selection counts bytes, and does not know how wide a single element is.
+                Err(_) if !algorithm.is_flat() && seat.pieces < seat.size => seat.pieces *= 2,
+                tiling => return Ok((tiling?, plan, seat)),
+            }
+        }
+    }
+
+    fn new(
         call: &Call,
         plan: &Plan,
         choice: Choice,
@@ -70,8 +93,7 @@ impl Tiling {
         let fitting =
             |bytes: usize, blocks: usize| bytes.min(choice.message_bytes) / (blocks.max(1) * wire_width);
         let limits = [
-            (topology.hosts().len() < topology.size())
-                .then(|| fitting(topology.local_message_bytes, shape.widest_local)),
+            topology.shares_hosts().then(|| fitting(topology.local_message_bytes, shape.widest_local)),
             (!topology.is_one_host()).then(|| fitting(NETWORK_MESSAGE_BYTES, shape.widest_remote)),
             shape.uses_scratch.then(|| (LARGEST_TILE_BYTES / (shape.blocks * partial_width)).max(1)),
         ];
@@ -91,6 +113,9 @@ impl Tiling {
             Parts::Ragged(starts) => starts.windows(2).map(|part| part[1] - part[0]).max().unwrap_or(0),
         });
         let longest = longest[0].max(longest[1]).max(1);
+        let most = most.min(
+            (choice.tile_bytes / width).div_ceil(shape.blocks).max(1).div_ceil(grain).saturating_mul(grain),
+        );
         // alltoallv's ranks know different counts, yet must cut them alike.
         let wanted = if call.collective == Alltoallv { most } else { longest.next_multiple_of(grain) };
         let block = wanted.min(most / grain * grain);

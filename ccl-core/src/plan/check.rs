@@ -3,38 +3,38 @@
 
 use super::{Form, Place, Plan, Step};
 use crate::{Collective, Topology, transport::QUEUE_DEPTH};
-use std::collections::{HashMap, VecDeque};
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::collections::VecDeque;
 
 /// What a proof found out besides correctness.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Proof {
     /// Every element is a left fold of the ranks in order.
     pub in_rank_order: bool,
-    /// Every element is folded in the same order, whichever block it lies in.
-    pub uniform: bool,
+    /// A hash of the tree of folds, if it is the same for every element, whichever block that lies in.
+    pub order: Option<u64>,
 }
 
 /// The contents of one block.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 struct Symbol {
     tile: usize,
     /// The block of the inputs that it comes from.
     block: usize,
-    ranks: Vec<usize>,
+    /// A bit for each rank that is in it, and how many inputs that took.
+    ranks: u64,
+    inputs: usize,
     /// A hash of the tree of folds.
     order: u64,
     form: Form,
 }
 
 fn join(left: u64, right: u64) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    (left, right).hash(&mut hasher);
-    hasher.finish()
+    let mix = |value: u64| (value ^ value >> 31).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    mix(mix(mix(left)) ^ right)
 }
 
-/// Area, tile (or copy of the scratch) and block.
-type Cell = (u8, usize, usize);
+/// Input, output, and the scratch of final and of partial values.
+const AREAS: usize = 4;
 
 struct World<'a> {
     collective: Collective,
@@ -43,8 +43,9 @@ struct World<'a> {
     plans: &'a [Plan],
     in_place: bool,
     scratch_copies: Vec<usize>,
-    memory: Vec<HashMap<Cell, Symbol>>,
-    queues: HashMap<(usize, usize), VecDeque<Vec<Symbol>>>,
+    memory: Vec<Vec<Option<Symbol>>>,
+    /// By sender, then receiver.
+    queues: Vec<Vec<VecDeque<Vec<Symbol>>>>,
 }
 
 macro_rules! ensure {
@@ -62,13 +63,15 @@ pub fn prove(
     topology: &Topology,
     plans: &[Plan],
 ) -> Result<Proof, String> {
+    ensure!(plans.len() <= u64::BITS as usize, "proves up to 64 ranks");
     ensure!(plans.iter().all(|plan| plan.shape == plans[0].shape), "the ranks' shapes differ");
     let depth = plans.iter().map(Plan::depth).max().unwrap_or(0);
     let mut orders = Vec::new();
     for (tiles, in_place) in [(1, false), (1, true), (depth + QUEUE_DEPTH + 2, true)] {
         let in_place = in_place && collective != Collective::Alltoallv;
         let scratch_copies = plans.iter().map(Plan::scratch_copies).collect();
-        let (memory, queues) = (vec![HashMap::new(); plans.len()], HashMap::new());
+        let memory = vec![vec![None; tiles * AREAS * plans[0].shape.blocks]; plans.len()];
+        let queues = vec![vec![VecDeque::new(); plans.len()]; plans.len()];
         let mut world = World { collective, root, topology, plans, in_place, scratch_copies, memory, queues };
         let context = |fault| format!("{tiles} tiles, in place {in_place}: {fault}");
         orders.extend(world.run(tiles).and_then(|()| world.check_outputs(tiles)).map_err(context)?);
@@ -76,7 +79,7 @@ pub fn prove(
     let ranked = (0..plans.len() as u64).reduce(join);
     Ok(Proof {
         in_rank_order: orders.iter().all(|&order| Some(order) == ranked),
-        uniform: orders.iter().all(|&order| order == orders[0]),
+        order: orders.first().copied().filter(|first| orders.iter().all(|order| order == first)),
     })
 }
 
@@ -95,12 +98,12 @@ impl World<'_> {
         }
         let stuck = schedules.iter_mut().enumerate().find_map(|(rank, rest)| Some((rank, rest.next()?)));
         ensure!(stuck.is_none(), "deadlock at {stuck:?}");
-        ensure!(self.queues.values().all(VecDeque::is_empty), "a message is never received");
+        ensure!(self.queues.iter().flatten().all(VecDeque::is_empty), "a message is never received");
         Ok(())
     }
 
     fn is_ready(&self, rank: usize, step: &Step) -> bool {
-        let queued = |from, to| self.queues.get(&(from, to)).map_or(0, VecDeque::len);
+        let queued = |from: usize, to: usize| self.queues[from][to].len();
         step.senders().all(|from| queued(from, rank) > 0)
             && step.receivers().all(|to| queued(rank, to) < QUEUE_DEPTH)
     }
@@ -109,9 +112,7 @@ impl World<'_> {
         let mut total = Vec::<Symbol>::new();
         for source in &step.sources {
             let symbols = match source.place {
-                Place::Peer(from) => {
-                    self.queues.get_mut(&(from, rank)).and_then(VecDeque::pop_front).unwrap_or_default()
-                }
+                Place::Peer(from) => self.queues[from][rank].pop_front().unwrap_or_default(),
                 place => {
                     let read = |block| self.read(rank, place, source.form, tile, block);
                     step.blocks.iter().map(read).collect::<Result<_, _>>()?
@@ -122,7 +123,7 @@ impl World<'_> {
             ensure!(step.is_copy() || source.form != Form::Final, "folds a final value");
             for (sum, next) in total.iter_mut().zip(&symbols) {
                 ensure!(sum.block == next.block, "folds block {} into block {}", next.block, sum.block);
-                sum.ranks.extend(&next.ranks);
+                (sum.ranks, sum.inputs) = (sum.ranks | next.ranks, sum.inputs + next.inputs);
                 sum.order = join(sum.order, next.order);
             }
             if total.is_empty() {
@@ -147,7 +148,8 @@ impl World<'_> {
         block: usize,
     ) -> Result<Symbol, String> {
         let block = if let Place::InputAt(block) = place { block } else { block };
-        let written = self.memory[rank].get(&self.cell(rank, place, form, tile, block)).cloned();
+        ensure!(block < self.plans[rank].shape.blocks, "there is no block {block}");
+        let written = self.memory[rank][self.cell(rank, place, form, tile, block)];
         if !matches!(place, Place::Input | Place::InputAt(_)) {
             return written.ok_or_else(|| format!("block {block} is read before it is written"));
         }
@@ -158,7 +160,7 @@ impl World<'_> {
         };
         ensure!(has_input, "there is no input block {block}");
         let form = if self.reduces() { Form::Raw } else { Form::Final };
-        Ok(written.unwrap_or(Symbol { tile, block, ranks: vec![rank], order: rank as u64, form }))
+        Ok(written.unwrap_or(Symbol { tile, block, ranks: 1 << rank, inputs: 1, order: rank as u64, form }))
     }
 
     fn write(
@@ -176,7 +178,7 @@ impl World<'_> {
                 let widest = if local { shape.widest_local } else { shape.widest_remote };
                 ensure!(to != rank && total.len() <= widest, "sends to itself, or too much");
                 ensure!(step.result != Form::Partial || shape.sends_partials, "sends a partial");
-                self.queues.entry((rank, to)).or_default().push_back(total.to_vec());
+                self.queues[rank][to].push_back(total.to_vec());
                 return Ok(());
             }
             Place::Input | Place::InputAt(_) => return Err("writes the input".into()),
@@ -189,17 +191,18 @@ impl World<'_> {
                 "there is no output block {block}"
             );
             let cell = self.cell(rank, place, step.result, tile, block);
-            self.memory[rank].insert(cell, symbol.clone());
+            self.memory[rank][cell] = Some(*symbol);
         }
         Ok(())
     }
 
-    fn cell(&self, rank: usize, place: Place, form: Form, tile: usize, block: usize) -> Cell {
-        match place {
-            Place::Scratch => (2 + u8::from(form == Form::Partial), tile % self.scratch_copies[rank], block),
-            Place::Output => (1, tile, block),
-            _ => (u8::from(self.in_place), tile, block),
-        }
+    fn cell(&self, rank: usize, place: Place, form: Form, tile: usize, block: usize) -> usize {
+        let (area, copy) = match place {
+            Place::Scratch => (2 + usize::from(form == Form::Partial), tile % self.scratch_copies[rank]),
+            Place::Output => (1, tile),
+            _ => (usize::from(self.in_place), tile),
+        };
+        (copy * AREAS + area) * self.plans[rank].shape.blocks + block
     }
 
     /// A barrier is an allreduce of nothing.
@@ -218,7 +221,7 @@ impl World<'_> {
     /// Checks every output, and gives the order in which each reduced block was folded.
     fn check_outputs(&self, tiles: usize) -> Result<Vec<u64>, String> {
         let (size, blocks) = (self.plans.len(), self.plans[0].shape.blocks);
-        let mut orders = HashMap::new();
+        let mut orders = vec![None; blocks];
         for (rank, block) in (0..size).flat_map(|rank| (0..blocks).map(move |block| (rank, block))) {
             let (from_block, from_ranks) = match self.collective {
                 _ if !self.has_output(rank, block) => continue,
@@ -227,16 +230,17 @@ impl World<'_> {
                 Collective::Alltoall | Collective::Alltoallv => (rank, block..block + 1),
                 _ => (block, block..block + 1),
             };
+            let wanted = u64::MAX >> (64 - from_ranks.len()) << from_ranks.start;
             for tile in 0..tiles {
-                let mut got = self.read(rank, Place::Output, Form::Final, tile, block)?;
-                got.ranks.sort_unstable();
+                let got = self.read(rank, Place::Output, Form::Final, tile, block)?;
+
                 let right = (got.tile, got.block) == (tile, from_block)
-                    && got.ranks.iter().copied().eq(from_ranks.clone());
+                    && (got.ranks, got.inputs) == (wanted, from_ranks.len());
                 ensure!(right, "rank {rank} ends with {got:?} in block {block} of tile {tile}");
-                let agrees = !self.reduces() || *orders.entry(block).or_insert(got.order) == got.order;
+                let agrees = !self.reduces() || *orders[block].get_or_insert(got.order) == got.order;
                 ensure!(agrees, "ranks fold block {block} in different orders");
             }
         }
-        Ok(orders.into_values().collect())
+        Ok(orders.into_iter().flatten().collect())
     }
 }

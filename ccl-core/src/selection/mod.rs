@@ -1,8 +1,16 @@
 //! Which algorithm runs: a pure function of what all ranks share, never of local timing or alignment.
 
+mod across_hosts;
+mod estimate;
+mod method;
+mod profile;
 mod rules;
+mod tuning;
 
+pub use estimate::{Model, estimate};
+pub use method::Method;
 pub use rules::Rules;
+pub use tuning::{Tuning, TuningRule};
 
 use crate::Collective::{self, *};
 use crate::algorithms::*;
@@ -13,22 +21,77 @@ pub struct Choice {
     pub algorithm: &'static Algorithm,
     /// Messages are cut to this size, even if the transport takes more, so that ranks work side by side.
     pub message_bytes: usize,
+    /// Tiles are cut to about this size, so that the stages of a pipeline work side by side.
+    pub tile_bytes: usize,
+    /// These two are as in [`Seat`].
+    pub between: &'static Algorithm,
+    pub pieces: usize,
+}
+
+impl Choice {
+    pub fn method(&self) -> Method {
+        Method {
+            algorithm: self.algorithm,
+            between: Some(self.between).filter(|_| !self.algorithm.is_flat()),
+        }
+    }
+}
+
+/// What selection knows of a call. `bytes` is as for [`choose`].
+#[derive(Clone, Copy)]
+pub struct Problem<'a> {
+    pub collective: Collective,
+    pub bytes: usize,
+    pub topology: &'a Topology,
+}
+
+impl<'a> Problem<'a> {
+    /// The calls that `ccl sim` and `ccl tune` make, where all ranks have the same count.
+    pub fn of_f32(collective: Collective, count: usize, topology: &'a Topology) -> Self {
+        Self {
+            collective,
+            bytes: if collective == Alltoallv { 0 } else { count * size_of::<f32>() },
+            topology,
+        }
+    }
+
+    /// How a method runs, whoever chose it.
+    pub fn by(self, method: Method) -> Choice {
+        if !self.topology.is_one_host() {
+            return estimate::estimate(self, method).1;
+        }
+        let streams = matches!(self.collective, Broadcast | Reduce | Gather | Scatter);
+        let message_bytes = if streams { (self.bytes / 4).max(16 << 10) } else { usize::MAX };
+        Choice {
+            algorithm: method.algorithm,
+            message_bytes,
+            tile_bytes: usize::MAX,
+            between: &ONE_SHOT,
+            pieces: 1,
+        }
+    }
+
+    /// The bytes of the larger buffer.
+    pub fn whole_bytes(self) -> usize {
+        self.bytes.saturating_mul(parts(self.collective, self.topology.size()))
+    }
+}
+
+/// How many parts of the call's count the larger buffer has.
+pub fn parts(collective: Collective, ranks: usize) -> usize {
+    if matches!(collective, Allreduce | Reduce | Broadcast | Barrier | Send | Recv) { 1 } else { ranks }
 }
 
 /// `bytes` is the call's count times the size of its type: for allgatherv the mean, and for alltoallv, whose
 /// counts differ by rank, 0.
 pub fn choose(collective: Collective, bytes: usize, topology: &Topology, settings: &Settings) -> Choice {
-    let size = topology.size();
-    let default = || {
-        if topology.is_one_host() {
-            on_one_host(collective, bytes, size)
-        } else {
-            across_hosts(collective, bytes, size)
-        }
-    };
-    let algorithm = settings.forced_algorithm(collective, bytes).unwrap_or_else(default);
-    let streams = topology.is_one_host() && matches!(collective, Broadcast | Reduce | Gather | Scatter);
-    Choice { algorithm, message_bytes: if streams { (bytes / 4).max(16 << 10) } else { usize::MAX } }
+    let problem = Problem { collective, bytes, topology };
+    if !topology.is_one_host() {
+        return across_hosts::choose(problem, settings);
+    }
+    let forced = settings.forced_algorithm(collective, bytes).map(Method::flat);
+    let default = || Method::flat(on_one_host(collective, bytes, topology.size()));
+    problem.by(forced.or_else(|| settings.tuning.find(problem)).unwrap_or_else(default))
 }
 
 /// Only algorithms that fold in rank order, so that an element's bits do not depend on the size.
@@ -42,20 +105,5 @@ fn on_one_host(collective: Collective, bytes: usize, size: usize) -> &'static Al
         Broadcast if size > 2 && bytes > 16 << 10 => &TWO_SHOT,
         Broadcast if size > 8 => &BINOMIAL,
         _ => &ONE_SHOT,
-    }
-}
-
-fn across_hosts(collective: Collective, bytes: usize, size: usize) -> &'static Algorithm {
-    let small = bytes <= 64 << 10;
-    match collective {
-        Allreduce | Barrier if small => &RECURSIVE_DOUBLING,
-        Allreduce if size == 2 => &TWO_SHOT,
-        _ if size == 2 => &ONE_SHOT,
-        Allreduce | ReduceScatter => &RABENSEIFNER,
-        Reduce | Broadcast if !small => &DOUBLE_TREE,
-        Reduce | Broadcast | Gather | Scatter => &BINOMIAL,
-        Allgather | Allgatherv => &BRUCK,
-        Alltoall if bytes <= 256 => &BRUCK,
-        _ => &PAIRWISE,
     }
 }

@@ -5,7 +5,7 @@ mod table;
 
 pub use table::{DevicePath, Multirail, Network, Settings};
 
-use crate::{Result, error, log};
+use crate::{Collective::*, Result, error, log, selection::Method};
 use std::{collections::BTreeMap, sync::Arc, sync::OnceLock};
 
 /// One variable, as `ccl info` and the settings reference show it.
@@ -66,6 +66,7 @@ impl Settings {
             if settings.log_level >= log::Level::Warn {
                 settings
                     .unknown_names()
+                    .chain(settings.irreproducible())
                     .for_each(|warning| log::print(log::Level::Warn, format_args!("{warning}")));
             }
             Ok(Arc::new(settings))
@@ -81,9 +82,25 @@ impl Settings {
                 let meaning = self.meaning_of(name).filter(|meaning| {
                     Some(meaning) != defaults.as_ref().and_then(|it| it.meaning_of(name)).as_ref()
                 })?;
-                Some((name.to_owned(), text.to_owned(), meaning))
+                // One path may lead to different files on different hosts.
+                let text =
+                    if name == "CCL_TUNING_FILE" { format!("{text} ({meaning})") } else { text.to_owned() };
+                Some((name.to_owned(), text, meaning))
             });
         changed.collect()
+    }
+
+    /// A warning for each forced algorithm that takes away what `CCL_REPRODUCIBLE` asks for.
+    fn irreproducible(&self) -> impl Iterator<Item = String> {
+        let asked = [Allreduce, Reduce, ReduceScatter].into_iter().filter(|_| self.reproducible);
+        asked.filter_map(|collective| {
+            let [whole, between] = self.rules(collective)?;
+            let unfixed = between.algorithms().filter(|&algorithm| !Method::has_fixed_tree(algorithm));
+            let name = whole.algorithms().filter(|algorithm| algorithm.is_flat()).chain(unfixed).next()?.name;
+            Some(format!(
+                "{name} is forced for {collective}, and CCL_REPRODUCIBLE does not hold where it runs"
+            ))
+        })
     }
 
     /// A warning for each `CCL_*` name that means nothing here or in oneCCL.

@@ -2,7 +2,7 @@
 
 use super::{Environment, Variable, parse};
 use crate::Collective::{self, *};
-use crate::{Result, algorithms::Algorithm, log::Level, selection::Rules};
+use crate::{Result, algorithms::Algorithm, log::Level, selection::Rules, selection::Tuning};
 use std::{ops::RangeInclusive, time::Duration};
 
 /// What carries data between hosts.
@@ -96,6 +96,32 @@ settings! {
     scatter: Rules = "CCL_SCATTER", "auto", |text| Rules::parse(Scatter, text);
     /// The same for barrier.
     barrier: Rules = "CCL_BARRIER", "auto", |text| Rules::parse(Barrier, text);
+    /// The algorithm for allreduce between hosts, in the form of CCL_ALLREDUCE.
+    allreduce_scaleout: Rules = "CCL_ALLREDUCE_SCALEOUT", "auto", |text| Rules::parse_flat(Allreduce, text);
+    /// The same for reduce.
+    reduce_scaleout: Rules = "CCL_REDUCE_SCALEOUT", "auto", |text| Rules::parse_flat(Reduce, text);
+    /// The same for broadcast.
+    broadcast_scaleout: Rules = "CCL_BROADCAST_SCALEOUT", "auto", |text| Rules::parse_flat(Broadcast, text);
+    /// Another name for CCL_BROADCAST_SCALEOUT.
+    bcast_scaleout: Rules = "CCL_BCAST_SCALEOUT", "auto", |text| Rules::parse_flat(Broadcast, text);
+    /// The same for allgather.
+    allgather_scaleout: Rules = "CCL_ALLGATHER_SCALEOUT", "auto", |text| Rules::parse_flat(Allgather, text);
+    /// The same for allgatherv.
+    allgatherv_scaleout: Rules = "CCL_ALLGATHERV_SCALEOUT", "auto",
+        |text| Rules::parse_flat(Allgatherv, text);
+    /// The same for reduce_scatter.
+    reduce_scatter_scaleout: Rules = "CCL_REDUCE_SCATTER_SCALEOUT", "auto",
+        |text| Rules::parse_flat(ReduceScatter, text);
+    /// The same for alltoall.
+    alltoall_scaleout: Rules = "CCL_ALLTOALL_SCALEOUT", "auto", |text| Rules::parse_flat(Alltoall, text);
+    /// The same for alltoallv.
+    alltoallv_scaleout: Rules = "CCL_ALLTOALLV_SCALEOUT", "auto", |text| Rules::parse_flat(Alltoallv, text);
+    /// The same for gather.
+    gather_scaleout: Rules = "CCL_GATHER_SCALEOUT", "auto", |text| Rules::parse_flat(Gather, text);
+    /// The same for scatter.
+    scatter_scaleout: Rules = "CCL_SCATTER_SCALEOUT", "auto", |text| Rules::parse_flat(Scatter, text);
+    /// The same for barrier.
+    barrier_scaleout: Rules = "CCL_BARRIER_SCALEOUT", "auto", |text| Rules::parse_flat(Barrier, text);
     /// Whether ranks on one host use shared memory.
     shared_memory: bool = "CCL_ATL_SHM", "1", parse::switch;
     /// What carries data between hosts: tcp, ofi or mpi. The default is ofi where libfabric offers a real
@@ -128,7 +154,7 @@ settings! {
     /// Whether an element's bits are independent of the buffer's size and its place in it across hosts too.
     reproducible: bool = "CCL_REPRODUCIBLE", "0", parse::switch;
     /// A file from `ccl tune` that chooses the algorithms.
-    tuning_file: Option<String> = "CCL_TUNING_FILE", "", parse::text;
+    tuning: Tuning = "CCL_TUNING_FILE", "", Tuning::load;
     /// How device buffers reach the ranks of one host: slices has every rank reduce a slice even if they share
     /// a device, and staged never maps a peer's memory.
     device_path: DevicePath = "CCL_DEVICE_PATH", "auto", |text| {
@@ -143,22 +169,32 @@ settings! {
 }
 
 impl Settings {
-    pub fn forced_algorithm(&self, collective: Collective, bytes: usize) -> Option<&'static Algorithm> {
-        let rules = match collective {
-            Allreduce => &self.allreduce,
-            Reduce => &self.reduce,
-            Allgather => &self.allgather,
-            Allgatherv => &self.allgatherv,
-            ReduceScatter => &self.reduce_scatter,
-            Alltoall => &self.alltoall,
-            Alltoallv => &self.alltoallv,
-            Gather => &self.gather,
-            Scatter => &self.scatter,
-            Barrier => &self.barrier,
-            Broadcast => return self.broadcast.forced(bytes).or(self.bcast.forced(bytes)),
+    /// What forces a collective's algorithm, and its algorithm between hosts.
+    pub(super) fn rules(&self, collective: Collective) -> Option<[&Rules; 2]> {
+        Some(match collective {
+            Allreduce => [&self.allreduce, &self.allreduce_scaleout],
+            Reduce => [&self.reduce, &self.reduce_scaleout],
+            Broadcast => [&self.broadcast, &self.broadcast_scaleout],
+            Allgather => [&self.allgather, &self.allgather_scaleout],
+            Allgatherv => [&self.allgatherv, &self.allgatherv_scaleout],
+            ReduceScatter => [&self.reduce_scatter, &self.reduce_scatter_scaleout],
+            Alltoall => [&self.alltoall, &self.alltoall_scaleout],
+            Alltoallv => [&self.alltoallv, &self.alltoallv_scaleout],
+            Gather => [&self.gather, &self.gather_scaleout],
+            Scatter => [&self.scatter, &self.scatter_scaleout],
+            Barrier => [&self.barrier, &self.barrier_scaleout],
             Send | Recv => return None,
-        };
-        rules.forced(bytes)
+        })
+    }
+
+    pub fn forced_algorithm(&self, collective: Collective, bytes: usize) -> Option<&'static Algorithm> {
+        let other_name = || self.bcast.forced(bytes).filter(|_| collective == Broadcast);
+        self.rules(collective)?[0].forced(bytes).or_else(other_name)
+    }
+
+    pub fn forced_between_hosts(&self, collective: Collective, bytes: usize) -> Option<&'static Algorithm> {
+        let other_name = || self.bcast_scaleout.forced(bytes).filter(|_| collective == Broadcast);
+        self.rules(collective)?[1].forced(bytes).or_else(other_name)
     }
 }
 
@@ -166,7 +202,8 @@ impl Settings {
 pub(super) fn is_shared(name: &str) -> bool {
     let topic = name.trim_start_matches("CCL_");
     let chooses_algorithm = topic.trim_end_matches("_SCALEOUT").parse::<Collective>().is_ok();
-    chooses_algorithm || ["ATL_SHM", "ATL_TRANSPORT", "DEVICE_PATH", "REPRODUCIBLE"].contains(&topic)
+    chooses_algorithm
+        || ["ATL_SHM", "ATL_TRANSPORT", "DEVICE_PATH", "REPRODUCIBLE", "TUNING_FILE"].contains(&topic)
 }
 
 /// oneCCL's variables that job scripts set and that mean nothing here. A final `_` stands for a family.

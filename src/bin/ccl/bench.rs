@@ -1,11 +1,11 @@
 //! `ccl bench`: times a collective and checks its results, with the flags and columns of nccl-tests.
 
-mod case;
-mod memory;
+pub(super) mod case;
+pub(super) mod memory;
 mod on_device;
 mod pairs;
 mod report;
-mod timing;
+pub(super) mod timing;
 mod values;
 
 use super::{Outcome, run};
@@ -17,7 +17,7 @@ use std::{ffi::OsString, time::Duration};
 use timing::{Effort, Row};
 
 /// What the benchmark adds to its own command line for the ranks that it starts.
-const AS_RANK: &str = "--as-rank";
+pub(super) const AS_RANK: &str = "--as-rank";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -70,7 +70,7 @@ pub struct Args {
     as_rank: bool,
 }
 
-fn size(text: &str) -> Result<usize, String> {
+pub(super) fn size(text: &str) -> Result<usize, String> {
     parse::bytes(text).map_err(|allowed| format!("it takes {allowed}"))
 }
 
@@ -78,7 +78,7 @@ fn device(text: &str) -> Result<Option<Backend>> {
     (!text.trim().eq_ignore_ascii_case("host")).then(|| text.parse()).transpose()
 }
 
-fn seconds(text: &str) -> Result<Duration, &'static str> {
+pub(super) fn seconds(text: &str) -> Result<Duration, &'static str> {
     parse::seconds(text.trim()).ok().flatten().ok_or("it takes seconds, more than 0")
 }
 

@@ -4,6 +4,9 @@ mod bench;
 mod doctor;
 mod info;
 mod run;
+mod sim;
+mod sweep;
+mod tune;
 
 use clap::Parser;
 use std::ffi::OsString;
@@ -18,6 +21,10 @@ enum Subcommand {
     Run(run::Args),
     /// Time a collective and check its results
     Bench(bench::Args),
+    /// Measure every algorithm in a job, and write the fastest to a file for CCL_TUNING_FILE
+    Tune(tune::Args),
+    /// Run every algorithm's plans on a virtual cluster, and compare them with the lower bound
+    Sim(sim::Args),
     /// Show the version, the CPU's features, and every setting with its value and source
     Info(info::Args),
     /// Find out why a job is stuck or does not start
@@ -39,6 +46,8 @@ pub fn main(program: &[OsString], arguments: Vec<OsString>) -> u8 {
         Subcommand::Run(args) => run::run(args),
         Subcommand::Bench(args) => bench::run(args, &[program, &arguments].concat()),
         Subcommand::Doctor(args) => doctor::run(args),
+        Subcommand::Sim(args) => sim::run(args),
+        Subcommand::Tune(args) => tune::run(args, &[program, &arguments].concat()),
         Subcommand::Info(args) => info::run(args),
     };
     outcome.unwrap_or_else(|failure| {

@@ -7,6 +7,7 @@ mod hosts;
 mod level_zero;
 mod lint;
 mod python;
+mod scale;
 mod starting;
 mod workspace;
 
@@ -16,6 +17,7 @@ pub const ALL: &[&crate::Suite] = &[
     &lint::PYTHON,
     &workspace::SUITE,
     &hosts::SUITE,
+    &scale::SUITE,
     &starting::SUITE,
     &level_zero::SUITE,
     &level_zero::OCLOC,

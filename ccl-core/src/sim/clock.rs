@@ -1,0 +1,189 @@
+//! The virtual clock. As in the executor, a rank takes its steps in order, and each waits for its messages and
+//! for room in its queues. A host's link carries one message at a time in each direction.
+
+use super::script::{End, Script, places};
+use crate::{Topology, selection::Model, transport::QUEUE_DEPTH};
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, VecDeque};
+
+/// Networks take twice the promised depth, since receivers give room back in batches.
+pub const REMOTE_DEPTH: usize = 2 * QUEUE_DEPTH;
+
+#[derive(Clone, Copy, Default)]
+struct Queue {
+    /// For each slot, when its message arrives or, once that is released, when the sender learns of the room.
+    times: [f32; REMOTE_DEPTH],
+    sent: u32,
+    delivered: u32,
+    released: u32,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Rank {
+    clock: f64,
+    round: usize,
+    step: usize,
+    /// How many of the step's queues are known to be ready.
+    gathered: usize,
+    waits_for: Option<u32>,
+}
+
+#[derive(Clone, Default)]
+struct Link {
+    /// Until when it is busy, outwards and inwards.
+    sending: f64,
+    receiving: f64,
+    /// For each message that has left: when it begins to arrive, where, and how long that takes.
+    under_way: VecDeque<(f64, End, f64)>,
+}
+
+struct World<'a> {
+    script: &'a Script,
+    topology: &'a Topology,
+    model: &'a Model,
+    tiles: usize,
+    bytes: [&'a [u32]; 2],
+    queues: Vec<Queue>,
+    ranks: Vec<Rank>,
+    links: Vec<Link>,
+    /// A time's bits, which sort as it does, and a rank that can go on. Numbers past the ranks are links whose
+    /// oldest message arrives.
+    events: BinaryHeap<Reverse<(u64, usize)>>,
+}
+
+/// When the last rank is done, or `None` if one never is. `bytes` is for all tiles but the last, and for the last.
+pub fn run(
+    script: &Script,
+    topology: &Topology,
+    model: &Model,
+    tiles: usize,
+    bytes: [&[u32]; 2],
+) -> Option<f64> {
+    let size = topology.size();
+    let (queues, ranks) = (vec![Queue::default(); script.queues], vec![Rank::default(); size]);
+    let links = vec![Link::default(); topology.hosts().len()];
+    let events = (0..size).map(|rank| Reverse((0, rank))).collect();
+    let mut world = World { script, topology, model, tiles, bytes, queues, ranks, links, events };
+    while let Some(Reverse((_, who))) = world.events.pop() {
+        match who.checked_sub(size) {
+            Some(host) => world.arrive(host),
+            None => world.advance(who),
+        }
+    }
+    world.ranks.iter().try_fold(0.0, |last, rank| rank.waits_for.is_none().then(|| rank.clock.max(last)))
+}
+
+impl World<'_> {
+    fn schedule(&mut self, time: f64, who: usize) {
+        self.events.push(Reverse((time.to_bits(), who)));
+    }
+
+    /// Tells the other end of a queue of something that it will see at `time`.
+    fn wake(&mut self, End { queue, peer }: End, time: f64) {
+        let rank = &mut self.ranks[peer as usize];
+        if rank.waits_for.take_if(|awaited| *awaited == queue).is_some() {
+            let time = rank.clock.max(time);
+            self.schedule(time, peer as usize);
+        }
+    }
+
+    fn deliver(&mut self, to: End, depth: usize, time: f64) {
+        let queue = &mut self.queues[to.queue as usize];
+        queue.times[queue.delivered as usize % depth] = time as f32;
+        queue.delivered += 1;
+        self.wake(to, time);
+    }
+
+    fn arrive(&mut self, from: usize) {
+        let Some((start, to, duration)) = self.links[from].under_way.pop_front() else { return };
+        if let Some(&(next, ..)) = self.links[from].under_way.front() {
+            self.schedule(next, self.ranks.len() + from);
+        }
+        let link = &mut self.links[self.topology.host_of(to.peer as usize)];
+        link.receiving = link.receiving.max(start) + duration;
+        let end = link.receiving;
+        self.deliver(to, REMOTE_DEPTH, end);
+    }
+
+    fn advance(&mut self, rank: usize) {
+        let (script, mut state) = (self.script, self.ranks[rank]);
+        let steps = &script.ranks[rank];
+        'stopped: while state.round < self.tiles + script.depth {
+            while state.step < steps.len() {
+                let at = steps.start + state.step;
+                let tile = state.round.wrapping_sub(script.steps[at].lag as usize);
+                if tile < self.tiles {
+                    let bytes = self.bytes[usize::from(tile + 1 == self.tiles)][at];
+                    if !self.attempt(rank, &mut state, at, f64::from(bytes)) {
+                        break 'stopped;
+                    }
+                }
+                state.step += 1;
+            }
+            (state.round, state.step) = (state.round + 1, 0);
+        }
+        self.ranks[rank] = state;
+    }
+
+    /// Runs a step, or arranges for the rank to go on later.
+    fn attempt(&mut self, rank: usize, state: &mut Rank, at: usize, bytes: f64) -> bool {
+        let Self { script, topology, model, .. } = *self;
+        let (step, host) = (&script.steps[at], topology.host_of(rank));
+        let (receives, sends) = (&script.ends[places(&step.receives)], &script.ends[places(&step.sends)]);
+        let is_remote = |end: &End| topology.host_of(end.peer as usize) != host;
+        let way = |end: &End| match is_remote(end) {
+            true => (REMOTE_DEPTH, model.latency, model.overhead),
+            false => (QUEUE_DEPTH, model.local_latency, model.local_overhead),
+        };
+
+        while let Some(end) =
+            receives.get(state.gathered).or_else(|| sends.get(state.gathered - receives.len()))
+        {
+            let (queue, depth) = (&self.queues[end.queue as usize], way(end).0);
+            let (is_ready, slot) = match state.gathered < receives.len() {
+                true => (queue.released < queue.delivered, queue.released),
+                false => (((queue.sent - queue.released) as usize) < depth, queue.sent),
+            };
+            if !is_ready {
+                state.waits_for = Some(end.queue);
+                return false;
+            }
+            state.clock = state.clock.max(queue.times[slot as usize % depth].into());
+            // A rank takes in each message as it comes.
+            state.clock += if state.gathered < receives.len() { way(end).2 } else { 0.0 };
+            state.gathered += 1;
+        }
+        // Ranks must reach the link that they share in the order of their clocks.
+        let is_early = self.events.peek().is_some_and(|Reverse((next, _))| *next < state.clock.to_bits());
+        if is_early && sends.iter().any(is_remote) {
+            self.schedule(state.clock, rank);
+            return false;
+        }
+
+        state.gathered = 0;
+        state.clock += f64::from(step.operands) * bytes / model.memory_bandwidth;
+        for from in receives {
+            let ((depth, latency, _), queue) = (way(from), &mut self.queues[from.queue as usize]);
+            queue.times[queue.released as usize % depth] = (state.clock + latency) as f32;
+            queue.released += 1;
+            self.wake(*from, state.clock + latency);
+        }
+        for to in sends {
+            let (depth, latency, overhead) = way(to);
+            state.clock += overhead;
+            self.queues[to.queue as usize].sent += 1;
+            if !is_remote(to) {
+                self.deliver(*to, depth, state.clock + latency);
+                continue;
+            }
+            let (link, duration) = (&mut self.links[host], bytes / model.bandwidth);
+            let start = link.sending.max(state.clock);
+            link.sending = start + duration;
+            link.under_way.push_back((start + latency, *to, duration));
+            if link.under_way.len() == 1 {
+                self.schedule(start + latency, self.ranks.len() + host);
+            }
+        }
+        true
+    }
+}

@@ -1,0 +1,124 @@
+//! Runs the real plans of all ranks on a virtual clock. docs/algorithms.md has the model.
+
+mod clock;
+mod script;
+
+pub(crate) use clock::REMOTE_DEPTH;
+
+use crate::Collective::{self, *};
+use crate::algorithms::planned_as;
+use crate::executor::Tiling;
+use crate::selection::{Choice, Method, Model, Problem};
+use crate::{Call, DataType, Result, Topology, error};
+use rayon::prelude::*;
+use script::Script;
+
+/// Plans with a step for each pair of ranks take half a gigabyte here.
+pub const MOST_RANKS: usize = 2048;
+
+/// About how many steps one run may take. A call with more is run in part, and the rest is extrapolated.
+const MOST_STEPS: usize = 400_000;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Outcome {
+    /// From when all ranks start until the last is done.
+    pub seconds: f64,
+    pub is_extrapolated: bool,
+    /// The most that one host sends to the others.
+    pub host_bytes: usize,
+    /// The most that one rank has: steps in its plan, and peers on other hosts.
+    pub steps: usize,
+    pub remote_peers: usize,
+}
+
+/// One collective of f32 on one machine, with rank 0 as the root.
+pub struct Simulator<'a> {
+    collective: Collective,
+    topology: &'a Topology,
+    model: Model,
+    /// The last run's, which is good for the next if only the size differs.
+    script: Option<Script>,
+}
+
+impl<'a> Simulator<'a> {
+    pub fn new(collective: Collective, topology: &'a Topology, model: Model) -> Self {
+        Self { collective, topology, model, script: None }
+    }
+
+    /// A call with this count, which for a collective with counts is every rank's.
+    pub fn run(&mut self, choice: Choice, count: usize) -> Result<Outcome> {
+        let Self { collective, topology, model, .. } = *self;
+        let counts = vec![count; topology.size()];
+        let call = Call::new(collective, std::ptr::null(), std::ptr::null_mut(), count, DataType::F32);
+        let call = call.with_counts(&counts, &counts);
+        let (tiling, _, seat) = Tiling::with_plan(&call, choice, topology, 0, DataType::F32.size())?;
+        let kept = self.script.take().filter(|script| script.made_for == (choice.method(), seat.pieces));
+        let script = self.script.insert(kept.unwrap_or_else(|| Script::new(collective, choice, seat)));
+
+        let [full, last] = [0, tiling.tiles - 1].map(|tile| script.bytes(&tiling, tile));
+        let run = |tiles, last: &[u32]| {
+            let seconds = clock::run(script, topology, &model, tiles, [&full, last]);
+            seconds.ok_or_else(|| error!(Unsupported, "{} deadlocks in {collective}", choice.method()))
+        };
+        // Only a full pipeline shows what a further tile costs.
+        let affordable = (MOST_STEPS / script.steps.len())
+            .max(2 * script.depth.min(MOST_STEPS * 4 / script.steps.len()))
+            .max(2);
+        let is_extrapolated = tiling.tiles > affordable + affordable / 2;
+        let seconds = if is_extrapolated {
+            let (shorter, longer) = (run(affordable / 2, &last)?, run(affordable, &last)?);
+            let each = (longer - shorter) / (affordable - affordable / 2) as f64;
+            let busiest = script.host_bytes(topology, &full) as f64 / model.bandwidth;
+            longer + (tiling.tiles - affordable) as f64 * each.max(busiest)
+        } else {
+            run(tiling.tiles, &last)?
+        };
+        let [full, last] = [&full, &last].map(|bytes| script.host_bytes(topology, bytes));
+        let (host_bytes, Script { most_steps, most_remote_peers, .. }) =
+            (full * (tiling.tiles - 1) + last, &*script);
+        Ok(Outcome {
+            seconds,
+            is_extrapolated,
+            host_bytes,
+            steps: *most_steps,
+            remote_peers: *most_remote_peers,
+        })
+    }
+}
+
+/// For each method, how it does at each count. Methods run side by side, on all of this host's cores.
+pub fn compare(
+    collective: Collective,
+    topology: &Topology,
+    model: Model,
+    methods: &[Method],
+    counts: &[usize],
+) -> Result<Vec<Vec<Outcome>>> {
+    let run = |&method: &Method| {
+        let mut simulator = Simulator::new(collective, topology, model);
+        let choice = |count| Problem::of_f32(collective, count, topology).by(method);
+        counts.iter().map(|&count| simulator.run(choice(count), count)).collect()
+    };
+    methods.par_iter().with_max_len(1).map(run).collect()
+}
+
+/// Seconds that no algorithm can beat: one message's delay, and then what must pass through the busiest link or,
+/// on one host, be written by one rank.
+pub fn lower_bound(collective: Collective, topology: &Topology, model: Model, count: usize) -> f64 {
+    let problem = Problem { collective, bytes: count * DataType::F32.size(), topology };
+    let (whole, part) = (problem.whole_bytes() as f64, problem.bytes as f64);
+    let (ranks, hosts) = (topology.size() as f64, topology.hosts().len() as f64);
+    if topology.is_one_host() {
+        let written = if matches!(collective, ReduceScatter | Scatter) { part } else { whole };
+        return written / model.memory_bandwidth + if ranks > 1.0 { model.local_latency } else { 0.0 };
+    }
+    let [fewest, most] = topology.ranks_per_host().map(|ranks| ranks as f64);
+    let link = match planned_as(collective) {
+        Allreduce => 2.0 * whole * (hosts - 1.0) / hosts,
+        Allgather | ReduceScatter => part * (ranks - fewest),
+        Gather | Scatter => part * (ranks - topology.neighbours(0).len() as f64),
+        Alltoall | Alltoallv => part * most * (ranks - most),
+        _ => whole,
+    };
+    model.latency + 2.0 * model.overhead + link / model.bandwidth
+}

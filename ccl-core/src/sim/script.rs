@@ -1,0 +1,109 @@
+//! The plans of all ranks, packed so that a thousand of them with a step for each peer fit in memory.
+
+use crate::algorithms::Seat;
+use crate::executor::Tiling;
+use crate::plan::Place;
+use crate::selection::{Choice, Method, parts};
+use crate::{Collective, Topology};
+use std::ops::Range;
+
+pub struct Step {
+    pub lag: u32,
+    /// Sources and destinations of all kinds.
+    pub operands: u32,
+    /// Its places in [`Script::ends`].
+    pub receives: Range<u32>,
+    pub sends: Range<u32>,
+    /// Its places in [`Script::blocks`].
+    blocks: Range<u32>,
+}
+
+/// A step's use of the queue from one rank to another.
+#[derive(Clone, Copy)]
+pub struct End {
+    pub queue: u32,
+    pub peer: u32,
+}
+
+pub struct Script {
+    /// With the number of pieces.
+    pub made_for: (Method, usize),
+    pub steps: Vec<Step>,
+    /// For each rank, its places in `steps`.
+    pub ranks: Vec<Range<usize>>,
+    pub ends: Vec<End>,
+    blocks: Vec<Range<u32>>,
+    pub queues: usize,
+    pub depth: usize,
+    pub most_steps: usize,
+    pub most_remote_peers: usize,
+}
+
+pub fn places(range: &Range<u32>) -> Range<usize> {
+    range.start as usize..range.end as usize
+}
+
+fn append<T>(all: &mut Vec<T>, more: impl Iterator<Item = T>) -> Range<u32> {
+    let start = all.len() as u32;
+    all.extend(more);
+    start..all.len() as u32
+}
+
+impl Script {
+    /// `seat` is any rank's.
+    pub fn new(collective: Collective, choice: Choice, seat: Seat) -> Self {
+        let (mut steps, mut ranks, mut ends, mut blocks) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        let (mut numbers, mut queues) = (vec![None; seat.size * seat.size], 0..);
+        let (mut depth, mut most_remote_peers) = (0, 0);
+        let plans =
+            (0..seat.size).filter_map(|rank| choice.algorithm.plan(collective, Seat { rank, ..seat }));
+        for (rank, plan) in plans.enumerate() {
+            let mut is_remote_peer = vec![false; seat.size];
+            let mut end = |peer: usize, from: usize, to: usize| {
+                is_remote_peer[peer] = seat.topology.host_of(peer) != seat.topology.host_of(rank);
+                let number: &mut Option<u32> = &mut numbers[from * seat.size + to];
+                End { queue: *number.get_or_insert_with(|| queues.next().unwrap_or(0)), peer: peer as u32 }
+            };
+            ranks.push(steps.len()..steps.len() + plan.steps.len());
+            for step in &plan.steps {
+                let ranges = step.blocks.ranges().iter().map(|range| range.start as u32..range.end as u32);
+                steps.push(Step {
+                    lag: step.lag as u32,
+                    operands: (step.sources.len() + step.destinations.len()) as u32,
+                    receives: append(&mut ends, step.senders().map(|from| end(from, from, rank))),
+                    sends: append(&mut ends, step.receivers().map(|to| end(to, rank, to))),
+                    // Parts are all equally long, so only their number matters.
+                    blocks: match parts(collective, seat.size) {
+                        1 => append(&mut blocks, ranges),
+                        _ => append(&mut blocks, std::iter::once(0..step.blocks.count() as u32)),
+                    },
+                });
+            }
+            depth = depth.max(plan.depth());
+            most_remote_peers = most_remote_peers.max(is_remote_peer.iter().filter(|&&is| is).count());
+        }
+        let (made_for, queues) = ((choice.method(), seat.pieces), queues.start as usize);
+        let most_steps = ranks.iter().map(Range::len).max().unwrap_or(0);
+        Self { made_for, steps, ranks, ends, blocks, queues, depth, most_steps, most_remote_peers }
+    }
+
+    /// For each step, the bytes of one operand in a tile.
+    pub fn bytes(&self, tiling: &Tiling, tile: usize) -> Vec<u32> {
+        let mut starts = vec![0];
+        for block in 0..tiling.blocks {
+            starts.push(starts[block] + tiling.locate(Place::Output, block, tile).len() * tiling.width);
+        }
+        let length = |range: &Range<u32>| (starts[range.end as usize] - starts[range.start as usize]) as u32;
+        self.steps.iter().map(|step| self.blocks[places(&step.blocks)].iter().map(length).sum()).collect()
+    }
+
+    /// The most that one host sends to the others in a tile.
+    pub fn host_bytes(&self, topology: &Topology, bytes: &[u32]) -> usize {
+        let sent_by = |&rank: &usize| {
+            let is_remote = |end: &&End| topology.host_of(end.peer as usize) != topology.host_of(rank);
+            let sends = |at: usize| self.ends[places(&self.steps[at].sends)].iter().filter(is_remote).count();
+            self.ranks[rank].clone().map(|at| sends(at) * bytes[at] as usize).sum::<usize>()
+        };
+        topology.hosts().iter().map(|ranks| ranks.iter().map(sent_by).sum()).max().unwrap_or(0)
+    }
+}

@@ -1,0 +1,9 @@
+use crate::{Suite, components::network_tools};
+
+pub const SUITE: Suite = Suite {
+    name: "scale",
+    about: "algorithms of two levels on uneven hosts: values, bits, bytes between hosts, tuning and the model",
+    needs: &[&network_tools::COMPONENT],
+    minutes: 15,
+    run: |shell| shell.ignored_tests("scale", "hosts::"),
+};
