@@ -1,12 +1,14 @@
 //! Builds the C libraries and lays out a tree that can be moved.
 //!
-//! Cargo makes one static library. It is reduced to a single object whose only global symbols start with
-//! `ccl_rs_`, and that is linked three ways, so the engine is optimised once.
+//! Cargo makes one static library. It is reduced to a single object, from which come libccl_rs.so and
+//! libccl_rs.a, whose only global symbols start with `ccl_rs_`. libccl.so.2 only forwards to the first.
 
 use crate::{Shell, cargo, mpi_plugins, root, target_dir};
 use anyhow::{Context, Result};
 use std::{
+    collections::BTreeSet,
     fs,
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     os::unix::fs::symlink,
     path::{Path, PathBuf},
     process::Command,
@@ -14,6 +16,18 @@ use std::{
 
 const OUR_PREFIX: &str = "ccl_rs_";
 const ONECCL_PREFIX: &str = "oneccl";
+
+/// A section for each function would add half to the static library.
+const FEW_SECTIONS: &str = "SECTIONS {
+    .text 0 : { *(.text.unlikely.*) *(.text .text.*) }
+    .rodata 0 : { *(.rodata .rodata.*) }
+    .eh_frame 0 : { KEEP(*(.eh_frame)) }
+    .gcc_except_table 0 : { *(.gcc_except_table .gcc_except_table.*) }
+    .data.rel.ro 0 : { *(.data.rel.ro .data.rel.ro.*) }
+    .data 0 : { *(.data .data.*) }
+    .bss 0 : { *(.bss .bss.*) }
+    /DISCARD/ : { *(.llvmbc .llvmcmd .comment) }
+}";
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Profile {
@@ -68,51 +82,70 @@ pub fn libraries(shell: &Shell, prefix: &Path, profile: Profile) -> Result<()> {
     let defined =
         symbols.lines().filter(|line| line.contains(" FUNC    GLOBAL DEFAULT ") && !line.contains(" UND "));
     let names = defined.filter_map(|line| line.rsplit(' ').next());
-    let exports: Vec<_> =
+    let exports: BTreeSet<_> =
         names.filter(|name| name.starts_with(OUR_PREFIX) || name.starts_with(ONECCL_PREFIX)).collect();
-    let oneccl: Vec<_> = exports.iter().copied().filter(|name| name.starts_with(ONECCL_PREFIX)).collect();
+    let [table, forwarders] = forwarders(&exports);
+    let version_script = format!("{{ global: {OUR_PREFIX}*; local: *; }};");
+    for (file, text) in [
+        ("table.s", table.as_str()),
+        ("forwarders.s", &forwarders),
+        ("exports.map", &version_script),
+        ("sections.ld", FEW_SECTIONS),
+    ] {
+        fs::write(scratch.path().join(file), text)?;
+    }
 
     let roots = exports.iter().map(|name| format!("--undefined={name}"));
-    shell.run(
-        tool("ld -r --gc-sections --force-group-allocation --strip-debug -o whole.o")
-            .args(roots)
-            .arg(&archive),
-    )?;
-    let renames = oneccl.iter().map(|name| format!("--redefine-sym={name}={OUR_PREFIX}{name}"));
     let mut reduce =
-        tool("objcopy -R .llvmbc -R .llvmcmd --wildcard --keep-global-symbol=ccl_rs_* whole.o ccl_rs.o");
-    shell.run(reduce.args(renames))?;
-    fs::write(scratch.path().join("oneccl.s"), forwarders(&oneccl))?;
+        tool("ld -r --gc-sections --force-group-allocation --strip-debug -T sections.ld -o whole.o");
+    shell.run(reduce.args(roots).arg(&archive))?;
 
-    for (soname, more, link) in
-        [("libccl_rs.so.0", "", "libccl_rs.so"), ("libccl.so.2", "oneccl.s", "libccl.so")]
-    {
-        // Our threads outlive any dlclose.
-        let flags = format!(
-            "-Wl,-soname,{soname},-z,nodelete,-z,defs,-z,now,-z,noexecstack,--gc-sections,--as-needed"
-        );
-        let mut linker =
-            tool(&format!("cc -shared {flags} ccl_rs.o {more} -pthread -ldl -lm -lrt -lutil -o"));
-        replace(&lib.join(soname), |new| shell.run(linker.arg(new)))?;
+    // Our threads outlive any dlclose. The table must point at the engine, not back at the forwarders.
+    let engine =
+        "whole.o table.s -Wl,--version-script=exports.map,-Bsymbolic-functions -pthread -ldl -lm -lrt -lutil";
+    for (soname, inputs, link) in [
+        ("libccl_rs.so.0", engine, "libccl_rs.so"),
+        ("libccl.so.2", "forwarders.s libccl_rs.so.0 -Wl,-rpath,$ORIGIN", "libccl.so"),
+    ] {
+        let flags = "-Wl,-z,nodelete,-z,defs,-z,now,-z,noexecstack,--as-needed";
+        shell.run(&mut tool(&format!("cc -shared -Wl,-soname,{soname} {flags} {inputs} -o {soname}")))?;
+        replace(&lib.join(soname), |new| Ok(fs::copy(scratch.path().join(soname), new).map(drop)?))?;
         replace(&lib.join(link), |new| Ok(symlink(soname, new)?))?;
     }
+    shell
+        .run(&mut tool(&format!("objcopy --wildcard --keep-global-symbol={OUR_PREFIX}* whole.o ccl_rs.o")))?;
     shell.run(&mut tool("strip --strip-unneeded ccl_rs.o"))?;
     replace(&lib.join("libccl_rs.a"), |new| shell.run(tool("ar crsD").arg(new).arg("ccl_rs.o")))
 }
 
-/// oneCCL's names, as jumps to ours. The dynamic linker binds those to whichever of the two libraries was loaded
-/// first, so a process that links both runs one engine, and each library still works alone.
-fn forwarders(names: &[&str]) -> String {
-    let forward = |name: &&str| {
+/// The assembly of a table of all functions, for libccl_rs.so, and of jumps through it, for libccl.so.2.
+///
+/// That keeps oneCCL's names out of the first, and a second engine out of the process. The table's name depends
+/// on its entries, so that the loader refuses two libraries that do not fit.
+fn forwarders(functions: &BTreeSet<&str>) -> [String; 2] {
+    let name = format!(
+        "{OUR_PREFIX}private_{:016x}",
+        BuildHasherDefault::<DefaultHasher>::new().hash_one(functions)
+    );
+    let entries: String = functions.iter().map(|function| format!(".quad {function}\n")).collect();
+    let forward = |(index, function)| {
+        let offset = 8 * index;
         let jump = match std::env::consts::ARCH {
-            "x86_64" => format!("jmp *{OUR_PREFIX}{name}@GOTPCREL(%rip)"),
-            _ => format!("b {OUR_PREFIX}{name}"),
+            "x86_64" => format!("mov {name}@GOTPCREL(%rip), %r11; jmp *{offset}(%r11)"),
+            _ => format!(
+                "adrp x16, :got:{name}; ldr x16, [x16, :got_lo12:{name}]; ldr x16, [x16, {offset}]; br x16"
+            ),
         };
         format!(
-            ".text\n.globl {name}\n.type {name}, %function\n.p2align 4\n{name}: {jump}\n.size {name}, . - {name}\n"
+            ".globl {function}\n.type {function}, %function\n.p2align 4\n{function}: {jump}\n\
+             .size {function}, . - {function}\n"
         )
     };
-    names.iter().map(forward).collect()
+    let table = format!(
+        ".section .data.rel.ro, \"aw\"\n.globl {name}\n.type {name}, %object\n.p2align 3\n\
+         {name}:\n{entries}.size {name}, . - {name}\n"
+    );
+    [table, functions.iter().enumerate().map(forward).collect()]
 }
 
 /// A running job may have the old file mapped, so it is never written over.

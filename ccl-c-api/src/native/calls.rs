@@ -8,6 +8,7 @@ use super::{
 use crate::{
     arguments::{array, natural, text},
     dispatch::{self, COMMS, Comm, handle},
+    handles::Held,
 };
 use ccl::{
     Result,
@@ -33,48 +34,61 @@ fn submit<'a>(
     (function, collective): (&str, Collective),
     Route(comm, queue, mut request): Route,
     Data(input, output, count, dtype): Data,
-    complete: impl FnOnce(&Comm, Call<'a>) -> Result<Call<'a>>,
+    complete: impl FnOnce(&Comm, &mut Call<'a>) -> Result<()>,
 ) -> ccl_rs_status {
     attempt(function, || {
         if let Some(request) = &mut request {
             **request = ptr::null_mut();
         }
         let comm = COMMS.visit(handle(comm))?;
-        let call = data_type(dtype)
-            .and_then(|dtype| {
-                complete(&comm, Call::new(collective, input.cast(), output.cast(), count, dtype))
-            })
-            .map_err(|error| dispatch::refuse(&comm, collective, error))?;
+        let refuse = |error| dispatch::refuse(&comm, collective, error);
+        let mut call =
+            Call::new(collective, input.cast(), output.cast(), count, data_type(dtype).map_err(refuse)?);
+        complete(&comm, &mut call).map_err(refuse)?;
         // SAFETY: the C caller passes a valid queue, and lends the buffers until the call has ended.
         unsafe {
             if queue.is_null() && request.is_none() {
                 return dispatch::run(&comm, &call);
             }
-            let on = read_queue(queue).map_err(|error| dispatch::refuse(&comm, collective, error))?;
-            match request {
-                Some(request) => dispatch::start(&comm, &call, on.as_ref())
-                    .map(|handle| *request = dispatch::pointer(handle)),
-                None => on.map_or(Ok(()), |on| dispatch::enqueue(&comm, &call, &on)),
-            }
+            start(&comm, &call, queue, request)
         }
     })
 }
 
-#[inline]
-fn with_op(call: Call, op: ccl_rs_op) -> Result<Call> {
-    let op = operator(op, call.dtype)?;
-    Ok(call.with_op(op))
+/// A call that does not block.
+#[inline(never)]
+unsafe fn start(
+    comm: &Held<Comm>,
+    call: &Call,
+    queue: *const ccl_rs_queue,
+    request: Option<&mut *mut ccl_rs_request>,
+) -> Result<()> {
+    // SAFETY: as in `submit`.
+    unsafe {
+        let on = read_queue(queue).map_err(|error| dispatch::refuse(comm, call.collective, error))?;
+        match request {
+            Some(request) => {
+                dispatch::start(comm, call, on.as_ref()).map(|handle| *request = dispatch::pointer(handle))
+            }
+            None => on.map_or(Ok(()), |on| dispatch::enqueue(comm, call, &on)),
+        }
+    }
 }
 
-#[inline]
-fn with_root(call: Call, root: c_int) -> Result<Call> {
-    Ok(call.with_root(natural(root, "root")?))
+#[inline(always)]
+fn set_op(call: &mut Call, op: ccl_rs_op) -> Result<()> {
+    operator(op, call.dtype).map(|op| call.op = op)
 }
 
-fn with_peer(mut call: Call, peer: c_int, tag: u64) -> Result<Call> {
+#[inline(always)]
+fn set_root(call: &mut Call, root: c_int) -> Result<()> {
+    natural(root, "root").map(|root| call.root = root)
+}
+
+fn set_peer(call: &mut Call, peer: c_int, tag: u64) -> Result<()> {
     let any = call.collective == Collective::Recv && peer == CCL_RS_ANY_SOURCE;
-    call.tag = tag;
-    Ok(call.with_root(if any { Call::ANY_SOURCE } else { natural(peer, "peer")? }))
+    (call.root, call.tag) = (if any { Call::ANY_SOURCE } else { natural(peer, "peer")? }, tag);
+    Ok(())
 }
 
 /// Every rank's output is the reduction of all inputs. In place: input == output.
@@ -90,7 +104,7 @@ pub unsafe extern "C" fn ccl_rs_allreduce(
     request: Option<&mut *mut ccl_rs_request>,
 ) -> ccl_rs_status {
     let (route, data) = (Route(comm, queue, request), Data(input, output, count, dtype));
-    submit(("ccl_rs_allreduce", Collective::Allreduce), route, data, |_, call| with_op(call, op))
+    submit(("ccl_rs_allreduce", Collective::Allreduce), route, data, |_, call| set_op(call, op))
 }
 
 /// The same, but only root has an output.
@@ -107,7 +121,9 @@ pub unsafe extern "C" fn ccl_rs_reduce(
     request: Option<&mut *mut ccl_rs_request>,
 ) -> ccl_rs_status {
     let (route, data) = (Route(comm, queue, request), Data(input, output, count, dtype));
-    submit(("ccl_rs_reduce", Collective::Reduce), route, data, |_, call| with_op(with_root(call, root)?, op))
+    submit(("ccl_rs_reduce", Collective::Reduce), route, data, |_, call| {
+        set_root(call, root).and_then(|()| set_op(call, op))
+    })
 }
 
 /// input has count elements for each rank, and output is the reduction of this rank's parts.
@@ -124,7 +140,7 @@ pub unsafe extern "C" fn ccl_rs_reduce_scatter(
     request: Option<&mut *mut ccl_rs_request>,
 ) -> ccl_rs_status {
     let (route, data) = (Route(comm, queue, request), Data(input, output, count, dtype));
-    submit(("ccl_rs_reduce_scatter", Collective::ReduceScatter), route, data, |_, call| with_op(call, op))
+    submit(("ccl_rs_reduce_scatter", Collective::ReduceScatter), route, data, |_, call| set_op(call, op))
 }
 
 /// Every rank's output is root's input. In place: input == output.
@@ -140,7 +156,7 @@ pub unsafe extern "C" fn ccl_rs_broadcast(
     request: Option<&mut *mut ccl_rs_request>,
 ) -> ccl_rs_status {
     let (route, data) = (Route(comm, queue, request), Data(input, output, count, dtype));
-    submit(("ccl_rs_broadcast", Collective::Broadcast), route, data, |_, call| with_root(call, root))
+    submit(("ccl_rs_broadcast", Collective::Broadcast), route, data, |_, call| set_root(call, root))
 }
 
 /// output has the count elements of each rank's input. In place: input == output + rank * count.
@@ -155,7 +171,7 @@ pub unsafe extern "C" fn ccl_rs_allgather(
     request: Option<&mut *mut ccl_rs_request>,
 ) -> ccl_rs_status {
     let (route, data) = (Route(comm, queue, request), Data(input, output, count, dtype));
-    submit(("ccl_rs_allgather", Collective::Allgather), route, data, |_, call| Ok(call))
+    submit(("ccl_rs_allgather", Collective::Allgather), route, data, |_, _| Ok(()))
 }
 
 /// The same, where rank r gives counts[r] elements. The parts are packed in rank order.
@@ -172,7 +188,7 @@ pub unsafe extern "C" fn ccl_rs_allgatherv(
     let (route, data) = (Route(comm, queue, request), Data(input, output, 0, dtype));
     submit(("ccl_rs_allgatherv", Collective::Allgatherv), route, data, |comm, call| {
         // SAFETY: the array has a count for each rank.
-        Ok(call.with_counts(&[], unsafe { array(counts, comm.communicator.size(), "counts") }?))
+        unsafe { array(counts, comm.communicator.size(), "counts") }.map(|counts| call.output_counts = counts)
     })
 }
 
@@ -189,7 +205,7 @@ pub unsafe extern "C" fn ccl_rs_gather(
     request: Option<&mut *mut ccl_rs_request>,
 ) -> ccl_rs_status {
     let (route, data) = (Route(comm, queue, request), Data(input, output, count, dtype));
-    submit(("ccl_rs_gather", Collective::Gather), route, data, |_, call| with_root(call, root))
+    submit(("ccl_rs_gather", Collective::Gather), route, data, |_, call| set_root(call, root))
 }
 
 /// Root's input has count elements for each rank's output. In place: output == input + root * count.
@@ -205,7 +221,7 @@ pub unsafe extern "C" fn ccl_rs_scatter(
     request: Option<&mut *mut ccl_rs_request>,
 ) -> ccl_rs_status {
     let (route, data) = (Route(comm, queue, request), Data(input, output, count, dtype));
-    submit(("ccl_rs_scatter", Collective::Scatter), route, data, |_, call| with_root(call, root))
+    submit(("ccl_rs_scatter", Collective::Scatter), route, data, |_, call| set_root(call, root))
 }
 
 /// Part r of input, of count elements, goes to rank r; part r of output comes from it. In place: input == output.
@@ -220,7 +236,7 @@ pub unsafe extern "C" fn ccl_rs_alltoall(
     request: Option<&mut *mut ccl_rs_request>,
 ) -> ccl_rs_status {
     let (route, data) = (Route(comm, queue, request), Data(input, output, count, dtype));
-    submit(("ccl_rs_alltoall", Collective::Alltoall), route, data, |_, call| Ok(call))
+    submit(("ccl_rs_alltoall", Collective::Alltoall), route, data, |_, _| Ok(()))
 }
 
 /// The same, with a count for each part. The parts are packed in rank order, and the buffers are apart.
@@ -239,7 +255,9 @@ pub unsafe extern "C" fn ccl_rs_alltoallv(
     submit(("ccl_rs_alltoallv", Collective::Alltoallv), route, data, |comm, call| {
         // SAFETY: each array has a count for each rank.
         let counts = |first, name| unsafe { array(first, comm.communicator.size(), name) };
-        Ok(call.with_counts(counts(input_counts, "input_counts")?, counts(output_counts, "output_counts")?))
+        call.input_counts = counts(input_counts, "input_counts")?;
+        call.output_counts = counts(output_counts, "output_counts")?;
+        Ok(())
     })
 }
 
@@ -251,7 +269,7 @@ pub unsafe extern "C" fn ccl_rs_barrier(
     request: Option<&mut *mut ccl_rs_request>,
 ) -> ccl_rs_status {
     let (route, data) = (Route(comm, queue, request), Data(ptr::null(), ptr::null_mut(), 0, CCL_RS_U8));
-    submit(("ccl_rs_barrier", Collective::Barrier), route, data, |_, call| Ok(call))
+    submit(("ccl_rs_barrier", Collective::Barrier), route, data, |_, _| Ok(()))
 }
 
 /// Sends to peer, which may be this rank. Messages with one source and tag arrive in order.
@@ -267,7 +285,7 @@ pub unsafe extern "C" fn ccl_rs_send(
     request: Option<&mut *mut ccl_rs_request>,
 ) -> ccl_rs_status {
     let (route, data) = (Route(comm, queue, request), Data(input, ptr::null_mut(), count, dtype));
-    submit(("ccl_rs_send", Collective::Send), route, data, |_, call| with_peer(call, peer, tag))
+    submit(("ccl_rs_send", Collective::Send), route, data, |_, call| set_peer(call, peer, tag))
 }
 
 /// Receives from peer, or CCL_RS_ANY_SOURCE, whose rank a request tells. Count and type must be the sender's.
@@ -283,7 +301,7 @@ pub unsafe extern "C" fn ccl_rs_recv(
     request: Option<&mut *mut ccl_rs_request>,
 ) -> ccl_rs_status {
     let (route, data) = (Route(comm, queue, request), Data(ptr::null(), output, count, dtype));
-    submit(("ccl_rs_recv", Collective::Recv), route, data, |_, call| with_peer(call, peer, tag))
+    submit(("ccl_rs_recv", Collective::Recv), route, data, |_, call| set_peer(call, peer, tag))
 }
 
 /// For a wrapper that refuses a call itself. The collective, named as in "reduce_scatter", is counted all the same,

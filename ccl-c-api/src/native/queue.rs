@@ -32,7 +32,6 @@ pub struct ccl_rs_queue {
 
 /// # Safety
 /// `queue` is null or as its type describes.
-#[inline(never)]
 pub unsafe fn read_queue(queue: *const ccl_rs_queue) -> Result<Option<On>> {
     if queue.is_null() {
         return Ok(None);

@@ -7,9 +7,13 @@ namespace ccl {
 inline namespace rs {
 
 enum class operation_attr_id : int { version, priority, to_cache, synchronous, match_id };
+// GCC takes these enumerators to hide the type reduction_fn.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wshadow"
 enum class allreduce_attr_id : int { op_id_offset = 5, reduction_fn = 5 };
 enum class reduce_attr_id : int { op_id_offset = 5, reduction_fn = 5 };
 enum class reduce_scatter_attr_id : int { op_id_offset = 5, reduction_fn = 5 };
+#pragma GCC diagnostic pop
 enum class pt2pt_attr_id : int { op_id_offset = 5, group_id = 5 };
 enum class comm_attr_id : int { version, blocking };
 enum class comm_split_attr_id : int { version, color, group };
