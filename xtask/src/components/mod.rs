@@ -1,5 +1,6 @@
 //! A file for each outside component, or for a few that belong together.
 
+pub mod c_tools;
 pub mod fabrics;
 pub mod intel_gpu;
 pub mod kernel_compilers;
@@ -22,6 +23,7 @@ pub const ALL: &[&crate::Component] = &[
     &peers::OPEN_MPI,
     &peers::MPICH,
     &launchers::COMPONENT,
+    &c_tools::COMPONENT,
     &pytorch::COMPONENT,
     &fabrics::DEBIAN_MPI,
     &fabrics::DEBIAN_LIBFABRIC,

@@ -1,5 +1,6 @@
 //! A file for each suite. They run in the order of [`ALL`].
 
+mod c_api;
 mod fabrics;
 mod gpu;
 mod host_kernels;
@@ -29,6 +30,7 @@ pub const ALL: &[&crate::Suite] = &[
     &gpu::CUDA,
     &fabrics::OFI,
     &fabrics::MPI,
+    &c_api::SUITE,
     &python::PACKAGE,
     &python::OLDEST,
     &python::NEWEST,

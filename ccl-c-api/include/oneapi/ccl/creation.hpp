@@ -4,6 +4,8 @@
 #include "communicator.hpp"
 #include "kvs.hpp"
 
+#include <algorithm>
+
 namespace ccl {
 inline namespace rs {
 namespace detail {

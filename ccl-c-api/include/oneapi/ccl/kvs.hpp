@@ -4,8 +4,6 @@
 #include "attributes.hpp"
 #include "exception.hpp"
 
-#include <algorithm>
-
 namespace ccl {
 inline namespace rs {
 
@@ -49,11 +47,9 @@ public:
         return data;
     }
 
-    // As with oneCCL, a C string comes back without its final zero.
     void set(const string_class &key, const vector_class<char> &data) override {
         const auto meeting = id();
-        const bool is_string = data.end() - std::find(data.begin(), data.end(), 0) == 1;
-        detail::check(ccl_rs_unique_id_set(&meeting, key.c_str(), data.data(), data.size() - is_string));
+        detail::check(ccl_rs_unique_id_set(&meeting, key.c_str(), data.data(), data.size()));
     }
 
 private:
