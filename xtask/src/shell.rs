@@ -35,7 +35,12 @@ pub fn target_dir() -> PathBuf {
 pub fn cargo(arguments: &str) -> Command {
     let mut command = Command::new(env!("CARGO"));
     command.args(arguments.split_whitespace());
-    // Build scripts that watch what `cargo run` set for this program would run again at each change of caller.
+    without_package(&mut command);
+    command
+}
+
+/// Build scripts that watch what `cargo run` set for this program would run again at each change of caller.
+pub(crate) fn without_package(command: &mut Command) -> &mut Command {
     for (name, _) in std::env::vars_os() {
         if name
             .to_str()

@@ -1,7 +1,7 @@
 //! Builds the Python wheel. Zig links it, so that it runs on an older glibc than this machine's.
 
 use crate::components::python::{NEWEST_PYTORCH, TOOLS};
-use crate::{Component, Shell, mpi_plugins, root, target_dir};
+use crate::{Component, Shell, mpi_plugins, root, shell::without_package, target_dir};
 use anyhow::{Context, Result, ensure};
 use std::{
     env, fs,
@@ -27,9 +27,13 @@ pub fn build(shell: &Shell, debug: bool) -> Result<PathBuf> {
 
     let plugins = mpi_plugins::build_with(shell, &root().join("python/ccl_rs"), Some(&linker))?;
     let platform = format!("manylinux_{}", GLIBC.replace('.', "_"));
-    let arguments =
-        ["build", "--quiet", "--zig", "--compatibility", &platform, "--profile", profile, "--out"];
-    let built = shell.run(Command::new(maturin).args(arguments).arg(&folder));
+    let mut command = Command::new(maturin);
+    command
+        .args(["build", "--quiet", "--compatibility", &platform, "--profile", profile, "--out"])
+        .arg(&folder);
+    // Only the last link decides on glibc's versions. With `--zig`, every dependency would be built again.
+    let built =
+        shell.run(without_package(&mut command).args(["--", "-C", &format!("linker={}", linker.display())]));
     plugins.iter().try_for_each(fs::remove_file)?;
     built?;
     Ok(fs::read_dir(folder)?.next().context("maturin made no wheel")??.path())

@@ -116,9 +116,9 @@ class Launch:
     def _staged(self, tensors: Tensors, reads: bool, writes: bool) -> torch.Tensor:
         counts = [tensor.numel() for tensor in tensors]
         whole = torch.empty(sum(counts), dtype=tensors[0].dtype, device=self._device)
-        parts = whole.split(counts)
+        parts = [part.view(it.shape) for part, it in zip(whole.split(counts), tensors, strict=True)]
         if reads:
-            _tensors.copy([part.view(it.shape) for part, it in zip(parts, tensors, strict=True)], tensors)
+            _tensors.copy(parts, tensors)
         if writes:
             self._unpacked.append((tensors, parts))
             self._kept += [tensor for tensor in tensors if type(tensor) in _tensors.PLAIN_CLASSES]

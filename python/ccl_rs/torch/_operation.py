@@ -58,7 +58,8 @@ def operation(
                 launch.abandon(collective)
                 raise
             if group._batch is not None:
-                return BatchedWork(launch)
+                # As with NCCL, a blocking operation in a batch takes effect when the batch ends.
+                return BatchedWork(launch) if opts.asyncOp else Work([])
             return launch.finish(opts.timeout if opts.timeout > NO_TIMEOUT else None)
 
         @functools.wraps(describe)

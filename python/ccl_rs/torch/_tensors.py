@@ -56,6 +56,6 @@ def joined(tensors: Sequence[torch.Tensor]) -> torch.Tensor | None:
 
 def copy(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
     """Unseen by autograd, as what the library writes is."""
-    with torch.inference_mode():
-        for target, source in zip(targets, sources, strict=True):
-            (target.data if type(target) in PLAIN_CLASSES else target).copy_(source.view(target.shape))
+    for target, source in zip(targets, sources, strict=True):
+        with torch.inference_mode(target.is_inference()), torch.no_grad():
+            (target.data if type(target) in PLAIN_CLASSES else target).copy_(source)

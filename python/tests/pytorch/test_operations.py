@@ -1,5 +1,7 @@
 """Each operation of torch.distributed, blocking and not, on contiguous and strided tensors."""
 
+import time
+
 import ccl_rs
 import pytest
 import torch
@@ -24,14 +26,20 @@ def waited(operation, *arguments, **named):
     assert operation(*arguments, async_op=True, **named).wait()
 
 
+def is_future(work):
+    """PyTorch's coalesced functions give one in place of a work."""
+    return isinstance(work, torch._C.Future)
+
+
 def polled(operation, *arguments, **named):
     work = operation(*arguments, async_op=True, **named)
-    while not work.is_completed():
-        pass
+    while not (work.done() if is_future(work) else work.is_completed()):
+        time.sleep(0.001)
 
 
 def by_future(operation, *arguments, **named):
-    operation(*arguments, async_op=True, **named).get_future().then(lambda done: done.value()).wait()
+    work = operation(*arguments, async_op=True, **named)
+    (work if is_future(work) else work.get_future()).then(lambda done: done.value()).wait()
 
 
 def strided(tensor):
