@@ -23,6 +23,10 @@ class Explainer:
 
     def __call__(self, kind: str, message: str, rank: int | None) -> Error:
         self.has_reported_failure |= kind != "InvalidArgument"
+        if kind == "Timeout":
+            message = (
+                message.replace(" (CCL_TIMEOUT)", "") + "; the timeout is the process group's or the call's"
+            )
         if rank is not None and rank < len(self.global_ranks):
             if self.global_ranks[rank] != rank:
                 message += f" (rank {rank} of this group is global rank {self.global_ranks[rank]})"

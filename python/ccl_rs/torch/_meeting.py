@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch.distributed as dist
 
 from .. import _native
+from .._calls import BARRIER
 
 POLL_SECONDS = 0.002
 
@@ -56,5 +57,5 @@ def join(
     finally:
         counter.close()
     # No rank may take a ticket for the next group of this name while rank 0 still answers for this one.
-    comm.finalize()
+    comm.run(comm.bind(BARRIER, None))
     return comm

@@ -6,6 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -30,6 +31,7 @@ def register() -> None:
     _mpirun.register()
     if torch.__version__ < "2.16":
         dist.batch_isend_irecv = c10d.batch_isend_irecv = _coalescing(c10d.batch_isend_irecv)
+        dist.monitored_barrier = c10d.monitored_barrier = _on_ours_too(c10d.monitored_barrier)
 
 
 def _create(options: Any, _backend_options: Any) -> ProcessGroupCCL:
@@ -106,5 +108,21 @@ def _coalescing(batch: Callable[..., Any]) -> Callable[..., Any]:
                 peer = {"group_dst" if op.op is dist.isend else "group_src": op.group_peer}
                 op.op(op.tensor, group=group, tag=op.tag, **peer)
         return manager.works
+
+    return wrapper
+
+
+def _on_ours_too(monitored_barrier: Callable[..., None]) -> Callable[..., None]:
+    """Older versions refuse every group that is not named Gloo."""
+
+    @functools.wraps(monitored_barrier)
+    def wrapper(
+        group: Any = None, timeout: timedelta | float | None = None, wait_all_ranks: bool = False
+    ) -> None:
+        chosen = dist.group.WORLD if group is None else group
+        if isinstance(chosen, ProcessGroupCCL):
+            chosen.monitored_barrier(timedelta(seconds=timeout) if isinstance(timeout, float) else timeout)
+        else:
+            monitored_barrier(group, timeout, wait_all_ranks)
 
     return wrapper

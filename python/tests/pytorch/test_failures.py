@@ -89,7 +89,7 @@ def by_the_group(group):
 LIMITS = {
     "group": by_the_group,
     "wait": lambda group: dist.barrier(group, async_op=True).wait(BRIEFLY),
-    "monitored_barrier": lambda group: group.monitored_barrier(BRIEFLY),
+    "monitored_barrier": lambda group: dist.monitored_barrier(group, BRIEFLY),
 }
 
 

@@ -1,13 +1,13 @@
 """The tests that PyTorch ships for its own backends, in `distributed_test`.
 
-They choose their cases by the backend's name, so they are told that it is Gloo. The default group that they
-get is ours, and Gloo is taken away, so that none can pass on it.
+They choose their cases by the backend's name, so they are told that it is Gloo, and we stand in for
+it. Gloo itself is taken away, so that none can pass on it.
 """
 
-import functools
 import multiprocessing
 import os
 import unittest
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
@@ -18,8 +18,10 @@ os.environ |= {"BACKEND": "gloo", "WORLD_SIZE": "2", "TEMP_DIR": "/nonexistent"}
 from torch.testing._internal import common_distributed, common_utils  # noqa: E402
 from torch.testing._internal.distributed import distributed_test  # noqa: E402
 
-ASK_FOR_GLOO_BY_NAME = set()
+# These expect the wording of Gloo's errors.
+ASK_FOR_GLOO_BY_NAME = {f"test_monitored_barrier_gloo{end}" for end in ("", "_rank_0_timeout", "_subgroup")}
 EXPECTED_TO_RUN = 87
+AT_ONCE = 2
 
 
 class Upstream(distributed_test.TestDistBackend, distributed_test.DistributedTest._DistTestBase):
@@ -32,13 +34,18 @@ class Upstream(distributed_test.TestDistBackend, distributed_test.DistributedTes
     @classmethod
     def _run(cls, *arguments, **named):
         torch.set_num_threads(1)
-        start = dist.init_process_group
-        dist.init_process_group = lambda backend, **options: start("ccl", **options)
+        os.environ["CCL_TORCH_REPLACE"] = "gloo"
         dist.distributed_c10d.ProcessGroupGloo = type("NoGloo", (), {})
         # Their barrier of files gives up after 10 seconds, which a busy machine can need.
-        sync = functools.partial(distributed_test.Barrier.sync)
+        sync = distributed_test.Barrier.sync
         distributed_test.Barrier.sync = lambda wait_for=None, timeout=None: sync(wait_for, 300)
         super()._run(*arguments, **named)
+
+
+def outcome(name):
+    unittest.TestSuite([Upstream(name)]).run(result := unittest.TestResult())
+    faults = [text for _, text in result.errors + result.failures]
+    return "\n".join(faults) or ("skipped" if result.skipped else "passed")
 
 
 def test_all_that_run_on_two_ranks_pass(monkeypatch):
@@ -46,7 +53,9 @@ def test_all_that_run_on_two_ranks_pass(monkeypatch):
         pytest.skip("with a GPU, these tests need one for each rank")
     monkeypatch.setattr(common_utils, "SEED", 1234, raising=False)
     monkeypatch.setattr(common_distributed, "TIMEOUT_DEFAULT", 600)
-    names = set(unittest.defaultTestLoader.getTestCaseNames(Upstream)) - ASK_FOR_GLOO_BY_NAME
-    result = unittest.TextTestRunner(verbosity=2).run(unittest.TestSuite(map(Upstream, sorted(names))))
-    assert result.wasSuccessful()
-    assert len(names) - len(result.skipped) == EXPECTED_TO_RUN
+    names = sorted(set(unittest.defaultTestLoader.getTestCaseNames(Upstream)) - ASK_FOR_GLOO_BY_NAME)
+    # Most of the time goes on their barrier's naps, so several run at once.
+    with ProcessPoolExecutor(AT_ONCE, multiprocessing.get_context("fork")) as pool:
+        outcomes = dict(zip(names, pool.map(outcome, names), strict=True))
+    assert {name: it for name, it in outcomes.items() if it not in ("passed", "skipped")} == {}
+    assert list(outcomes.values()).count("passed") == EXPECTED_TO_RUN
