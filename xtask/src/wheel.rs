@@ -20,7 +20,13 @@ pub fn build(shell: &Shell, debug: bool) -> Result<PathBuf> {
     empty(&folder)?;
     // maturin finds Zig through the first Python in PATH.
     let maturin = target_dir().join("wheels/maturin");
-    script(&maturin, &format!("PATH='{}':$PATH exec maturin \"$@\"", tools.display()))?;
+    script(
+        &maturin,
+        &format!(
+            "PATH='{}':$PATH MATURIN_NO_MISSING_BUILD_BACKEND_WARNING=1 exec maturin \"$@\"",
+            tools.display()
+        ),
+    )?;
     let linker = target_dir().join("wheels/linker");
     let target = format!("{}-linux-gnu.{GLIBC}", env::consts::ARCH);
     script(&linker, &format!("exec '{}' zig cc -- -target {target} \"$@\"", maturin.display()))?;

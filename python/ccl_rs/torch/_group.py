@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd import profiler
 
 from .. import _calls as calls
-from .._errors import invalid
+from .._errors import RankTimeoutError, invalid
 from .._native import Span
 from . import _sparse, _tensors
 from ._launch import Launch, Tensors
@@ -195,8 +195,13 @@ class ProcessGroupCCL(Group):
         launch.add(calls.BARRIER, None)
 
     def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
-        """Any barrier of ours names the rank that does not come."""
-        self.barrier(timeout=timeout).wait()
+        """Any barrier of ours names a missing rank. This adds the words that callers know from Gloo."""
+        try:
+            self.barrier(timeout=None if timeout is None else max(timeout, timedelta(milliseconds=1))).wait()
+        except RankTimeoutError as error:
+            waiter = f"Rank {self._global_ranks[self.rank()]} timed out in monitoredBarrier"
+            error.args = (f"{waiter}. Rank {error.rank} failed to pass monitoredBarrier: {error}",)
+            raise
 
     @operation("send", calls.SEND)
     def send(self, launch: Launch, tensors: Tensors, peer: int, tag: int, opts: Any) -> None:

@@ -1,7 +1,7 @@
 """The tests that PyTorch ships for its own backends, in `distributed_test`.
 
-They choose their cases by the backend's name, so they are told that it is Gloo, and we stand in for
-it. Gloo itself is taken away, so that none can pass on it.
+They choose their cases by the backend's name, so they are told that it is Gloo. The groups that they get are
+ours, and Gloo is taken away, so that none can pass on it.
 """
 
 import multiprocessing
@@ -18,9 +18,7 @@ os.environ |= {"BACKEND": "gloo", "WORLD_SIZE": "2", "TEMP_DIR": "/nonexistent"}
 from torch.testing._internal import common_distributed, common_utils  # noqa: E402
 from torch.testing._internal.distributed import distributed_test  # noqa: E402
 
-# These expect the wording of Gloo's errors.
-ASK_FOR_GLOO_BY_NAME = {f"test_monitored_barrier_gloo{end}" for end in ("", "_rank_0_timeout", "_subgroup")}
-EXPECTED_TO_RUN = 87
+EXPECTED_TO_RUN = 90
 AT_ONCE = 2
 
 
@@ -32,14 +30,17 @@ class Upstream(distributed_test.TestDistBackend, distributed_test.DistributedTes
         self._start_processes(multiprocessing.get_context("fork").Process)
 
     @classmethod
-    def _run(cls, *arguments, **named):
+    def _run(cls, rank, name, *arguments, **named):
         torch.set_num_threads(1)
         os.environ["CCL_TORCH_REPLACE"] = "gloo"
+        if name != "test_get_backend":
+            start = dist.init_process_group
+            dist.init_process_group = lambda backend, **options: start("ccl", **options)
         dist.distributed_c10d.ProcessGroupGloo = type("NoGloo", (), {})
         # Their barrier of files gives up after 10 seconds, which a busy machine can need.
         sync = distributed_test.Barrier.sync
         distributed_test.Barrier.sync = lambda wait_for=None, timeout=None: sync(wait_for, 300)
-        super()._run(*arguments, **named)
+        super()._run(rank, name, *arguments, **named)
 
 
 def outcome(name):
@@ -53,9 +54,11 @@ def test_all_that_run_on_two_ranks_pass(monkeypatch):
         pytest.skip("with a GPU, these tests need one for each rank")
     monkeypatch.setattr(common_utils, "SEED", 1234, raising=False)
     monkeypatch.setattr(common_distributed, "TIMEOUT_DEFAULT", 600)
-    names = sorted(set(unittest.defaultTestLoader.getTestCaseNames(Upstream)) - ASK_FOR_GLOO_BY_NAME)
+    names = unittest.defaultTestLoader.getTestCaseNames(Upstream)
     # Most of the time goes on their barrier's naps, so several run at once.
     with ProcessPoolExecutor(AT_ONCE, multiprocessing.get_context("fork")) as pool:
         outcomes = dict(zip(names, pool.map(outcome, names), strict=True))
-    assert {name: it for name, it in outcomes.items() if it not in ("passed", "skipped")} == {}
+    faults = [f"{name}: {it}" for name, it in outcomes.items() if it not in ("passed", "skipped")]
+    if faults:
+        pytest.fail("\n".join(faults), pytrace=False)
     assert list(outcomes.values()).count("passed") == EXPECTED_TO_RUN
