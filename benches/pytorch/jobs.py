@@ -11,6 +11,9 @@ import torch
 T = TypeVar("T")
 RANKS = 2
 
+# Libraries look for a GPU when they are imported. Asking CUDA itself keeps forked ranks from using it.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+
 
 def on_ranks(body: Callable[[], T], **variables: str) -> T:
     """Runs `body` with the variables that torchrun would set, and gives what it returned on rank 0."""

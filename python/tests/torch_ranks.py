@@ -10,7 +10,6 @@ import torch
 import torch.distributed as dist
 from ranks import forked
 
-# Asking CUDA itself would keep the forked ranks from using it.
 HAS_GPU = os.path.exists("/dev/nvidiactl")
 on_each_device = pytest.mark.parametrize("device", ["cpu", "cuda"] if HAS_GPU else ["cpu"])
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="there is no NVIDIA GPU")
