@@ -17,7 +17,7 @@ impl Communicator {
     ///
     /// # Safety
     /// The call's buffers are valid for its counts, and nothing else writes them or reads the output meanwhile.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn run(&self, call: &Call) -> Result<Option<usize>> {
         // SAFETY: by the caller's promise.
         unsafe { self.core().run(call, Purpose::Plain) }

@@ -48,16 +48,19 @@ impl Collective {
     }
 
     #[doc(hidden)]
+    #[inline]
     pub fn reduces(self) -> bool {
         matches!(self, Self::Allreduce | Self::Reduce | Self::ReduceScatter)
     }
 
     #[doc(hidden)]
+    #[inline]
     pub fn has_root(self) -> bool {
         matches!(self, Self::Reduce | Self::Broadcast | Self::Gather | Self::Scatter)
     }
 
     #[doc(hidden)]
+    #[inline]
     pub fn is_point_to_point(self) -> bool {
         matches!(self, Self::Send | Self::Recv)
     }

@@ -9,6 +9,7 @@ use std::{fmt, str::FromStr};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 #[allow(missing_docs)]
+#[repr(u16)]
 pub enum DataType {
     I8,
     U8,
@@ -66,26 +67,14 @@ impl DataType {
         matches!(self, Self::F16 | Self::BF16 | Self::F32 | Self::F64 | Self::F8E4M3 | Self::F8E5M2)
     }
 
-    /// The number that stands for this type in digests and records.
+    /// The number that stands for this type in digests and records, so new types go just before `Opaque`.
     #[doc(hidden)]
     #[inline]
     pub const fn code(self) -> u32 {
         match self {
-            Self::I8 => 0,
-            Self::U8 => 1,
-            Self::I16 => 2,
-            Self::U16 => 3,
-            Self::I32 => 4,
-            Self::U32 => 5,
-            Self::I64 => 6,
-            Self::U64 => 7,
-            Self::F16 => 8,
-            Self::BF16 => 9,
-            Self::F32 => 10,
-            Self::F64 => 11,
-            Self::F8E4M3 => 12,
-            Self::F8E5M2 => 13,
             Self::Opaque(size) => 1 << 16 | size as u32,
+            // SAFETY: a `repr(u16)` enum starts with its discriminant.
+            _ => unsafe { *(&raw const self).cast::<u16>() as u32 },
         }
     }
 

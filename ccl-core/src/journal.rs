@@ -68,7 +68,7 @@ fn now_ms() -> u64 {
 
 impl Journal {
     /// Enters the next collective, and gives the digest of all so far. One thread at a time calls this.
-    #[inline]
+    #[inline(always)]
     pub fn begin(&self, signature: Signature, hash: u64) -> u64 {
         let (number, digest) = (self.started.load(Relaxed) + 1, mix(self.digest.load(Relaxed), hash));
         // A reader that sees this slot overwritten must see the count that tells it so.
@@ -88,6 +88,11 @@ impl Journal {
     #[inline]
     pub fn started(&self) -> u64 {
         self.started.load(Acquire)
+    }
+
+    /// The last collective that was begun, for the thread that began it.
+    pub fn current(&self) -> Signature {
+        self.calls[(self.started() % HISTORY) as usize].load().0
     }
 
     pub fn completed(&self) -> u64 {

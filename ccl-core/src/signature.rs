@@ -40,7 +40,7 @@ pub fn mix(state: u64, word: u64) -> u64 {
 }
 
 impl Signature {
-    #[inline]
+    #[inline(always)]
     pub fn new(call: &Call, purpose: Purpose) -> Self {
         let collective = call.collective;
         let op = if collective.reduces() { call.op.code() } else { 0 };

@@ -1,5 +1,6 @@
 //! How bytes reach other ranks. A transport knows no collective and no data type, and never blocks.
 
+use crate::executor::{Brief, Cursor};
 use crate::{Result, error};
 use std::ptr::NonNull;
 
@@ -66,6 +67,15 @@ pub trait Transport: Send {
 
     /// Gives up after a failure. On return nothing touches memory that was lent by a direct call.
     fn revoke(&mut self) {}
+
+    /// Only runs `brief`. It is here to be compiled for each transport, with the calls above inlined.
+    ///
+    /// # Safety
+    /// As for [`Brief::run`].
+    unsafe fn run_brief(&mut self, brief: &Brief, cursor: &mut Cursor, looks: u32) -> Result<bool> {
+        // SAFETY: by the caller's promise.
+        unsafe { brief.run::<false>(self, cursor, looks) }
+    }
 
     /// Whether a plain move of `len` bytes to or from `peer` should use the two calls below.
     /// Either end may go direct without the other.

@@ -95,14 +95,14 @@ impl Rank {
         self.wait(|end, memory| end.has_room(&memory.receipts[side], slotted).then_some(()));
         let place = match slotted {
             true => &self.memory.slots[usize::from(self.end.reserve_slot(reply))],
-            false => &self.memory.cells[side][self.end.outgoing_cell(0)],
+            false => &self.memory.cells[side][self.end.outgoing_cell()],
         };
         // SAFETY: loom checks it.
         place.with_mut(|place| unsafe { *place = value });
     }
 
     fn commit(&mut self, value: u64, slotted: bool) {
-        self.end.commit(&self.memory.headers[self.side][self.end.outgoing_cell(0)], 8, value, slotted);
+        self.end.commit(&self.memory.headers[self.side][self.end.outgoing_cell()], 8, value, slotted);
         self.wake_peer();
     }
 

@@ -40,8 +40,13 @@ pub fn reduce_scatter(seat: Seat) -> Plan {
 
 pub fn allgather(seat: Seat) -> Plan {
     let mut plan = Plan::new(Shape::of(seat.size));
-    plan.copy(seat.rank, Input.done(), seat.others().map(Peer));
-    plan.copy(seat.rank, Input.done(), [Output]);
+    if seat.topology.is_one_host() {
+        plan.copy(seat.rank, Input.done(), seat.others().map(Peer).chain([Output]));
+    } else {
+        // Apart, so that a network can send from the caller's buffer.
+        plan.copy(seat.rank, Input.done(), seat.others().map(Peer));
+        plan.copy(seat.rank, Input.done(), [Output]);
+    }
     plan.lag = 1;
     collect(&mut plan, seat);
     plan

@@ -33,11 +33,30 @@ impl Comm {
     }
 }
 
-/// What it takes to repeat a call.
-pub(super) struct Cached {
+/// What a program is cached by.
+#[derive(Clone, Copy)]
+pub(super) struct Key {
+    pub collective: Collective,
     signature: Signature,
     /// What tells two operators of one kind apart. The program keeps a custom one, and so its address, alive.
     parameter: u64,
+}
+
+impl Key {
+    #[inline(always)]
+    pub fn new(call: &Call, purpose: Purpose) -> Self {
+        let parameter = match &call.op {
+            Op::PreMulSum(factor) => factor.to_bits(),
+            Op::Custom(custom) => Arc::as_ptr(&custom.fold).addr() as u64,
+            _ => 0,
+        };
+        Self { collective: call.collective, signature: Signature::new(call, purpose), parameter }
+    }
+}
+
+/// What it takes to repeat a call.
+pub(super) struct Cached {
+    key: Key,
     hash: u64,
     extent: Extent,
     pub program: Arc<Program>,
@@ -48,33 +67,26 @@ pub(super) struct Programs([Option<Box<Cached>>; CACHED_PROGRAMS]);
 impl Programs {
     /// Fails if an argument other than the addresses is bad.
     #[inline(always)]
-    pub fn get(&mut self, comm: &Comm, call: &Call, signature: Signature) -> Result<&Cached> {
-        let parameter = match &call.op {
-            Op::PreMulSum(factor) => factor.to_bits(),
-            Op::Custom(custom) => Arc::as_ptr(&custom.fold).addr() as u64,
-            _ => 0,
-        };
-        let place = &mut self.0[signature.quick_hash() % CACHED_PROGRAMS];
-        let ragged = matches!(call.collective, Collective::Allgatherv | Collective::Alltoallv);
+    pub fn get(&mut self, comm: &Comm, call: &Call, key: Key) -> Result<&Cached> {
+        let place = &mut self.0[key.signature.quick_hash() % CACHED_PROGRAMS];
+        let ragged = matches!(key.collective, Collective::Allgatherv | Collective::Alltoallv);
         if ragged
-            || place
-                .as_ref()
-                .is_some_and(|cached| cached.signature != signature || cached.parameter != parameter)
+            || matches!(place, Some(cached) if (cached.key.signature, cached.key.parameter) != (key.signature, key.parameter))
         {
             *place = None;
         }
         Ok(match place {
             Some(cached) => cached,
-            none => none.insert(compile(comm, call, signature, parameter)?),
+            none => none.insert(compile(comm, call, key)?),
         })
     }
 }
 
 #[inline(never)]
-fn compile(comm: &Comm, call: &Call, signature: Signature, parameter: u64) -> Result<Box<Cached>> {
+fn compile(comm: &Comm, call: &Call, key: Key) -> Result<Box<Cached>> {
     let extent = extent(call, comm.rank, comm.size())?;
     let program = Arc::new(comm.compile(call)?);
-    Ok(Box::new(Cached { signature, parameter, hash: signature.hash(), extent, program }))
+    Ok(Box::new(Cached { key, hash: key.signature.hash(), extent, program }))
 }
 
 pub(super) struct Queued {
@@ -101,51 +113,26 @@ impl Collectives {
     ///
     /// # Safety
     /// As for [`Comm::run`].
-    #[inline]
-    pub unsafe fn run(&mut self, comm: &Comm, call: &Call, purpose: Purpose) -> Result<()> {
+    #[inline(always)]
+    pub unsafe fn run(&mut self, comm: &Comm, call: &Call, key: Key) -> Result<()> {
         if self.current.is_some() {
             self.finish_current(comm)?;
         }
-        let (journal, signature) = (comm.journal(), Signature::new(call, purpose));
-        let cached = self.programs.get(comm, call, signature);
-        let (program, hash) =
-            match cached.and_then(|cached| cached.extent.check_addresses(call).map(|()| cached)) {
-                Ok(cached) => (&*cached.program, cached.hash),
-                Err(error) => return Err(count_refusal(comm, call.collective, error)),
-            };
-        let mut cursor = Cursor::new(call, journal.begin(signature, hash));
-        let (mut waiter, mut seen) = (Waiter::default(), self.executor.steps_done);
-        let first_step = seen;
-        let error = loop {
-            // SAFETY: by the caller's promise; on an error the transport is revoked below.
-            match unsafe { self.executor.advance(program, &mut cursor) } {
-                Ok(Progress::Done) => {
-                    journal.complete();
-                    self.watch.rest(comm);
-                    return Ok(());
-                }
-                Ok(Progress::Paused) => {}
-                Ok(progress) => {
-                    let steps = self.executor.steps_done;
-                    if std::mem::replace(&mut seen, steps) != steps {
-                        waiter.reset();
-                    }
-                    if waiter.is_fresh() {
-                        journal
-                            .position
-                            .store(journal.started() << 24 | (steps - first_step) & 0xff_ffff, Relaxed);
-                    }
-                    if !waiter.is_spinning()
-                        && let Err(error) = self.watch.inspect(comm, &self.executor, progress)
-                    {
-                        break error;
-                    }
-                    waiter.pause(comm, if comm.topology.is_one_host() { Turn::Stuck } else { Turn::Polling });
-                }
-                Err(error) => break own_fault(comm, signature, error),
+        let journal = comm.journal();
+        let refused = |error| count_refusal(comm, call.collective, error);
+        let Cached { program, hash, extent, .. } = self.programs.get(comm, call, key).map_err(refused)?;
+        extent.check_addresses(call).map_err(refused)?;
+        let mut cursor = Cursor::new(call, journal.begin(key.signature, *hash));
+        let (executor, watch) = (&mut self.executor, &mut self.watch);
+        // SAFETY: by the caller's promise; on an error the transport is revoked below.
+        let ended = unsafe {
+            match executor.begin(program, &mut cursor) {
+                Ok(true) => Ok(()),
+                Ok(false) => run_to_end(comm, executor, watch, program, &mut cursor),
+                Err(error) => Err(own_fault(comm, error)),
             }
         };
-        Err(self.fail(comm, error))
+        ended.map(|()| journal.complete()).map_err(|error| self.fail(comm, error))
     }
 
     /// Another thread's call got in between.
@@ -184,8 +171,7 @@ impl Collectives {
         };
         let before = self.executor.steps_done;
         let mut session = Session { comm, executor: &mut self.executor, programs: &mut self.programs, stamp };
-        let progress =
-            queued.task.advance(&mut session).map_err(|error| own_fault(comm, queued.signature, error));
+        let progress = queued.task.advance(&mut session).map_err(|error| own_fault(comm, error));
         let steps = self.executor.steps_done;
         let turn = match progress {
             Ok(Progress::Done) => return self.end(comm, queued, Ok(())),
@@ -221,6 +207,46 @@ impl Collectives {
     }
 }
 
+/// Advances a blocking call and waits, by turns.
+///
+/// # Safety
+/// As for [`Executor::advance`].
+#[inline(never)]
+unsafe fn run_to_end(
+    comm: &Comm,
+    executor: &mut Executor,
+    watch: &mut Watch,
+    program: &Program,
+    cursor: &mut Cursor,
+) -> Result<()> {
+    let (journal, mut waiter, mut seen) = (comm.journal(), Waiter::default(), executor.steps_done);
+    let first_step = seen - cursor.step() as u64;
+    loop {
+        // SAFETY: by the caller's promise.
+        match unsafe { executor.advance(program, cursor) }.map_err(|error| own_fault(comm, error))? {
+            Progress::Done => break,
+            Progress::Paused => {}
+            progress => {
+                let steps = executor.steps_done;
+                if std::mem::replace(&mut seen, steps) != steps {
+                    waiter.reset();
+                }
+                if waiter.is_fresh() {
+                    journal
+                        .position
+                        .store(journal.started() << 24 | (steps - first_step) & 0xff_ffff, Relaxed);
+                }
+                if !waiter.is_spinning() {
+                    watch.inspect(comm, executor, progress)?;
+                }
+                waiter.pause(comm, if comm.topology.is_one_host() { Turn::Stuck } else { Turn::Polling });
+            }
+        }
+    }
+    watch.rest(comm);
+    Ok(())
+}
+
 #[cold]
 fn count_refusal(comm: &Comm, collective: Collective, error: Error) -> Error {
     let signature = refusal(collective);
@@ -231,8 +257,8 @@ fn count_refusal(comm: &Comm, collective: Collective, error: Error) -> Error {
 
 /// Words an error from this rank's transport, operator or device so that the other ranks can place it.
 #[cold]
-fn own_fault(comm: &Comm, signature: Signature, error: Error) -> Error {
-    let (name, number, rank) = (signature.name(), comm.journal().started(), comm.rank);
+fn own_fault(comm: &Comm, error: Error) -> Error {
+    let (name, number, rank) = (comm.journal().current().name(), comm.journal().started(), comm.rank);
     match error.rank() {
         Some(_) => error.within(format_args!("{name} #{number}")),
         None => error

@@ -32,7 +32,7 @@ use crate::{
     Call, Collective, Error, ErrorKind, Result, Settings, Topology, error, fork::Generation, log,
     roster::Roster,
 };
-use collectives::{Collectives, Queued};
+use collectives::{Collectives, Key, Queued};
 use crossbeam_queue::SegQueue;
 use point_to_point::PointToPoint;
 use std::ptr::NonNull;
@@ -160,6 +160,7 @@ impl Comm {
         unsafe { self.journal.as_ref() }
     }
 
+    #[inline]
     fn backlog(&self, lane: Lane) -> &Backlog {
         &self.backlogs[lane as usize]
     }
@@ -267,28 +268,42 @@ impl Comm {
     ///
     /// # Safety
     /// The call's buffers are valid for its counts, and nothing else writes them meanwhile.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn run(self: &Arc<Self>, call: &Call, purpose: Purpose) -> Result<Option<usize>> {
+        // First, while the compiler still knows what the caller put into the call.
+        let key = Key::new(call, purpose);
         self.check()?;
+        let is_queued = self.backlog(Lane::Collectives).pending.load(Acquire) > 0;
+        // SAFETY: by the caller's promise.
+        unsafe {
+            if key.collective.is_point_to_point() || is_queued || self.tracer.is_some() {
+                return self.run_any(call, purpose);
+            }
+            lock(&self.collectives).run(self, call, key).map(|()| None)
+        }
+    }
+
+    /// What [`run`](Self::run) keeps out of its callers' code.
+    #[inline(never)]
+    unsafe fn run_any(self: &Arc<Self>, call: &Call, purpose: Purpose) -> Result<Option<usize>> {
         if call.collective.is_point_to_point() {
             let _announcement = self.announce_call(call);
             // SAFETY: by the caller's promise, and the wait outlasts the call.
             return unsafe { self.post(call, None) }?.wait();
         }
-        if self.backlog(Lane::Collectives).pending.load(Acquire) > 0 {
-            self.drive_until(Lane::Collectives, || {
-                self.backlog(Lane::Collectives).pending.load(Acquire) == 0
-            });
+        let is_next = || self.backlog(Lane::Collectives).pending.load(Acquire) == 0;
+        if !is_next() {
+            self.drive_until(Lane::Collectives, is_next);
             self.check()?;
         }
         let mut collectives = lock(&self.collectives);
-        if let Some(tracer) = &self.tracer {
-            // SAFETY: by the caller's promise.
-            let run = || unsafe { collectives.run(self, call, purpose) };
-            return tracer.around(self, call, purpose, run).map(|()| None);
-        }
         // SAFETY: by the caller's promise.
-        unsafe { collectives.run(self, call, purpose) }.map(|()| None)
+        let mut run = || unsafe { collectives.run(self, call, Key::new(call, purpose)) };
+        match &self.tracer {
+            Some(tracer) => tracer.around(self, call, purpose, run),
+            None => run(),
+        }
+        .map(|()| None)
     }
 
     /// Starts a call. A bad argument is refused here, and other errors come from the request.

@@ -1,8 +1,11 @@
 //! Work that takes one turn in a communicator's order of collectives.
 
-use super::{Comm, collectives::Programs};
+use super::{
+    Comm,
+    collectives::{Key, Programs},
+};
 use crate::executor::{Cursor, Executor, Program, Progress};
-use crate::signature::{Purpose, Signature};
+use crate::signature::Purpose;
 use crate::{Call, Error, Result};
 use std::sync::Arc;
 
@@ -39,8 +42,7 @@ pub struct Run {
 impl Session<'_> {
     /// `call` must be valid.
     pub fn prepare(&mut self, call: &Call) -> Result<Run> {
-        let signature = Signature::new(call, Purpose::Plain);
-        let program = self.programs.get(self.comm, call, signature)?.program.clone();
+        let program = self.programs.get(self.comm, call, Key::new(call, Purpose::Plain))?.program.clone();
         Ok(Run { program, cursor: Cursor::new(call, self.stamp) })
     }
 

@@ -1,6 +1,6 @@
 //! Checks of a call's arguments, before anything is written.
 
-use crate::{Call, Collective::*, Error, Result, error};
+use crate::{Call, Collective::*, Result, error};
 
 /// The bytes that a call touches on this rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,11 +18,21 @@ impl Extent {
 
     /// Checks that the call's buffers are there and do not partly overlap.
     #[inline(always)]
-    pub fn check_addresses(self, call: &Call) -> Result<()> {
+    pub fn check_addresses(&self, call: &Call) -> Result<()> {
         let (input, output) = (call.input.addr(), call.output.addr());
+        let ahead = output.wrapping_sub(input);
+        let apart = ahead >= self.input && ahead.wrapping_neg() >= self.output;
+        if input != 0 && output != 0 && (apart || self.in_place == Some(ahead as isize)) {
+            return Ok(());
+        }
+        self.check_unusual(input, output)
+    }
+
+    #[inline(never)]
+    fn check_unusual(&self, input: usize, output: usize) -> Result<()> {
         for (name, address, bytes) in [("input", input, self.input), ("output", output, self.output)] {
             if address == 0 && bytes > 0 {
-                return Err(null(name, bytes));
+                return Err(error!(InvalidArgument, "{name} is null, but should hold {bytes} bytes"));
             }
         }
         let overlap =
@@ -35,11 +45,6 @@ impl Extent {
             _ => Ok(()),
         }
     }
-}
-
-#[cold]
-fn null(name: &str, bytes: usize) -> Error {
-    error!(InvalidArgument, "{name} is null, but should hold {bytes} bytes")
 }
 
 /// Checks everything but the addresses and the operator.

@@ -1,10 +1,12 @@
 //! Runs programs over a transport, one step at a time, without ever blocking.
 
+mod brief;
 mod crew;
 pub mod program;
 mod tiling;
 mod work;
 
+pub use brief::Brief;
 pub use crew::Crew;
 pub use program::Program;
 pub(crate) use tiling::LARGEST_TILE_BYTES;
@@ -50,6 +52,11 @@ impl Cursor {
     pub fn new(call: &Call, stamp: u64) -> Self {
         Self { input: call.input.cast_mut(), output: call.output, stamp, round: 0, step: 0, gathered: 0 }
     }
+
+    /// The steps done in this round.
+    pub fn step(&self) -> usize {
+        self.step
+    }
 }
 
 /// A transport, and the working memory of the one call that runs on it.
@@ -80,22 +87,30 @@ impl Executor {
         Self { transport, steps_done: 0, salts: [0; 2], looks, sources, destinations, scratch, crew }
     }
 
+    /// The first attempt at a call, which is all that most small ones need. Gives whether it is done.
+    ///
+    /// # Safety
+    /// As for [`advance`](Self::advance), and the cursor is new.
+    #[inline(always)]
+    pub unsafe fn begin(&mut self, program: &Program, cursor: &mut Cursor) -> Result<bool> {
+        let Some(brief) = &program.brief else { return Ok(false) };
+        // SAFETY: by the caller's promise.
+        let done = unsafe { self.transport.run_brief(brief, cursor, self.looks) };
+        self.steps_done += cursor.step as u64;
+        done
+    }
+
     /// Runs steps until one cannot run, or a round of the pipeline is over.
     ///
     /// # Safety
     /// The cursor's buffers are valid for the call that `program` was made for, and stay so until this gives
     /// `Done` or the transport is revoked. No other cursor is advanced meanwhile.
-    #[inline(always)]
     pub unsafe fn advance(&mut self, program: &Program, cursor: &mut Cursor) -> Result<Progress> {
         if program.widest_step > self.sources.len() || program.scratch_copies > 0 {
             self.make_room(program)?;
         }
-        let stop = match &program.routines {
-            // SAFETY: by the caller's promise.
-            Some([_, only]) if program.rounds == 1 => unsafe { self.run_flat(program, only, cursor) },
-            // SAFETY: by the caller's promise.
-            _ => unsafe { self.run_round(program, cursor) },
-        }?;
+        // SAFETY: by the caller's promise.
+        let stop = unsafe { self.run_round(program, cursor) }?;
         let unflushed = self.transport.poll()?;
         Ok(match stop {
             Some(progress) => progress,
@@ -121,33 +136,9 @@ impl Executor {
         Ok(())
     }
 
-    /// A call of one tile.
     #[inline(always)]
-    unsafe fn run_flat(
-        &mut self,
-        program: &Program,
-        steps: &[BoundStep],
-        cursor: &mut Cursor,
-    ) -> Result<Option<Progress>> {
-        let (areas, mut sent) = ([cursor.input, cursor.output, self.scratch.as_mut_ptr()], false);
-        while let Some(step) = steps.get(cursor.step) {
-            // The peer's answer is on its way by now. Asking for it sooner would take away the cache line
-            // that the peer is about to write, which costs a second crossing.
-            if std::mem::replace(&mut sent, step.sends) && step.receives {
-                self.transport.poll()?;
-            }
-            // SAFETY: as for `advance`.
-            if let Some(stop) = unsafe { self.attempt(program, step, areas, cursor) }? {
-                return Ok(Some(stop));
-            }
-            cursor.step += 1;
-        }
-        Ok(None)
-    }
-
-    #[inline(never)]
     unsafe fn run_round(&mut self, program: &Program, cursor: &mut Cursor) -> Result<Option<Progress>> {
-        let tiles = program.tiling.tiles;
+        let (tiles, mut sent) = (program.tiling.tiles, false);
         while let Some(planned) = program.plan.steps.get(cursor.step) {
             let (tile, ragged) = (cursor.round.wrapping_sub(planned.lag), &mut None);
             let step = match &program.routines {
@@ -156,8 +147,15 @@ impl Executor {
                 None => program.bind(planned, tile).map(|step| &*ragged.insert(step)),
             };
             if let Some(step) = step {
-                let scratch =
-                    tile % program.scratch_copies.max(1) * program.scratch_bytes().iter().sum::<usize>();
+                // The peer's answer is on its way by now. Asking for it sooner would take away the cache line
+                // that the peer is about to write, which costs a second crossing.
+                if std::mem::replace(&mut sent, step.sends) && step.receives && tiles == 1 {
+                    self.transport.poll()?;
+                }
+                let scratch = match program.scratch_copies {
+                    0 | 1 => 0,
+                    copies => tile % copies * program.scratch_bytes().iter().sum::<usize>(),
+                };
                 let [input, output] = [cursor.input, cursor.output]
                     .map(|start| start.wrapping_add(tile * program.stride_bytes));
                 let areas = [input, output, self.scratch.as_mut_ptr().wrapping_add(scratch)];
@@ -284,7 +282,11 @@ impl Executor {
 }
 
 #[inline(always)]
-fn look_for(transport: &mut dyn Transport, peer: usize, mut looks: u32) -> Result<Option<Message>> {
+fn look_for<T: Transport + ?Sized>(
+    transport: &mut T,
+    peer: usize,
+    mut looks: u32,
+) -> Result<Option<Message>> {
     loop {
         let message = transport.peek(peer)?;
         looks -= 1;

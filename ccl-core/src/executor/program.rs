@@ -1,5 +1,6 @@
 //! A plan bound to a count: every block resolved to byte offsets, so that running it computes nothing.
 
+use super::Brief;
 use super::tiling::{CACHE_LINE, Parts, Tiling, measure};
 use crate::algorithms::Algorithm;
 use crate::kernel::{Form, Reduction};
@@ -87,6 +88,7 @@ pub struct Program {
     pub(super) reduction: Option<Reduction>,
     /// For all tiles but the last, and for the last. Ragged calls have none, and bind each step as it comes.
     pub(super) routines: Option<[Vec<BoundStep>; 2]>,
+    pub(super) brief: Option<Brief>,
     pub(super) rounds: usize,
     /// The most sources or destinations of a step.
     pub(super) widest_step: usize,
@@ -122,6 +124,7 @@ impl Program {
             collective,
             reduction,
             routines: None,
+            brief: None,
             rounds,
             widest_step,
             scratch_copies,
@@ -130,8 +133,9 @@ impl Program {
         };
         if !program.tiling.is_ragged() {
             let last = program.tiling.tiles - 1;
-            program.routines =
-                Some([if last > 0 { program.routine(0) } else { Vec::new() }, program.routine(last)]);
+            let routines = [if last > 0 { program.routine(0) } else { Vec::new() }, program.routine(last)];
+            program.brief = Brief::new(&routines[1], program.reduction.as_ref()).filter(|_| last == 0);
+            program.routines = Some(routines);
         }
         Ok(program)
     }

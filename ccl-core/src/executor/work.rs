@@ -33,12 +33,9 @@ impl Work<'_> {
                 }
                 (Some(_), None) if !step.is_copy => self.run_in_standard_mode(),
                 _ => {
-                    kernel::copy(
-                        sources[0].data,
-                        destinations,
-                        count * program.width(step.result),
-                        step.streams,
-                    );
+                    let copy =
+                        if step.receives || destinations.len() > 1 { kernel::fetch } else { kernel::copy };
+                    copy(sources[0].data, destinations, count * program.width(step.result), step.streams);
                     Ok(())
                 }
             }

@@ -3,7 +3,7 @@
 use super::{
     group::{Output, Twice},
     isa::Isa,
-    memory::{CACHE_LINE, PREFETCH_BYTES, finish_streaming, load, prefetch, store},
+    memory::{CACHE_LINE, PREFETCH_BYTES, finish_streaming, load, prefetch_bulk, store},
     simd::{self, Vector},
 };
 
@@ -31,9 +31,38 @@ pub unsafe fn copy(source: *const u8, destinations: &[*mut u8], bytes: usize, st
     }
 }
 
-/// Copies between valid buffers that do not overlap. A stream needs [`finish_streaming`] afterwards.
+/// Like [`copy`], for a source that another core has just written, or that is worth reading only once.
+///
+/// # Safety
+/// As for [`copy`].
+pub unsafe fn fetch(source: *const u8, destinations: &[*mut u8], bytes: usize, stream_first: bool) {
+    let mut stream = stream_first && destinations.first() != Some(&source.cast_mut());
+    let mut others = destinations.iter().copied().filter(|to| to.cast_const() != source);
+    while let Some(to) = others.next() {
+        // SAFETY: the caller vouches for the buffers.
+        unsafe { by_best_vectors(source, to, others.next(), bytes, std::mem::take(&mut stream)) }
+    }
+    if stream_first {
+        finish_streaming();
+    }
+}
+
+/// [`fetch`] for one destination that is not the source.
+///
+/// # Safety
+/// As for [`copy_one`].
 #[inline(always)]
-pub(super) unsafe fn copy_one(from: *const u8, to: *mut u8, bytes: usize, stream: bool) {
+pub unsafe fn fetch_one(from: *const u8, to: *mut u8, bytes: usize) {
+    // SAFETY: the caller vouches for the buffers.
+    unsafe { if bytes <= SHORT { short(from, to, bytes) } else { fetch(from, &[to], bytes, false) } }
+}
+
+/// A stream needs `finish_streaming` afterwards.
+///
+/// # Safety
+/// Both buffers are valid for `bytes` bytes, and do not overlap.
+#[inline(always)]
+pub unsafe fn copy_one(from: *const u8, to: *mut u8, bytes: usize, stream: bool) {
     // SAFETY: the caller vouches for the buffers.
     unsafe { if bytes <= SHORT { short(from, to, bytes) } else { long(from, to, bytes, stream) } }
 }
@@ -70,67 +99,107 @@ unsafe fn long(from: *const u8, to: *mut u8, bytes: usize, stream: bool) {
     /// Below this, starting the microcode costs more than it gains.
     const STRING_MOVE_BYTES: usize = 4096;
 
-    #[target_feature(enable = "avx2")]
-    unsafe fn avx2(from: *const u8, to: *mut u8, bytes: usize, stream: bool) {
-        // SAFETY: the caller vouches for the CPU and the buffers.
-        unsafe { by_vectors::<simd::x86::Avx2>(from, to, bytes, stream) }
-    }
-
     // On Zen 3, `rep movsb` (and so glibc's memcpy) is 16 times slower if the destination is 1 to 31
     // bytes further into its page than the source: just where malloc puts a large buffer.
     let is_just_ahead = (1..CACHE_LINE).contains(&(to.addr().wrapping_sub(from.addr()) % 4096));
-    let suits_string_move = bytes >= STRING_MOVE_BYTES && !stream && !is_just_ahead;
-    // SAFETY: the caller vouches for the buffers, and every x86 set of kernels includes AVX2.
+    // SAFETY: the caller vouches for the buffers.
     unsafe {
-        if suits_string_move {
+        if bytes >= STRING_MOVE_BYTES && !stream && !is_just_ahead {
             std::arch::asm!(
                 "rep movsb",
                 inout("rsi") from => _, inout("rdi") to => _, inout("rcx") bytes => _,
                 options(nostack, preserves_flags),
             );
-        } else if Isa::best() == Isa::Portable {
-            to.copy_from_nonoverlapping(from, bytes);
         } else {
-            avx2(from, to, bytes, stream);
+            by_best_vectors(from, to, None, bytes, stream);
         }
     }
 }
 
 #[cfg(target_arch = "aarch64")]
 unsafe fn long(from: *const u8, to: *mut u8, bytes: usize, stream: bool) {
-    // SAFETY: the caller vouches for the buffers, and the CPU is asked.
+    // SAFETY: the caller vouches for the buffers.
     unsafe {
-        if stream && Isa::best() == Isa::Neon {
-            by_vectors::<simd::neon::Neon>(from, to, bytes, true);
+        if stream {
+            by_best_vectors(from, to, None, bytes, true)
         } else {
-            to.copy_from_nonoverlapping(from, bytes);
+            to.copy_from_nonoverlapping(from, bytes)
         }
     }
 }
 
-/// Copies more than [`SHORT`] bytes, writing whole cache lines in the middle.
 #[inline(always)]
-unsafe fn by_vectors<V: Vector>(from: *const u8, to: *mut u8, bytes: usize, stream: bool) {
-    let width = size_of::<V>();
-    let mut done = to.addr().wrapping_neg() % CACHE_LINE;
+unsafe fn by_best_vectors(from: *const u8, to: *mut u8, also: Option<*mut u8>, bytes: usize, stream: bool) {
+    macro_rules! if_best {
+        ($isa:ident, $vector:ty, $features:literal) => {
+            if Isa::best() == Isa::$isa && bytes > SHORT {
+                #[target_feature(enable = $features)]
+                unsafe fn run(
+                    from: *const u8,
+                    to: *mut u8,
+                    also: Option<*mut u8>,
+                    bytes: usize,
+                    stream: bool,
+                ) {
+                    // SAFETY: the caller vouches for the CPU and the buffers.
+                    unsafe { by_vectors::<$vector>(from, to, also, bytes, stream) }
+                }
+                // SAFETY: the CPU has these instructions, and the caller vouches for the buffers.
+                return unsafe { run(from, to, also, bytes, stream) };
+            }
+        };
+    }
+    #[cfg(target_arch = "x86_64")]
+    if_best!(Avx512, simd::x86::Avx512, "avx512f");
+    #[cfg(target_arch = "x86_64")]
+    if_best!(Avx2, simd::x86::Avx2, "avx2");
+    #[cfg(target_arch = "aarch64")]
+    if_best!(Neon, simd::neon::Neon, "neon");
+    // SAFETY: the caller vouches for the buffers.
+    also.into_iter().chain([to]).for_each(|to| unsafe { to.copy_from_nonoverlapping(from, bytes) });
+}
+
+/// Copies more than [`SHORT`] bytes, writing whole cache lines in the middle of `to`.
+#[inline(always)]
+unsafe fn by_vectors<V: Vector>(
+    from: *const u8,
+    to: *mut u8,
+    also: Option<*mut u8>,
+    bytes: usize,
+    stream: bool,
+) {
+    let (width, head) = (size_of::<V>(), to.addr().wrapping_neg() % CACHE_LINE);
+    let mut done = head;
     // SAFETY: every piece lies within `bytes`, and `to + done` starts a cache line.
     unsafe {
-        short(from, to, done);
         while bytes.wrapping_sub(done) >= 4 * width {
-            let (from, to) = (from.wrapping_add(done), to.wrapping_add(done));
-            if bytes.wrapping_sub(done) > PREFETCH_BYTES {
-                prefetch(from.wrapping_add(PREFETCH_BYTES));
-                prefetch(from.wrapping_add(PREFETCH_BYTES + CACHE_LINE));
+            let from = from.wrapping_add(done);
+            let mut line = 0;
+            while line < 4 * width && bytes.wrapping_sub(done) > PREFETCH_BYTES {
+                prefetch_bulk(from.wrapping_add(PREFETCH_BYTES + line));
+                line += CACHE_LINE;
             }
             let vector = |place| load::<V>(from, place * width);
             let vectors = Twice(Twice(vector(0), vector(1)), Twice(vector(2), vector(3)));
             if stream {
-                vectors.stream(to)
+                vectors.stream(to.wrapping_add(done))
             } else {
-                vectors.store(to)
+                vectors.store(to.wrapping_add(done))
+            }
+            if let Some(also) = also {
+                vectors.store(also.wrapping_add(done));
             }
             done = done.wrapping_add(4 * width);
         }
-        short(from.wrapping_add(done), to.wrapping_add(done), bytes - done);
+        let rest = bytes.wrapping_sub(done);
+        let ends = |to: *mut u8| {
+            short(from, to, head);
+            short(from.wrapping_add(done), to.wrapping_add(done), rest.min(SHORT));
+            if rest > SHORT {
+                short(from.wrapping_add(done + SHORT), to.wrapping_add(done + SHORT), rest - SHORT);
+            }
+        };
+        ends(to);
+        also.into_iter().for_each(ends);
     }
 }

@@ -52,11 +52,11 @@ pub(super) fn finish_streaming() {
 
 /// How far ahead of their work the loops ask for data. The hardware alone is too slow to start on lines that
 /// another core holds.
-pub const PREFETCH_BYTES: usize = 1024;
+pub const PREFETCH_BYTES: usize = 4096;
 
 macro_rules! prefetches {
-    ($($name:ident: $x86:literal, $arm:literal;)*) => {$(
-        /// A hint, for any address.
+    ($($(#[$doc:meta])* $name:ident: $x86:literal, $arm:literal;)*) => {$(
+        $(#[$doc])*
         #[inline(always)]
         pub fn $name(address: *const u8) {
             // SAFETY: a prefetch never faults, and changes nothing that a program can see.
@@ -71,6 +71,10 @@ macro_rules! prefetches {
 }
 
 prefetches! {
+    /// Asks for a line that is needed at once. Like the other hints, it takes any address.
     prefetch: "prefetcht0 [{}]", "prfm pldl1keep, [{}]";
+    /// Asks for one of many lines. The second-level cache can wait for more at a time than the first.
+    prefetch_bulk: "prefetcht1 [{}]", "prfm pldl2keep, [{}]";
+    /// Takes a line from whichever core has it.
     prefetch_for_writing: "prefetchw [{}]", "prfm pstl1keep, [{}]";
 }

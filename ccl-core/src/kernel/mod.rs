@@ -18,10 +18,10 @@ mod stages;
 #[cfg(test)]
 mod tests;
 
-pub use copy::copy;
+pub use copy::{copy, copy_one, fetch, fetch_one};
 pub use float_mode::StandardFloatMode;
 pub use isa::{cpu_features, instruction_set};
-pub use memory::{PREFETCH_BYTES, prefetch, prefetch_for_writing};
+pub use memory::{PREFETCH_BYTES, prefetch, prefetch_bulk, prefetch_for_writing};
 
 use crate::{CustomOp, DataType, Op, Result, error};
 use fused::Fused;
@@ -138,7 +138,7 @@ impl Reduction {
     ///
     /// # Safety
     /// As for [`combine`](Self::combine).
-    #[inline]
+    #[inline(always)]
     pub unsafe fn combine_in(
         &self,
         _mode: &StandardFloatMode,

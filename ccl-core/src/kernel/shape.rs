@@ -3,7 +3,7 @@
 use super::{
     Form, Operands, Source,
     group::{Group, Output},
-    memory::prefetch,
+    memory::prefetch_bulk,
     number::Format,
 };
 
@@ -29,8 +29,8 @@ pub(super) struct Pair {
 impl Shape for Pair {
     #[inline(always)]
     fn prefetch(self, offset: usize) {
-        prefetch(self.left.wrapping_add(offset));
-        prefetch(self.right.wrapping_add(offset));
+        prefetch_bulk(self.left.wrapping_add(offset));
+        prefetch_bulk(self.right.wrapping_add(offset));
     }
 
     #[inline(always)]
@@ -88,7 +88,7 @@ impl<const PLAIN: bool> Shape for Many<'_, PLAIN> {
     fn prefetch(self, offset: usize) {
         if PLAIN {
             for source in self.operands.sources {
-                prefetch(source.data.wrapping_add(offset));
+                prefetch_bulk(source.data.wrapping_add(offset));
             }
         }
     }

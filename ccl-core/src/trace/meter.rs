@@ -3,6 +3,7 @@
 
 use super::{format::Record, now, recorder::Recorder};
 use crate::Result;
+use crate::executor::{Brief, Cursor};
 use crate::transport::{Delivery, Message, Transport};
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -128,6 +129,12 @@ impl Transport for Metered {
 
     fn revoke(&mut self) {
         self.inner.revoke();
+    }
+
+    /// Not passed on, or the meter would see none of it.
+    unsafe fn run_brief(&mut self, brief: &Brief, cursor: &mut Cursor, looks: u32) -> Result<bool> {
+        // SAFETY: by the caller's promise.
+        unsafe { brief.run::<false>(self, cursor, looks) }
     }
 
     fn prefers_direct(&self, peer: usize, len: usize) -> bool {

@@ -3,8 +3,9 @@
 use super::mapping::{Mapping, memory_file};
 use super::roster::{Header, Record};
 use super::{Keeper, KeeperAddress, Process, layout::Layout};
+use ccl_core::bell::{Bell, Sleepers};
 use ccl_core::{Error, Result, signature::mix};
-use std::{os::fd::OwnedFd, sync::Arc};
+use std::{os::fd::OwnedFd, ptr::NonNull, sync::Arc};
 
 pub struct Block {
     pub(super) mapping: Mapping,
@@ -13,6 +14,18 @@ pub struct Block {
     pub(super) members: Vec<(usize, Arc<Process>)>,
     /// This rank's place among them.
     pub(super) index: usize,
+}
+
+/// What it takes to wake a member. It is used only by what keeps the block alive.
+#[derive(Clone, Copy)]
+pub(super) struct Doorbell(NonNull<Sleepers>, NonNull<Bell>);
+
+impl Doorbell {
+    #[inline(always)]
+    pub fn ring(self) {
+        // SAFETY: the block keeps both mapped.
+        unsafe { self.0.as_ref().wake(self.1.as_ref()) }
+    }
 }
 
 impl Block {
@@ -78,9 +91,15 @@ impl Block {
         unsafe { self.mapping.at(self.layout.record(index.min(self.layout.ranks - 1))).cast().as_ref() }
     }
 
+    pub(super) fn doorbell(&self, index: usize) -> Doorbell {
+        Doorbell(
+            NonNull::from(&self.record(index).journal.door.sleepers),
+            self.members[index].1.bell().into(),
+        )
+    }
+
     /// To be called after [`ccl_core::bell::before_waking`].
-    #[inline]
     pub(super) fn wake(&self, index: usize) {
-        self.record(index).journal.door.sleepers.wake(self.members[index].1.bell());
+        self.doorbell(index).ring();
     }
 }

@@ -3,26 +3,19 @@
 //! A crossing between cores costs more than all the rest of a small call. So a sender takes its next cell's
 //! lines while it waits, and a receiver asks for all of a message's lines at once.
 
-use super::layout::LINE_PAIR;
 use super::queue::{End, Header, SLOTS_OF_A_PAIR};
-use ccl_core::kernel::{self, PREFETCH_BYTES, prefetch, prefetch_for_writing};
+use super::{block::Doorbell, layout::LINE_PAIR};
+use ccl_core::kernel::{PREFETCH_BYTES, prefetch, prefetch_bulk, prefetch_for_writing};
 use ccl_core::transport::Message;
-use std::{ptr::NonNull, sync::atomic::AtomicU64, time::Instant};
+use std::{ptr::NonNull, sync::atomic::AtomicU64};
 
 const CACHE_LINE: usize = 64;
 
 /// In an exchange a longer message goes faster in a slot, whose lines are here already.
 const LONGEST_IN_COLD_CELL: usize = 3 * CACHE_LINE;
 
-/// More messages one way than this make a stream, whose sender works `STREAM_LEAD` cells ahead.
-const STREAM: u32 = 4;
-const STREAM_LEAD: u32 = 8;
-
-/// Shorter messages of a stream are not worth writing past the cache.
-const LEAST_BYPASSING_BYTES: usize = 4 << 10;
-
-/// Each way of writing a stream is timed once in so many messages.
-const TRIAL_EVERY: u32 = 64;
+/// After so many messages one way, the next ones make a stream.
+const STREAM: u64 = 4;
 
 /// The address of a receipt, which the ring's cells follow.
 #[derive(Clone, Copy)]
@@ -66,41 +59,20 @@ fn each_line(start: NonNull<u8>, bytes: usize, hint: fn(*const u8)) {
     }
 }
 
-/// Chooses how to write a one-way stream. Its slots' lines are in the receiver's cache. Between cores that share
-/// a cache it is cheap to take them back; between others, going through memory is up to three times as fast.
-/// Threads move, so this keeps trying both.
-#[derive(Default)]
-struct StreamWriter {
-    messages: u32,
-    /// Picoseconds a byte at the last trial: through the cache, and past it.
-    costs: [u128; 2],
-}
-
-impl StreamWriter {
-    unsafe fn write(&mut self, from: *const u8, to: *mut u8, len: usize) {
-        let turn = (self.messages % TRIAL_EVERY) as usize;
-        self.messages = self.messages.wrapping_add(1);
-        // The receiver also pays for data that comes from memory, so the gain has to be clear.
-        let bypass = if turn < 2 { turn == 1 } else { 2 * self.costs[0] > 3 * self.costs[1] };
-        let trial = self.costs.get_mut(turn).map(|cost| (cost, Instant::now()));
-        // SAFETY: the caller vouches for both.
-        unsafe { kernel::copy(from, &[to], len, bypass) };
-        if let Some((cost, start)) = trial {
-            *cost = start.elapsed().as_nanos() * 1000 / len.max(1) as u128;
-        }
-    }
-}
-
 pub struct Link {
     end: End,
     outgoing: Ring,
     incoming: Ring,
+    /// The cells of the next message each way.
+    next_out: NonNull<u8>,
+    next_in: NonNull<u8>,
     slots: NonNull<u8>,
     slot_stride: usize,
     /// How much of each slot has its pages.
     pub reserved_bytes: usize,
     /// The peer's place in the block.
     pub index: usize,
+    doorbell: Doorbell,
     /// The peer may have something to wake up for.
     pub touched: bool,
     /// Whether the reserved message is in a slot.
@@ -108,31 +80,48 @@ pub struct Link {
     habits: Habits,
 }
 
+// SAFETY: the pointers lead into a block, which any thread may use.
+unsafe impl Send for Link {}
+
 /// What recent messages suggest about the next.
 #[derive(Default)]
 struct Habits {
-    /// Messages sent since one was received.
-    sent_in_a_row: u32,
-    /// Outgoing cells whose lines have been asked for.
-    claimed: u32,
-    /// Messages that were there at the first look, since one was sent or had to be waited for.
-    found_in_a_row: u32,
+    /// No message has been received since the last was sent.
+    sent_last: bool,
+    /// Messages received since one was sent.
+    received_in_a_row: u64,
+    /// Of those, how many in a row were there at the first look.
+    found_in_a_row: u64,
     /// How much of its cell the last message received took.
     incoming_bytes: usize,
-    stream: StreamWriter,
+    /// The data of the peeked message, if it is long.
+    peeked: Option<(NonNull<u8>, usize)>,
 }
 
 impl Link {
-    pub fn new(
+    pub(super) fn new(
         end: End,
-        outgoing: Ring,
-        incoming: Ring,
+        [outgoing, incoming]: [Ring; 2],
         slots: NonNull<u8>,
         slot_stride: usize,
         index: usize,
+        doorbell: Doorbell,
     ) -> Self {
-        let (reserved_bytes, touched, slotted, habits) = Default::default();
-        Self { end, outgoing, incoming, slots, slot_stride, reserved_bytes, index, touched, slotted, habits }
+        Self {
+            next_out: outgoing.cell(end.outgoing_cell()),
+            next_in: incoming.cell(end.incoming_cell(0)),
+            end,
+            outgoing,
+            incoming,
+            slots,
+            slot_stride,
+            reserved_bytes: 0,
+            index,
+            doorbell,
+            touched: false,
+            slotted: false,
+            habits: Habits::default(),
+        }
     }
 
     #[inline]
@@ -143,7 +132,7 @@ impl Link {
 
     #[inline(always)]
     pub fn reserve(&mut self, len: usize, reply: bool) -> Option<NonNull<u8>> {
-        let longest = if self.habits.sent_in_a_row == 0 { LONGEST_IN_COLD_CELL } else { usize::MAX };
+        let longest = if self.habits.sent_last { usize::MAX } else { LONGEST_IN_COLD_CELL };
         let slotted = self.slotted || len > longest.min(self.outgoing.cell_bytes - CACHE_LINE);
         if !self.end.has_room(self.outgoing.receipt(), slotted) {
             return None;
@@ -154,7 +143,7 @@ impl Link {
             return Some(self.slot(slot));
         }
         // SAFETY: within the cell.
-        Some(unsafe { self.outgoing.cell(self.end.outgoing_cell(0)).add(data_offset(len)) })
+        Some(unsafe { self.next_out.add(data_offset(len)) })
     }
 
     /// Whether the room just reserved may lie in pages that nobody has asked the kernel for.
@@ -166,34 +155,21 @@ impl Link {
     #[inline(always)]
     pub fn commit(&mut self, len: usize, stamp: u64) {
         let slotted = std::mem::take(&mut self.slotted);
-        self.end.commit(header(self.outgoing.cell(self.end.outgoing_cell(0))), len, stamp, slotted);
-        let habits = &mut self.habits;
-        (habits.sent_in_a_row, habits.found_in_a_row) = (habits.sent_in_a_row.saturating_add(1), 0);
-        habits.claimed = habits.claimed.saturating_sub(1);
-        let lead = if habits.sent_in_a_row > STREAM { STREAM_LEAD.min(self.end.free_cells()) } else { 1 };
-        while habits.claimed < lead {
-            let next = self.outgoing.cell(self.end.outgoing_cell(habits.claimed));
-            each_line(next, if slotted { 1 } else { data_offset(len) + len }, prefetch_for_writing);
-            habits.claimed += 1;
-        }
+        self.end.commit(header(self.next_out), len, stamp, slotted);
+        self.next_out = self.outgoing.cell(self.end.outgoing_cell());
+        each_line(self.next_out, if slotted { 1 } else { data_offset(len) + len }, prefetch_for_writing);
+        (self.habits.sent_last, self.habits.received_in_a_row, self.habits.found_in_a_row) = (true, 0, 0);
     }
 
-    /// Whether a message of this length is best written by [`write_stream`](Self::write_stream).
-    #[inline]
-    pub fn is_streaming(&self, len: usize) -> bool {
-        self.habits.sent_in_a_row > STREAM && len >= LEAST_BYPASSING_BYTES
-    }
-
-    /// # Safety
-    /// Both are valid for `len` bytes.
-    pub unsafe fn write_stream(&mut self, from: *const u8, room: NonNull<u8>, len: usize) {
-        // SAFETY: by the caller's promise.
-        unsafe { self.habits.stream.write(from, room.as_ptr(), len) }
+    /// To be called after [`ccl_core::bell::before_waking`].
+    #[inline(always)]
+    pub fn wake(&self) {
+        self.doorbell.ring();
     }
 
     #[inline(always)]
     pub fn peek(&mut self) -> Option<Message> {
-        let cell = self.incoming.cell(self.end.incoming_cell(0));
+        let cell = self.next_in;
         if self.habits.incoming_bytes <= CACHE_LINE + LONGEST_IN_COLD_CELL {
             each_line(cell, self.habits.incoming_bytes, prefetch);
         }
@@ -201,32 +177,42 @@ impl Link {
             self.habits.found_in_a_row = 0;
             return None;
         };
-        let data = match letter.slot {
-            Some(slot) => self.slot(slot),
+        let (data, in_cell) = match letter.slot {
+            Some(slot) => (self.slot(slot), 1),
             // SAFETY: within the cell.
-            None => unsafe { cell.add(data_offset(letter.len)) },
+            None => (unsafe { cell.add(data_offset(letter.len)) }, data_offset(letter.len) + letter.len),
         };
+        self.habits.incoming_bytes = in_cell;
         if letter.len > LONGEST_IN_COLD_CELL {
-            each_line(data, letter.len.min(PREFETCH_BYTES), prefetch);
+            each_line(data, letter.len.min(PREFETCH_BYTES), prefetch_bulk);
+            self.habits.peeked = Some((data, letter.len));
         }
-        self.habits.incoming_bytes =
-            if letter.slot.is_some() { 1 } else { data_offset(letter.len) + letter.len };
         Some(Message { data, len: letter.len, stamp: letter.stamp })
     }
 
     /// Gives whether the sender has been told.
     #[inline(always)]
     pub fn release(&mut self) -> bool {
-        (self.habits.sent_in_a_row, self.habits.found_in_a_row) =
-            (0, self.habits.found_in_a_row.saturating_add(1));
-        // A sender that is this far ahead is done with those cells.
-        if self.habits.found_in_a_row > STREAM {
-            each_line(
-                self.incoming.cell(self.end.incoming_cell(STREAM)),
-                self.habits.incoming_bytes,
-                prefetch,
-            );
+        let Habits { received_in_a_row, found_in_a_row, .. } = self.habits;
+        // A reserved slot may be this very one, with a reply in it.
+        if let Some((data, len)) =
+            self.habits.peeked.take().filter(|_| received_in_a_row >= STREAM && !self.slotted)
+        {
+            // The sender will write these lines again. It takes back those that we have written up to six
+            // times as fast as those that we have only read.
+            // SAFETY: the message is ours until it is released below.
+            (0..len).step_by(CACHE_LINE).for_each(|offset| unsafe { data.add(offset).write_volatile(0) });
         }
-        self.end.release(self.incoming.receipt())
+        let told = self.end.release(self.incoming.receipt());
+        self.next_in = self.incoming.cell(self.end.incoming_cell(0));
+        if found_in_a_row >= STREAM {
+            // A sender that is this far ahead is done with that cell.
+            let ahead = self.incoming.cell(self.end.incoming_cell(STREAM as u32 - 1));
+            each_line(ahead, self.habits.incoming_bytes, prefetch_bulk);
+        }
+        self.habits.sent_last = false;
+        (self.habits.received_in_a_row, self.habits.found_in_a_row) =
+            (received_in_a_row + 1, found_in_a_row + 1);
+        told
     }
 }

@@ -6,6 +6,7 @@ mod keeper;
 mod layout;
 mod link;
 mod mapping;
+mod pair;
 mod process;
 mod queue;
 mod roster;

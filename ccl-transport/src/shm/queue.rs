@@ -22,6 +22,8 @@ pub struct Header {
     /// The message's number from 1 in the upper half, then 24 bits of length and 8 of slot.
     label: AtomicU64,
     stamp: AtomicU64,
+    /// The sender's own receipt. Ranks that take turns never have to fetch each other's.
+    receipt: AtomicU64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -100,31 +102,34 @@ impl End {
         (message.wrapping_mul(13) & (self.cells - 1)) as usize
     }
 
-    /// The cell of the next message, or of one so many after it.
     #[inline]
-    pub fn outgoing_cell(&self, ahead: u32) -> usize {
-        self.cell(self.sent.wrapping_add(ahead))
+    pub fn outgoing_cell(&self) -> usize {
+        self.cell(self.sent)
     }
 
+    /// The cell of the next message, or of one so many after it.
     #[inline]
     pub fn incoming_cell(&self, ahead: u32) -> usize {
         self.cell(self.ours.messages.wrapping_add(ahead))
     }
 
-    /// As far as this end has heard.
+    /// Receipts come two ways, so one may be older than the last.
     #[inline]
-    pub fn free_cells(&self) -> u32 {
-        self.cells - self.sent.wrapping_sub(self.theirs.messages)
+    fn hear(&mut self, word: u64) {
+        let receipt = Receipt::unpack(word);
+        if receipt.messages.wrapping_sub(self.theirs.messages) <= self.cells {
+            self.theirs = receipt;
+        }
     }
 
     #[inline]
     pub fn has_room(&mut self, their_receipt: &AtomicU64, slotted: bool) -> bool {
         let fits = |end: &Self| {
-            end.free_cells() > 0
+            end.sent.wrapping_sub(end.theirs.messages) < end.cells
                 && (!slotted || end.sent_slotted.wrapping_sub(end.theirs.slotted) < QUEUE_DEPTH as u8)
         };
         fits(self) || {
-            self.theirs = Receipt::unpack(their_receipt.load(Acquire));
+            self.hear(their_receipt.load(Acquire));
             fits(self)
         }
     }
@@ -151,6 +156,7 @@ impl End {
         }
         self.sent = self.sent.wrapping_add(1);
         header.stamp.store(stamp, Relaxed);
+        header.receipt.store(self.ours.pack(), Relaxed);
         header.label.store(u64::from(self.sent) << 32 | (len as u64) << 8 | u64::from(slot), Release);
     }
 
@@ -161,6 +167,7 @@ impl End {
         if (label >> 32) as u32 != self.ours.messages.wrapping_add(1) {
             return None;
         }
+        self.hear(header.receipt.load(Relaxed));
         self.peeked = Some(label as u8).filter(|&slot| slot != NO_SLOT);
         Some(Letter {
             len: (label as u32 >> 8) as usize,
@@ -171,7 +178,7 @@ impl End {
 
     /// Gives whether the sender has been told. Cells are acknowledged a quarter of the ring at a time, which
     /// leaves the sender its depth, and keeps a sender that waits for room from fetching every receipt.
-    #[inline]
+    #[inline(always)]
     pub fn release(&mut self, our_receipt: &AtomicU64) -> bool {
         self.ours.messages = self.ours.messages.wrapping_add(1);
         if self.peeked.is_none() && self.ours.messages & (self.cells / 4 - 1) != 0 {

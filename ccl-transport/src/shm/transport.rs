@@ -1,9 +1,10 @@
 //! The queues of one lane, laid over a block.
 
 use super::queue::{End, SLOTS_OF_A_PAIR};
-use super::{Block, link::Link, link::Ring};
-use ccl_core::transport::{Delivery, Message, Transport};
-use ccl_core::{Result, bell::before_waking, error, journal::Lane, kernel};
+use super::{Block, link::Link, link::Ring, pair::Pair};
+use ccl_core::executor::{Brief, Cursor};
+use ccl_core::transport::{Message, Transport};
+use ccl_core::{Result, bell::before_waking, error, journal::Lane};
 use std::{ptr::NonNull, sync::Arc};
 
 pub struct Shm {
@@ -13,9 +14,6 @@ pub struct Shm {
     links: Vec<Option<Box<Link>>>,
     touched: Vec<usize>,
 }
-
-// SAFETY: the pointers lead into `block`, which any thread may use.
-unsafe impl Send for Shm {}
 
 impl Shm {
     pub fn new(block: Arc<Block>, lane: Lane) -> Self {
@@ -38,13 +36,18 @@ impl Shm {
         let offsets = [layout.ring(self.lane, *mine, index), layout.ring(self.lane, index, *mine)];
         let first = offsets[0].min(offsets[1]);
         mapping.reserve(first..first + 2 * layout.ring_bytes())?;
-        let [outgoing, incoming] =
-            offsets.map(|offset| Ring { start: mapping.at(offset), cell_bytes: layout.cell_bytes });
+        let rings = offsets.map(|offset| Ring { start: mapping.at(offset), cell_bytes: layout.cell_bytes });
         let (end, slots) =
             (End::new(layout.cells, *mine > index), mapping.at(layout.slots(self.lane, *mine, index)));
         self.links.resize_with(self.links.len().max(peer + 1), || None);
-        self.links[peer] =
-            Some(Box::new(Link::new(end, outgoing, incoming, slots, layout.slot_stride(), index)));
+        self.links[peer] = Some(Box::new(Link::new(
+            end,
+            rings,
+            slots,
+            layout.slot_stride(),
+            index,
+            self.block.doorbell(index),
+        )));
         Ok(())
     }
 
@@ -94,6 +97,7 @@ fn unreachable_peer(peer: usize) -> ccl_core::Error {
 }
 
 impl Transport for Shm {
+    #[inline(always)]
     fn reserve(&mut self, peer: usize, len: usize) -> Result<Option<NonNull<u8>>> {
         self.room(peer, len, false)
     }
@@ -102,6 +106,7 @@ impl Transport for Shm {
         self.room(peer, len, true)
     }
 
+    #[inline(always)]
     fn commit(&mut self, peer: usize, len: usize, stamp: u64) -> Result<()> {
         self.touch(peer, |link| {
             link.commit(len, stamp);
@@ -109,50 +114,41 @@ impl Transport for Shm {
         })
     }
 
+    #[inline(always)]
     fn peek(&mut self, peer: usize) -> Result<Option<Message>> {
         Ok(self.link(peer)?.peek())
     }
 
+    #[inline(always)]
     fn release(&mut self, peer: usize) -> Result<()> {
         self.touch(peer, Link::release)
     }
 
+    #[inline(always)]
     fn poll(&mut self) -> Result<Option<usize>> {
         if !self.touched.is_empty() {
             before_waking();
             while let Some(link) = self.touched.pop().and_then(|peer| self.links[peer].as_mut()) {
                 link.touched = false;
-                self.block.wake(link.index);
+                link.wake();
             }
         }
         Ok(None)
     }
 
-    fn prefers_direct(&self, peer: usize, len: usize) -> bool {
-        self.links.get(peer).and_then(Option::as_ref).is_some_and(|link| link.is_streaming(len))
-    }
-
-    unsafe fn send_direct(&mut self, peer: usize, data: *const u8, len: usize, stamp: u64) -> Result<bool> {
-        let Some(room) = self.reserve(peer, len)? else { return Ok(false) };
-        // SAFETY: the caller vouches for the data, and the room has that length.
-        unsafe { self.link(peer)?.write_stream(data, room, len) };
-        self.commit(peer, len, stamp).map(|()| true)
-    }
-
-    unsafe fn receive_direct(
-        &mut self,
-        peer: usize,
-        data: *mut u8,
-        len: usize,
-        stamp: u64,
-    ) -> Result<Delivery> {
-        let Some(message) = self.peek(peer)? else { return Ok(Delivery::Pending) };
-        if (message.len, message.stamp) != (len, stamp) {
-            return Ok(Delivery::Unexpected { len: message.len, stamp: message.stamp });
+    unsafe fn run_brief(&mut self, brief: &Brief, cursor: &mut Cursor, looks: u32) -> Result<bool> {
+        #[inline(never)]
+        unsafe fn with_many(shm: &mut Shm, brief: &Brief, cursor: &mut Cursor, looks: u32) -> Result<bool> {
+            // SAFETY: by the caller's promise.
+            unsafe { brief.run::<false>(shm, cursor, looks) }
         }
-        // SAFETY: the caller vouches for the memory, and the message has that length.
-        unsafe { kernel::copy(message.data.as_ptr(), &[data], len, false) };
-        self.release(peer).map(|()| Delivery::Done)
+        // SAFETY: by the caller's promise.
+        unsafe {
+            match brief.only_peer().and_then(|peer| self.links.get_mut(peer)?.as_deref_mut()) {
+                Some(link) => brief.run::<true>(&mut Pair { link, touched: false }, cursor, looks),
+                None => with_many(self, brief, cursor, looks),
+            }
+        }
     }
 
     fn any_waiting(&mut self, first: usize) -> Result<Option<usize>> {

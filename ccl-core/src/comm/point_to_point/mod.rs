@@ -369,9 +369,7 @@ impl PointToPoint {
                 let piece = expected.filter(|&(_, len, stamp)| (len, stamp) == (message.len, message.stamp));
                 match piece {
                     // SAFETY: the buffer was promised to `post`, and the message has that length.
-                    Some((data, len, _)) => unsafe {
-                        kernel::copy(message.data.as_ptr(), &[data], len, false)
-                    },
+                    Some((data, len, _)) => unsafe { kernel::fetch_one(message.data.as_ptr(), data, len) },
                     None => self.take_control_message(comm, peer, message)?,
                 }
                 self.transport.release(peer)?;

@@ -1,7 +1,7 @@
 //! Every instruction set, placement and way of splitting a fold gives the portable kernels' bits.
 
 use super::*;
-use crate::kernel::copy;
+use crate::kernel::{copy, fetch};
 use rand::SeedableRng;
 
 fn any_placement(random: &mut SmallRng, sources: usize) -> Placement {
@@ -55,12 +55,12 @@ fn copies_are_exact_at_any_length_and_alignment() {
     for bytes in (0..600).chain([4095, 4096, 4097, 70_001]) {
         let mut content = vec![0; bytes];
         random.fill(&mut content[..]);
-        for stream in [false, true] {
+        for (way, stream) in [copy, fetch].into_iter().flat_map(|way| [(way, false), (way, true)]) {
             let mut source = Guarded::new(&content, random.random_range(0..64));
             let mut copies = [0, 1].map(|_| Guarded::new(&vec![0; bytes], random.random_range(0..64)));
             let destinations = [copies[0].pointer(), source.pointer(), copies[1].pointer()];
             // SAFETY: each buffer holds `bytes` bytes.
-            unsafe { copy(source.pointer(), &destinations, bytes, stream) };
+            unsafe { way(source.pointer(), &destinations, bytes, stream) };
             assert!(copies.iter().chain([&source]).all(|buffer| buffer.content() == content), "{bytes}");
         }
     }
