@@ -11,6 +11,7 @@ pub mod peers;
 pub mod pocl;
 pub mod python;
 pub mod pytorch;
+pub mod valgrind;
 
 #[rustfmt::skip]
 pub const ALL: &[&crate::Component] = &[
@@ -19,6 +20,7 @@ pub const ALL: &[&crate::Component] = &[
     &intel_gpu::SYCL_8,
     &intel_gpu::SYCL_9,
     &linters::LINTERS,
+    &valgrind::VALGRIND,
     &peers::ONECCL,
     &peers::OPEN_MPI,
     &peers::MPICH,

@@ -5,6 +5,7 @@ mod fabrics;
 mod gpu;
 mod host_kernels;
 mod hosts;
+mod instructions;
 mod level_zero;
 mod lint;
 mod python;
@@ -24,6 +25,7 @@ pub const ALL: &[&crate::Suite] = &[
     &level_zero::OCLOC,
     &level_zero::HARDWARE,
     &host_kernels::SUITE,
+    &instructions::SUITE,
     &gpu::KERNELS,
     &gpu::OPENCL,
     &gpu::CUDA_TEST_DRIVER,

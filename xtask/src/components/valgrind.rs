@@ -1,0 +1,7 @@
+use crate::{Component, Source};
+
+pub const VALGRIND: Component = Component {
+    name: "valgrind",
+    about: "callgrind, which counts instructions",
+    sources: &[Source::Apt(&["valgrind"])],
+};
