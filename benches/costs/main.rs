@@ -2,6 +2,7 @@
 //!
 //! Each part starts this program again as the ranks of a job, and rank 0 prints.
 
+mod failures;
 mod gains;
 mod memory;
 mod scaling;
@@ -21,7 +22,7 @@ struct Part {
     rank: fn(&Communicator) -> Result<()>,
 }
 
-const PARTS: [Part; 8] = [
+const PARTS: &[Part] = &[
     Part {
         name: "bf16",
         about: "allreduce of the same bytes; the goal is at most 1.5",
@@ -57,6 +58,12 @@ const PARTS: [Part; 8] = [
         about: "each further one; the goals are 100 KiB and 2 MiB a rank",
         jobs: &[2, 8],
         rank: memory::communicators,
+    },
+    Part {
+        name: "failures",
+        about: "from a fault to its error; the goals are 2%, 1 s for a mismatch and 0.25 s for a death",
+        jobs: &[2, 8],
+        rank: failures::job,
     },
     Part {
         name: "size",
