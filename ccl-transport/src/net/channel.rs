@@ -18,7 +18,7 @@ use std::{
 };
 
 /// A waiter polls the peer that it waits for all the time, and the others this often.
-const SWEEP_EVERY: Duration = Duration::from_micros(20);
+const SWEEP_EVERY: Duration = Duration::from_micros(100);
 /// A broken connection is most often a death, which the roster reports sooner and better.
 const ROSTER_HEAD_START: Duration = Duration::from_secs(3);
 

@@ -3,7 +3,7 @@
 use super::{
     JobKey, family,
     handshake::{Handshake, Role},
-    random, stream_socket,
+    random, spare_loopback, stream_socket,
 };
 use rustix::{
     event::{PollFd, PollFlags},
@@ -50,6 +50,9 @@ impl Address {
             }
         };
         let socket = stream_socket(family)?;
+        if let Self::Tcp(address) = self {
+            spare_loopback(&socket, *address);
+        }
         match connect(&socket, &address) {
             Ok(()) | Err(Errno::INPROGRESS | Errno::INTR) => Ok(socket),
             Err(cause) => Err(cause.into()),

@@ -1,6 +1,6 @@
 //! Non-blocking listeners.
 
-use super::{family, random, stream_socket};
+use super::{family, random, spare_loopback, stream_socket};
 use ccl_core::{Result, error, log};
 use rustix::{
     io::Errno,
@@ -29,6 +29,7 @@ pub fn listen_at(ip: Option<IpAddr>, port: u16) -> io::Result<OwnedFd> {
     if ip.is_none() {
         net::sockopt::set_ipv6_v6only(&socket, false)?;
     }
+    spare_loopback(&socket, address);
     net::bind(&socket, &address)?;
     net::listen(&socket, BACKLOG)?;
     Ok(socket)

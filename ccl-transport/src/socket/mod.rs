@@ -43,6 +43,15 @@ fn stream_socket(family: AddressFamily) -> io::Result<OwnedFd> {
     Ok(socket)
 }
 
+/// Loopback has no congestion, yet the system's algorithm may pace its packets and model the path, as BBR does.
+/// Other connections keep the administrator's choice. Accepted sockets inherit this.
+fn spare_loopback(socket: &OwnedFd, address: SocketAddr) {
+    if address.ip().is_loopback() {
+        // Where this one is not allowed, the default works too.
+        let _ = net::sockopt::set_tcp_congestion(socket, "reno");
+    }
+}
+
 fn family(address: SocketAddr) -> AddressFamily {
     if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 }
 }

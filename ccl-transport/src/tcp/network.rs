@@ -13,6 +13,8 @@ use std::{collections::HashMap, io, mem::MaybeUninit, os::fd::AsFd, sync::Arc};
 /// A peer's connections, as indices. Each direction has the one for data, and one aside.
 const DATA: usize = 0;
 const ASIDE: usize = 1;
+/// A sweep simply reads this many connections. Being in the epoll set slows each packet's arrival.
+const MOST_UNWATCHED: usize = 4;
 
 #[derive(Default)]
 struct Sender {
@@ -40,6 +42,10 @@ struct Line {
 pub struct Tcp {
     board: Arc<Switchboard>,
     epoll: Uninherited,
+    /// The receivers that are not in the epoll set.
+    unwatched: Vec<(Peer, usize)>,
+    /// Whether the set has ever been needed.
+    watching: bool,
     lines: Vec<(NodeId, Option<Box<Line>>)>,
     peers: HashMap<NodeId, Peer>,
     envelopes: Vec<Receive>,
@@ -58,6 +64,8 @@ impl Tcp {
         Ok(Self {
             board,
             epoll: Fence::raise().keep(epoll),
+            unwatched: Vec::new(),
+            watching: false,
             lines: Vec::new(),
             peers: HashMap::new(),
             envelopes: Vec::new(),
@@ -94,8 +102,7 @@ impl Tcp {
             if self.line(peer).receivers[way].is_some() {
                 self.hang_up(peer, way, io::ErrorKind::ConnectionReset.into());
             }
-            let key = epoll::EventData::new_u64((2 * peer + way) as u64);
-            if let Err(cause) = epoll::add(&self.epoll, &socket, key, epoll::EventFlags::IN) {
+            if let Err(cause) = self.watch(peer, way, &socket) {
                 return self.hang_up(peer, way, cause.into());
             }
             self.line(peer).receivers[way] = Some(Receiver { socket: socket.clone(), inbox: Inbox::new() });
@@ -105,6 +112,21 @@ impl Tcp {
             (sender.socket, sender.calling) = (Some(socket), false);
             self.write(peer, way);
         }
+    }
+
+    /// Has sweeps read a connection.
+    fn watch(&mut self, peer: Peer, way: usize, socket: &Uninherited) -> rustix::io::Result<()> {
+        if self.unwatched.len() < MOST_UNWATCHED {
+            self.unwatched.push((peer, way));
+            return Ok(());
+        }
+        self.watching = true;
+        epoll::add(
+            &self.epoll,
+            socket,
+            epoll::EventData::new_u64((2 * peer + way) as u64),
+            epoll::EventFlags::IN,
+        )
     }
 
     fn stop_sending(&mut self, peer: Peer, way: usize, cause: &Error) {
@@ -119,6 +141,7 @@ impl Tcp {
         let line = self.lines[peer].1.get_or_insert_default();
         if let Some(Receiver { socket, inbox }) = line.receivers[way].take() {
             let _ = epoll::delete(&self.epoll, &socket);
+            self.unwatched.retain(|&other| other != (peer, way));
             let pieces = if carries_data { std::mem::take(&mut line.pieces) } else { Vec::new() };
             let failed = pieces.into_iter().chain(inbox.filling.map(|(receive, _)| receive));
             self.completions
@@ -171,6 +194,14 @@ impl Tcp {
                     self.read(peer, way);
                 }
             }
+        }
+        // Backwards, since a read may take its connection off the list.
+        for place in (0..self.unwatched.len()).rev() {
+            let (peer, way) = self.unwatched[place];
+            self.read(peer, way);
+        }
+        if !self.watching {
+            return Ok(());
         }
         let mut room = [MaybeUninit::uninit(); 64];
         let ready = match epoll::wait(&self.epoll, &mut room, Some(&Timespec::default())) {

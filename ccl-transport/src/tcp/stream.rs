@@ -4,7 +4,9 @@ use crate::net::{Completion, ENVELOPE, Span, Token};
 use ccl_core::{Error, transport::NETWORK_MESSAGE_BYTES};
 use std::{
     collections::VecDeque,
+    ffi::c_long,
     io,
+    mem::MaybeUninit,
     os::fd::{AsRawFd, BorrowedFd},
     ptr::NonNull,
 };
@@ -14,19 +16,34 @@ const PREFIX: usize = 2 * size_of::<u32>();
 /// A message this short that waits for the next is copied, and so is complete at once.
 const SHORT: usize = 64;
 const MOST_AT_ONCE: usize = 16;
+/// Up to this length, joining the parts of a write here costs less than having the kernel gather them.
+const JOINED: usize = 2 << 10;
 
 /// Moves bytes with one system call. `None` means that the socket is full, or empty.
 fn transfer(socket: BorrowedFd, parts: &mut [libc::iovec], sending: bool) -> io::Result<Option<usize>> {
     // SAFETY: all zeros is an empty message.
     let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
     (message.msg_iov, message.msg_iovlen) = (parts.as_mut_ptr(), parts.len() as _);
-    let socket = socket.as_raw_fd();
+    let (socket, flags) =
+        (c_long::from(socket.as_raw_fd()), c_long::from(libc::MSG_NOSIGNAL | libc::MSG_DONTWAIT));
+    // libc's own wrappers are cancellation points, which costs two atomic operations a call.
     // SAFETY: the parts are this module's own memory, or are lent until their operations complete.
     let moved = unsafe {
+        let plain =
+            |call, data: *mut u8, len: usize| libc::syscall(call, socket, data, len, flags, 0usize, 0usize);
         match parts {
-            _ if sending => libc::sendmsg(socket, &message, libc::MSG_NOSIGNAL | libc::MSG_DONTWAIT),
-            [only] => libc::recv(socket, only.iov_base, only.iov_len, libc::MSG_DONTWAIT),
-            _ => libc::recvmsg(socket, &mut message, libc::MSG_DONTWAIT),
+            _ if sending && parts.iter().map(|part| part.iov_len).sum::<usize>() <= JOINED => {
+                let (mut room, mut len) = (MaybeUninit::<[u8; JOINED]>::uninit(), 0);
+                let joined = room.as_mut_ptr().cast::<u8>();
+                for part in parts {
+                    joined.add(len).copy_from_nonoverlapping(part.iov_base.cast(), part.iov_len);
+                    len += part.iov_len;
+                }
+                plain(libc::SYS_sendto, joined, len)
+            }
+            _ if sending => libc::syscall(libc::SYS_sendmsg, socket, &raw const message, flags),
+            [only] => plain(libc::SYS_recvfrom, only.iov_base.cast(), only.iov_len),
+            _ => libc::syscall(libc::SYS_recvmsg, socket, &raw mut message, flags),
         }
     };
     match usize::try_from(moved).map_err(|_| io::Error::last_os_error()) {
