@@ -1,7 +1,7 @@
 //! Addresses, ports and firewalls, and what `ccl doctor` says of them.
 
 use crate::{as_rank, every_collective, hosts::start, over_loopback, succeed};
-use std::process::Command;
+use std::{os::unix::process::CommandExt, process::Command};
 use test_support::{Finished, Hosts, Process, in_loopback_namespace, run, start_ranks};
 
 fn work() {
@@ -43,6 +43,28 @@ fn one_rank_may_use_ipv4_and_another_ipv6() {
         );
         assert!(logs.iter().all(|log| log.matches("no job key").count() == 1), "{logs:?}");
         succeed(start(&hosts, &[0, 1, 1], &[("MASTER_ADDR", &Hosts::ipv6(0).to_string())]));
+    });
+}
+
+#[test]
+#[ignore = "needs network-tools"]
+fn containers_with_one_host_name_find_that_they_share_no_memory() {
+    work();
+    in_loopback_namespace(|| {
+        let hosts = Hosts::new(2);
+        let ranks = start_ranks(2, |rank, command| {
+            // SAFETY: the closure makes one system call, which touches no memory.
+            unsafe {
+                command.pre_exec(|| match libc::unshare(libc::CLONE_NEWNS | libc::CLONE_NEWIPC) {
+                    0 => Ok(()),
+                    _ => Err(std::io::Error::last_os_error()),
+                })
+            };
+            hosts.enter(rank, command).env("CCL_LOG_LEVEL", "info");
+        });
+        for end in ranks.into_iter().map(|rank| rank.finish().success()) {
+            assert!(end.stderr.contains("hosts: 2; transports: tcp"), "{end}");
+        }
     });
 }
 

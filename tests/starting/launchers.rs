@@ -5,7 +5,7 @@ use std::{ffi::c_void, path::PathBuf, process::Command, ptr};
 use test_support::{component, loopback_only, run};
 
 /// An MPI's launcher, for three ranks, and its library.
-fn mpis() -> [(Command, PathBuf); 5] {
+pub fn mpis() -> [(Command, PathBuf); 5] {
     let [open_mpi, mpich, intel] = ["openmpi5", "mpich5", "oneccl"].map(component);
     let oversubscribe = &["--oversubscribe", "--allow-run-as-root"][..];
     [
@@ -21,11 +21,16 @@ fn mpis() -> [(Command, PathBuf); 5] {
             command
                 .env("I_MPI_ROOT", &intel)
                 .env("I_MPI_FABRICS", "shm")
+                .env("FI_PROVIDER_PATH", intel.join("lib"))
                 .env("LD_LIBRARY_PATH", intel.join("lib"));
         }
-        loopback_only(command.args(options).args(["-n", "3"]));
+        command.args(options).args(["-n", "3"]);
         (command, library)
     })
+}
+
+pub fn torchrun() -> Command {
+    Command::new(component("pytorch-newest").join("bin/torchrun"))
 }
 
 /// In a rank, joins before and after `MPI_Init` of the library `TEST_LIBMPI`, and exits.
@@ -53,7 +58,7 @@ pub fn serve_as_mpi_program() {
 fn every_mpi_launcher_starts_a_job() {
     serve_as_rank();
     for (mut launcher, _) in mpis() {
-        assert_joined(run(as_ranks(&mut launcher)), 3, 2);
+        assert_joined(run(as_ranks(loopback_only(&mut launcher))), 3, 2);
     }
 }
 
@@ -62,7 +67,7 @@ fn every_mpi_launcher_starts_a_job() {
 fn the_programs_own_mpi_starts_between_two_meetings() {
     serve_as_mpi_program();
     for (mut launcher, library) in mpis() {
-        assert_joined(run(as_ranks(launcher.env("TEST_LIBMPI", library))), 3, 2);
+        assert_joined(run(as_ranks(loopback_only(&mut launcher).env("TEST_LIBMPI", library))), 3, 2);
     }
 }
 
@@ -72,7 +77,7 @@ fn a_rank_that_never_comes_is_named() {
     serve_as_rank();
     for (mut launcher, _) in mpis().into_iter().skip(1).step_by(2) {
         let script = r#"[ "$PMI_RANK$PMIX_RANK" = 2 ] && exec sleep 15; exec "$@""#;
-        run(as_ranks(launcher.args(["sh", "-c", script, "sh"]).env("CCL_TIMEOUT", "5")))
+        run(as_ranks(loopback_only(&mut launcher).args(["sh", "-c", script, "sh"]).env("CCL_TIMEOUT", "5")))
             .failure(&["Timeout", "rank 2 never came"]);
     }
 }
@@ -84,7 +89,7 @@ fn torchrun_starts_and_restarts_a_job() {
     // The first attempt fails after its meetings, whose keys stay in the store.
     let script = r#"[ $TORCHELASTIC_RESTART_COUNT = 0 ] && { "$@" > /dev/null; exit 1; }; "$@" && "$@""#;
     for options in ["--standalone", "--master-port=29500"] {
-        let mut torchrun = Command::new(component("pytorch").join("bin/torchrun"));
+        let mut torchrun = torchrun();
         torchrun.args([
             options,
             "--nproc-per-node=2",
@@ -109,6 +114,6 @@ fn a_pytorch_script_runs_under_ccl_run() {
         print(f'rank {dist.get_rank()} of {dist.get_world_size()} has {value.item()}\\n', end='')\n\
         dist.destroy_process_group()";
     let mut command = Command::new(env!("CARGO_BIN_EXE_ccl"));
-    command.args(["run", "-n", "2"]).arg(component("pytorch").join("bin/python")).args(["-c", script]);
+    command.args(["run", "-n", "2"]).arg(component("pytorch-newest").join("bin/python")).args(["-c", script]);
     assert_joined(run(loopback_only(command.env("GLOO_SOCKET_IFNAME", "lo"))), 2, 1);
 }

@@ -1,7 +1,9 @@
 //! Whole jobs, started as users start them.
 
+mod clusters;
 mod hosts;
 mod launchers;
+mod manual;
 mod run;
 mod slurm;
 

@@ -1,8 +1,10 @@
-//! The real `srun`, on a one-node cluster of this test's own.
+//! The real `srun`, on a two-node cluster of this test's own.
 
+use crate::clusters::{NETWORKS, assert_carried, bench_over};
+use crate::manual::{STARTING, line, type_in};
 use crate::{as_ranks, assert_joined, launchers::serve_as_mpi_program, serve_as_rank};
 use std::{fs, process::Command};
-use test_support::{Process, in_loopback_namespace, run};
+use test_support::{Hosts, Process, in_loopback_namespace, run};
 
 #[test]
 #[ignore = "needs Slurm"]
@@ -12,44 +14,54 @@ fn srun_starts_a_job_with_each_mpi_plug_in() {
     }
     serve_as_rank();
     in_loopback_namespace(|| {
-        // Slurm resolves no address on a host whose only one is 127.0.0.1.
-        run(Command::new("ip").args(["address", "add", "127.0.0.2/8", "dev", "lo"])).success();
-        let folder = tempfile::tempdir().unwrap();
+        let (hosts, folder) = (Hosts::new(2), tempfile::tempdir().unwrap());
         let (path, host) = (folder.path().display(), rustix::system::uname());
         let host = host.nodename().to_str().unwrap().split('.').next().unwrap();
+        // Nodes are named by their addresses, which resolve everywhere.
+        let nodes = [0, 1].map(Hosts::ipv4);
         let configuration = format!(
-            "ClusterName=test SlurmctldHost={host}(127.0.0.1) AuthType=auth/none CredType=cred/none SlurmUser=root \
+            "ClusterName=test SlurmctldHost={host}({}) AuthType=auth/none CredType=cred/none SlurmUser=root \
              ProctrackType=proctrack/pgid TaskPlugin=task/none SlurmdParameters=config_overrides MessageTimeout=100 \
-             StateSaveLocation={path} SlurmdSpoolDir={path} SlurmctldPidFile={path}/c.pid SlurmdPidFile={path}/d.pid"
+             StateSaveLocation={path} SlurmdSpoolDir={path}/%n SlurmctldPidFile={path}/c.pid SlurmdPidFile={path}/%n.pid \
+             TmpFS={path}/%n",
+            nodes[0]
         );
-        let nodes =
-            format!("NodeName={host} NodeAddr=127.0.0.1 CPUs=4\nPartitionName=all Nodes=ALL Default=YES");
+        let listed = nodes.map(|node| format!("NodeName={node} NodeAddr={node} CPUs=4\n")).concat();
         fs::write(
             folder.path().join("slurm.conf"),
-            format!("{}\n{nodes}\n", configuration.replace(' ', "\n")),
+            format!(
+                "{}\n{listed}PartitionName=all Nodes=ALL Default=YES\n",
+                configuration.replace(' ', "\n")
+            ),
         )
         .unwrap();
         // Nothing here uses cgroups, but the plug-in for version 2 asks systemd for one when it loads.
         fs::write(folder.path().join("cgroup.conf"), "CgroupPlugin=cgroup/v1\n").unwrap();
-        let slurm = |program: &str| {
-            let mut command = Command::new(program);
+        let slurm = |host: usize, words: &str| {
+            let mut words = words.split(' ');
+            let mut command = Command::new(words.next().unwrap());
+            hosts.enter(host, &mut command).args(words).env_remove("MASTER_ADDR");
             command.env("SLURM_CONF", folder.path().join("slurm.conf"));
             command
         };
-        let mut controller = Process::spawn(slurm("/usr/sbin/slurmctld").arg("-D"));
+        let mut controller = Process::spawn(&mut slurm(0, "/usr/sbin/slurmctld -D"));
         controller.wait_for_output("Running as primary");
-        let mut node = Process::spawn(slurm("/usr/sbin/slurmd").arg("-D"));
-        node.wait_for_output("slurmd started");
+        let mut daemons = [0, 1].map(|host| {
+            fs::create_dir(folder.path().join(nodes[host].to_string())).unwrap();
+            Process::spawn(&mut slurm(host, &format!("/usr/sbin/slurmd -D -N {}", nodes[host])))
+        });
+        daemons.iter_mut().for_each(|daemon| daemon.wait_for_output("slurmd started"));
+
+        assert_joined(type_in(line(STARTING, "srun"), &mut slurm(0, "sh")), 4, 2);
         for plug_in in ["none", "pmi2", "pmix"] {
-            assert_joined(run(as_ranks(slurm("srun").args(["-n", "3", "--mpi", plug_in]))), 3, 2);
+            for network in NETWORKS {
+                let mut srun = slurm(0, &format!("srun -N 2 -n 3 --mpi {plug_in}"));
+                assert_carried(run(bench_over(network, &mut srun)), network);
+            }
         }
         for (plug_in, library) in [("pmi2", "libmpich.so.12"), ("pmix", "libmpi.so.40")] {
-            let mut srun = slurm("srun");
-            assert_joined(
-                run(as_ranks(srun.args(["-n", "3", "--mpi", plug_in]).env("TEST_LIBMPI", library))),
-                3,
-                2,
-            );
+            let mut srun = slurm(0, &format!("srun -N 1 -n 3 --mpi {plug_in}"));
+            assert_joined(run(as_ranks(srun.env("TEST_LIBMPI", library))), 3, 2);
         }
     });
 }

@@ -60,9 +60,14 @@ impl Hosts {
         Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, host as u16 + 1)
     }
 
+    /// The file that stands for a host's namespace, as `nsenter --net` takes it.
+    pub fn namespace(&self, host: usize) -> String {
+        format!("/proc/{}/ns/net", self.keepers[host].id())
+    }
+
     /// Makes a command start on a host. As a rank it meets the others on host 0.
     pub fn enter<'a>(&self, host: usize, command: &'a mut Command) -> &'a mut Command {
-        let namespace = File::open(format!("/proc/{}/ns/net", self.keepers[host].id())).unwrap();
+        let namespace = File::open(self.namespace(host)).unwrap();
         let enter = move || {
             // SAFETY: this changes only the calling process's network namespace.
             crate::namespace::check(unsafe { libc::setns(namespace.as_raw_fd(), libc::CLONE_NEWNET) })
