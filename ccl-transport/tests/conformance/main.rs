@@ -3,6 +3,7 @@
 mod cases;
 mod fabrics;
 mod jumble;
+mod junk;
 mod shm;
 mod tcp;
 
