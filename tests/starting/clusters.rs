@@ -2,7 +2,7 @@
 
 use crate::launchers::{mpis, torchrun};
 use std::{fs, os::unix::fs::PermissionsExt, process::Command};
-use test_support::{Finished, Hosts, Process, in_loopback_namespace, run};
+use test_support::{Finished, Hosts, Libfabric, Process, in_loopback_namespace, run};
 
 pub const NETWORKS: [&str; 2] = ["tcp", "ofi"];
 
@@ -51,6 +51,10 @@ fn every_mpi_launcher_goes_with_each_network() {
             launcher.envs(["HYDRA_LAUNCHER", "I_MPI_HYDRA_BOOTSTRAP"].map(|name| (name, "rsh")));
             let agents = "OMPI_MCA_plm_rsh_agent PRTE_MCA_plm_ssh_agent HYDRA_LAUNCHER_EXEC I_MPI_HYDRA_BOOTSTRAP_EXEC";
             launcher.envs(agents.split(' ').map(|name| (name, &rsh))).args(places.split(' '));
+            // Open MPI puts its own libfabric on the path of the other host alone. Intel's is on that of both.
+            if launcher.get_envs().all(|(name, _)| name != "I_MPI_ROOT") {
+                launcher.env("CCL_OFI_LIBRARY_PATH", Libfabric::CondaTcp.path());
+            }
             hosts.enter(0, &mut launcher).env_remove("MASTER_ADDR");
             assert_carried(run(bench_over(network, &mut launcher)), network);
         }

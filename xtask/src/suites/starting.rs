@@ -1,6 +1,6 @@
 use crate::{
     Suite,
-    components::{launchers, network_tools, peers, pytorch},
+    components::{fabrics, launchers, network_tools, peers, python},
 };
 
 pub const SUITE: Suite = Suite {
@@ -12,7 +12,9 @@ pub const SUITE: Suite = Suite {
         &peers::OPEN_MPI,
         &peers::MPICH,
         &peers::ONECCL,
-        &pytorch::COMPONENT,
+        &python::NEWEST_PYTORCH,
+        &fabrics::DEBIAN_LIBFABRIC,
+        &fabrics::LIBFABRIC_2,
     ],
     minutes: 20,
     run: |shell| {
