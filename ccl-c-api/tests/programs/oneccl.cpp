@@ -166,6 +166,13 @@ void dependencies() {
     if (rank < 2) deps.push_back(ccl::send(&token, 1, rank + 1, comm, ccl::default_pt2pt_attr, deps));
     ccl::allreduce(&token, &token, 1, sum, comm, ccl::default_stream, ccl::default_allreduce_attr, deps).wait();
     CHECK(token == 126 && deps[0].test() && ccl::event().test());
+
+    // Programs written for oneCCL leave these waits out.
+    if (rank == 1) usleep(50000);
+    ccl::allreduce(&token, &token, 1, sum, comm);
+    CHECK(token == 378);
+    if (rank == 1) usleep(50000);
+    CHECK(ccl::barrier(comm).test());
 }
 
 void bad_input() {

@@ -75,6 +75,11 @@ CCL_RS_ATTRIBUTE(kvs_attr_id, version)
 CCL_RS_ATTRIBUTE(kvs_attr_id, ip_port)
 #undef CCL_RS_ATTRIBUTE
 
+// oneCCL's benchmark names this.
+template <class Id, Id id> struct ccl_api_type_attr_traits {
+    using return_type = typename attribute<Id, id>::type;
+};
+
 template <class Id, Id id> struct attribute_value {
     typename attribute<Id, id>::type value;
 };

@@ -87,7 +87,8 @@ public:
         }
     }
 
-    event barrier() { return made(ccl_rs_barrier(comm_.handle, nullptr, request())); }
+    // It always blocks, as oneCCL's does, and programs leave out the wait.
+    event barrier() { return made(ccl_rs_barrier(comm_.handle, nullptr, request(true))); }
 
     event broadcast(const void *input, void *output, size_t count, datatype dtype, int root) {
         return made(ccl_rs_broadcast(comm_.handle, input, output, count, type(dtype), root, nullptr, request()));
@@ -163,7 +164,10 @@ private:
     size_t rank() const { return static_cast<size_t>(comm_.rank); }
     size_t size() const { return static_cast<size_t>(comm_.size); }
     uint64_t tag() const { return static_cast<uint32_t>(attr_.group_id) + 1u; }
-    ccl_rs_request **request() { return attr_.synchronous && !current_group() ? nullptr : &operation_->request; }
+
+    ccl_rs_request **request(bool blocks = false) {
+        return (blocks || attr_.synchronous) && !current_group() ? nullptr : &operation_->request;
+    }
 
     event made(ccl_rs_status status) {
         if (status != CCL_RS_OK || !operation_->request) {

@@ -45,10 +45,9 @@ struct operation {
         comm.reset();
     }
 
-    // A call goes on without its event, but its copies have to outlive it.
+    // As with oneCCL on a CPU, dropping an event waits. The library has printed any failure.
     ~operation() {
-        if (request && staged) advance(true);
-        if (request) ccl_rs_request_free(request);
+        if (request) advance(true);
     }
 };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "config.h"
+#include "lp_types.hpp"
 
 #include <array>
 #include <cstddef>
@@ -107,18 +108,6 @@ inline stream create_stream() { return {}; }
 
 namespace detail {
 
-// The bits of a 16-bit float. It has no arithmetic.
-template <datatype> class half_bits {
-public:
-    constexpr half_bits(uint16_t bits = 0) : bits_(bits) {}
-    uint16_t get_data() const { return bits_; }
-    friend bool operator==(half_bits left, half_bits right) { return left.bits_ == right.bits_; }
-    friend bool operator!=(half_bits left, half_bits right) { return left.bits_ != right.bits_; }
-
-private:
-    uint16_t bits_;
-};
-
 template <class T, datatype Type> struct element {
     using native_type = T;
     static constexpr size_t size = sizeof(T);
@@ -136,9 +125,6 @@ struct no_element {
 };
 
 } // namespace detail
-
-using float16 = detail::half_bits<datatype::float16>;
-using bfloat16 = detail::half_bits<datatype::bfloat16>;
 
 template <datatype> struct type_info : detail::no_element {};
 template <class> struct native_type_info : detail::no_element {};
