@@ -59,8 +59,8 @@ fn more_ranks_than_the_kernel_has_sources() {
         Rig::with(comm, 0, 1 << 16).check(&Case { dtype: DataType::BF16, ..Case::new(ReduceScatter, 99) });
         Ok(())
     };
-    // Threads would share the one queue that a CUDA context has at worst.
-    if backend() == ccl::device::Backend::Cuda {
+    // Threads would share the one queue that a CUDA context or an Intel GPU has at worst.
+    if backend() != ccl::device::Backend::OpenCl {
         return in_ranks(17, &[], |_| check(ccl::init().unwrap()).unwrap());
     }
     ccl::local(17, check).unwrap();

@@ -3,6 +3,7 @@
 use super::{
     abi::*,
     api::{Raw, api, collect},
+    engines::Engines,
 };
 use crate::driver::text;
 use crate::{Backend, DeviceInfo, kernel::Grid};
@@ -23,43 +24,6 @@ pub struct Gpu {
     pub tick_bits: u32,
     pub grid: Grid,
     pub engines: Engines,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Engine {
-    pub ordinal: u32,
-    pub index: u32,
-    pub priority: u32,
-}
-
-/// Intel's driver puts all lists of an engine into one ring, where a list that waits can stop those behind
-/// it. Work that a held queue waits for therefore goes to rings that callers hardly use.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Engines {
-    pub usual: Engine,
-    /// The last compute engine; where there is only one, its second ring, which is for low priority.
-    pub side: Engine,
-    /// The last link copy engine. The main one is left alone, as SYCL queues its own copies there.
-    pub copy: Option<Engine>,
-}
-
-impl Engines {
-    fn choose(groups: &[QueueGroupProperties]) -> Option<Self> {
-        let last = |ordinal: usize| Engine {
-            ordinal: ordinal as u32,
-            index: groups[ordinal].queues.saturating_sub(1),
-            priority: 0,
-        };
-        let mut side = last(groups.iter().position(|group| group.flags & GROUP_COMPUTE != 0)?);
-        let usual = Engine { index: 0, ..side };
-        if side == usual {
-            side.priority = PRIORITY_LOW;
-        }
-        let links = |group: &QueueGroupProperties| {
-            group.flags & (GROUP_COMPUTE | GROUP_COPY) == GROUP_COPY && group.queues > 1
-        };
-        Some(Self { usual, side, copy: groups.iter().position(links).map(last) })
-    }
 }
 
 fn properties(device: Raw) -> Result<DeviceProperties> {
@@ -89,7 +53,7 @@ fn describe(driver: Raw, device: Raw, is_subdevice: bool, can_replay: bool) -> R
     };
     let subslices = properties.slices * properties.subslices_per_slice;
     let threads = (subslices * properties.eus_per_subslice * properties.threads_per_eu) as usize;
-    Ok(Engines::choose(&groups).map(|engines| Gpu {
+    Ok(Engines::choose(device, &groups).map(|engines| Gpu {
         driver,
         device,
         info: DeviceInfo {
@@ -124,10 +88,16 @@ fn discover() -> Result<Vec<Gpu>> {
             let can_replay = extensions.iter().any(|extension| text(&extension.name) == REPLAY_EXTENSION)
                 && api()?.zeCommandListImmediateAppendCommandListsExp.is_some();
             for device in collect(Raw::NULL, |count, out| call!(zeDeviceGet(driver, count, out)))? {
-                gpus.extend(describe(driver, device, false, can_replay)?);
+                let card = gpus.len();
+                let Some(gpu) = describe(driver, device, false, can_replay)? else { continue };
+                gpus.push(gpu);
                 for tile in collect(Raw::NULL, |count, out| call!(zeDeviceGetSubDevices(device, count, out)))?
                 {
                     gpus.extend(describe(driver, tile, true, can_replay)?);
+                }
+                // A composite card has a single compute ring, whatever the priority. Its tiles have their own.
+                if let [card, first_tile, ..] = &mut gpus[card..] {
+                    card.engines = Engines { usual: card.engines.usual, ..first_tile.engines };
                 }
             }
         }
@@ -147,27 +117,4 @@ pub fn all() -> Result<&'static [Gpu]> {
 /// The devices in the driver's order.
 pub fn listed() -> Result<impl Iterator<Item = &'static Gpu>> {
     Ok(all()?.iter().filter(|gpu| !gpu.is_subdevice))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn choose(groups: &[(u32, u32)]) -> Option<Engines> {
-        let group =
-            |&(flags, queues): &(u32, u32)| QueueGroupProperties { flags, queues, ..Default::default() };
-        Engines::choose(&groups.iter().map(group).collect::<Vec<_>>())
-    }
-
-    #[test]
-    fn side_work_avoids_the_rings_that_callers_use() {
-        let both = GROUP_COMPUTE | GROUP_COPY;
-        let max = choose(&[(both, 4), (GROUP_COPY, 1), (GROUP_COPY, 7)]).unwrap();
-        assert_eq!(max.side, Engine { ordinal: 0, index: 3, priority: 0 });
-        assert_eq!(max.copy, Some(Engine { ordinal: 2, index: 6, priority: 0 }));
-        let arc = choose(&[(GROUP_COPY, 1), (both, 1)]).unwrap();
-        assert_eq!(arc.usual, Engine { ordinal: 1, index: 0, priority: 0 });
-        assert_eq!((arc.side, arc.copy), (Engine { priority: PRIORITY_LOW, ..arc.usual }, None));
-        assert_eq!(choose(&[(GROUP_COPY, 1)]), None);
-    }
 }

@@ -4,7 +4,7 @@ use super::{
     Context,
     abi::*,
     api::{Owned, Raw, api},
-    discovery::Engine,
+    engines::Engine,
     event::Event,
 };
 use crate::Command;
@@ -46,12 +46,12 @@ pub unsafe fn append(context: &Context, list: Raw, commands: &[Command]) -> Resu
 }
 
 impl Context {
-    pub fn immediate_list(&self, Engine { ordinal, index, priority }: Engine) -> Result<Owned> {
+    pub fn immediate_list(&self, Engine { device, ordinal, index, priority }: Engine) -> Result<Owned> {
         let desc = QueueDesc { ordinal, index, priority, mode: MODE_ASYNCHRONOUS, ..Default::default() };
         // SAFETY: the context and device are alive, and the list is new.
         unsafe {
             let list = Owned::new(api()?.zeCommandListDestroy, |out| {
-                call!(zeCommandListCreateImmediate(self.raw, self.gpu.device, &desc, out))
+                call!(zeCommandListCreateImmediate(self.raw, device, &desc, out))
             })?;
             // The validation layer takes a new immediate list for closed until it has been reset.
             call!(zeCommandListReset(list.raw))?;
@@ -59,16 +59,16 @@ impl Context {
         }
     }
 
-    /// A closed list of the commands, for the compute engines.
+    /// A closed list of the commands, for a compute engine.
     ///
     /// # Safety
     /// The operands are valid now, and whenever the list runs.
-    pub unsafe fn recorded_list(&self, commands: &[Command]) -> Result<Owned> {
-        let desc = ListDesc { ordinal: self.gpu.engines.usual.ordinal, ..Default::default() };
+    pub unsafe fn recorded_list(&self, engine: Engine, commands: &[Command]) -> Result<Owned> {
+        let desc = ListDesc { ordinal: engine.ordinal, ..Default::default() };
         // SAFETY: the context and device are alive, and the list is new.
         unsafe {
             let list = Owned::new(api()?.zeCommandListDestroy, |out| {
-                call!(zeCommandListCreate(self.raw, self.gpu.device, &desc, out))
+                call!(zeCommandListCreate(self.raw, engine.device, &desc, out))
             })?;
             append(self, list.raw, commands)?;
             call!(zeCommandListClose(list.raw))?;

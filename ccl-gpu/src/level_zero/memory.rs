@@ -180,7 +180,7 @@ impl Context {
                 let left = end.saturating_sub(address);
                 error!(
                     InvalidArgument,
-                    "{bytes} bytes at {address:#x} run past their allocation, which has {left}"
+                    "{bytes} bytes at {address:#x} reach past its allocation, which has {left}"
                 )
             })?;
         }

@@ -5,6 +5,7 @@ mod abi;
 mod api;
 mod clock;
 mod discovery;
+mod engines;
 mod event;
 mod gate;
 mod ipc;
@@ -34,6 +35,8 @@ struct Context {
     gpu: &'static Gpu,
     /// The devices whose memory this one reaches, itself included. Asked early, as asking may run a copy.
     peers: Vec<&'static Gpu>,
+    /// The compute engine of side queues, once it has been tried.
+    side: Mutex<Option<engines::Engine>>,
     gates: gate::Gates,
     events: event::Events,
     releaser: memory::Releaser,
@@ -101,6 +104,7 @@ pub(crate) unsafe fn adopt(context: *mut c_void, device: *mut c_void) -> Result<
         raw,
         gpu,
         peers: gpus.iter().filter(reaches).collect(),
+        side: Mutex::default(),
         gates: Default::default(),
         events: event::Events::new(raw),
         releaser: Default::default(),

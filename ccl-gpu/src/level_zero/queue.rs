@@ -45,13 +45,16 @@ pub struct Queue {
 impl Queue {
     pub fn new(context: &Arc<Context>, purpose: Purpose) -> Result<Self> {
         let engines = context.gpu.engines;
-        let (compute, copy) =
-            if purpose == Purpose::Caller { (engines.usual, None) } else { (engines.side, engines.copy) };
+        let (compute, copy) = if purpose == Purpose::Caller {
+            (engines.usual, None)
+        } else {
+            (context.side_engine()?, engines.copy)
+        };
         Ok(Self {
             purpose,
             unfinished: VecDeque::new(),
             finished: 0,
-            recordings: Recordings::default(),
+            recordings: Recordings::new(compute),
             spare_stamps: Vec::new(),
             span: None,
             compute: context.immediate_list(compute)?,

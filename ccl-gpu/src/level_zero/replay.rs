@@ -3,6 +3,7 @@
 use super::{
     Context,
     api::{Owned, Raw},
+    engines::Engine,
 };
 use crate::{Command, Place};
 use ccl_core::{Result, log};
@@ -19,8 +20,10 @@ struct Entry {
     used: u64,
 }
 
-#[derive(Default)]
-pub struct Recordings(HashMap<Vec<Command>, Entry>);
+pub struct Recordings {
+    engine: Engine,
+    entries: HashMap<Vec<Command>, Entry>,
+}
 
 /// The id of each operand's allocation. `None` for ordinary host memory, and for a virtual range, whose
 /// pieces can change without a trace.
@@ -41,6 +44,10 @@ fn allocations(context: &Context, commands: &[Command]) -> Option<Vec<u64>> {
 }
 
 impl Recordings {
+    pub fn new(engine: Engine) -> Self {
+        Self { engine, entries: HashMap::new() }
+    }
+
     /// The list to replay for submission `number`, if these commands came before. Submissions below
     /// `finished` have finished; the list of a later one may be neither replayed nor destroyed.
     ///
@@ -58,25 +65,25 @@ impl Recordings {
         }
         let Some(allocations) = allocations(context, commands) else { return Ok(None) };
         let fresh = |allocations| Entry { allocations, list: None, used: number };
-        match self.0.get_mut(commands) {
+        match self.entries.get_mut(commands) {
             Some(entry) if entry.list.is_some() && entry.used >= finished => {}
             Some(entry) if entry.allocations != allocations => *entry = fresh(allocations),
             Some(entry) => {
                 if entry.list.is_none() {
                     log!(Debug, "Level Zero: recording a list of {} commands to replay", commands.len());
                     // SAFETY: the list only ever runs while its operands are these same allocations.
-                    entry.list = Some(unsafe { context.recorded_list(commands) }?);
+                    entry.list = Some(unsafe { context.recorded_list(self.engine, commands) }?);
                 }
                 entry.used = number;
                 return Ok(entry.list.as_ref().map(|list| list.raw));
             }
             None => {
-                if self.0.len() == CAPACITY {
+                if self.entries.len() == CAPACITY {
                     let oldest_kept = finished.min(number.saturating_sub(CAPACITY as u64 / 2));
-                    self.0.retain(|_, entry| entry.used >= oldest_kept);
+                    self.entries.retain(|_, entry| entry.used >= oldest_kept);
                 }
-                if self.0.len() < CAPACITY {
-                    self.0.insert(commands.to_vec(), fresh(allocations));
+                if self.entries.len() < CAPACITY {
+                    self.entries.insert(commands.to_vec(), fresh(allocations));
                 }
             }
         }

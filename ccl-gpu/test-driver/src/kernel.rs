@@ -103,7 +103,8 @@ pub struct Launch {
 impl Kernel {
     pub fn launch(&self, context: Context, place: Place, groups: [u32; 3]) -> Launch {
         context.require(self.context, "a kernel");
-        let group_size = lock(&self.group_size).filter(|_| place == self.place && !groups.contains(&0));
+        let group_size =
+            lock(&self.group_size).filter(|_| self.place.contains(place) && !groups.contains(&0));
         let Some(local) = group_size.map(|size| size.map(|size| size as usize)) else {
             misuse!("a kernel has no group size or no groups, or was built for another device")
         };

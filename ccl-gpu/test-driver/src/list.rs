@@ -9,7 +9,6 @@ use crate::{
     kernel::Kernel,
     memory::Operand,
     properties::QUEUE_GROUPS,
-    setting_is,
     topology::{Context, Device},
 };
 use std::sync::{Arc, Mutex, MutexGuard, atomic::Ordering::SeqCst};
@@ -113,16 +112,18 @@ pub extern "C" fn create_immediate(
     }
     let mut list = List::new(context, device, desc.ordinal, desc.flags & QUEUE_IN_ORDER != 0);
     list.synchronous = desc.mode == MODE_SYNCHRONOUS;
-    list.ring = Some(if setting_is("ZE_TEST_DRIVER_ENGINES", "shared") {
-        // As in Intel's driver, only the compute engine has a second ring for low priority.
-        Ring::Shared(
-            device.place,
-            desc.ordinal,
-            desc.index,
-            desc.ordinal == 0 && desc.priority == PRIORITY_LOW,
-        )
-    } else {
-        Ring::Own(Arc::as_ptr(&list.progress) as usize)
+    let shared = |priority_with_a_ring: Option<u32>| {
+        // As in Intel's driver, priorities mean nothing to copy engines, or on a composite card.
+        let is_apart =
+            desc.ordinal == 0 && device.place.tile.is_some() && Some(desc.priority) == priority_with_a_ring;
+        Ring::Shared(device.place, desc.ordinal, desc.index, is_apart)
+    };
+    list.ring = Some(match std::env::var("ZE_TEST_DRIVER_RINGS").unwrap_or_default().as_str() {
+        "" | "low" => shared(Some(PRIORITY_LOW)),
+        "high" => shared(Some(PRIORITY_HIGH)),
+        "one" => shared(None),
+        "own" => Ring::Own(Arc::as_ptr(&list.progress) as usize),
+        other => misuse!("ZE_TEST_DRIVER_RINGS is {other:?}, and not low, high, one or own"),
     });
     give(out, list)
 }

@@ -266,6 +266,11 @@ pub extern "C" fn free(context: &Context, address: usize) -> Status {
     SUCCESS
 }
 
+/// Stricter than any policy: the memory has to be idle already.
+pub extern "C" fn free_with_policy(context: &Context, _: &Header, address: usize) -> Status {
+    free(context, address)
+}
+
 pub extern "C" fn properties(
     context: &Context,
     address: usize,

@@ -59,7 +59,6 @@ pub extern "C" fn device(device: &Device, out: &mut DeviceProperties) -> Status 
     let place = device.place;
     let mut uuid = *b"ccl test device.";
     (uuid[14], uuid[15]) = (place.card, place.tile.map_or(0, |tile| tile + 1));
-    let tile = place.tile.map(|tile| format!(" tile {tile}")).unwrap_or_default();
     *out = DeviceProperties {
         header: out.header,
         kind: DEVICE_TYPE_GPU,
@@ -76,7 +75,7 @@ pub extern "C" fn device(device: &Device, out: &mut DeviceProperties) -> Status 
         timer_resolution: if out.header.stype == DEVICE_PROPERTIES_1_2 { 1_000_000_000 / TICK } else { TICK },
         timestamp_bits: [TICK_BITS; 2],
         uuid,
-        name: name(&format!("Test driver card {}{tile}", place.card)),
+        name: name("Test driver GPU"),
         ..Default::default()
     };
     SUCCESS

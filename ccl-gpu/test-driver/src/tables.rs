@@ -52,7 +52,7 @@ tables! {
     zeGetMemProcAddrTable {
         0: memory::allocate_shared, 1: memory::allocate_device, 2: memory::allocate_host, 3: memory::free,
         4: memory::properties, 5: memory::address_range, 6: ipc::get, 7: ipc::open, 8: ipc::close,
-        10: ipc::put,
+        9: memory::free_with_policy, 10: ipc::put,
     }
     zeGetPhysicalMemProcAddrTable { 0: virtual_memory::create, 1: virtual_memory::destroy }
     zeGetVirtualMemProcAddrTable {

@@ -14,6 +14,10 @@ pub struct Place {
 }
 
 impl Place {
+    pub fn contains(self, other: Self) -> bool {
+        self == other || self == Self { tile: None, ..other }
+    }
+
     /// Tiles of a card reach each other; between the cards, only the two first tiles are linked.
     pub fn reaches(self, other: Self) -> bool {
         self.card == other.card || (self.tile, other.tile) == (Some(0), Some(0))

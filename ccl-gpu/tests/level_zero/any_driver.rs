@@ -32,7 +32,7 @@ fn copies_and_kernels_keep_their_order_across_engines() {
 /// The first thing to look at on new hardware: it fails if side work cannot pass a list that is held.
 #[test]
 #[ignore = "needs a Level Zero driver"]
-fn side_work_runs_between_the_callers_earlier_and_later_commands() {
+pub fn side_work_runs_between_the_callers_earlier_and_later_commands() {
     let (application, mut gpu) = in_own_context();
     let memory = gpu.holding(&[0; 64]);
     let place = memory.place();
@@ -93,7 +93,7 @@ fn a_buffer_may_span_the_pieces_of_a_reserved_range() {
     let (start, page) = application.segments(3);
     let (place, count) = (Place::Pointer(start + 4), 3 * page / 4 - 1);
     assert_eq!(gpu.device.locate(place, 4 * count), Ok(None));
-    assert_refused(gpu.device.locate(place, 4 * count + 1), "run past their allocation");
+    assert_refused(gpu.device.locate(place, 4 * count + 1), "reach past its allocation");
     gpu.write(place, &multiples(1, count));
     (0..3).for_each(|_| gpu.run(&[sum(&[place; 2], place, count)]));
     assert!(gpu.read(place, count) == multiples(8, count));
@@ -125,8 +125,8 @@ fn wrong_arguments_are_named() {
         gpu.device.locate(Place::Pointer(ordinary.as_ptr() as u64), 64),
         "is not device, shared or",
     );
-    assert_refused(gpu.device.locate(memory.place().at(1), 4 << 16), "run past their allocation");
-    assert_refused(gpu.device.locate(memory.place(), usize::MAX), "run past their allocation");
+    assert_refused(gpu.device.locate(memory.place().at(1), 4 << 16), "reach past its allocation");
+    assert_refused(gpu.device.locate(memory.place(), usize::MAX), "reach past its allocation");
     assert_refused(gpu.device.allocate(MemoryKind::Device, 1 << 46), "cannot allocate");
     let recorded = descriptor(0xf, &[0, 0]);
     ze!(zeCommandListCreate(

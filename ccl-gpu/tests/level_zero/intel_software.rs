@@ -67,7 +67,7 @@ fn make_every_kind_of_call() {
     let allocation = gpu.device.locate(place.at(3), 61).unwrap().unwrap();
     assert_eq!((allocation.base, allocation.bytes), (place.address(), 4 << 16));
     assert_eq!(gpu.device.locate(pinned.place(), 64), Ok(None));
-    assert_refused(gpu.device.locate(place.at(1), 4 << 16), "run past their allocation");
+    assert_refused(gpu.device.locate(place.at(1), 4 << 16), "reach past its allocation");
     // SAFETY: the list is this device's, and this thread's.
     let gate = unsafe { gpu.device.hold(application.queue()) }.unwrap();
     gpu.run(&[Command::Copy { from: pinned.place(), to: place, bytes: 64 }]);

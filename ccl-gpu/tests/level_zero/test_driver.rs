@@ -27,8 +27,12 @@ fn devices_follow_the_hierarchy_and_the_affinity_mask() {
         ("COMPOSITE", "0.1,1", "0 tile 1,1"),
         ("FLAT", "7", "ZE_AFFINITY_MASK may hide them all"),
     ] {
+        let place = |device: &ccl_gpu::DeviceInfo| match device.uuid {
+            [.., card, 0] => card.to_string(),
+            [.., card, tile] => format!("{card} tile {}", tile - 1),
+        };
         let list = || match Backend::LevelZero.devices() {
-            Ok(all) => println!("{}.", all.iter().map(|it| &it.name[17..]).collect::<Vec<_>>().join(",")),
+            Ok(all) => println!("{}.", all.iter().map(place).collect::<Vec<_>>().join(",")),
             Err(failure) => println!("{failure}."),
         };
         let printed =
@@ -75,6 +79,22 @@ fn a_device_without_f64_runs_the_other_formats() {
             .iter()
             .filter(|&&format| format != Format::F64)
             .for_each(|&it| device.prepare(it).unwrap());
+    });
+}
+
+#[test]
+#[ignore = "needs the test driver"]
+fn side_work_moves_to_a_ring_that_runs() {
+    in_ranks(1, &[("ZE_TEST_DRIVER_RINGS", "high")], |_| {
+        any_driver::side_work_runs_between_the_callers_earlier_and_later_commands();
+    });
+}
+
+#[test]
+#[ignore = "needs the test driver"]
+fn a_device_with_a_single_ring_is_refused() {
+    in_ranks(1, &[("ZE_TEST_DRIVER_RINGS", "one")], |_| {
+        assert_refused(Backend::LevelZero.open(0).unwrap().side_queue(false), "while another waits");
     });
 }
 
