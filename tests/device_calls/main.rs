@@ -4,6 +4,8 @@
 mod command;
 mod cuda;
 mod failures;
+#[cfg(feature = "command")]
+mod level_zero;
 mod ordering;
 mod rig;
 mod shapes;
