@@ -44,6 +44,12 @@ impl Communicator {
         unsafe { self.devices.start(call, on) }.map(Request)
     }
 
+    /// Waits for every call that [`start_on`](Self::start_on) has queued.
+    #[doc(hidden)]
+    pub fn finish_queued(&self) -> Result<()> {
+        self.devices.finish()
+    }
+
     /// For a call that a binding refuses itself. It is counted all the same, so that this rank's next call does
     /// not pair with the others' last. Gives `error` with the collective's name in front.
     pub fn refuse(&self, collective: Collective, error: Error) -> Error {

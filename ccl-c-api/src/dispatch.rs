@@ -3,6 +3,7 @@
 use crate::{
     handles::{Held, Table},
     oneccl,
+    sycl::QueueCopy,
 };
 use ccl::{
     Communicator, Error, Result,
@@ -58,6 +59,8 @@ struct OpenGroup {
     endings: Vec<Ending>,
     /// They may be destroyed before the group ends.
     comms: Vec<Held<Comm>>,
+    /// The SYCL queues of its calls, which may be destroyed too.
+    queues: Vec<QueueCopy>,
     refusal: Option<Error>,
 }
 
@@ -118,6 +121,14 @@ pub unsafe fn enqueue(comm: &Held<Comm>, call: &Call, on: &On) -> Result<()> {
             comm.communicator.start_on(call, on).map(drop)
         }
     }
+}
+
+/// Keeps the queue of a call that waits for the end of its group.
+pub fn keep_queue(queue: QueueCopy) -> Result<()> {
+    with_group(|group| {
+        group.queues.extend((group.depth > 0).then_some(queue));
+        Ok(())
+    })
 }
 
 /// Starts `call`, or keeps it if a group is open, and gives its request's handle.

@@ -10,4 +10,5 @@ mod dispatch;
 mod handles;
 mod native;
 mod oneccl;
+mod sycl;
 mod threads;

@@ -3,7 +3,7 @@
 //! Cargo makes one static library. It is reduced to a single object, from which come libccl_rs.so and
 //! libccl_rs.a, whose only global symbols start with `ccl_rs_`. libccl.so.2 only forwards to the first.
 
-use crate::{Shell, cargo, mpi_plugins, root, target_dir};
+use crate::{Shell, cargo, mpi_plugins, root, sycl_plugin, target_dir};
 use anyhow::{Context, Result};
 use std::{
     collections::BTreeSet,
@@ -45,7 +45,7 @@ impl Profile {
     }
 }
 
-/// The whole tree: libraries, headers, the command, MPI plug-ins, and what build systems look for.
+/// The whole tree: libraries, headers, the command, MPI and SYCL plug-ins, and what build systems look for.
 pub fn everything(shell: &Shell, prefix: &Path, profile: Profile) -> Result<()> {
     let prefix = &std::path::absolute(prefix)?;
     libraries(shell, prefix, profile)?;
@@ -57,6 +57,7 @@ pub fn everything(shell: &Shell, prefix: &Path, profile: Profile) -> Result<()> 
     replace(&prefix.join("share/doc/ccl-rs/LICENSE"), |new| {
         Ok(fs::copy(root().join("LICENSE"), new).map(drop)?)
     })?;
+    sycl_plugin::build_for_environment(shell, &prefix.join("lib"))?;
     // Jobs under mpirun need no plug-in, and what does need one says that it is missing.
     if let Err(failure) = mpi_plugins::build(shell, &prefix.join("lib")) {
         eprintln!("warning: installed without an MPI plug-in: {failure:#}");
@@ -149,7 +150,7 @@ fn forwarders(functions: &BTreeSet<&str>) -> [String; 2] {
 }
 
 /// A running job may have the old file mapped, so it is never written over.
-fn replace(path: &Path, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+pub(crate) fn replace(path: &Path, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
     let new = path.with_extension(std::process::id().to_string());
     let replace = || {
         path.parent().map(fs::create_dir_all).transpose()?;

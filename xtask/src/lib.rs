@@ -8,6 +8,7 @@ pub mod mpi_plugins;
 pub mod shell;
 mod suite;
 pub mod suites;
+mod sycl_plugin;
 pub mod wheel;
 
 pub use component::{Component, Source};

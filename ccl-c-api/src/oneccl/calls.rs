@@ -1,9 +1,10 @@
 //! Collectives, sends, receives and groups.
 
-use super::{attempt, data_type, device, onecclComm_t, onecclResult_t, operators::operator};
+use super::{attempt, data_type, device, onecclComm_t, onecclResult_t, operators::set_operator};
 use crate::{
     arguments::{array, natural},
     dispatch::{self, COMMS, Comm, handle},
+    sycl,
 };
 use ccl::{
     Result,
@@ -14,34 +15,45 @@ use std::{
     ptr,
 };
 
+const SUM: c_int = 0;
+
 /// What every call has: its input, output, count and type.
 struct Data(*const u8, *mut u8, usize, c_int);
 
 /// `complete` adds what is particular to the collective. The buffers are valid, by the C caller's promise.
 #[inline(always)]
 fn submit<'a>(
+    name: (&str, Collective),
+    target: (onecclComm_t, *mut c_void),
+    data: Data,
+    complete: impl FnOnce(&Comm, &mut Call<'a>) -> Result<()>,
+) -> onecclResult_t {
+    submit_with_op(name, target, data, SUM, complete)
+}
+
+#[inline(always)]
+fn submit_with_op<'a>(
     (function, collective): (&str, Collective),
     (comm, stream): (onecclComm_t, *mut c_void),
     Data(input, output, count, datatype): Data,
-    complete: impl FnOnce(&Comm, Call<'a>) -> Result<Call<'a>>,
+    op: c_int,
+    complete: impl FnOnce(&Comm, &mut Call<'a>) -> Result<()>,
 ) -> onecclResult_t {
     attempt(function, || {
         let comm = COMMS.visit(handle(comm))?;
-        let call = data_type(datatype)
-            .and_then(|dtype| complete(&comm, Call::new(collective, input, output, count, dtype)))
-            .map_err(|error| dispatch::refuse(&comm, collective, error))?;
-        if !stream.is_null() {
-            return device::enqueue(&comm, &call, stream);
+        let refuse = |error| dispatch::refuse(&comm, collective, error);
+        // Made once and in place: a move through a `Result` is a copy that stalls.
+        let mut call = Call::new(collective, input, output, count, data_type(datatype).map_err(refuse)?);
+        let factor_at = set_operator(&comm.oneccl, op, &mut call).map_err(refuse)?;
+        complete(&comm, &mut call).map_err(refuse)?;
+        if !stream.is_null() || factor_at.is_some() {
+            // SAFETY: the C caller lends the buffers until the queue has passed the call.
+            return unsafe { device::enqueue(&comm, &call, stream, factor_at) };
         }
+        sycl::check_on_host([input, output]).map_err(refuse)?;
         // SAFETY: the C caller lends the buffers until the call, or its group, has ended.
         unsafe { dispatch::run(&comm, &call) }
     })
-}
-
-#[inline]
-fn with_op<'a>(comm: &Comm, call: Call<'a>, op: c_int) -> Result<Call<'a>> {
-    let op = operator(&comm.oneccl, op, call.dtype)?;
-    Ok(call.with_op(op))
 }
 
 #[unsafe(no_mangle)]
@@ -55,9 +67,7 @@ unsafe extern "C" fn onecclAllReduce(
     stream: *mut c_void,
 ) -> onecclResult_t {
     let data = Data(input, output, count, datatype);
-    submit(("onecclAllReduce", Collective::Allreduce), (comm, stream), data, |comm, call| {
-        with_op(comm, call, op)
-    })
+    submit_with_op(("onecclAllReduce", Collective::Allreduce), (comm, stream), data, op, |_, _| Ok(()))
 }
 
 #[unsafe(no_mangle)]
@@ -72,8 +82,8 @@ unsafe extern "C" fn onecclReduce(
     stream: *mut c_void,
 ) -> onecclResult_t {
     let data = Data(input, output, count, datatype);
-    submit(("onecclReduce", Collective::Reduce), (comm, stream), data, |comm, call| {
-        with_op(comm, call.with_root(natural(root, "root")?), op)
+    submit_with_op(("onecclReduce", Collective::Reduce), (comm, stream), data, op, |_, call| {
+        natural(root, "root").map(|rank| call.root = rank)
     })
 }
 
@@ -88,9 +98,13 @@ unsafe extern "C" fn onecclReduceScatter(
     stream: *mut c_void,
 ) -> onecclResult_t {
     let data = Data(input, output, count, datatype);
-    submit(("onecclReduceScatter", Collective::ReduceScatter), (comm, stream), data, |comm, call| {
-        with_op(comm, call, op)
-    })
+    submit_with_op(
+        ("onecclReduceScatter", Collective::ReduceScatter),
+        (comm, stream),
+        data,
+        op,
+        |_, _| Ok(()),
+    )
 }
 
 #[unsafe(no_mangle)]
@@ -105,7 +119,7 @@ unsafe extern "C" fn onecclBroadcast(
 ) -> onecclResult_t {
     let data = Data(input, output, count, datatype);
     submit(("onecclBroadcast", Collective::Broadcast), (comm, stream), data, |_, call| {
-        Ok(call.with_root(natural(root, "root")?))
+        natural(root, "root").map(|rank| call.root = rank)
     })
 }
 
@@ -121,7 +135,7 @@ unsafe extern "C" fn onecclScatter(
 ) -> onecclResult_t {
     let data = Data(input, output, count, datatype);
     submit(("onecclScatter", Collective::Scatter), (comm, stream), data, |_, call| {
-        Ok(call.with_root(natural(root, "root")?))
+        natural(root, "root").map(|rank| call.root = rank)
     })
 }
 
@@ -135,7 +149,7 @@ unsafe extern "C" fn onecclAllGather(
     stream: *mut c_void,
 ) -> onecclResult_t {
     let data = Data(input, output, count, datatype);
-    submit(("onecclAllGather", Collective::Allgather), (comm, stream), data, |_, call| Ok(call))
+    submit(("onecclAllGather", Collective::Allgather), (comm, stream), data, |_, _| Ok(()))
 }
 
 #[unsafe(no_mangle)]
@@ -148,7 +162,7 @@ unsafe extern "C" fn onecclAllToAll(
     stream: *mut c_void,
 ) -> onecclResult_t {
     let data = Data(input, output, count, datatype);
-    submit(("onecclAllToAll", Collective::Alltoall), (comm, stream), data, |_, call| Ok(call))
+    submit(("onecclAllToAll", Collective::Alltoall), (comm, stream), data, |_, _| Ok(()))
 }
 
 #[unsafe(no_mangle)]
@@ -165,7 +179,9 @@ unsafe extern "C" fn onecclAllToAllV(
     submit(("onecclAllToAllV", Collective::Alltoallv), (comm, stream), data, |comm, call| {
         // SAFETY: each array has a count for each rank.
         let counts = |first, name| unsafe { array(first, comm.communicator.size(), name) };
-        Ok(call.with_counts(counts(input_counts, "send_counts")?, counts(output_counts, "recv_counts")?))
+        call.input_counts = counts(input_counts, "send_counts")?;
+        call.output_counts = counts(output_counts, "recv_counts")?;
+        Ok(())
     })
 }
 
@@ -180,7 +196,7 @@ unsafe extern "C" fn onecclSend(
 ) -> onecclResult_t {
     let data = Data(input, ptr::null_mut(), count, datatype);
     submit(("onecclSend", Collective::Send), (comm, stream), data, |_, call| {
-        Ok(call.with_root(natural(peer, "peer")?))
+        natural(peer, "peer").map(|rank| call.root = rank)
     })
 }
 
@@ -195,7 +211,7 @@ unsafe extern "C" fn onecclRecv(
 ) -> onecclResult_t {
     let data = Data(ptr::null(), output, count, datatype);
     submit(("onecclRecv", Collective::Recv), (comm, stream), data, |_, call| {
-        Ok(call.with_root(natural(peer, "peer")?))
+        natural(peer, "peer").map(|rank| call.root = rank)
     })
 }
 

@@ -5,6 +5,7 @@ use super::{State, attempt, device, lock, onecclComm_t, onecclResult_t};
 use crate::{
     arguments::{array, natural, required},
     dispatch::{COMMS, adopt, handle, refuse},
+    sycl,
 };
 use ccl::{
     Options, Result, UniqueId,
@@ -80,7 +81,9 @@ unsafe extern "C" fn onecclCommInitAll(
         let (comms, size) = (required(ptr::NonNull::new(comms), "comm")?, natural(size, "ndev")?);
         // SAFETY: a list has an entry for each rank.
         let devices = unsafe { array(devices, if devices.is_null() { 0 } else { size }, "devlist") }?;
-        devices.iter().try_for_each(|&device| natural(device, "an entry of devlist").map(drop))?;
+        devices
+            .iter()
+            .try_for_each(|&device| natural(device, "an entry of devlist").and_then(sycl::check_device))?;
         for (rank, communicator) in options().local(size, Ok)?.into_iter().enumerate() {
             let device = devices.get(rank).copied().unwrap_or(rank as c_int);
             let comm = adopt(communicator, State { device, single_process: true, ..State::default() })?;
@@ -132,7 +135,8 @@ extern "C" fn onecclCommFinalize(comm: onecclComm_t) -> onecclResult_t {
 extern "C" fn onecclCommDestroy(comm: onecclComm_t) -> onecclResult_t {
     attempt("onecclCommDestroy", || match COMMS.remove(handle(comm)) {
         Err(error) if !lock(&ABORTED).remove(&handle(comm)) => Err(error),
-        _ => Ok(()),
+        // Queued calls end first, however long their queues take. A failure among them has been printed.
+        removed => removed.and_then(|comm| comm.communicator.finish_queued()).or(Ok(())),
     })
 }
 

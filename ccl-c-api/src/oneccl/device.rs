@@ -4,6 +4,7 @@ use super::{attempt, onecclResult_t};
 use crate::{
     dispatch::{self, Comm},
     handles::Held,
+    sycl,
 };
 use ccl::{
     Error, Result,
@@ -14,30 +15,50 @@ use std::{
     ffi::{c_int, c_void},
 };
 
-thread_local!(static CURRENT: Cell<c_int> = const { Cell::new(0) });
+thread_local!(static CHOSEN: Cell<Option<usize>> = const { Cell::new(None) });
+
+/// What this thread gave `onecclSetDevice`.
+pub fn chosen() -> Option<usize> {
+    CHOSEN.get()
+}
 
 /// The index that this thread's next communicator gets.
 pub fn current() -> c_int {
-    CURRENT.get()
+    chosen().unwrap_or(0) as c_int
 }
 
-/// A call whose `stream`, a `sycl::queue *`, is not null.
+/// A call with a `stream`, or with a factor in device memory.
+///
+/// # Safety
+/// `stream` is null or points to a `sycl::queue`, and the buffers are valid until that has passed the call.
 #[inline(never)]
-pub fn enqueue(comm: &Held<Comm>, call: &Call, _stream: *mut c_void) -> Result<()> {
-    let reason =
-        error!(Unsupported, "SYCL queues are not supported; a null stream makes a call on host memory");
-    Err(dispatch::refuse(comm, call.collective, reason))
-}
-
-pub fn scalars_are_unsupported() -> Error {
-    error!(Unsupported, "a scalar in device memory is not supported; use onecclScalarHostImmediate")
+pub unsafe fn enqueue(
+    comm: &Held<Comm>,
+    call: &Call,
+    stream: *mut c_void,
+    factor_at: Option<usize>,
+) -> Result<()> {
+    let refuse = |error| dispatch::refuse(comm, call.collective, error);
+    if stream.is_null() {
+        return Err(refuse(error!(
+            InvalidArgument,
+            "stream: it is null, but the operator has onecclScalarDevice"
+        )));
+    }
+    // SAFETY: by the caller's promise, and the copy of the queue goes with the call.
+    unsafe {
+        let (on, queue) = sycl::on_queue(stream).map_err(refuse)?;
+        let on = factor_at.into_iter().fold(on, |on, address| on.with_factor_at(address as _));
+        dispatch::enqueue(comm, call, &on).and_then(|()| dispatch::keep_queue(queue))
+    }
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn onecclSetDevice(index: u32) -> onecclResult_t {
     attempt("onecclSetDevice", || {
-        let index = index.try_into().map_err(|_| error!(InvalidArgument, "there is no device {index}"))?;
-        CURRENT.set(index);
+        c_int::try_from(index).map_err(|_| error!(InvalidArgument, "there is no device {index}"))?;
+        sycl::check_device(index as usize)?;
+        CHOSEN.set(Some(index as usize));
         Ok(())
     })
 }

@@ -1,9 +1,10 @@
-//! Allocation and registration. Any memory is as fast as any other, so these only keep accounts.
+//! Allocation and registration. Registered memory is no faster than any other, so that only keeps accounts.
 
-use super::{attempt, lock, onecclComm_t, onecclResult_t};
+use super::{attempt, device, lock, onecclComm_t, onecclResult_t};
 use crate::{
     arguments::required,
     dispatch::{COMMS, handle},
+    sycl,
 };
 use ccl::raw::error;
 use std::{
@@ -26,6 +27,10 @@ extern "C" fn onecclMemAlloc(address: Option<&mut *mut u8>, bytes: usize) -> one
     attempt("onecclMemAlloc", || {
         let address = required(address, "ptr")?;
         *address = ptr::null_mut();
+        if let Some(on_device) = device::chosen().map_or(Ok(None), |index| sycl::allocate(index, bytes))? {
+            *address = on_device;
+            return Ok(());
+        }
         let shortage = || error!(System, "cannot allocate {bytes} bytes");
         let layout = Layout::from_size_align(bytes.max(1), CACHE_LINE).map_err(|_| shortage())?;
         // SAFETY: the layout is not empty.
@@ -38,6 +43,10 @@ extern "C" fn onecclMemAlloc(address: Option<&mut *mut u8>, bytes: usize) -> one
 #[unsafe(no_mangle)]
 unsafe extern "C" fn onecclMemFree(address: *mut u8) -> onecclResult_t {
     attempt("onecclMemFree", || {
+        // SAFETY: the C caller has finished with the memory.
+        if unsafe { sycl::free(address) }? {
+            return Ok(());
+        }
         match lock(&ALLOCATIONS).remove(&address.addr()) {
             // SAFETY: it was allocated with this layout, and not freed since.
             Some(layout) => unsafe { alloc::dealloc(address, layout) },

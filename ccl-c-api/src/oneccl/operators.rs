@@ -1,11 +1,14 @@
 //! Built-in operators, and the pre-multiplied sums that callers make.
 
-use super::{State, attempt, data_type, device, lock, onecclComm_t, onecclResult_t};
+use super::{State, attempt, data_type, lock, onecclComm_t, onecclResult_t};
 use crate::{
     arguments::required,
     dispatch::{COMMS, handle},
 };
-use ccl::{DataType, Op, Result, bf16, f16, raw::error};
+use ccl::{
+    DataType, Op, Result, bf16, f16,
+    raw::{Call, error},
+};
 use std::{
     ffi::{c_int, c_void},
     ptr::NonNull,
@@ -21,27 +24,36 @@ const FIRST_MADE: u32 = 1 << 10;
 pub struct PreMulSum {
     dtype: DataType,
     factor: f64,
+    /// The address of a factor in device memory, which is read when the queue comes to a call.
+    factor_at: Option<usize>,
 }
 
+/// Gives the address of a factor that is in device memory.
 #[inline]
-pub fn operator(state: &State, op: c_int, dtype: DataType) -> Result<Op> {
-    Ok(match op {
+pub fn set_operator(state: &State, op: c_int, call: &mut Call) -> Result<Option<usize>> {
+    let mut factor_at = None;
+    call.op = match op {
         0 => Op::Sum,
         1 => Op::Prod,
         2 => Op::Max,
         3 => Op::Min,
         4 => Op::Avg,
-        _ => Op::PreMulSum(factor(state, op, dtype)?),
-    })
+        _ => {
+            let made = made(state, op, call.dtype)?;
+            factor_at = made.factor_at;
+            Op::PreMulSum(made.factor)
+        }
+    };
+    Ok(factor_at)
 }
 
 #[inline(never)]
-fn factor(state: &State, op: c_int, dtype: DataType) -> Result<f64> {
+fn made(state: &State, op: c_int, dtype: DataType) -> Result<PreMulSum> {
     let made = *lock(&state.operators).get(&op).ok_or_else(|| unknown(op))?;
     if made.dtype != dtype {
         return Err(error!(InvalidArgument, "redop {op} was made for {}, not {dtype}", made.dtype));
     }
-    Ok(made.factor)
+    Ok(made)
 }
 
 fn unknown(op: c_int) -> ccl::Error {
@@ -81,10 +93,10 @@ unsafe extern "C" fn onecclRedOpCreatePreMulSum(
     attempt("onecclRedOpCreatePreMulSum", || {
         let (op, scalar, dtype) = (required(op, "redop")?, required(scalar, "scalar")?, data_type(datatype)?);
         let comm = COMMS.get(handle(comm))?;
-        let factor = match residence {
+        let (factor, factor_at) = match residence {
             // SAFETY: the C caller passes one element.
-            SCALAR_HOST_IMMEDIATE => unsafe { read_factor(scalar, dtype) }?,
-            SCALAR_DEVICE => return Err(device::scalars_are_unsupported()),
+            SCALAR_HOST_IMMEDIATE => (unsafe { read_factor(scalar, dtype) }?, None),
+            SCALAR_DEVICE => (1.0, Some(scalar.addr().get())),
             _ => {
                 return Err(error!(
                     InvalidArgument,
@@ -97,7 +109,7 @@ unsafe extern "C" fn onecclRedOpCreatePreMulSum(
         let mut numbers =
             std::iter::repeat_with(|| (FIRST_MADE + MADE.fetch_add(1, Relaxed) % (1 << 30)) as c_int);
         *op = numbers.find(|number| !operators.contains_key(number)).unwrap_or_default();
-        operators.insert(*op, PreMulSum { dtype, factor });
+        operators.insert(*op, PreMulSum { dtype, factor, factor_at });
         Ok(())
     })
 }

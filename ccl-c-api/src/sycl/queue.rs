@@ -1,0 +1,187 @@
+//! A `sycl::queue` as a queue of the device executor.
+
+use super::plugin::{Native, Object, Plugin, plugin};
+use ccl::raw::{On, RawQueue};
+use ccl_core::{Result, error, sync::lock};
+use ccl_gpu::{Device, ForeignQueue, Latch};
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::{Arc, Mutex};
+use std::{ffi::c_void, ptr};
+
+/// Flags lie a cache line apart, since the device writes some while the host clears others.
+const FLAG_SPACING: usize = 64;
+const FLAGS_AT_A_TIME: usize = 64;
+
+/// With opened gates on more queues than this, some of those queues are taken to be gone.
+const MOST_QUEUES: usize = 256;
+
+/// A device in a SYCL context. Like the plug-in's own, it lasts as long as the process.
+struct Site {
+    plugin: &'static Plugin,
+    object: Object,
+    device: Arc<dyn Device>,
+    /// Cleared bytes of host USM.
+    flags: Mutex<Vec<&'static AtomicU8>>,
+}
+
+static SITES: Mutex<Vec<&'static Site>> = Mutex::new(Vec::new());
+
+/// Gates that are open, and that their queue may not have passed yet.
+static OPENED: Mutex<BTreeMap<usize, VecDeque<Hold>>> = Mutex::new(BTreeMap::new());
+
+impl Site {
+    fn of(plugin: &'static Plugin, object: Object, native: Native) -> Result<&'static Self> {
+        let mut sites = lock(&SITES);
+        if let Some(site) = sites.iter().find(|site| site.object == object) {
+            return Ok(site);
+        }
+        let queue = match native.opencl_queue {
+            0 => RawQueue::LevelZero {
+                context: native.context as _,
+                device: native.device as _,
+                list: ptr::null_mut(),
+            },
+            queue => RawQueue::OpenCl(queue as _),
+        };
+        // SAFETY: the plug-in keeps these handles for ever.
+        let device = unsafe { queue.device() }?;
+        let site = Box::leak(Box::new(Self { plugin, object, device, flags: Mutex::default() }));
+        sites.push(site);
+        Ok(site)
+    }
+
+    fn take_flag(&self) -> Result<&'static AtomicU8> {
+        if let Some(flag) = lock(&self.flags).pop() {
+            return Ok(flag);
+        }
+        let (mut start, bytes) = (ptr::null_mut(), FLAG_SPACING * FLAGS_AT_A_TIME);
+        // SAFETY: the site is the plug-in's, and the host memory that it gives is never freed.
+        let flags = unsafe {
+            let allocated = (self.plugin.allocate)(self.object, bytes, true, &mut start).into_result();
+            allocated.map_err(|cause| error!(Device, "cannot allocate SYCL host memory: {cause}"))?;
+            start.write_bytes(0, bytes);
+            std::slice::from_raw_parts(start.cast::<AtomicU8>(), bytes)
+        };
+        lock(&self.flags).extend(flags.iter().step_by(FLAG_SPACING).skip(1));
+        Ok(&flags[0])
+    }
+}
+
+/// All that a queue uses until it has passed a gate.
+struct Hold {
+    site: &'static Site,
+    object: Object,
+    flag: &'static AtomicU8,
+    latch: Box<dyn Latch>,
+}
+
+/// Gives back the holds that a queue has passed. It may take the runtime's lock on that queue, which a thread
+/// that waits for the queue keeps, so only a thread that is submitting to the queue does it.
+fn retire(queue: usize) {
+    loop {
+        let Some(hold) = lock(&OPENED).get_mut(&queue).and_then(VecDeque::pop_front) else {
+            lock(&OPENED).retain(|_, holds| !holds.is_empty());
+            return;
+        };
+        let mut is_deleted = false;
+        // SAFETY: the hold is the plug-in's, and is not used again once deleted. If this fails it is kept.
+        let _ = unsafe { (hold.site.plugin.retire)(hold.object, &mut is_deleted) };
+        if !is_deleted {
+            return lock(&OPENED).entry(queue).or_default().push_front(hold);
+        }
+        hold.flag.store(0, Ordering::Release);
+        lock(&hold.site.flags).push(hold.flag);
+    }
+}
+
+/// It makes no call to the SYCL runtime, so any thread may ask or open it.
+struct Gate {
+    queue: usize,
+    hold: Option<Hold>,
+}
+
+impl ccl_gpu::Gate for Gate {
+    fn reached(&mut self) -> Result<bool> {
+        Ok(self.hold.as_ref().is_none_or(|hold| hold.flag.load(Ordering::Acquire) != 0))
+    }
+}
+
+impl Drop for Gate {
+    fn drop(&mut self) {
+        if let Some(mut hold) = self.hold.take() {
+            hold.latch.open();
+            lock(&OPENED).entry(self.queue).or_default().push_back(hold);
+        }
+    }
+}
+
+struct Queue {
+    site: &'static Site,
+    /// That of a [`QueueCopy`].
+    object: Object,
+    identity: usize,
+}
+
+impl ForeignQueue for Queue {
+    fn device(&self) -> Arc<dyn Device> {
+        self.site.device.clone()
+    }
+
+    fn id(&self) -> usize {
+        self.identity
+    }
+
+    fn hold(&self) -> Result<Box<dyn ccl_gpu::Gate>> {
+        retire(self.identity);
+        if lock(&OPENED).len() > MOST_QUEUES {
+            let all: Vec<_> = lock(&OPENED).keys().copied().collect();
+            all.into_iter().for_each(retire);
+        }
+        let (site, mut object) = (self.site, 0);
+        let (flag, mut latch) = (site.take_flag()?, site.device.latch()?);
+        // SAFETY: the queue is alive, and the flag and the event are kept until it has passed them.
+        match unsafe { (site.plugin.hold)(self.object, flag.as_ptr(), latch.raw(), &mut object) }
+            .into_result()
+        {
+            Ok(()) => {
+                Ok(Box::new(Gate { queue: self.identity, hold: Some(Hold { site, object, flag, latch }) }))
+            }
+            Err(cause) => {
+                // The queue may have taken a part of the gate.
+                latch.open();
+                std::mem::forget(latch);
+                Err(error!(Device, "cannot order the call on the SYCL queue: {cause}"))
+            }
+        }
+    }
+}
+
+/// Our copy of a caller's `sycl::queue`, whose own may be gone when a group ends. Dropping the last copy can
+/// wait for the queue, so the calling thread keeps it, and not the call.
+pub struct QueueCopy(&'static Plugin, Object);
+
+impl Drop for QueueCopy {
+    fn drop(&mut self) {
+        // SAFETY: the copy is ours.
+        unsafe { (self.0.delete_queue)(self.1) }
+    }
+}
+
+/// # Safety
+/// `stream` points to a `sycl::queue`, and the copy is kept until the call has started.
+pub unsafe fn on_queue(stream: *mut c_void) -> Result<(On, QueueCopy)> {
+    let plugin = plugin()?.ok_or_else(|| {
+        error!(
+            InvalidArgument,
+            "stream: it is not null, but the program has no SYCL runtime; pass null for host memory"
+        )
+    })?;
+    let (mut object, mut site, mut native, mut identity) = (stream as Object, 0, Native::default(), 0);
+    // SAFETY: by the caller's promise.
+    let copied =
+        unsafe { (plugin.copy_queue)(&mut object, &mut site, &mut native, &mut identity) }.into_result();
+    copied.map_err(|cause| error!(InvalidArgument, "stream: {cause}"))?;
+    let copy = QueueCopy(plugin, object);
+    Ok((On::foreign(Arc::new(Queue { site: Site::of(plugin, site, native)?, object, identity })), copy))
+}

@@ -1,0 +1,181 @@
+// What libccl needs of a SYCL runtime, behind a C interface. src/sycl/plugin.rs is the other side.
+//
+// This is host code alone, built with g++ once for each libsycl. It is only ever called on the program's own
+// threads: the runtime locks a queue while a thread waits for it, and ours must stay free to release it.
+
+#include <sycl/backend/opencl.hpp>
+#include <sycl/ext/oneapi/backend/level_zero.hpp>
+#include <sycl/sycl.hpp>
+
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <list>
+#include <mutex>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+namespace {
+
+constexpr auto level_zero = sycl::backend::ext_oneapi_level_zero;
+constexpr auto opencl = sycl::backend::opencl;
+
+// Level Zero's context and device, or else an OpenCL queue that stands for both.
+struct Native {
+    void *context, *device, *opencl_queue;
+};
+
+// A device in a context. Sites are kept for ever, which keeps their native handles valid.
+struct Site {
+    sycl::context context;
+    sycl::device device;
+    mutable sycl::queue own_queue;
+    Native native;
+};
+
+// The runtime reuses a native event as soon as its sycl::event is gone, so these are kept until the queue has passed.
+struct Hold {
+    sycl::event reached, open, passed;
+};
+
+Native native_of(const sycl::queue &queue) {
+    auto device = queue.get_device();
+    if (device.get_backend() == level_zero)
+        return {sycl::get_native<level_zero>(queue.get_context()), sycl::get_native<level_zero>(device), nullptr};
+    if (device.get_backend() == opencl) return {nullptr, nullptr, sycl::get_native<opencl>(queue)};
+    throw std::invalid_argument("its device, " + device.get_info<sycl::info::device::name>() +
+                                ", is on neither Level Zero nor OpenCL");
+}
+
+// Never destroyed, as the runtime may be gone by the time that this library's destructors run.
+auto &sites = *new std::list<Site>;
+std::mutex sites_mutex;
+
+const Site &site_of(const sycl::context &context, const sycl::device &device) {
+    std::lock_guard lock(sites_mutex);
+    for (const auto &site : sites)
+        if (site.context == context && site.device == device) return site;
+    sycl::queue queue(context, device, sycl::property::queue::in_order{});
+    return sites.emplace_back(Site{context, device, queue, native_of(queue)});
+}
+
+// The devices that an index counts: Level Zero's, as in oneCCL, and OpenCL's where there are none.
+std::vector<sycl::device> indexed_devices() {
+    std::vector<sycl::device> devices;
+    for (auto backend : {level_zero, opencl}) {
+        for (const auto &device : sycl::device::get_devices())
+            if (device.get_backend() == backend) devices.push_back(device);
+        if (!devices.empty()) break;
+    }
+    return devices;
+}
+
+sycl::event wrap(void *event, const sycl::context &context) {
+    if (context.get_backend() == opencl) return sycl::make_event<opencl>({static_cast<cl_event>(event)}, context);
+    auto ours = sycl::ext::oneapi::level_zero::ownership::keep;
+    return sycl::make_event<level_zero>({static_cast<ze_event_handle_t>(event), ours}, context);
+}
+
+// A driver may keep back a whole batch that waits for the host, with the commands before the wait.
+void flush(sycl::queue &queue) {
+    if (queue.get_backend() != opencl) return queue.ext_oneapi_prod();
+    // On OpenCL, the runtime of 2025 waits for the queue when asked to flush it. The back end has opened the loader.
+    static auto *loader = dlopen("libOpenCL.so.1", RTLD_LAZY);
+    auto retained = sycl::get_native<opencl>(queue);
+    for (auto function : {"clFlush", "clReleaseCommandQueue"})
+        reinterpret_cast<cl_int (*)(cl_command_queue)>(dlsym(loader, function))(retained);
+}
+
+// Gives null, or the text of what `action` threw, valid until this thread's next failure.
+template <typename Action> const char *attempt(Action action) noexcept {
+    thread_local std::string cause;
+    try {
+        action();
+        return nullptr;
+    } catch (const std::exception &failure) {
+        cause = failure.what();
+    } catch (...) {
+        cause = "an unknown exception";
+    }
+    return cause.c_str();
+}
+
+} // namespace
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+EXPORT const int ccl_sycl_interface = 1;
+
+// Replaces `given` by a copy of ours. `identity` is the same for all copies of a queue.
+EXPORT const char *ccl_sycl_copy_queue(sycl::queue **given, const Site **site, Native *native, size_t *identity) {
+    return attempt([&] {
+        auto *queue = *given;
+        if (queue->ext_oneapi_get_state() == sycl::ext::oneapi::experimental::queue_state::recording)
+            throw std::invalid_argument("it is recording a SYCL graph, which cannot replay a call");
+        *site = &site_of(queue->get_context(), queue->get_device());
+        *native = (*site)->native;
+        *identity = std::hash<sycl::queue>{}(*queue);
+        *given = new sycl::queue(*queue);
+    });
+}
+
+EXPORT void ccl_sycl_delete_queue(sycl::queue *queue) { delete queue; }
+
+// The device of that index, in its platform's default context.
+EXPORT const char *ccl_sycl_index_site(size_t index, const Site **site) {
+    return attempt([&] {
+        auto devices = indexed_devices();
+        if (index >= devices.size())
+            throw std::out_of_range("there are only " + std::to_string(devices.size()) + " devices");
+        *site = &site_of(sycl::queue(devices[index]).get_context(), devices[index]);
+    });
+}
+
+EXPORT const char *ccl_sycl_allocate(const Site *site, size_t bytes, bool on_host, void **address) {
+    return attempt([&] {
+        auto kind = on_host ? sycl::usm::alloc::host : sycl::usm::alloc::device;
+        *address = sycl::aligned_alloc(64, bytes, site->device, site->context, kind);
+        if (!*address) throw std::runtime_error("out of memory");
+    });
+}
+
+EXPORT const char *ccl_sycl_free(const Site *site, void *address) {
+    return attempt([&] { sycl::free(address, site->context); });
+}
+
+// Looks only in the contexts that have a site.
+EXPORT const char *ccl_sycl_is_device_memory(const void *address, bool *found) {
+    return attempt([&] {
+        std::lock_guard lock(sites_mutex);
+        *found = std::any_of(sites.begin(), sites.end(), [&](const Site &site) {
+            return sycl::get_pointer_type(address, site.context) == sycl::usm::alloc::device;
+        });
+    });
+}
+
+// Has the queue set `flag` when its earlier work is done, and then wait for the native `event`.
+// A flag, because asking for a sycl::event's native handle crashes while a host task is pending.
+EXPORT const char *ccl_sycl_hold(sycl::queue *queue, unsigned char *flag, void *event, Hold **result) {
+    return attempt([&] {
+        auto *hold = *result = new Hold;
+        hold->open = wrap(event, queue->get_context());
+        auto earlier = queue->ext_oneapi_submit_barrier();
+        // Later copies on an out-of-order queue overtake barriers that the runtime keeps back for a host task.
+        // A barrier of another queue returns only once the runtime has passed on the one that it names.
+        if (!queue->is_in_order())
+            site_of(queue->get_context(), queue->get_device()).own_queue.ext_oneapi_submit_barrier({earlier});
+        hold->reached = queue->memset(flag, 1, 1, earlier);
+        flush(*queue);
+        hold->passed = queue->ext_oneapi_submit_barrier({hold->reached, hold->open});
+    });
+}
+
+// Deletes the hold if its queue has passed it.
+EXPORT const char *ccl_sycl_retire(Hold *hold, bool *deleted) {
+    return attempt([&] {
+        auto status = hold->passed.get_info<sycl::info::event::command_execution_status>();
+        *deleted = status == sycl::info::event_command_status::complete;
+        if (*deleted) delete hold;
+    });
+}
