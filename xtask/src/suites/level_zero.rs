@@ -11,12 +11,12 @@ pub const SUITE: Suite = Suite {
         let driver = test_driver(shell)?;
         let on = |machine: &str, tests: &str| {
             let variables: Vec<_> =
-                driver.iter().map(String::as_str).chain(machine.split_whitespace()).collect();
+                driver.iter().cloned().chain(machine.split_whitespace().map(Into::into)).collect();
             shell.run(&mut ignored_tests(&variables, tests))
         };
         on("", "--test level_zero -- any_driver test_driver")?;
-        on("ZE_TEST_DRIVER_ENGINES=shared", "--test level_zero -- any_driver")?;
-        on("ZE_FLAT_DEVICE_HIERARCHY=COMPOSITE", "--test level_zero -- any_driver")
+        on("ZE_FLAT_DEVICE_HIERARCHY=COMPOSITE", "--test level_zero -- any_driver")?;
+        on("", &device_tests())
     },
 };
 
@@ -39,9 +39,17 @@ pub const HARDWARE: Suite = Suite {
             println!("skipped: this machine has no Intel GPU");
             return Ok(());
         }
-        shell.run(&mut ignored_tests(&[], "--test level_zero -- any_driver"))
+        shell.run(&mut ignored_tests(&[], "--test level_zero -- any_driver"))?;
+        shell.run(&mut ignored_tests(&[], &device_tests()))?;
+        let prefix = super::sycl::build(shell, &[&intel_gpu::SYCL_9])?;
+        shell.run(&mut ignored_tests(&[prefix], "--test sycl -- on_hardware"))
     },
 };
+
+/// Selects the tests that every back end has to pass.
+fn device_tests() -> String {
+    format!("--test {} --", super::gpu::DEVICE_TESTS.join(" --test "))
+}
 
 /// Builds the test driver, and gives the `NAME=value` pairs that put it behind the loader.
 pub fn test_driver(shell: &Shell) -> Result<Vec<String>> {
@@ -59,8 +67,8 @@ pub fn test_driver(shell: &Shell) -> Result<Vec<String>> {
 }
 
 /// The variables reach the tests alone, as conda's libraries would break the compiler.
-fn ignored_tests(variables: &[&str], selection: &str) -> Command {
-    let runner = [&["env", "TEST_DEVICE=level-zero"], variables].concat();
+pub fn ignored_tests(variables: &[String], selection: &str) -> Command {
+    let runner = [&["env".into(), "TEST_DEVICE=level-zero".into()], variables].concat();
     let mut test = cargo("test --workspace --config");
     test.arg(format!("target.'cfg(all())'.runner={runner:?}"))
         .args(selection.split_whitespace())

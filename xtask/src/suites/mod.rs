@@ -11,6 +11,7 @@ mod lint;
 mod python;
 mod scale;
 mod starting;
+mod sycl;
 mod workspace;
 
 #[rustfmt::skip]
@@ -23,6 +24,7 @@ pub const ALL: &[&crate::Suite] = &[
     &starting::SUITE,
     &level_zero::SUITE,
     &level_zero::OCLOC,
+    &sycl::SUITE,
     &level_zero::HARDWARE,
     &host_kernels::SUITE,
     &instructions::SUITE,
