@@ -104,6 +104,23 @@ fn a_repeated_call_is_recorded_once_and_replayed_on_new_values() {
 
 #[test]
 #[ignore = "needs a device"]
+fn threads_share_a_device_whose_lists_run_apart_and_are_warned() {
+    if is_skipped() {
+        return;
+    }
+    if rank().is_some() {
+        let check = |comm| {
+            Rig::with(comm, 0, 1 << 12).check(&Case::new(Allreduce, 1000));
+            Ok(())
+        };
+        return drop(ccl::local(2, check).unwrap());
+    }
+    let ends = finish(start_ranks(1, |_, command| _ = command.env("ZE_TEST_DRIVER_RINGS", "own")));
+    assert!(ends[0].stderr.contains("ranks 0 and 1 are in one process"), "{}", ends[0]);
+}
+
+#[test]
+#[ignore = "needs a device"]
 fn info_lists_the_devices_that_the_mask_shows() {
     if is_skipped() {
         return;

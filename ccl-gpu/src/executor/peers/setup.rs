@@ -6,7 +6,7 @@ use super::{OUT_OF_REACH, Peers};
 use crate::executor::held::{Held, Side};
 use crate::executor::{call::Buffer, turn::Turn};
 use crate::kernel::{Arithmetic, Combine, Format, OPERANDS, Source};
-use crate::{Command, Device, MemoryKind, Place};
+use crate::{Backend, Command, Device, MemoryKind, Place};
 use bytemuck::{Pod, Zeroable};
 use ccl_core::settings::DevicePath;
 use ccl_core::{Result, comm::Comm, error, fork::PerProcess, kernel::Form, log};
@@ -53,6 +53,16 @@ pub async fn set_up(
     if let Some(other) = cards.iter().position(|card| card.backend != own.backend) {
         return Err(error!(Mismatch, "rank {rank} uses {}, but rank {other} another back end", info.backend)
             .blaming(other));
+    }
+
+    let is_twin = |card: &Card| (card.process, card.uuid) == (process, own.uuid);
+    if let Some(twin) = cards[..rank].iter().position(is_twin).filter(|_| info.backend == Backend::LevelZero)
+    {
+        log!(
+            Warn,
+            "ranks {twin} and {rank} are in one process and on one Intel GPU, where one's call can stop the \
+             other's queue for ever: give each rank a process"
+        );
     }
 
     let slices = comm.settings.device_path == DevicePath::Slices;
