@@ -10,7 +10,6 @@ pub mod network_tools;
 pub mod peers;
 pub mod pocl;
 pub mod python;
-pub mod pytorch;
 pub mod valgrind;
 
 #[rustfmt::skip]
@@ -26,7 +25,6 @@ pub const ALL: &[&crate::Component] = &[
     &peers::MPICH,
     &launchers::COMPONENT,
     &c_tools::COMPONENT,
-    &pytorch::COMPONENT,
     &fabrics::DEBIAN_MPI,
     &fabrics::DEBIAN_LIBFABRIC,
     &fabrics::LIBFABRIC_2,
