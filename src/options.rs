@@ -8,12 +8,14 @@ use ccl_transport::{
 };
 use std::{sync::Arc, thread, time::Duration};
 
+const MOST_LOCAL_RANKS: usize = 4096;
+
 /// Joins the job of whatever launched this process. Without a launcher, that is a job of one rank.
 pub fn init() -> Result<Communicator> {
     Options::new().init()
 }
 
-/// Runs `body` on `size` threads as the ranks of one communicator, and gives what each returned.
+/// Runs `body` on `size` threads, at most 4,096, as the ranks of one communicator, and gives what each returned.
 ///
 /// ```
 /// let sums = ccl::local(4, |comm| {
@@ -134,8 +136,8 @@ impl Options {
         size: usize,
         body: impl Fn(Communicator) -> Result<T> + Sync,
     ) -> Result<Vec<T>> {
-        if size == 0 {
-            return Err(error!(InvalidArgument, "size is 0, but a communicator has at least one rank"));
+        if !(1..=MOST_LOCAL_RANKS).contains(&size) {
+            return Err(error!(InvalidArgument, "size is {size}, but must be from 1 to {MOST_LOCAL_RANKS}"));
         }
         let results = thread::scope(|scope| {
             let start = |seat: Box<dyn Rendezvous + Send>| {

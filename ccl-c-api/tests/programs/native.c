@@ -201,6 +201,7 @@ static void bad_input(void) {
     FAILS(ccl_rs_init_with_store(NULL, 0, 1, NULL, &comm), bad, "store is null");
     FAILS(ccl_rs_init_with_address("localhost", 0, 1, NULL, &comm), bad, "host and a port");
     FAILS(ccl_rs_init_local(0, NULL, &comm), bad, "size is 0");
+    FAILS(ccl_rs_init_local(INT32_MAX, NULL, &comm), bad, "from 1 to 4096");
 
     const char *const misspelt[] = {"CCL_TIMOUT=1", NULL};
     struct { ccl_rs_options known; size_t future; } options = {{0, NULL, NULL}, 1};
