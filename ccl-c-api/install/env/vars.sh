@@ -17,6 +17,8 @@ fi
 
 CCL_ROOT=$(dirname -- "$(dirname -- "$(readlink -f -- "$ccl_script")")")
 export CCL_ROOT
+# Intel's script sets these, and Horovod's build would look in subfolders of those names.
+unset CCL_CONFIGURATION CCL_CONFIGURATION_PATH
 export PATH="$CCL_ROOT/bin${PATH:+:$PATH}"
 export CPATH="$CCL_ROOT/include${CPATH:+:$CPATH}"
 export LIBRARY_PATH="$CCL_ROOT/lib${LIBRARY_PATH:+:$LIBRARY_PATH}"

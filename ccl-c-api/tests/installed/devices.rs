@@ -1,6 +1,6 @@
 //! Our C API on each kind of queue: PoCL's, and those of the test drivers for CUDA and Level Zero.
 
-use crate::{STRICT, Workbench, tree};
+use crate::{ON_POCL, STRICT, Workbench, tree};
 use test_support::{component, run};
 
 fn build(backend: &str, library: &str) -> String {
@@ -11,8 +11,7 @@ fn build(backend: &str, library: &str) -> String {
 #[ignore = "needs the installed tree and pocl"]
 fn on_an_opencl_queue() {
     let build = build("OPENCL", "-l:libOpenCL.so.1");
-    Workbench::new()
-        .sh(&format!("{build}; OCL_ICD_VENDORS=/etc/OpenCL/vendors/pocl.icd ccl run -n 2 ./a.out"));
+    Workbench::new().sh(&format!("{build}; {ON_POCL} ccl run -n 2 ./a.out"));
 }
 
 #[test]

@@ -16,6 +16,7 @@ use tempfile::TempDir;
 use test_support::{loopback_only, run};
 
 const STRICT: &str = "-Wall -Wextra -Werror";
+const ON_POCL: &str = "OCL_ICD_VENDORS=/etc/OpenCL/vendors/pocl.icd";
 const SANITIZED: &str = "-fsanitize=address,undefined -fno-sanitize-recover=all";
 
 /// The suffix of each MPI's commands, and its launcher for this host.

@@ -1,6 +1,6 @@
 //! The pages on the C and C++ APIs.
 
-use crate::{Workbench, source};
+use crate::{ON_POCL, STRICT, Workbench, source};
 use std::fs;
 
 /// The suite has run the real command.
@@ -9,7 +9,6 @@ const PRELUDE: &str = r#"
     unset CCL_ROOT CPATH LIBRARY_PATH LD_LIBRARY_PATH PKG_CONFIG_PATH CMAKE_PREFIX_PATH
     cargo() { [ "$*" = "xtask install --prefix $HOME/ccl-rs" ] && ln -s "$tree" ccl-rs; }
     export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_rmaps_base_oversubscribe=1
-    export CFLAGS="-Wall -Wextra -Werror"
 "#;
 
 fn page(name: &str) -> String {
@@ -17,7 +16,7 @@ fn page(name: &str) -> String {
 }
 
 /// Saves each source under the name in its first line, runs the `sh` blocks, and expects the `text` ones.
-fn follow(page: &str) {
+fn follow(page: &str) -> Workbench {
     let (bench, mut script, mut expected) = (Workbench::new(), PRELUDE.to_owned(), Vec::new());
     for block in page.split("```").skip(1).step_by(2) {
         match block.split_once('\n').unwrap() {
@@ -32,6 +31,7 @@ fn follow(page: &str) {
         let times = expected.iter().filter(|other| *other == line).count();
         assert!(printed.lines().filter(|other| other == line).count() >= times, "no {line:?} in:\n{printed}");
     }
+    bench
 }
 
 #[track_caller]
@@ -52,7 +52,8 @@ fn the_pages_name_every_function() {
 #[test]
 #[ignore = "needs the installed tree"]
 fn the_c_reference_can_be_followed() {
-    follow(&page("c.md"));
+    let build = format!("cc {STRICT} -I. \"$PROGRAMS/manual.c\" -lccl_rs -l:libOpenCL.so.1");
+    follow(&page("c.md")).sh(&format!("{build}; {ON_POCL} ccl run -n 2 ./a.out"));
 }
 
 #[test]
