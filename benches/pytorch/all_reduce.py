@@ -56,7 +56,7 @@ def measure(device: str, share: float) -> None:
         if speaks:
             times = (ours.median(), gloo.min(), gloo.median())
             print_row(name, *(f"{it:,.1f}" for it in times), f"{ratios[-1]:.1f}")
-    if speaks:
+    if speaks and device == "cpu":
         print(f"\ngeometric mean: {statistics.geometric_mean(ratios):.1f} (goal {MEAN_GOAL})")
         print(f"least: {min(ratios):.1f} (goal {EACH_GOAL})", flush=True)
     dist.destroy_process_group()

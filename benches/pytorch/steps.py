@@ -8,6 +8,7 @@ import statistics
 import sys
 from pathlib import Path
 
+import transformers
 from jobs import on_ranks, print_heading, print_row
 from transformers import GPT2LMHeadModel, Trainer  # noqa: F401 (each forked rank would import them again)
 
@@ -33,6 +34,11 @@ def train(command: list[str]) -> tuple[float, list[float]]:
 
 def compare(name: str, options: list[str], turns: int) -> None:
     command = SCRIPTS[name] + options
+    if "with_deepspeed.py" in command:
+        import deepspeed
+
+        # Only inference uses this extension, which takes a minute to compile.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     runs = [
         [on_ranks(lambda: train(command), CCL_TORCH_REPLACE=replaced) for replaced in ("gloo", "")]
         for _ in range(turns)
@@ -47,7 +53,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other options go to the scripts.")
     parser.add_argument("scripts", nargs="+", choices=SCRIPTS)
     parser.add_argument("--turns", type=int, default=1, help="how often each backend runs")
+    parser.add_argument("--model", default="untrained", help="as the scripts take it")
     arguments, options = parser.parse_known_args()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     print_heading("script", "ours (ms a step)", "Gloo", "Gloo / ours", "losses differ by")
     for name in arguments.scripts:
-        compare(name, options, arguments.turns)
+        compare(name, [*options, f"--model={arguments.model}"], arguments.turns)

@@ -34,7 +34,10 @@ with tempfile.TemporaryDirectory() as folder:
         save_strategy="no",
         disable_tqdm=True,
     )
-    sequences = [{"input_ids": sequence, "labels": sequence} for sequence in data]
+    # Nothing predicts a sequence's first token, but the Trainer would count it when it averages the loss.
+    labels = data.clone()
+    labels[:, 0] = -100
+    sequences = [{"input_ids": tokens, "labels": wanted} for tokens, wanted in zip(data, labels, strict=True)]
     trainer = Trainer(model, settings, train_dataset=sequences, callbacks=[Record()])
     run = task.Run()
     trainer.train()

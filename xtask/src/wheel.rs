@@ -9,6 +9,7 @@ use std::{
     path::{Path, PathBuf},
     process::Command,
 };
+use test_support::loopback_only;
 
 const GLIBC: &str = "2.28";
 
@@ -53,13 +54,13 @@ pub fn install(shell: &Shell, package: &Path, folder: &Path) -> Result<()> {
     shell.run(command.args(pip).args(["--no-build-isolation", "--target"]).arg(folder).arg(package))
 }
 
-/// Runs `benches/pytorch/SCRIPT.py` on a release wheel.
+/// Runs `benches/pytorch/SCRIPT.py` on a release wheel, in a network namespace that has only `lo`.
 pub fn benchmark(shell: &Shell, script: &str, arguments: &[String]) -> Result<()> {
     let script = root().join("benches/pytorch").join(script).with_extension("py");
     ensure!(script.exists(), "there is no {}", script.display());
     let site = target_dir().join("python/release");
     install(shell, &build(shell, false)?, &site)?;
-    shell.run(activated("python", &NEWEST_PYTORCH, &site)?.arg(script).args(arguments))
+    shell.run(loopback_only(activated("python", &NEWEST_PYTORCH, &site)?.arg(script).args(arguments)))
 }
 
 /// A command that finds the programs of a Python `environment` first, and the packages in `site`.

@@ -58,6 +58,7 @@ class ProcessGroupCCL(Group):
                 and tensor.layout is torch.strided
                 and _tensors.is_direct(tensor)
                 and self._batch is None
+                and not self._staged_works
                 and not profiler._is_profiler_enabled
                 and opts.timeout.days < 0
                 and (op := _tensors.OPERATORS.get(opts.reduceOp.op)) is not None

@@ -77,6 +77,7 @@ class Launch:
         else:
             with contextlib.nullcontext() if timeout is None else self.group._within(timeout):
                 comm.run(self.calls[0]) if len(self.calls) == 1 else comm.start(self.calls).wait()
+            self.group._unpack_ended()
             self._unpack()
             work = Work(self.results)
         self.calls.clear()

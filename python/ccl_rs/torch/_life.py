@@ -35,6 +35,8 @@ class Group(dist.ProcessGroup):
         self._has_used_cuda = False
         self._batch: Any = None
         """Between the start and the end of coalescing, the launch that collects the calls."""
+        self._staged_works: dict[Any, None] = {}
+        """Running operations whose results still have to be copied to their tensors, oldest first."""
         self._streams: dict[tuple[torch.device, object], torch.cuda.Stream] = {}
         self._explainer = Explainer(global_ranks)
         self._comm = _meeting.join(store, rank, len(global_ranks), timeout.total_seconds(), self._explainer)
@@ -85,6 +87,11 @@ class Group(dist.ProcessGroup):
         if (device, lane) not in self._streams:
             self._streams[device, lane] = torch.cuda.Stream(device)
         return self._streams[device, lane]
+
+    def _unpack_ended(self) -> None:
+        """Programs wait for only the last of several operations, and then read the results of all."""
+        for work in list(self._staged_works):
+            work._unpack_if_ended()
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._timeout = timeout

@@ -101,15 +101,21 @@ class HostWork(_Running):
         super().__init__(group, request, results)
         self._unpack, self._is_in_order, self._timeout = unpack, is_in_order, timeout
         self._lock = threading.Lock()
+        if unpack is not None:
+            group._staged_works[self] = None
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         self._wait_for(timeout or self._timeout)
         self._request.wait()
+        self._group._unpack_ended()
+        return True
+
+    def _unpack_if_ended(self) -> None:
         with self._lock:
-            if self._unpack is not None:
+            if self._unpack is not None and self._request.test():
                 self._unpack()
                 self._unpack = None
-        return True
+                del self._group._staged_works[self]
 
     def is_completed(self) -> bool:
         return self._request.test() and self.wait()

@@ -35,6 +35,9 @@ def polled(operation, *arguments, **named):
     work = operation(*arguments, async_op=True, **named)
     while not (work.done() if is_future(work) else work.is_completed()):
         time.sleep(0.001)
+    if is_future(work):
+        # As with NCCL, one on a GPU is done at once, and waiting is what orders the stream.
+        work.wait()
 
 
 def by_future(operation, *arguments, **named):
@@ -118,6 +121,17 @@ def test_only_a_views_own_elements_change(rank, device):
     with torch.inference_mode():
         by_future(dist.all_reduce, row := torch.ones(4)[::2])
     same(row, torch.full([2], 2.0))
+
+
+@on_ranks()
+def test_waiting_for_a_later_operation_is_enough(rank, device):
+    later = [lambda: waited(dist.all_reduce, torch.ones(1))]
+    # On a GPU a blocking call is on another stream.
+    later += [dist.barrier, lambda: dist.all_reduce(torch.ones(1))] if device == "cpu" else []
+    for wait in later:
+        dist.all_gather(outs := [torch.zeros(6), torch.zeros(6)], values(rank), async_op=True)
+        wait()
+        same(outs, [values(0), values(1)])
 
 
 @on_ranks()
