@@ -1,6 +1,7 @@
 """Times `dist.all_reduce` of f32 on two ranks, on our backend and on Gloo in turns."""
 
 import argparse
+import os
 import statistics
 import time
 from typing import Any
@@ -45,6 +46,9 @@ def turn(tensor: torch.Tensor, group: Any, calls: int) -> torch.Tensor:
 def measure(device: str, share: float) -> None:
     dist.init_process_group("ccl")
     groups, ratios = (None, dist.new_group(backend="gloo")), []
+    # Only this thread is pinned: Gloo's own, which have been started, keep all the cores.
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, {cores[dist.get_rank() % len(cores)]})
     if speaks := dist.get_rank() == 0:
         print_heading("size", "ours, median (µs)", "Gloo, best", "Gloo, median", "Gloo's best / our median")
     for name, size in SIZES.items():

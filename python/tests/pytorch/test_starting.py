@@ -73,6 +73,15 @@ def test_another_backend_keeps_its_devices(rank):
 
 
 @needs_gpu
+@on_ranks(1, backend="cpu:ccl,cuda:nccl")
+def test_nccl_keeps_its_gpu(rank):
+    before = calls_made()
+    for device in "cpu", "cuda":
+        dist.all_reduce(total := torch.ones(1, device=device))
+        assert total == 1 and calls_made() == before + 1
+
+
+@needs_gpu
 def test_a_script_for_nccl_runs_with_two_ranks_on_one_gpu():
     def body(rank):
         dist.init_process_group("nccl", device_id=torch.device("cuda", 0))

@@ -93,3 +93,17 @@ def test_the_package_takes_cupy_arrays_on_their_stream():
 
     pytest.importorskip("cupy")
     forked(body)
+
+
+@on_ranks()
+def test_a_cuda_graph_replays_its_calls_on_new_inputs(rank):
+    tensor, graph = torch.zeros(COUNT, device="cuda"), torch.cuda.CUDAGraph()
+    dist.all_reduce(tensor)
+    dist.barrier()
+    with torch.cuda.graph(graph):
+        dist.all_reduce(tensor)
+        dist.all_reduce(tensor, async_op=True).wait()
+    for value in 1, 5:
+        tensor.fill_(value + rank)
+        graph.replay()
+        same(tensor, torch.full_like(tensor, 2 * (2 * value + 1)))
