@@ -49,3 +49,7 @@ pub fn range(name: &str) -> Range {
 #[doc(hidden)]
 #[path = "bin/ccl/command.rs"]
 pub mod command;
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;

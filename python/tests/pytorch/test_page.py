@@ -8,7 +8,7 @@ from torch_ranks import on_ranks
 
 
 def test_snippets(capfd):
-    for snippet in blocks("pytorch.md", "python"):
+    for snippet in blocks("../README.md", "python") + blocks("pytorch.md", "python"):
         forked(lambda _, snippet=snippet: exec(snippet, {}))
     lines = capfd.readouterr().out.splitlines()
     assert sum("1000" in line and "1001" in line for line in lines) > 0, lines

@@ -5,6 +5,7 @@ mod fabrics;
 mod forbid;
 mod hosts;
 mod namespace;
+mod pages;
 mod process;
 mod ranks;
 
@@ -13,5 +14,6 @@ pub use fabrics::{Libfabric, Mpi};
 pub use forbid::forbid;
 pub use hosts::Hosts;
 pub use namespace::{in_loopback_namespace, in_loopback_namespace_aloud, loopback_only};
+pub use pages::blocks;
 pub use process::{DEADLINE, Finished, Process, run};
 pub use ranks::{free_port, in_ranks, rank, start_ranks, this_test};

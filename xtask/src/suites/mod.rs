@@ -8,6 +8,7 @@ mod hosts;
 mod instructions;
 mod level_zero;
 mod lint;
+mod manual;
 mod python;
 mod scale;
 mod starting;
@@ -28,6 +29,7 @@ pub const ALL: &[&crate::Suite] = &[
     &level_zero::HARDWARE,
     &host_kernels::SUITE,
     &instructions::SUITE,
+    &manual::SUITE,
     &gpu::KERNELS,
     &gpu::OPENCL,
     &gpu::CUDA_TEST_DRIVER,
