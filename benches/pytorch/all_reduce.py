@@ -21,24 +21,27 @@ SIZES = {
     "32 MiB": 32 << 20,
 }
 TURNS = 5
+BACK_TO_BACK_BYTES = 1 << 20
+"""Calls follow each other directly, on tensors of this size in all."""
 MEAN_GOAL, EACH_GOAL = 6.0, 2.5
 
 
-def turn(tensor: torch.Tensor, group: Any, calls: int) -> torch.Tensor:
+def turn(rows: torch.Tensor, group: Any, calls: int) -> torch.Tensor:
     """The microseconds that each call took on its slower rank. Each has a new input, and is checked."""
-    rank, times = dist.get_rank(), []
-    wait = torch.cuda.synchronize if tensor.is_cuda else lambda: None
-    for call in range(calls):
-        tensor.fill_(rank + call)
+    rank, tensors, times = dist.get_rank(), list(rows), list[float]()
+    wait = torch.cuda.synchronize if rows.is_cuda else lambda: None
+    while (done := len(times)) < calls:
+        rows.fill_(rank + done)
         wait()
         # Without this, a call's time would include how much later the other rank came to it.
         dist.barrier()
-        start = time.perf_counter()
-        dist.all_reduce(tensor, group=group)
-        wait()
-        times.append(1e6 * (time.perf_counter() - start))
-        if not tensor.min() == tensor.max() == 2 * call + 1:
-            raise RuntimeError(f"{dist.get_backend(group)} gave a wrong sum of {tensor.nbytes} bytes")
+        for tensor in tensors:
+            start = time.perf_counter()
+            dist.all_reduce(tensor, group=group)
+            wait()
+            times.append(1e6 * (time.perf_counter() - start))
+        if not rows.min() == rows.max() == 2 * done + 1:
+            raise RuntimeError(f"{dist.get_backend(group)} gave a wrong sum of {tensors[0].nbytes} bytes")
     dist.all_reduce(slowest := torch.tensor(times), dist.ReduceOp.MAX)
     return slowest
 
@@ -52,9 +55,9 @@ def measure(device: str, share: float) -> None:
     if speaks := dist.get_rank() == 0:
         print_heading("size", "ours, median (µs)", "Gloo, best", "Gloo, median", "Gloo's best / our median")
     for name, size in SIZES.items():
-        tensor = torch.empty(size // 4, device=device)
         calls = max(1, int(share * min(200, (256 << 20) // size)))
-        turns = [[turn(tensor, group, calls) for group in groups] for _ in range(TURNS)]
+        rows = torch.empty(max(1, min(calls, BACK_TO_BACK_BYTES // size)), size // 4, device=device)
+        turns = [[turn(rows, group, calls) for group in groups] for _ in range(TURNS)]
         ours, gloo = (torch.cat(times) for times in zip(*turns, strict=True))
         ratios.append(float(gloo.min() / ours.median()))
         if speaks:

@@ -1,8 +1,9 @@
 """Reads the snippets of a page under docs/, so that tests run what the page says."""
 
+import os
 import re
 
-from ranks import ROOT
+from ranks import ROOT, run
 
 
 def blocks(page, language):
@@ -16,3 +17,9 @@ def commands(page, word):
     found = [line for block in blocks(page, "sh") for line in block.splitlines() if word in line]
     assert found, f"{page} has no command with {word}"
     return found
+
+
+def shell(line, *folders, **variables):
+    """Runs a command in the checkout, with `folders` first in `PATH`."""
+    path = os.pathsep.join([*map(str, folders), os.environ["PATH"]])
+    return run(["bash", "-ec", f'cd "$0"; {line}', ROOT], PATH=path, **variables)

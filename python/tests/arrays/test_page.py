@@ -1,22 +1,16 @@
 """What docs/python.md tells users to run, and the names that they can rely on."""
 
-import os
 import pkgutil
 import sys
 from pathlib import Path
 
 import ccl_rs
 import pytest
-from pages import blocks, commands
+from pages import blocks, commands, shell
 from ranks import ROOT, run
 
 PAGE = "python.md"
 SITE = Path(ccl_rs.__file__).parents[1]
-
-
-def shell(line, *folders, **variables):
-    path = os.pathsep.join([*map(str, folders), os.environ["PATH"]])
-    return run(["bash", "-ec", f'cd "$0"; {line}', ROOT], PATH=path, **variables)
 
 
 @pytest.mark.parametrize("snippet", blocks(PAGE, "python"), ids=lambda snippet: str(len(snippet)))
@@ -33,18 +27,9 @@ def test_the_command_starts_the_example():
 def test_only_what_the_page_describes_is_public():
     page = (ROOT / "docs" / PAGE).read_text()
     modules = [module.name for module in pkgutil.iter_modules(ccl_rs.__path__)]
-    assert [name for name in modules if name[0] != "_"] == ["torch"]
+    assert [name for name in modules if not name.startswith(("_", "libccl_mpi_"))] == ["torch"]
     names = {
         name for it in (ccl_rs, ccl_rs.Communicator, ccl_rs.Request) for name in dir(it) if name[0] != "_"
     }
     assert {name for name in names if name not in page} == set()
     assert {name for name in dir(ccl_rs) if name[0] != "_"} == set(ccl_rs.__all__) - {"__version__"}
-
-
-@pytest.mark.skipif("TEST_FROM_GIT" not in os.environ, reason="a second build; TEST_FROM_GIT=1 runs it")
-def test_pip_installs_from_git(tmp_path):
-    run([sys.executable, "-m", "venv", tmp_path])
-    (install,), (start,) = commands(PAGE, "pip install"), commands(PAGE, "ccl run")
-    quickly = {"MATURIN_PEP517_ARGS": "--profile dev", "CARGO_TARGET_DIR": ROOT / "target/python/from-git"}
-    shell(f"{install} numpy", tmp_path / "bin", PYTHONPATH="", **quickly)
-    assert shell(start, tmp_path / "bin", PYTHONPATH="").count("[2. 2. 2. 2.]") == 3

@@ -10,8 +10,15 @@ pub const PACKAGE: Suite = Suite {
     about: "the wheel, on NumPy, DLPack and pyopencl arrays and under mpi4py, without PyTorch",
     needs: &[&TOOLS, &DEBIAN_MPI, &pocl::COMPONENT],
     minutes: 40,
-    run: |shell| shell.run(&mut pytest(shell, &TOOLS, "arrays")?),
+    run: package,
 };
+
+fn package(shell: &Shell) -> Result<()> {
+    shell.run(&mut pytest(shell, &TOOLS, "arrays")?)?;
+    // This one is outside the namespace, as pip fetches maturin.
+    let mut from_git = wheel::activated("python", &TOOLS, site(shell)?)?;
+    shell.run(from_git.args(["-m", "pytest", "--quiet", "-rs", "python/tests/test_from_git.py"]))
+}
 
 pub const OLDEST: Suite = Suite {
     name: "pytorch-oldest",
