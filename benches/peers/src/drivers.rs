@@ -15,6 +15,11 @@ pub fn dir() -> PathBuf {
     target_dir().join("peers")
 }
 
+/// Where ccl-rs is installed.
+pub fn our_tree() -> PathBuf {
+    dir().join("ccl-rs")
+}
+
 pub fn program(library: Library) -> PathBuf {
     dir().join(name(library))
 }
@@ -37,7 +42,7 @@ pub fn build(libraries: &[Library], networks: &[Network]) -> Result<()> {
         let (mut include, mut lib) = (prefix.join("include"), prefix.join("lib"));
         let (glue, flags): (PathBuf, &[&str]) = match library {
             Library::Ccl => {
-                let tree = dir().join("ccl-rs");
+                let tree = our_tree();
                 install::libraries(&shell, &tree, install::Profile::Release)?;
                 (include, lib) = (tree.join("include"), tree.join("lib"));
                 (source("c_api.c"), &["-lccl"])

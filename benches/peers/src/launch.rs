@@ -75,7 +75,9 @@ fn mpiexec(peer: Library, prefix: &Path, for_us: bool) -> Command {
         command.env_remove(name);
     }
     let lib = prefix.join("lib");
-    command.env("LD_LIBRARY_PATH", &lib);
+    // Intel's folder has a libccl.so.2 too.
+    let ours = for_us.then(|| drivers::our_tree().join("lib"));
+    command.env("LD_LIBRARY_PATH", std::env::join_paths(ours.iter().chain([&lib])).unwrap_or_default());
     match peer {
         Library::OpenMpi => command.args(["--allow-run-as-root", "--oversubscribe", "--host", "localhost:2"]),
         Library::Mpich => command.args(["-launcher", "fork", "-hosts", "localhost"]),
