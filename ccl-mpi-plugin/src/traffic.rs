@@ -17,6 +17,11 @@ use std::{collections::BTreeMap, ffi::c_int, mem::zeroed};
 /// Tells our `MPI_Comm_create_group` from one of the program's.
 const CREATION_TAG: c_int = 0x4343;
 
+/// The tag of every receive from anyone, and of no other.
+const ENVELOPE: c_int = 0;
+/// Receives from anyone that are posted ahead on the oldest link, which saves a probe and a copy.
+const LISTENERS: usize = 4;
+
 pub struct Buffer {
     pub data: *mut u8,
     pub len: c_int,
@@ -37,6 +42,7 @@ struct Operation {
     /// For a receive: its link.
     receiving: Option<usize>,
     unmatched: bool,
+    listens: bool,
 }
 
 #[derive(Default)]
@@ -44,7 +50,7 @@ pub struct Traffic {
     links: Vec<Link>,
     /// For a world rank: its link, and its rank there.
     routes: BTreeMap<c_int, (usize, c_int)>,
-    /// Receives from anyone. They wait here, since one that is posted listens to one communicator only.
+    /// Receives from anyone. Most wait here, since one that is posted listens to one communicator only.
     spare: Vec<Buffer>,
     requests: Vec<MPI_Request>,
     operations: Vec<Operation>,
@@ -148,9 +154,12 @@ impl Traffic {
         let ((link, rank), Buffer { data, len, token }) = (self.route(to)?, buffer);
         let communicator = self.links[link].communicator;
         // SAFETY: by the caller.
-        self.begin(Operation { token, receiving: None, unmatched: false }, |request| unsafe {
-            ffi::MPI_Isend(data.cast(), len, ffi::RSMPI_UINT8_T, rank, tag, communicator, request)
-        })?;
+        self.begin(
+            Operation { token, receiving: None, unmatched: false, listens: false },
+            |request| unsafe {
+                ffi::MPI_Isend(data.cast(), len, ffi::RSMPI_UINT8_T, rank, tag, communicator, request)
+            },
+        )?;
         self.links[link].sent[rank as usize] += 1;
         Ok(())
     }
@@ -162,10 +171,22 @@ impl Traffic {
             self.spare.push(buffer);
             return Ok(());
         }
-        let ((link, rank), Buffer { data, len, token }) = (self.route(from)?, buffer);
-        let communicator = self.links[link].communicator;
         // SAFETY: by the caller.
-        self.begin(Operation { token, receiving: Some(link), unmatched: true }, |request| unsafe {
+        unsafe { self.post_receive(self.route(from)?, tag, buffer) }
+    }
+
+    /// # Safety
+    /// The buffer is lent until its token has ended.
+    unsafe fn post_receive(
+        &mut self,
+        (link, rank): (usize, c_int),
+        tag: c_int,
+        buffer: Buffer,
+    ) -> Result<(), Code> {
+        let (Buffer { data, len, token }, communicator) = (buffer, self.links[link].communicator);
+        let operation = Operation { token, receiving: Some(link), unmatched: true, listens: tag == ENVELOPE };
+        // SAFETY: by the caller.
+        self.begin(operation, |request| unsafe {
             ffi::MPI_Irecv(data.cast(), len, ffi::RSMPI_UINT8_T, rank, tag, communicator, request)
         })
     }
@@ -189,15 +210,26 @@ impl Traffic {
     }
 
     pub fn poll(&mut self) -> Result<&[Ended], Code> {
-        for link in 0..self.links.len() {
+        for _ in self.operations.iter().filter(|operation| operation.listens).count()..LISTENERS {
+            if !self.links.is_empty()
+                && let Some(buffer) = self.spare.pop()
+            {
+                // SAFETY: the buffer was lent to `receive`.
+                unsafe { self.post_receive((0, ffi::RSMPI_ANY_SOURCE), ENVELOPE, buffer) }?;
+            }
+        }
+        for link in 1..self.links.len() {
             if !self.spare.is_empty()
-                && let Some((mut message, _)) = self.probe(link, 0)?
+                && let Some((mut message, _)) = self.probe(link, ENVELOPE)?
                 && let Some(Buffer { data, len, token }) = self.spare.pop()
             {
                 // SAFETY: the buffer was lent to `receive`.
-                self.begin(Operation { token, receiving: Some(link), unmatched: false }, |request| unsafe {
-                    ffi::MPI_Imrecv(data.cast(), len, ffi::RSMPI_UINT8_T, &mut message, request)
-                })?;
+                self.begin(
+                    Operation { token, receiving: Some(link), unmatched: false, listens: false },
+                    |request| unsafe {
+                        ffi::MPI_Imrecv(data.cast(), len, ffi::RSMPI_UINT8_T, &mut message, request)
+                    },
+                )?;
             }
         }
         self.reap()?;
