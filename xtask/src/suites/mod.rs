@@ -9,6 +9,7 @@ mod instructions;
 mod level_zero;
 mod lint;
 mod manual;
+mod package;
 mod python;
 mod scale;
 mod starting;
@@ -37,6 +38,7 @@ pub const ALL: &[&crate::Suite] = &[
     &fabrics::OFI,
     &fabrics::MPI,
     &c_api::SUITE,
+    &package::SUITE,
     &python::PACKAGE,
     &python::OLDEST,
     &python::NEWEST,
