@@ -1,6 +1,7 @@
 use crate::{check_every_call, collective_check::check, faults, manual};
 use ccl::{Communicator, ErrorKind, Op, Options, raw::Collective};
 use libloading::os::unix::Library;
+use rustix::process::{Signal, getpid, kill_process};
 use std::time::Duration;
 use test_support::{Mpi, in_loopback_namespace, in_ranks, loopback_only, run, this_test};
 
@@ -102,18 +103,23 @@ fn below_thread_multiple_no_thread_of_ours_calls_mpi() {
 
 #[test]
 #[ignore = "needs MPI"]
-fn a_rank_that_exits_early_ends_the_job() {
+fn a_rank_that_exits_early_or_is_killed_ends_the_job() {
     if Mpi::current().is_some() {
         let comm = ccl::init().unwrap();
         comm.barrier().unwrap();
         if comm.rank() == 1 {
-            std::process::exit(std::env::var("STATUS").unwrap().parse().unwrap());
+            match std::env::var("STATUS").unwrap().parse() {
+                Ok(status) => std::process::exit(status),
+                Err(_) => kill_process(getpid(), Signal::KILL).unwrap(),
+            }
         }
         eprintln!("{}", comm.barrier().unwrap_err());
         std::process::exit(1);
     }
     for mpi in Mpi::ALL {
-        run(loopback_only(&mut mpi.launch(2, this_test().env("STATUS", "3")))).failure(&[]);
+        for status in ["3", "killed"] {
+            run(loopback_only(&mut mpi.launch(2, this_test().env("STATUS", status)))).failure(&[]);
+        }
         run(loopback_only(&mut mpi.launch(2, this_test().env("STATUS", "0")))).failure(&["rank 1"]);
     }
 }

@@ -9,7 +9,10 @@ use ccl_core::{Result, Settings, error, transport::NETWORK_MESSAGE_BYTES};
 use serde::{Deserialize, Serialize};
 use std::ffi::c_int;
 
-const ENVELOPE_BYTES: usize = 16 << 10;
+/// 64 KiB behind the header.
+const ENVELOPE_BYTES: usize = (64 << 10) + 64;
+/// Over TCP, Open MPI holds a message of 64 KiB or more until its receiver answers.
+const OPEN_MPI_EAGER_BYTES: usize = 60 << 10;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 struct Address {
@@ -69,9 +72,11 @@ impl Network for Mpi {
     }
 
     fn limits(&self) -> Limits {
+        let longest =
+            if self.session.title.starts_with("Open MPI") { OPEN_MPI_EAGER_BYTES } else { usize::MAX };
         Limits {
-            envelope_bytes: ENVELOPE_BYTES,
-            piece_bytes: NETWORK_MESSAGE_BYTES,
+            envelope_bytes: ENVELOPE_BYTES.min(longest),
+            piece_bytes: NETWORK_MESSAGE_BYTES.min(longest),
             // The least that the standard allows.
             max_tag: 32767,
             // MPI cannot give up a transfer that has begun, so it never gets the caller's memory.
