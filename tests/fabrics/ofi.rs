@@ -15,6 +15,20 @@ fn a_fault_is_an_error_that_harms_no_other_communicator() {
     Libfabric::run(&Libfabric::ALL, &[], || in_ranks(2, &[], |_| faults::check_all(&ccl::init().unwrap())));
 }
 
+#[test]
+#[ignore = "needs libfabric"]
+fn a_root_may_exit_while_far_ahead_of_a_slow_reader() {
+    Libfabric::run(&[Libfabric::DebianTcp, Libfabric::CondaTcp], &[], || {
+        in_ranks(2, &[], |rank| {
+            let comm = ccl::init().unwrap();
+            for _ in 0..100 {
+                std::thread::sleep(std::time::Duration::from_millis(2 * rank as u64));
+                check(&comm, Collective::Broadcast, 4000, 0, true);
+            }
+        })
+    });
+}
+
 /// Sums until a call fails, which must name `lost`, and goes on with the survivors.
 fn outlive(lost: usize) {
     let (comm, mut values) = (ccl::init().unwrap(), vec![0u32; 1 << 20]);

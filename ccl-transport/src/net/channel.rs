@@ -163,7 +163,8 @@ impl Transport for Channel {
         if self.sending || state.swept.elapsed() >= SWEEP_EVERY {
             state.sweep()?;
         }
-        let behind = self.sending.then(|| self.unsent(&state).or(state.traffic.withheld_credit(self.seat)));
+        // Credit holds up no call: a network may refuse it for ever once the peer has gone.
+        let behind = self.sending.then(|| self.unsent(&state));
         let Some(rank) = behind.flatten().map(|rank| rank as usize) else {
             self.sending = false;
             return Ok(None);

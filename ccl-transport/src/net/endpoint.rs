@@ -172,8 +172,10 @@ impl State {
         };
         let queue = self.queue(route);
         header.credit = queue.report();
+        let mut is_ahead = false;
         if message.is_some() {
             (header.kind, header.sequence) = (MESSAGE, queue.spend(len));
+            is_ahead = queue.is_ahead();
             queue.unsent += 1;
             self.peers[peer].sent += 1;
         }
@@ -183,7 +185,7 @@ impl State {
             *last = header.tag + (pieces - 1);
         }
         let job = if message.is_some() { Job::Send } else { Job::Credit };
-        self.traffic.send(Transfer::new(job, route, len, None), &header, buffer, direct);
+        self.traffic.send(Transfer::new(job, route, len, None), &header, buffer, direct, is_ahead);
         self.settle()
     }
 

@@ -52,6 +52,8 @@ pub enum Sending {
     More,
     /// Flow control, which the peer may never read because it has finished.
     Aside,
+    /// A whole message from a sender so far ahead that an `Aside` may come back.
+    Ahead,
 }
 
 /// What became of a send or receive.

@@ -77,6 +77,11 @@ impl Queue {
         self.earned.wrapping_sub(self.reported) >= WINDOW / 2
     }
 
+    /// Whether the peer may come to owe so much for what was sent.
+    pub fn is_ahead(&self) -> bool {
+        self.spent.wrapping_sub(self.refunded) >= WINDOW / 2
+    }
+
     /// The credit to put in the next header.
     pub fn report(&mut self) -> u32 {
         self.reported = self.earned;

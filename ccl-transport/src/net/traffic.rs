@@ -119,6 +119,7 @@ impl Traffic {
         header: &Header,
         buffer: Buffer,
         direct: Option<NonNull<u8>>,
+        is_ahead: bool,
     ) {
         let inline = header.tag == ENVELOPE;
         let envelope = buffer.span(0, HEADER + if inline { transfer.len } else { 0 });
@@ -126,6 +127,7 @@ impl Traffic {
         unsafe { envelope.data.cast().write(*header) };
         let how = match transfer.job {
             Job::Credit => Sending::Aside,
+            _ if inline && is_ahead => Sending::Ahead,
             _ if inline => Sending::Plain,
             _ => Sending::More,
         };
@@ -231,13 +233,6 @@ impl Traffic {
             self.backlog = backlog;
         }
         polled
-    }
-
-    /// The rank, if any, that is owed credit by `seat` which the network has not even taken yet.
-    pub fn withheld_credit(&self, seat: Seat) -> Option<u32> {
-        let waiting =
-            self.backlog.values().flatten().map(|&token| &self.transfers[self.operations[token].transfer]);
-        waiting.filter(|it| it.job == Job::Credit && it.route.seat == seat).map(|it| it.route.rank).next()
     }
 
     /// Takes back all of the caller's memory from the transfers of `seat`. They still run to their end, since

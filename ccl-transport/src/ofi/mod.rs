@@ -9,6 +9,7 @@ mod nic;
 mod objects;
 mod offer;
 mod rails;
+mod retry;
 
 pub use nic::rdma_devices;
 
@@ -17,11 +18,14 @@ use ccl_core::{Result, Settings, error, log, settings::Multirail, transport::NET
 use objects::Domain;
 use offer::Offer;
 use rails::{Rails, Route};
+use retry::Retry;
 use serde::{Deserialize, Serialize};
 use std::{collections::HashMap, mem::ManuallyDrop, net::IpAddr, ptr::NonNull};
 
 /// What most providers send without a rendezvous.
 const ENVELOPE_BYTES: usize = 16 << 10;
+/// On the `tcp` provider each further message costs system calls. This holds 64 KiB behind the header.
+const TCP_ENVELOPE_BYTES: usize = (64 << 10) + 64;
 const STRIPE_BYTES: usize = 128 << 10;
 /// The size from which skipping a copy pays, and from which it also pays for a registration.
 const DIRECT_FROM: usize = 128 << 10;
@@ -62,11 +66,12 @@ impl Protocol {
             ));
         }
         let piece = if settings.multirail == Multirail::None { NETWORK_MESSAGE_BYTES } else { STRIPE_BYTES };
+        let envelope = if provider == "tcp" { TCP_ENVELOPE_BYTES } else { ENVELOPE_BYTES };
         let tag_bits = bits.saturating_sub(34).max(15);
         Ok(Self {
             provider,
             address_format: offers[0].info().addr_format,
-            envelope_bytes: longest.min(ENVELOPE_BYTES),
+            envelope_bytes: longest.min(envelope),
             piece_bytes: longest.min(piece),
             tag_bits,
             number_bits: bits - tag_bits,
@@ -88,8 +93,9 @@ pub struct Ofi {
     /// Each one's number and endpoints.
     peers: Vec<(u64, Vec<Vec<u8>>)>,
     peer_by_number: HashMap<u64, Peer>,
+    retries: Vec<Retry>,
     direct_from: Option<usize>,
-    envelope_completion: u64,
+    is_real_fabric: bool,
 }
 
 /// The provider and NICs that this process would use, in words.
@@ -127,20 +133,24 @@ pub fn open(settings: &Settings, seat: &Seat) -> Result<Ofi> {
     let names: Vec<_> = chosen.iter().map(|&at| nics[at].name.as_str()).collect();
     log!(Info, "{}: provider {} on {}", offers[0].library, protocol.provider, names.join(", "));
 
-    // A NIC acknowledges for nothing. Software would double a small message's cost, and the kernel has it by then.
-    let envelope_completion =
-        if offers[0].is_real_fabric() { abi::FI_TRANSMIT_COMPLETE } else { abi::FI_INJECT_COMPLETE };
+    let is_real_fabric = offers[0].is_real_fabric();
     let domains = offers.into_iter().map(Domain::open).collect::<Result<Vec<_>>>()?;
-    let direct_from = match protocol.provider.as_str() {
-        // Their receivers read the sender's memory themselves, even after its endpoint has closed.
-        "shm" | "sm2" => None,
-        _ if domains[0].needs_registration() => Some(REGISTERED_DIRECT_FROM),
-        _ => Some(DIRECT_FROM),
-    };
+    // Software copies anyway, and waiting for each message's acknowledgement costs more than staging.
+    // Also, the shm provider's receivers read the sender's memory even after its endpoint has closed.
+    let direct_from = is_real_fabric
+        .then(|| if domains[0].needs_registration() { REGISTERED_DIRECT_FROM } else { DIRECT_FROM });
     let (rails, names) = Rails::open(domains)?;
     let own = Address { number: seat.number & ((1 << protocol.number_bits) - 1), protocol, names };
-    let (peers, peer_by_number) = Default::default();
-    Ok(Ofi { rails: ManuallyDrop::new(rails), own, peers, peer_by_number, direct_from, envelope_completion })
+    let (peers, peer_by_number, retries) = Default::default();
+    Ok(Ofi {
+        rails: ManuallyDrop::new(rails),
+        own,
+        peers,
+        peer_by_number,
+        retries,
+        direct_from,
+        is_real_fabric,
+    })
 }
 
 impl Ofi {
@@ -192,6 +202,7 @@ impl Network for Ofi {
         library::enter().and_then(|_inside| self.rails.add_peer(peer, &names))?;
         self.peer_by_number.insert(number, peer);
         self.peers.push((number, names));
+        self.retries.push(Retry::default());
         Ok(())
     }
 
@@ -205,11 +216,13 @@ impl Network for Ofi {
         }
     }
 
-    unsafe fn send(&mut self, to: Peer, tag: u32, span: Span, _: Sending, token: Token) -> Result<Posted> {
-        let (number, completion) = match tag {
-            ENVELOPE => (self.peers[to].0, self.envelope_completion),
-            _ => (self.own.number, abi::FI_TRANSMIT_COMPLETE),
-        };
+    unsafe fn send(&mut self, to: Peer, tag: u32, span: Span, how: Sending, token: Token) -> Result<Posted> {
+        let number = if tag == ENVELOPE { self.peers[to].0 } else { self.own.number };
+        // A NIC acknowledges for nothing, but software would double a small message's cost. The kernel has it by
+        // then, and sends it even after an exit, unless something comes back that resets the connection.
+        let is_safe_unconfirmed = !self.is_real_fabric && tag == ENVELOPE && how != Sending::Ahead;
+        let completion =
+            if is_safe_unconfirmed { abi::FI_INJECT_COMPLETE } else { abi::FI_TRANSMIT_COMPLETE };
         let rail = self.rail(to, tag);
         let route = Route {
             rail,
@@ -218,7 +231,8 @@ impl Network for Ofi {
             to: Some((to, &self.peers[to].1[rail], completion)),
         };
         // SAFETY: by the caller.
-        library::enter().and_then(|_inside| unsafe { self.rails.post(route, span, token) })
+        let post = || library::enter().and_then(|_inside| unsafe { self.rails.post(route, span, token) });
+        self.retries[to].attempt(post)
     }
 
     unsafe fn receive(&mut self, from: Option<Peer>, tag: u32, span: Span, token: Token) -> Result<Posted> {
