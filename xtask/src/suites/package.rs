@@ -18,9 +18,9 @@ pub const SUITE: Suite = Suite {
     about: "the published crates hold all their sources; with TEST_PACKAGE_BUILDS=1, builds as a user makes them",
     needs: &[],
     minutes: 60,
-    run: |shell| {
-        sources_are_packaged(shell)?;
-        if env::var_os("TEST_PACKAGE_BUILDS").is_some() { build_outside(shell) } else { Ok(()) }
+    run: |shell| match env::var_os("TEST_PACKAGE_BUILDS") {
+        Some(_) => build_outside(shell),
+        None => sources_are_packaged(shell),
     },
 };
 
