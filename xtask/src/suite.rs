@@ -2,7 +2,7 @@
 
 use crate::{Component, Shell};
 use anyhow::Result;
-use std::{process::ExitCode, time::Instant};
+use std::{fmt, process::ExitCode, time::Instant};
 
 pub struct Suite {
     pub name: &'static str,
@@ -12,6 +12,16 @@ pub struct Suite {
     /// The deadline, builds included and installs apart.
     pub minutes: u64,
     pub run: fn(&Shell) -> Result<()>,
+}
+
+/// What a suite gives on a machine that lacks this hardware. It is then skipped, in CI too.
+#[derive(Debug)]
+pub struct Lacks(pub &'static str);
+
+impl fmt::Display for Lacks {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "this machine has no {}", self.0)
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Debug)]
@@ -31,6 +41,7 @@ impl Suite {
         self.needs.iter().for_each(|component| shell.export(component.variable(), component.dir()));
         match std::panic::catch_unwind(|| (self.run)(&shell)) {
             Ok(Ok(())) => (Verdict::Passed, String::new()),
+            Ok(Err(failure)) if failure.is::<Lacks>() => (Verdict::Skipped, failure.to_string()),
             Ok(Err(failure)) => (Verdict::Failed, format!("{failure:#}")),
             Err(_) => (Verdict::Failed, "it panicked".to_owned()),
         }
@@ -76,6 +87,12 @@ mod tests {
         assert_eq!(failing.judge(false).0, Verdict::Failed);
         let late = Suite { minutes: 0, run: |shell| shell.run(Command::new("sleep").arg("600")), ..PASSING };
         assert_eq!(late.judge(false), (Verdict::Failed, "`sleep 600` ran past the deadline".to_owned()));
+    }
+
+    #[test]
+    fn missing_hardware_skips_even_in_ci() {
+        let suite = Suite { run: |_| anyhow::bail!(Lacks("GPU")), ..PASSING };
+        assert_eq!(suite.judge(true), (Verdict::Skipped, "this machine has no GPU".to_owned()));
     }
 
     #[test]

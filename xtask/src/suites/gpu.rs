@@ -1,5 +1,5 @@
 use crate::components::{fabrics, kernel_compilers, network_tools, peers, pocl};
-use crate::{Shell, Suite, cargo, kernels, mpi_plugins, target_dir};
+use crate::{Shell, Suite, cargo, kernels, mpi_plugins, suite::Lacks, target_dir};
 use anyhow::{Result, ensure};
 use std::{fs, path::Path};
 
@@ -77,10 +77,7 @@ pub const CUDA: Suite = Suite {
     needs: &[],
     minutes: 20,
     run: |shell| {
-        if !Path::new("/dev/nvidiactl").exists() {
-            println!("skipped: this machine has no NVIDIA GPU");
-            return Ok(());
-        }
+        ensure!(Path::new("/dev/nvidiactl").exists(), Lacks("NVIDIA GPU"));
         device_tests(shell, "cuda", &[])?;
         device_tests(shell, "cuda", &[ONE_QUEUE])
     },

@@ -1,5 +1,5 @@
-use crate::{Shell, Suite, cargo, components::intel_gpu, target_dir};
-use anyhow::Result;
+use crate::{Shell, Suite, cargo, components::intel_gpu, suite::Lacks, target_dir};
+use anyhow::{Result, ensure};
 use std::{fs, process::Command};
 
 pub const SUITE: Suite = Suite {
@@ -35,10 +35,10 @@ pub const HARDWARE: Suite = Suite {
     minutes: 30,
     run: |shell| {
         let mut nodes = fs::read_dir("/sys/class/drm").into_iter().flatten().flatten();
-        if !nodes.any(|node| fs::read(node.path().join("device/vendor")).is_ok_and(|id| id == b"0x8086\n")) {
-            println!("skipped: this machine has no Intel GPU");
-            return Ok(());
-        }
+        let is_intels = |node: fs::DirEntry| {
+            fs::read(node.path().join("device/vendor")).is_ok_and(|id| id == b"0x8086\n")
+        };
+        ensure!(nodes.any(is_intels), Lacks("Intel GPU"));
         shell.run(&mut ignored_tests(&[], "--test level_zero -- any_driver"))?;
         shell.run(&mut ignored_tests(&[], &device_tests()))?;
         let prefix = super::sycl::build(shell, &[&intel_gpu::SYCL_9])?;
