@@ -8,7 +8,7 @@ use ccl_core::{Result, error, log};
 use std::mem::ManuallyDrop;
 
 /// Nanoseconds for the callers' ring to come to a command, and for our own to run one meanwhile.
-const BRIEFLY: u64 = 200_000_000;
+const BRIEFLY: u64 = 1_000_000_000;
 const PATIENTLY: u64 = 3_000_000_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -92,7 +92,7 @@ impl Context {
         };
         let runs = attempt();
         open.signal()?;
-        if passed.wait(BRIEFLY)? && done.wait(BRIEFLY)? {
+        if reached.is_signalled()? && passed.wait(BRIEFLY)? && done.wait(BRIEFLY)? {
             drop(ManuallyDrop::into_inner(parts));
         }
         runs
