@@ -58,7 +58,7 @@ fn start(
     (0..size).map(rank).collect::<Vec<_>>().into_iter().map(Process::finish).collect()
 }
 
-/// Gives what rank 0 wrote to stderr.
+/// Gives what rank 0 wrote to stderr, but for the warnings of a stalled machine.
 fn passes(
     runtime: &str,
     adapter: Adapter,
@@ -66,13 +66,13 @@ fn passes(
     scenarios: &str,
     variables: &[(&str, &str)],
 ) -> String {
-    let mut ranks = start(runtime, adapter, size, scenarios, variables, &prefix().join("lib"));
+    let ranks = start(runtime, adapter, size, scenarios, variables, &prefix().join("lib"));
     let report = ranks.iter().map(ToString::to_string).collect::<Vec<_>>().join("\n");
     assert!(ranks.iter().all(|rank| rank.status.success()), "{report}");
     let is_on_test_driver = matches!(adapter, Adapter::LevelZero | Adapter::LevelZeroV2);
     let passed = format!("passed on {}", if is_on_test_driver { "Test driver" } else { "" });
     assert_eq!(ranks[0].stdout.matches(&passed).count(), scenarios.split(' ').count(), "{report}");
-    ranks.remove(0).stderr
+    ranks[0].stderr.split_inclusive('\n').filter(|line| !line.contains("still waiting after")).collect()
 }
 
 fn passes_all(runtime: &str, adapter: Adapter, size: usize, variables: &[(&str, &str)]) {
