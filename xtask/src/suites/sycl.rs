@@ -1,7 +1,7 @@
 use super::level_zero::{ignored_tests, test_driver};
 use crate::components::intel_gpu::{LEVEL_ZERO, SYCL_8, SYCL_9};
 use crate::{Component, Shell, Suite, root, sycl_plugin, target_dir};
-use anyhow::{Context, Result};
+use anyhow::Result;
 use std::{env, fs, process::Command};
 
 pub const SUITE: Suite = Suite {
@@ -19,9 +19,8 @@ pub const SUITE: Suite = Suite {
 /// Installs as the manual says and builds the test program, for each runtime. Gives the variable that says where.
 pub fn build(shell: &Shell, runtimes: &[&Component]) -> Result<String> {
     let (prefix, manual) = (target_dir().join("sycl"), fs::read_to_string(root().join("docs/sycl.md"))?);
-    let example = manual.split("```").find_map(|block| block.strip_prefix("cpp"));
     fs::create_dir_all(&prefix)?;
-    fs::write(prefix.join("manual.inc"), example.context("docs/sycl.md has no example")?)?;
+    fs::write(prefix.join("manual.inc"), test_support::blocks(&manual, "cpp").concat())?;
     for component in runtimes {
         let (runtime, mut install) = (component.ensure()?, Command::new(env::current_exe()?));
         shell
