@@ -7,6 +7,7 @@ mod run;
 mod sim;
 mod sweep;
 mod tune;
+mod trace;
 
 use clap::Parser;
 use std::ffi::OsString;
@@ -29,6 +30,8 @@ enum Subcommand {
     Info(info::Args),
     /// Find out why a job is stuck or does not start
     Doctor(doctor::Args),
+    /// Show where the time of a traced job went, and which rank made the others wait
+    Trace(trace::Args),
 }
 
 /// Runs the command with `arguments` and returns its exit code.
@@ -48,6 +51,7 @@ pub fn main(program: &[OsString], arguments: Vec<OsString>) -> u8 {
         Subcommand::Doctor(args) => doctor::run(args),
         Subcommand::Sim(args) => sim::run(args),
         Subcommand::Tune(args) => tune::run(args, &[program, &arguments].concat()),
+        Subcommand::Trace(args) => trace::run(args),
         Subcommand::Info(args) => info::run(args),
     };
     outcome.unwrap_or_else(|failure| {
