@@ -73,7 +73,17 @@ pub struct Lists {
     pub mirror: u64,
 }
 
+/// A point on a stream, such as a CUDA event. Only callers' threads may use or drop it.
+pub trait Mark: Send {
+    /// When the stream passed it, if it has, in nanoseconds of `CLOCK_MONOTONIC`.
+    fn time(&self) -> Result<Option<u64>>;
+}
+
 pub trait Streams: Send + Sync {
+    /// # Safety
+    /// The device owns the queue, which is not capturing.
+    unsafe fn mark(&self, queue: RawQueue) -> Result<Box<dyn Mark>>;
+
     /// Pins a mapping that processes share. The place is its address on the device.
     ///
     /// # Safety

@@ -9,3 +9,4 @@ mod level_zero;
 mod ordering;
 mod rig;
 mod shapes;
+mod trace;

@@ -173,7 +173,7 @@ impl Tracer {
             .write(reached, &Record::Device(Device { comm, number, name, device, algorithm, bytes, work }));
     }
 
-    /// Counts bytes that reach `peer` by no transport. Only a collective whose turn it is may call this.
+    /// Counts bytes that reach `peer` by no transport. One thread at a time calls this.
     pub fn device_traffic(&self, peer: usize, bytes: usize) {
         self.recording.iter().for_each(|recording| recording.meters[2].count(peer, bytes));
     }

@@ -5,8 +5,8 @@ use ccl_core::sync::lock;
 use ccl_gpu::kernel::Format;
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
-use std::sync::{LazyLock, Mutex, mpsc};
-use std::{thread, time::Duration};
+use std::sync::{LazyLock, Mutex, OnceLock, mpsc};
+use std::{thread, time::Duration, time::Instant};
 
 #[derive(Clone, Copy)]
 pub struct Launch {
@@ -24,8 +24,14 @@ pub enum Work {
     Wait(u64, u64),
     Write(u64, u64),
     WriteHalf(u64, u32),
-    Copy { from: u64, to: u64, bytes: usize },
+    Copy {
+        from: u64,
+        to: u64,
+        bytes: usize,
+    },
     Run(Launch),
+    /// Gives an event the time.
+    Stamp(&'static OnceLock<Instant>),
 }
 
 #[derive(Default)]
@@ -82,6 +88,7 @@ fn run(work: Work) {
             // SAFETY: device ranges are checked, and the caller vouches for the host's.
             unsafe { std::ptr::copy(reach(from), reach(to), bytes) };
         }
+        Work::Stamp(event) => _ = event.set(Instant::now()),
         Work::Run(launch) => kernel::run(launch),
     }
 }

@@ -19,6 +19,9 @@ use engine::{Launch, Work};
 use std::cell::Cell;
 use std::ffi::{CStr, c_char};
 
+/// It is recorded once, and never freed.
+type Event = &'static std::sync::OnceLock<std::time::Instant>;
+
 const DEVICES: u64 = 4;
 const FIRST_CONTEXT: u64 = 0x1000;
 
@@ -103,6 +106,14 @@ entries! {
     }
     fn cuGraphInstantiateWithFlags(executable: *mut u64, graph: u64, _flags: u64) { *executable = graph }
     fn cuGraphLaunch(graph: *const Vec<Work>, stream: u64) { (*graph).iter().for_each(|&work| engine::push(stream, work)) }
+
+    fn cuEventCreate(event: *mut Event, _flags: u32) { *event = Box::leak(Box::default()) }
+    fn cuEventDestroy_v2(_event: Event) {}
+    fn cuEventRecord(event: Event, stream: u64) { engine::push(stream, Work::Stamp(event)) }
+    fn cuEventQuery(event: Event) { event.get().ok_or(NOT_READY)? }
+    fn cuEventElapsedTime(milliseconds: *mut f32, start: Event, end: Event) {
+        *milliseconds = (*end.get().ok_or(NOT_READY)? - *start.get().ok_or(NOT_READY)?).as_secs_f32() * 1e3;
+    }
 
     fn cuMemcpyAsync(to: u64, from: u64, bytes: usize, stream: u64) { engine::push(stream, Work::Copy { from, to, bytes }) }
     fn cuStreamBatchMemOp_v2(stream: u64, count: u32, operations: *const MemoryOperation, _flags: u32) {

@@ -59,6 +59,11 @@ driver_api! { Backend::Cuda, "libcuda.so.1";
     fn cuStreamQuery(Id) -> i32;
     fn cuStreamSynchronize(Id) -> i32;
     fn cuStreamBatchMemOp_v2(Id, u32, *const MemoryOperation, u32) -> i32;
+    fn cuEventCreate(*mut Id, u32) -> i32;
+    fn cuEventDestroy_v2(Id) -> i32;
+    fn cuEventRecord(Id, Id) -> i32;
+    fn cuEventQuery(Id) -> i32;
+    fn cuEventElapsedTime(*mut f32, Id, Id) -> i32;
     fn cuMemcpyAsync(u64, u64, usize, Id) -> i32;
     fn cuLaunchKernel(Id, u32, u32, u32, u32, u32, u32, u32, Id, *const *const c_void, *const c_void) -> i32;
 }

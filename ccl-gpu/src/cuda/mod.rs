@@ -1,6 +1,7 @@
 //! CUDA, through its driver API alone.
 
 mod api;
+mod event;
 mod stream;
 
 use crate::kernel::{self, Format};
@@ -81,6 +82,7 @@ struct CudaDevice {
     ordinal: i32,
     info: DeviceInfo,
     kernels: [OnceLock<Result<Kernel>>; Format::ALL.len()],
+    clock: Mutex<event::Clock>,
 }
 
 fn start() -> Result<&'static Api> {
@@ -136,8 +138,8 @@ fn device_of(context: Context) -> Result<Arc<dyn Device>> {
             // SAFETY: the call only writes the ordinal.
             api.get("find the context's device", |device| unsafe { (api.cuCtxGetDevice)(device) })
         })?;
-        let (info, kernels) = (describe(context.api, ordinal)?, Default::default());
-        Ok(Arc::new_cyclic(|this| CudaDevice { this: this.clone(), context, ordinal, info, kernels }))
+        let (info, (kernels, clock)) = (describe(context.api, ordinal)?, Default::default());
+        Ok(Arc::new_cyclic(|this| CudaDevice { this: this.clone(), context, ordinal, info, kernels, clock }))
     };
     driver::find_or_make(&LIVE, |device| device.context.id == context.id, make)
 }

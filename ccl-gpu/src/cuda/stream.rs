@@ -66,6 +66,11 @@ impl CudaDevice {
 }
 
 impl Streams for CudaDevice {
+    unsafe fn mark(&self, queue: RawQueue) -> Result<Box<dyn streams::Mark>> {
+        // SAFETY: the caller vouches for the stream.
+        unsafe { self.clock.lock().mark(self.context, stream_of(queue)?) }
+    }
+
     unsafe fn register(&self, host: *mut u8, bytes: usize) -> Result<Box<dyn Memory>> {
         let (host, action) = (host as u64, "pin shared memory");
         // SAFETY: the caller vouches for the mapping.

@@ -37,6 +37,8 @@ impl Group {
         let engines: Vec<_> = self.calls.iter().map(|call| call.0.clone()).collect();
         let mut queues = Vec::<(Vec<usize>, Vec<Leg>)>::new();
         for (at, (engine, collective, checked)) in self.calls.into_iter().enumerate() {
+            let _announcement =
+                checked.as_ref().ok().and_then(|call| engine.comm.announce_call(&call.call.get()));
             match checked {
                 Err(error) => drop(engine.refuse(collective, error)),
                 Ok(call) if collective.is_point_to_point() => {

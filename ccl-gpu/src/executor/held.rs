@@ -1,6 +1,7 @@
 //! A caller's queue that stands at a gate, and the device work that is done meanwhile.
 
-use crate::{Command, Gate, Queue};
+use super::timing::Pending;
+use crate::{Command, Gate, Queue, driver::monotonic};
 use ccl_core::{Result, error};
 use parking_lot::Mutex;
 use std::sync::Arc;
@@ -16,7 +17,9 @@ pub struct Held {
     gate: Box<dyn Gate>,
     /// For a gate that brings no queue of its own.
     side: Option<Arc<Mutex<Side>>>,
-    is_reached: bool,
+    reached_at: Option<u64>,
+    /// For the trace.
+    pub timed: Option<Pending>,
     /// The last submission, and the last that is known to have finished.
     last: u64,
     finished: u64,
@@ -24,12 +27,21 @@ pub struct Held {
 
 impl Held {
     pub fn new(gate: Box<dyn Gate>, side: Option<Arc<Mutex<Side>>>) -> Self {
-        Self { gate, side, is_reached: false, last: 0, finished: 0 }
+        Self { gate, side, reached_at: None, timed: None, last: 0, finished: 0 }
     }
 
     pub fn reached(&mut self) -> Result<bool> {
-        self.is_reached = self.is_reached || self.gate.reached()?;
-        Ok(self.is_reached)
+        if self.reached_at.is_none() && self.gate.reached()? {
+            self.reached_at = Some(monotonic());
+            // What the side queue has done so far is not this call's.
+            self.take_span();
+        }
+        Ok(self.reached_at.is_some())
+    }
+
+    fn take_span(&mut self) -> Option<std::ops::Range<u64>> {
+        self.timed.as_ref()?;
+        self.with_queue(|queue, _| Ok(queue.take_span())).ok()?
     }
 
     fn with_queue<T>(&mut self, action: impl FnOnce(&mut dyn Queue, &mut u64) -> Result<T>) -> Result<T> {
@@ -85,6 +97,9 @@ impl Drop for Held {
         if self.finished < self.last {
             // The call has failed already, and a device that fails too touches nothing more.
             let _ = self.with_queue(|queue, _| queue.finish());
+        }
+        if let (span, Some(timed), Some(reached)) = (self.take_span(), self.timed.take(), self.reached_at) {
+            timed.record(reached, span);
         }
     }
 }

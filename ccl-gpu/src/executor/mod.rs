@@ -14,6 +14,7 @@ mod peers;
 mod relay;
 mod staged;
 mod station;
+mod timing;
 mod turn;
 
 pub use call::{ForeignQueue, On};
@@ -30,6 +31,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Release};
 use std::time::{Duration, Instant};
+use timing::Label;
 
 /// OpenCL programs may bring a new context at any call. Beyond so many, the oldest one's memory is given back.
 const MOST_STATIONS: usize = 8;
@@ -131,6 +133,7 @@ impl Engine {
     /// The queue is valid, and the buffers stay valid until the queue has passed the call.
     pub unsafe fn start(&self, call: &Call, on: &On) -> Result<Request> {
         self.comm.check()?;
+        let _announcement = self.comm.announce_call(call);
         // SAFETY: by the caller's promise.
         let started = unsafe {
             self.check(call, on).and_then(|checked| match call.collective.is_point_to_point() {
@@ -160,7 +163,7 @@ impl Engine {
         // SAFETY: by the caller's promise.
         let request = unsafe {
             let (station, standing) = state.station(&self.comm, &call.queue)?;
-            station.start_collective(call, standing)
+            station.timed(Label::new(&self.comm, [&call]), |station| station.start_collective(call, standing))
         };
         request.inspect(|request| state.note(request))
     }
@@ -171,7 +174,8 @@ impl Engine {
         // SAFETY: by the caller's promise.
         let requests = unsafe {
             let (station, standing) = state.station(&self.comm, &legs[0].call.queue)?;
-            station.start_exchanges(legs, standing)
+            let label = Label::new(&self.comm, legs.iter().map(|leg| &leg.call));
+            station.timed(label, |station| station.start_exchanges(legs, standing))
         };
         requests.inspect(|requests| requests.iter().for_each(|request| state.note(request)))
     }
@@ -185,7 +189,9 @@ impl Engine {
     pub fn finish(&self) -> Result<()> {
         self.comm.check_owned()?;
         let unfinished = std::mem::take(&mut self.state.lock().unfinished);
-        unfinished.iter().map(|request| request.wait().map(drop)).fold(Ok(()), Result::and)
+        let result = unfinished.iter().map(|request| request.wait().map(drop)).fold(Ok(()), Result::and);
+        collect_times(&mut self.state.lock().stations);
+        result
     }
 
     /// Gives all device memory back, before the communicator is left. Calls that do not end soon are aborted.
@@ -194,7 +200,7 @@ impl Engine {
             // The drivers' threads and locks are the parent's.
             return std::mem::forget(self.state.try_lock().map(|mut state| std::mem::take(&mut *state)));
         }
-        let State { stations, unfinished, standing } = std::mem::take(&mut *self.state.lock());
+        let State { mut stations, unfinished, standing } = std::mem::take(&mut *self.state.lock());
         let wait_for = |holds: &dyn Fn() -> bool| {
             let start = Instant::now();
             while !holds() && start.elapsed() < PATIENCE {
@@ -210,9 +216,20 @@ impl Engine {
         if self.comm.check().is_err() && !stations.is_empty() {
             self.comm.drain();
         }
+        collect_times(&mut stations);
         // A stream that is still busy with the caller's earlier work will come to our words later.
         if !wait_for(&|| stations.iter().all(Station::is_idle)) {
             std::mem::forget(stations);
+        }
+    }
+}
+
+/// After the last call has ended, its stream is about to pass the mark behind it.
+fn collect_times(stations: &mut [Station]) {
+    let start = Instant::now();
+    for station in stations {
+        while !station.timer.collect() && start.elapsed() < PATIENCE {
+            std::thread::sleep(Duration::from_micros(50));
         }
     }
 }

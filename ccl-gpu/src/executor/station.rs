@@ -7,6 +7,7 @@ use super::peers::on_stream::{OnStream, ReplayWatch, Shared};
 use super::peers::{self, Peers};
 use super::relay::{Recipe, Relays};
 use super::staged::{self, Needs, Staging};
+use super::timing::{Label, Timer};
 use super::turn::{Driver, Turn, task};
 use super::{Standing, streams_of};
 use crate::kernel::Format;
@@ -46,6 +47,7 @@ pub struct Station {
     /// How the last collective ran, once it has.
     pub algorithm: Arc<Mutex<&'static str>>,
     is_watching_replays: bool,
+    pub timer: Timer,
     pub device: Arc<dyn Device>,
 }
 
@@ -70,6 +72,7 @@ impl Station {
             side,
             algorithm,
             is_watching_replays: false,
+            timer: Timer::default(),
             device,
         })
     }
@@ -134,7 +137,26 @@ impl Station {
                 (None, CallerQueue::Foreign(queue)) => queue.hold()?,
             }
         };
-        Ok(Held::new(gate, Some(self.side.clone())))
+        let mut held = Held::new(gate, Some(self.side.clone()));
+        held.timed = self.timer.for_gate(&self.device, &self.algorithm);
+        Ok(held)
+    }
+
+    /// Gives the trace the device's times for what `start` queues.
+    pub unsafe fn timed<T>(
+        &mut self,
+        label: Option<Label>,
+        start: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
+        // SAFETY: by the caller's promise.
+        let label = label.filter(|label| unsafe { self.is_capturing(&label.queue) } == Ok(false));
+        let Some(label) = label else { return start(self) };
+        let stream = self.stream(&label.queue);
+        // SAFETY: by the caller's promise.
+        unsafe { self.timer.begin(label, &*self.device, stream) };
+        let started = start(self);
+        self.timer.end(&self.device, started.is_ok().then(|| *self.algorithm.lock()));
+        started
     }
 
     /// An error that has not failed the communicator comes before anything was queued.

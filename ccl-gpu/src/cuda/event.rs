@@ -1,0 +1,106 @@
+//! CUDA events, and their times by the host's clock.
+
+use super::{Context, api::*};
+use crate::{driver::monotonic, streams::Mark};
+use ccl_core::{Result, error};
+use std::sync::Arc;
+
+/// The driver gives the time between two events as a float, which after this long is still good to 0.1 µs.
+const ORIGIN_LIFETIME: u64 = 1_000_000_000;
+
+/// How long to wait for the first origin, and for a later one. Its stream may be stuck behind a caller's.
+const PATIENCE: [u64; 2] = [200_000_000, 100_000];
+
+struct Event {
+    context: Context,
+    id: usize,
+}
+
+impl Event {
+    /// # Safety
+    /// The stream is valid, and of this context.
+    unsafe fn record(context: Context, stream: Id) -> Result<Self> {
+        // SAFETY: the caller vouches for the stream, and the event is ours.
+        context.enter(|api| unsafe {
+            let id: Id = api.get("create an event", |id| (api.cuEventCreate)(id, 0))?;
+            let event = Self { context, id: id as usize };
+            api.check((api.cuEventRecord)(id, stream), "record an event").map(|()| event)
+        })
+    }
+
+    fn has_passed(&self) -> Result<bool> {
+        // SAFETY: the event is ours.
+        self.context.enter(|api| match unsafe { (api.cuEventQuery)(self.id as Id) } {
+            ERROR_NOT_READY => Ok(false),
+            status => api.check(status, "query an event").map(|()| true),
+        })
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: the event is ours; the driver keeps it until its stream has passed it.
+        let _ = self.context.enter(|api| Ok(unsafe { (api.cuEventDestroy_v2)(self.id as Id) }));
+    }
+}
+
+/// An event, and the host's time when it was seen to pass.
+struct Origin(Event, u64);
+
+impl Origin {
+    fn take(context: Context, patience: u64) -> Result<Option<Self>> {
+        // SAFETY: the stream is ours, and the driver keeps it until its work is done.
+        let event = context.enter(|api| unsafe {
+            let stream: Id =
+                api.get("create a stream", |id| (api.cuStreamCreate)(id, STREAM_NON_BLOCKING))?;
+            let event = Event::record(context, stream);
+            (api.cuStreamDestroy_v2)(stream);
+            event
+        })?;
+        let start = monotonic();
+        while !event.has_passed()? {
+            if monotonic() > start + patience {
+                return Ok(None);
+            }
+        }
+        Ok(Some(Self(event, monotonic())))
+    }
+}
+
+#[derive(Default)]
+pub struct Clock {
+    origin: Option<Arc<Origin>>,
+    tried_at: Option<u64>,
+}
+
+impl Clock {
+    /// # Safety
+    /// The stream is valid, and of this context.
+    pub(super) unsafe fn mark(&mut self, context: Context, stream: Id) -> Result<Box<dyn Mark>> {
+        if self.tried_at.is_none_or(|then| monotonic() > then + ORIGIN_LIFETIME) {
+            let fresh = Origin::take(context, PATIENCE[usize::from(self.origin.is_some())])?;
+            (self.origin, self.tried_at) = (fresh.map(Arc::new).or(self.origin.take()), Some(monotonic()));
+        }
+        let origin =
+            self.origin.clone().ok_or_else(|| error!(Device, "the device is too busy to tell the time"))?;
+        // SAFETY: by the caller's promise.
+        Ok(Box::new(Timed(unsafe { Event::record(context, stream) }?, origin)))
+    }
+}
+
+struct Timed(Event, Arc<Origin>);
+
+impl Mark for Timed {
+    fn time(&self) -> Result<Option<u64>> {
+        let (Self(event, _), Origin(origin, then)) = (self, &*self.1);
+        let since = |api: &Api| {
+            // SAFETY: the events are ours.
+            api.get("time an event", |time| unsafe {
+                (api.cuEventElapsedTime)(time, origin.id as Id, event.id as Id)
+            })
+        };
+        let milliseconds: Option<f32> =
+            event.has_passed()?.then(|| event.context.enter(since)).transpose()?;
+        Ok(milliseconds.map(|time| then.saturating_add_signed((f64::from(time) * 1e6) as i64)))
+    }
+}
