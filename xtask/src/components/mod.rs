@@ -11,6 +11,8 @@ pub mod peers;
 pub mod pocl;
 pub mod python;
 pub mod valgrind;
+pub mod pytorch;
+pub mod tracing;
 
 #[rustfmt::skip]
 pub const ALL: &[&crate::Component] = &[
@@ -33,5 +35,7 @@ pub const ALL: &[&crate::Component] = &[
     &python::NEWEST_PYTORCH,
     &kernel_compilers::COMPONENT,
     &pocl::COMPONENT,
+    &tracing::CHROMIUM,
+    &tracing::PTI,
     &network_tools::COMPONENT,
 ];

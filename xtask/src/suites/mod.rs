@@ -14,6 +14,7 @@ mod python;
 mod scale;
 mod starting;
 mod sycl;
+mod tracing;
 mod workspace;
 
 #[rustfmt::skip]
@@ -35,6 +36,7 @@ pub const ALL: &[&crate::Suite] = &[
     &gpu::OPENCL,
     &gpu::CUDA_TEST_DRIVER,
     &gpu::CUDA,
+    &tracing::SUITE,
     &fabrics::OFI,
     &fabrics::MPI,
     &c_api::SUITE,

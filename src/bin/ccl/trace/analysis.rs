@@ -86,6 +86,9 @@ pub struct Analysis {
     pub collectives: Vec<CollectiveTotals>,
     /// Bytes by sender and receiver, as indices of the job's ranks.
     pub traffic: BTreeMap<(usize, usize), f64>,
+    /// Of all calls.
+    pub first_start: i64,
+    pub last_end: i64,
     /// The index into `collectives` for each kind that has been seen.
     by_kind: Vec<Option<usize>>,
     least_lateness: i64,
@@ -148,8 +151,11 @@ impl Analysis {
                 }
             }
         }
+        analysis.first_start = job.duration;
         for (rank, totals) in job.ranks.iter().zip(&mut analysis.ranks) {
             for event in rank.calls() {
+                analysis.first_start = analysis.first_start.min(event.start);
+                analysis.last_end = analysis.last_end.max(event.end);
                 totals.calls += 1;
                 totals.waiting += event.waited as f64;
                 totals.moving += (event.duration() - event.waited) as f64;

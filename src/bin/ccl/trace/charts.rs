@@ -22,7 +22,7 @@ pub fn table(table: &Table) -> String {
 
 /// The table of ranks, with a bar for each.
 pub fn waiting(findings: &Findings) -> String {
-    let (table, culprits) = (findings.rank_table(), verdict::culprits(&findings.job, &findings.analysis));
+    let (table, culprits) = (findings.rank_table(), verdict::culprits(&findings.analysis));
     let times = |rank: usize| {
         let totals = &findings.analysis.ranks[rank];
         [("waiting", totals.waiting), ("moving", totals.moving), ("outside", totals.outside)]

@@ -68,11 +68,11 @@ fn timeline(findings: &Findings, names: &Names, selection: &Selection, slice_cou
             range.state == State::Done
         ]));
     }
-    let culprits = verdict::culprits(&findings.job, &findings.analysis);
+    let culprits = verdict::culprits(&findings.analysis);
     let row = |(index, ((rank, calls), ranges)): (usize, ((&Rank, _), _))| {
         let slices =
             if selection.shown < selection.all { slices(rank, *duration, slice_count) } else { Vec::new() };
-        json!({"number": rank.number, "isLate": culprits.contains(&index), "calls": calls, "ranges": ranges, "slices": slices})
+        json!({"number": rank.number, "end": rank.end, "isLate": culprits.contains(&index), "calls": calls, "ranges": ranges, "slices": slices})
     };
     let ranks: Vec<_> = ranks.iter().zip(calls).zip(ranges).enumerate().map(row).collect();
     let comms: BTreeMap<_, _> =
@@ -92,7 +92,7 @@ fn section(report: &Report, index: usize, selection: &Selection) -> String {
     let findings = &report.jobs[index];
     let mood = match () {
         () if findings.stop.is_some() => "failed",
-        () if verdict::culprits(&findings.job, &findings.analysis).is_empty() => "even",
+        () if verdict::culprits(&findings.analysis).is_empty() => "even",
         () => "uneven",
     };
     let sentences = findings.stop.iter().map(|stop| &stop.headline).chain(&findings.verdict);

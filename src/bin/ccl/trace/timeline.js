@@ -132,7 +132,8 @@ class Timeline {
   show(from, span) {
     this.span = Math.min(Math.max(100, span), this.data.duration);
     this.from = Math.max(0, Math.min(from, this.data.duration - this.span));
-    this.root.querySelector(".view").textContent = `Showing ${duration(this.span)} of ${duration(this.data.duration)}.`;
+    const part = this.span < this.data.duration ? `${duration(this.span)} of ` : "all ";
+    this.root.querySelector(".view").textContent = `Showing ${part}${duration(this.data.duration)}.`;
     this.draw();
   }
 
@@ -193,7 +194,8 @@ class Timeline {
     pen.fillStyle = colours.faint;
     for (let tick = Math.ceil(this.from / step); tick * step <= this.from + this.span && tick < 2 ** 52; tick++) {
       pen.fillRect(this.xOf(tick * step), 4, 1, AXIS - 6);
-      pen.fillText(moment(tick * step, step, this.from + this.span), this.xOf(tick * step) + 4, 10);
+      const [label, x] = [moment(tick * step, step, this.from + this.span), this.xOf(tick * step) + 4];
+      if (x + pen.measureText(label).width < this.pixels) pen.fillText(label, x, 10);
     }
   }
 
@@ -215,7 +217,7 @@ class Timeline {
       }
       pen.font = "11px system-ui, sans-serif";
       for (const lane of row.lanes) {
-        if (lane.type === "call" || lane.type === "slices") this.box("outside", lane, this.from, this.span, 0);
+        if (lane.type === "call" || lane.type === "slices") this.box("outside", lane, 0, row.end, 0);
         if (lane.type === "slices") this.drawSlices(lane, row.slices);
         const visible = lane.events.filter((event) => event.start <= to && event.start + event.length >= this.from);
         for (const event of visible) this.drawEvent(lane, event, visible.length < this.width / 2);

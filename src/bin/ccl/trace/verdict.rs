@@ -5,7 +5,7 @@ use super::job::{Communicator, Event, Job, Member, NOBODY, Names, Place, State};
 use super::words;
 use std::collections::BTreeMap;
 
-/// A rank is named if it cost the others this share of the run, and so many times what the median rank did,
+/// A rank is named if it cost the others this share of the time from the first call to the last, and so many times what the median rank did,
 const LEAST_SHARE: f64 = 0.05;
 const LEAST_RATIO: f64 = 3.0;
 
@@ -16,7 +16,7 @@ const BEYOND_DOUBT: f64 = 0.5e9;
 const MOST_NAMED: usize = 3;
 
 /// The indices of the ranks that held the others up, the worst first.
-pub fn culprits(job: &Job, analysis: &Analysis) -> Vec<usize> {
+pub fn culprits(analysis: &Analysis) -> Vec<usize> {
     let mut all: Vec<(usize, Lateness)> =
         analysis.ranks.iter().map(|rank| rank.all_lateness()).enumerate().collect();
     all.sort_by(|one, other| other.1.cost.total_cmp(&one.1.cost));
@@ -24,7 +24,7 @@ pub fn culprits(job: &Job, analysis: &Analysis) -> Vec<usize> {
     let stands_out = |(_, Lateness { cost, squares, .. }): &&(usize, Lateness)| {
         let is_sure =
             cost - usual.cost >= BEYOND_DOUBT.min(LEAST_SIGNIFICANCE * (squares + usual.squares).sqrt());
-        *cost >= LEAST_SHARE * job.duration as f64 && *cost >= LEAST_RATIO * usual.cost && is_sure
+        *cost >= LEAST_SHARE * (analysis.last_end - analysis.first_start) as f64 && *cost >= LEAST_RATIO * usual.cost && is_sure
     };
     all.iter().filter(stands_out).map(|(rank, _)| *rank).collect()
 }
@@ -38,7 +38,7 @@ fn plural(collective: &str) -> String {
 }
 
 pub fn lateness(job: &Job, analysis: &Analysis) -> Vec<String> {
-    let culprits = culprits(job, analysis);
+    let culprits = culprits(analysis);
     let sentence = |&rank: &usize| {
         let totals = &analysis.ranks[rank];
         let (&collective, worst) =
