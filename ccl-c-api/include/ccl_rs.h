@@ -430,6 +430,12 @@ enum ccl_rs_status ccl_rs_op_create_premul_sum(double factor, ccl_rs_op *op);
 // Calls that have been made with op go on.
 enum ccl_rs_status ccl_rs_op_destroy(ccl_rs_op op);
 
+// Begins a range of this thread, such as a training step, in the trace that CCL_TRACE asks for. Ranges nest.
+enum ccl_rs_status ccl_rs_range_push(const char *name);
+
+// Ends the range that this thread began last.
+enum ccl_rs_status ccl_rs_range_pop(void);
+
 // Waits for the call to end, frees the request, and returns the call's status.
 // source is NULL, or gets the rank that sent for a receive and -1 for other calls.
 enum ccl_rs_status ccl_rs_request_wait(struct ccl_rs_request *request, int *source);

@@ -19,6 +19,7 @@ from ._errors import (
 )
 from ._native import VERSION as __version__
 from ._operators import Op, PreMulSum
+from ._tracing import trace_range
 
 __all__ = [
     "AbortedError",
@@ -37,5 +38,6 @@ __all__ = [
     "__version__",
     "init",
     "local",
+    "trace_range",
     "unique_id",
 ]

@@ -19,6 +19,10 @@ class Operator:
     @staticmethod
     def custom(combine: Callable[[bytes, bytes], bytes]) -> Operator: ...
 
+class Range:
+    def __init__(self, name: str) -> None: ...
+    def end(self) -> None: ...
+
 class Span:
     element: Element
     def __init__(

@@ -7,6 +7,7 @@ mod element;
 mod errors;
 mod joining;
 mod operator;
+mod range;
 mod request;
 mod span;
 mod waiting;
@@ -30,6 +31,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<element::Element>()?;
     module.add_class::<joining::Options>()?;
     module.add_class::<operator::Operator>()?;
+    module.add_class::<range::Range>()?;
     module.add_class::<request::Request>()?;
     module.add_class::<span::Span>()?;
     module.add_function(wrap_pyfunction!(command, module)?)?;

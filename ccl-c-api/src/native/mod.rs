@@ -5,6 +5,7 @@ mod communicator;
 mod joining;
 mod operators;
 mod queue;
+mod ranges;
 mod requests;
 
 use crate::boundary::{self, Voice};

@@ -6,8 +6,8 @@ mod info;
 mod run;
 mod sim;
 mod sweep;
-mod tune;
 mod trace;
+mod tune;
 
 use clap::Parser;
 use std::ffi::OsString;

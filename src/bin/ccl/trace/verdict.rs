@@ -24,7 +24,9 @@ pub fn culprits(analysis: &Analysis) -> Vec<usize> {
     let stands_out = |(_, Lateness { cost, squares, .. }): &&(usize, Lateness)| {
         let is_sure =
             cost - usual.cost >= BEYOND_DOUBT.min(LEAST_SIGNIFICANCE * (squares + usual.squares).sqrt());
-        *cost >= LEAST_SHARE * (analysis.last_end - analysis.first_start) as f64 && *cost >= LEAST_RATIO * usual.cost && is_sure
+        *cost >= LEAST_SHARE * (analysis.last_end - analysis.first_start) as f64
+            && *cost >= LEAST_RATIO * usual.cost
+            && is_sure
     };
     all.iter().filter(stands_out).map(|(rank, _)| *rank).collect()
 }
