@@ -79,6 +79,7 @@ fn pti_gets_a_task_for_each_call() {
         let libraries = std::env::join_paths([&pti, &level_zero, &component("sycl-9").join("lib")]).unwrap();
         let ranks = start_ranks(2, |_, command| {
             command.env("CCL_ITT_LEVEL", level).env("CCL_TRACE", trace).env("LD_LIBRARY_PATH", &libraries);
+            command.env("ZE_ENABLE_ALT_DRIVERS", Path::new(CCL).with_file_name("libze_test_driver.so"));
             command.env("INTEL_LIBITTNOTIFY64", pti.join("libpti_view.so.1"));
         });
         let printed = ranks.into_iter().map(|rank| rank.finish().success().stdout).collect::<String>();

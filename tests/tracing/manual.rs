@@ -4,14 +4,14 @@ use crate::*;
 
 const PAGE: &str = include_str!("../../docs/tracing.md");
 
-fn block(language: &str) -> &'static str {
-    PAGE.split_once(&format!("```{language}\n")).unwrap().1.split_once("```").unwrap().0
+fn block(language: &str) -> String {
+    test_support::blocks(PAGE, language).remove(0)
 }
 
 #[test]
 fn the_first_commands_name_the_slow_rank() {
     let (dir, example) = (tempfile::tempdir().unwrap(), test_support::example("straggler"));
-    let lines = block("sh").strip_prefix("cargo build --example straggler\n").unwrap();
+    let lines = block("sh").replace("cargo build --example straggler\n", "");
     let mut shell = Command::new("/bin/sh");
     shell.args(["-ec", &lines.replace("target/debug/examples/straggler", example.to_str().unwrap())]);
     let printed =
@@ -31,5 +31,5 @@ fn the_rust_is_the_example_s() {
 #[test]
 fn the_summary_is_that_of_the_committed_trace() {
     let dir = files::fixture("straggler");
-    assert_has(&ccl_trace(dir.path()).success().stdout, &[block("text")]);
+    assert_has(&ccl_trace(dir.path()).success().stdout, &[&block("text")]);
 }
