@@ -10,9 +10,8 @@ pub mod network_tools;
 pub mod peers;
 pub mod pocl;
 pub mod python;
-pub mod valgrind;
-pub mod pytorch;
 pub mod tracing;
+pub mod valgrind;
 
 #[rustfmt::skip]
 pub const ALL: &[&crate::Component] = &[
