@@ -51,6 +51,10 @@ pub fn everything(shell: &Shell, prefix: &Path, profile: Profile) -> Result<()> 
     libraries(shell, prefix, profile)?;
     let command = profile.build(shell, "--lib --bins")?.join("ccl");
     replace(&prefix.join("bin/ccl"), |new| shell.run(Command::new("strip").arg(command).arg("-o").arg(new)))?;
+    if profile == Profile::Release {
+        let engine = prefix.join("lib/libccl_rs.so.0");
+        replace(&engine, |new| shell.run(Command::new("strip").arg(&engine).arg("-o").arg(new)))?;
+    }
     let package = shell.read(&mut cargo("pkgid --quiet -p ccl-rs"))?;
     let version = package.trim().rsplit(['@', '#']).next().unwrap_or_default();
     copy_texts(&root().join("ccl-c-api/install"), prefix, &|text| text.replace("@VERSION@", version))?;
