@@ -2,6 +2,7 @@
 
 use crate::{ON_POCL, STRICT, Workbench, source};
 use std::fs;
+use test_support::blocks;
 
 /// The suite has run the real command.
 const PRELUDE: &str = r#"
@@ -17,15 +18,13 @@ fn page(name: &str) -> String {
 
 /// Saves each source under the name in its first line, runs the `sh` blocks, and expects the `text` ones.
 fn follow(page: &str) -> Workbench {
-    let (bench, mut script, mut expected) = (Workbench::new(), PRELUDE.to_owned(), Vec::new());
-    for block in page.split("```").skip(1).step_by(2) {
-        match block.split_once('\n').unwrap() {
-            ("sh", commands) => script += commands,
-            ("text", output) => expected.extend(output.lines()),
-            (_, text) => fs::write(bench.path().join(text.split_whitespace().nth(1).unwrap()), text).unwrap(),
-        }
+    let bench = Workbench::new();
+    for text in [blocks(page, "c"), blocks(page, "cpp")].concat() {
+        fs::write(bench.path().join(text.split_whitespace().nth(1).unwrap()), &text).unwrap();
     }
-    let printed = bench.sh(&script);
+    let printed = bench.sh(&(PRELUDE.to_owned() + &blocks(page, "sh").concat()));
+    let expected = blocks(page, "text").concat();
+    let expected: Vec<_> = expected.lines().collect();
     assert!(!expected.is_empty());
     for line in &expected {
         let times = expected.iter().filter(|other| *other == line).count();
