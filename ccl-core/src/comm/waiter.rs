@@ -47,7 +47,10 @@ pub(super) fn ticket(bell: &Bell) -> Ticket {
 pub(super) fn sleep_limit(turn: Turn, waited: Duration) -> Duration {
     match turn {
         Turn::Stuck => waited.clamp(YIELD_TIME, LONGEST_SLEEP),
-        _ => (waited / 8).clamp(Duration::from_micros(50), Duration::from_millis(4)),
+        _ => {
+            let longest = (waited / 256).clamp(Duration::from_millis(4), Duration::from_millis(16));
+            (waited / 8).clamp(Duration::from_micros(50), longest)
+        }
     }
 }
 
