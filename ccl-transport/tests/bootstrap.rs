@@ -189,6 +189,27 @@ fn all_hear_who_never_came() {
 }
 
 #[test]
+fn a_rank_that_comes_just_after_a_failure_hears_its_cause() {
+    with_each_source(|source| {
+        let results = together(2, |index| {
+            if index == 1 {
+                let mut patient = patient();
+                let left = source(1, 3).unwrap().exchange(&[], &mut |missing| match missing {
+                    [2] => Err(error!(System, "out of memory")),
+                    _ => patient(missing),
+                });
+                assert!(left.is_err());
+                thread::sleep(Duration::from_millis(50));
+            }
+            meet(source(2 * index, 3))
+        });
+        for result in results {
+            assert_error(result, ErrorKind::System, &["rank 1 gave up", "out of memory"]);
+        }
+    });
+}
+
+#[test]
 fn each_killed_rank_is_named_with_host_and_pid() {
     if let Ok(victim) = std::env::var("VICTIM") {
         let mut seat = plain(victim.parse().unwrap(), 3, &[]).unwrap();

@@ -15,7 +15,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// How long a rank that holds the hub stays after a mismatch, to tell the ranks that have yet to come.
+/// How long a rank that holds the hub stays after a failure, to tell the ranks that have yet to come.
 const LINGER: Duration = Duration::from_secs(2);
 const SUSPECT_EVERY: Duration = Duration::from_millis(500);
 
@@ -194,7 +194,8 @@ impl Session {
         let Some(hub) = &mut self.arrival.hub else { return };
         hub.turn(&[], Some(Duration::ZERO));
         let end = Instant::now() + LINGER;
-        while error.kind() == ErrorKind::Mismatch && hub.meetings.has_untold() && Instant::now() < end {
+        let more_may_come = !matches!(error.kind(), ErrorKind::Timeout | ErrorKind::Aborted);
+        while more_may_come && hub.meetings.has_untold() && Instant::now() < end {
             hub.turn(&[], Some(end.saturating_duration_since(Instant::now())));
         }
     }
