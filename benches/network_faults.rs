@@ -1,5 +1,5 @@
 //! How soon ranks on 4 hosts of 2 learn of a fault, and what a long wait costs, with default settings:
-//! `cargo test --release --bench network_faults -- --nocapture --test-threads 1`.
+//! `cargo test --bench network_faults -- --nocapture --test-threads 1`.
 //!
 //! The hosts are network namespaces, which need the component `network-tools`. The parts are `#[test]`s only since
 //! `test_support` starts ranks that way; they print figures and judge none.
