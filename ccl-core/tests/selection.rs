@@ -31,7 +31,7 @@ fn counts(collective: Collective, ranks: usize, shifts: &[u32]) -> Vec<usize> {
 #[test]
 fn the_default_is_within_a_quarter_of_the_best() {
     let jobs = std::env::var("TEST_JOBS").unwrap_or("2/2 3/3 8/8 13/13 48/48 2/16 3/10 4/32".into());
-    let (defaults, mut misses) = (settings(&[]), Vec::new());
+    let (defaults, mut misses) = (settings(&[]), 0);
     for (hosts, ranks) in jobs.split_whitespace().map(|job| job.split_once('/').unwrap()) {
         let (topology, mut worst) = (spread(hosts.parse().unwrap(), ranks.parse().unwrap()), 0f64);
         for collective in PLANNED {
@@ -54,16 +54,14 @@ fn the_default_is_within_a_quarter_of_the_best() {
                         let estimated = estimate(problem, method).0;
                         format!("{method} takes {:.0} us (estimated {:.0})", seconds * 1e6, estimated * 1e6)
                     });
-                    misses.push(format!(
-                        "{hosts}/{ranks}, {collective} of {}: {chosen}, {best}",
-                        problem.whole_bytes()
-                    ));
+                    misses += 1;
+                    println!("{hosts}/{ranks}, {collective} of {}: {chosen}, {best}", problem.whole_bytes());
                 }
             }
         }
         println!("{hosts} hosts, {ranks} ranks: at most {worst:.2} of the best");
     }
-    assert!(misses.is_empty(), "{}", misses.join("\n"));
+    assert_eq!(misses, 0);
 }
 
 #[test]

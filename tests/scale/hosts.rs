@@ -1,7 +1,7 @@
 //! Real jobs on uneven hosts, with their ranks out of order.
 
 use crate::collective_check::{COLLECTIVES, check};
-use crate::{ccl, json_lines, on_hosts};
+use crate::{ccl, json_lines, model, on_hosts};
 use ccl::raw::Collective::{self, *};
 use ccl::{Communicator, Op, bf16};
 use ccl_core::selection::{Method, parts};
@@ -180,7 +180,10 @@ fn a_tuned_file_steers_the_job_and_must_be_the_same_everywhere() {
 fn no_run_over_a_delayed_link_beats_the_model() {
     in_loopback_namespace(|| {
         // Load can only slow a run down, so the other side is left to the benchmark.
-        for row in crate::model::compare(&crate::model::CASES[..3], 3) {
+        let (hosts, delay) = model::delayed_hosts();
+        for row in
+            model::compare(&hosts, &format!("--latency {}us", delay.as_micros()), &model::CASES[..3], 3)
+        {
             assert!(row.measured > 0.9 * row.predicted, "{row:?}");
         }
     });

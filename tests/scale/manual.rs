@@ -8,9 +8,7 @@ const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/algorithms.md");
 
 /// The page's code blocks in one language.
 fn blocks(language: &str) -> Vec<String> {
-    let page = std::fs::read_to_string(PAGE).unwrap();
-    let blocks = page.split("```").skip(1).step_by(2);
-    let found: Vec<_> = blocks.filter_map(|block| block.strip_prefix(language)).map(str::to_owned).collect();
+    let found = test_support::blocks(&std::fs::read_to_string(PAGE).unwrap(), language);
     assert!(!found.is_empty());
     found
 }
@@ -46,8 +44,8 @@ fn the_commands_run_and_print_what_is_shown() {
             .success()
     };
     blocks("sh").iter().for_each(|script| drop(run(script)));
-    for block in blocks("console\n$ ") {
-        let (command, shown) = block.split_once('\n').unwrap();
+    for block in blocks("console") {
+        let (command, shown) = block.trim_start_matches("$ ").split_once('\n').unwrap();
         assert_eq!(run(command).stdout, shown);
     }
     blocks("text").iter().for_each(|file| drop(Tuning::parse(file).unwrap()));

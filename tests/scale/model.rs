@@ -10,17 +10,18 @@ const PATIENCE: Duration = Duration::from_secs(600);
 /// The ranks on each host, the collective, the algorithm, the one between hosts, and the size.
 type Case = (&'static [usize], &'static str, &'static str, &'static str, &'static str);
 
-pub const CASES: [Case; 10] = [
+pub const CASES: [Case; 11] = [
     (&[1; 4], "allreduce", "recursive_doubling", "auto", "1K"),
     (&[1; 4], "allreduce", "ring", "auto", "1K"),
     (&[2, 2, 1], "allreduce", "hierarchical", "circulant", "1K"),
     (&[1; 4], "allreduce", "one_shot", "auto", "1K"),
-    (&[1; 4], "allreduce", "rabenseifner", "auto", "1K"),
-    (&[1; 4], "allgather", "circulant", "auto", "1K"),
     (&[1; 4], "reduce_scatter", "pairwise", "auto", "1K"),
     (&[2; 4], "barrier", "leaders", "recursive_doubling", "0"),
-    (&[2; 4], "allreduce", "hierarchical", "two_shot", "1K"),
-    (&[2; 4], "allreduce", "hierarchical", "ring", "1K"),
+    (&[1; 4], "allreduce", "recursive_doubling", "auto", "128K"),
+    (&[1; 4], "allreduce", "circulant", "auto", "128K"),
+    (&[1; 4], "allgather", "circulant", "auto", "256K"),
+    (&[2, 2], "allreduce", "hierarchical", "circulant", "256K"),
+    (&[2, 2], "allreduce", "rabenseifner", "auto", "256K"),
 ];
 
 /// Microseconds a call.
@@ -50,23 +51,28 @@ fn bench(
     json_lines(ends.remove(0))
 }
 
-/// The model is told the delay that was set, twice over since a message passes two hosts' links, and no more.
-pub fn compare(cases: &[Case], calls: usize) -> Vec<Row> {
+/// Four hosts whose links are delayed. A message passes two of them.
+pub fn delayed_hosts() -> (Hosts, Duration) {
     let mut hosts = Hosts::new(4);
     (0..4).for_each(|host| hosts.delay(host, DELAY));
+    (hosts, 2 * DELAY)
+}
+
+/// `network` describes the hosts' links to `ccl sim`.
+pub fn compare(hosts: &Hosts, network: &str, cases: &[Case], calls: usize) -> Vec<Row> {
     let row = |&case: &Case| {
         let (ranks_per_host, collective, algorithm, between, size) = case;
         let name = format!("CCL_{}", collective.to_uppercase());
         let variables = [(&*name, algorithm), (&format!("{name}_SCALEOUT"), between)];
         let call = format!("--collective {collective} -b {size} -e {size}");
         let placement = format!("{ranks_per_host:?}").replace(['[', ']', ' '], "");
-        let latency = (2 * DELAY).as_micros();
-        let mut sim = ccl(&format!("sim --json {call} --placement {placement} --latency {latency}us"));
+
+        let mut sim = ccl(&format!("sim --json {call} --placement {placement} {network}"));
         let lines = json_lines(test_support::run(sim.envs(variables)));
         let predicted =
             lines.iter().find(|line| line["chosen"] == true).unwrap()["time_us"].as_f64().unwrap();
         let run =
-            bench(&hosts, &places(ranks_per_host), &format!("{call} --iters {calls} --warmup 1"), &variables);
+            bench(hosts, &places(ranks_per_host), &format!("{call} --iters {calls} --warmup 2"), &variables);
         Row { case, predicted, measured: run[0]["slowest_us"].as_f64().unwrap() }
     };
     cases.iter().map(row).collect()
@@ -76,8 +82,18 @@ pub fn compare(cases: &[Case], calls: usize) -> Vec<Row> {
 #[ignore = "a benchmark"]
 fn against_a_delayed_link() {
     in_loopback_namespace_aloud(PATIENCE, || {
+        let (hosts, _) = delayed_hosts();
+        // The relays add to the delay that they are given, so the model gets the time of one bare exchange.
+        let exchange = bench(&hosts, &[0, 1], "--collective barrier --iters 50", &[]).remove(0);
+        for host in 0..4 {
+            hosts.run(host, "tc qdisc add dev eth0 root tbf rate 20mbit burst 3k latency 1s");
+        }
+        // Of a frame's 1,514 bytes, 1,448 are data.
+        let network =
+            format!("--latency {:.0}us --bandwidth 19.1Mbit/s", exchange["time_us"].as_f64().unwrap());
+        println!("{network}");
         for Row { case: (ranks, collective, algorithm, between, size), predicted, measured } in
-            compare(&CASES, 10)
+            compare(&hosts, &network, &CASES, 5)
         {
             let (method, ratio) =
                 (format!("{algorithm}/{between}").replace("/auto", ""), measured / predicted);
@@ -105,7 +121,8 @@ fn cost_of_reproducible() {
                 }
             }
             let ratios = (0..4).map(|size| format!(" {:.2} |", least[1][size] / least[0][size]));
-            println!("| measured | {ranks_per_host:?} |{}", ratios.collect::<String>());
+            let (count, each) = (ranks_per_host.len(), ranks_per_host[0]);
+            println!("| measured | {count} of {each} |{}", ratios.collect::<String>());
         }
     });
 }

@@ -2,7 +2,7 @@
 //!
 //! Only the four basic operations are used, which round alike on every host, so all ranks choose alike.
 
-use super::profile::{Profile, profile};
+use super::profile::{Profile, is_direct, profile};
 use super::{Choice, Method, Problem};
 use crate::Collective::*;
 use crate::algorithms::{BINOMIAL, HIERARCHICAL, ONE_SHOT, planned_as};
@@ -12,7 +12,7 @@ use crate::{executor::LARGEST_TILE_BYTES, sim::REMOTE_DEPTH, transport::NETWORK_
 const SMALLEST_STRIPE_BYTES: f64 = (64 << 10) as f64;
 
 /// Bounds what a rank has to stage when all others send to it at once.
-const LARGEST_UNSTAGED_TILE_BYTES: f64 = (16 << 20) as f64;
+const LARGEST_DIRECT_TILE_BYTES: f64 = (16 << 20) as f64;
 
 const MOST_PIECES: usize = 16;
 
@@ -50,6 +50,7 @@ impl Model {
 /// A method on a topology.
 struct Pipeline {
     flat: Profile,
+    has_root: bool,
     /// How many times a tile's data crosses a host's link for each time that it crosses a party's.
     crowding: f64,
     stripes: f64,
@@ -90,7 +91,15 @@ impl Pipeline {
             flat.spare_neighbours(method.algorithm, topology);
         }
         let local_message_bytes = topology.local_message_bytes as f64;
-        Self { flat, crowding, stripes, local_calls, local_data, local_message_bytes }
+        Self {
+            flat,
+            has_root: collective.has_root(),
+            crowding,
+            stripes,
+            local_calls,
+            local_data,
+            local_message_bytes,
+        }
     }
 
     fn pieces(&self, tile: f64) -> usize {
@@ -108,8 +117,16 @@ impl Pipeline {
         let (sending, copying) = (flat.path * wire, flat.path * staging);
         let first = local
             + match flat.overlap {
-                None => delay + calls + sending + copying,
+                None if self.has_root => delay + calls + sending + copying,
+                None => {
+                    // Stripes take turns on a link, so one's latency passes while the others are sent.
+                    let queued = (1.0 - 1.0 / self.stripes) * wire / flat.cut;
+                    let last_stripe = delay + calls + sending / self.stripes + queued;
+                    last_stripe.max(flat.link * wire + model.latency + 2.0 * model.overhead) + copying
+                }
                 Some([before, after]) => {
+                    // Behind other stripes on the root's link, messages come in any order.
+                    let after = if self.has_root && self.stripes > 1.0 { after.max(0.43) } else { after };
                     let arrival = delay + sending.max(before * calls) + model.overhead + copying / 2.0;
                     (arrival + after * calls).max(calls + copying)
                 }
@@ -131,7 +148,10 @@ impl Pipeline {
 pub fn estimate(problem: Problem, method: Method) -> (f64, Choice) {
     let (pipeline, bytes) = (Pipeline::new(problem, method), problem.whole_bytes() as f64);
     let Pipeline { flat, stripes, local_message_bytes, .. } = &pipeline;
-    let mut largest = (NETWORK_MESSAGE_BYTES as f64 * flat.cut * stripes).min(LARGEST_UNSTAGED_TILE_BYTES);
+    let mut largest = NETWORK_MESSAGE_BYTES as f64 * flat.cut * stripes;
+    if is_direct(method.algorithm) {
+        largest = largest.min(LARGEST_DIRECT_TILE_BYTES);
+    }
     let keeps_wide_messages_remote =
         method.algorithm == &BINOMIAL && matches!(problem.collective, Gather | Scatter);
     if method.between.is_some() {
@@ -155,7 +175,7 @@ pub fn estimate(problem: Problem, method: Method) -> (f64, Choice) {
     let choice = Choice {
         algorithm: method.algorithm,
         message_bytes: usize::MAX,
-        tile_bytes: if is_ragged { LARGEST_UNSTAGED_TILE_BYTES } else { best.1 } as usize,
+        tile_bytes: if is_ragged { LARGEST_DIRECT_TILE_BYTES } else { best.1 } as usize,
         between: method.between.unwrap_or(&ONE_SHOT),
         pieces: pipeline.pieces(best.1),
     };

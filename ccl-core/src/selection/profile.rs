@@ -65,7 +65,7 @@ pub(super) fn profile(collective: Collective, algorithm: &Algorithm, parties: us
             (true, true, _) => [1.0, 0.0],
             // A fold takes its sources in rank order, and the first may be the last to come.
             (true, _, true) => [0.5, 0.5],
-            (false, _, true) => [0.5, 0.3],
+            (false, _, true) => [0.5, 0.35],
             _ => [0.5, 0.0],
         }
     });

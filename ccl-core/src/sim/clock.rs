@@ -25,6 +25,8 @@ struct Rank {
     step: usize,
     /// How many of the step's queues are known to be ready.
     gathered: usize,
+    /// How many of its messages are sent, once its work is done.
+    committed: Option<usize>,
     waits_for: Option<u32>,
 }
 
@@ -153,22 +155,23 @@ impl World<'_> {
             state.clock += if state.gathered < receives.len() { way(end).2 } else { 0.0 };
             state.gathered += 1;
         }
-        // Ranks must reach the link that they share in the order of their clocks.
-        let is_early = self.events.peek().is_some_and(|Reverse((next, _))| *next < state.clock.to_bits());
-        if is_early && sends.iter().any(is_remote) {
-            self.schedule(state.clock, rank);
-            return false;
+        if state.committed.is_none() {
+            state.clock += f64::from(step.operands) * bytes / model.memory_bandwidth;
+            for from in receives {
+                let ((depth, latency, _), queue) = (way(from), &mut self.queues[from.queue as usize]);
+                queue.times[queue.released as usize % depth] = (state.clock + latency) as f32;
+                queue.released += 1;
+                self.wake(*from, state.clock + latency);
+            }
         }
-
-        state.gathered = 0;
-        state.clock += f64::from(step.operands) * bytes / model.memory_bandwidth;
-        for from in receives {
-            let ((depth, latency, _), queue) = (way(from), &mut self.queues[from.queue as usize]);
-            queue.times[queue.released as usize % depth] = (state.clock + latency) as f32;
-            queue.released += 1;
-            self.wake(*from, state.clock + latency);
-        }
-        for to in sends {
+        for (committed, to) in sends.iter().enumerate().skip(state.committed.unwrap_or(0)) {
+            // Ranks must reach the links in the order of their clocks.
+            let is_early = self.events.peek().is_some_and(|Reverse((next, _))| *next < state.clock.to_bits());
+            if is_early && is_remote(to) {
+                state.committed = Some(committed);
+                self.schedule(state.clock, rank);
+                return false;
+            }
             let (depth, latency, overhead) = way(to);
             state.clock += overhead;
             self.queues[to.queue as usize].sent += 1;
@@ -184,6 +187,7 @@ impl World<'_> {
                 self.schedule(start + latency, self.ranks.len() + host);
             }
         }
+        (state.gathered, state.committed) = (0, None);
         true
     }
 }

@@ -16,8 +16,8 @@ use script::Script;
 /// Plans with a step for each pair of ranks take half a gigabyte here.
 pub const MOST_RANKS: usize = 2048;
 
-/// About how many steps one run may take. A call with more is run in part, and the rest is extrapolated.
-const MOST_STEPS: usize = 400_000;
+/// About how many steps, sends and receives one run may take. A longer call is run in part, and extrapolated.
+const MOST_WORK: usize = 500_000;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Outcome {
@@ -61,9 +61,8 @@ impl<'a> Simulator<'a> {
             seconds.ok_or_else(|| error!(Unsupported, "{} deadlocks in {collective}", choice.method()))
         };
         // Only a full pipeline shows what a further tile costs.
-        let affordable = (MOST_STEPS / script.steps.len())
-            .max(2 * script.depth.min(MOST_STEPS * 4 / script.steps.len()))
-            .max(2);
+        let work = script.steps.len() + script.ends.len();
+        let affordable = (MOST_WORK / work).max(2 * script.depth.min(4 * MOST_WORK / work)).max(2);
         let is_extrapolated = tiling.tiles > affordable + affordable / 2;
         let seconds = if is_extrapolated {
             let (shorter, longer) = (run(affordable / 2, &last)?, run(affordable, &last)?);

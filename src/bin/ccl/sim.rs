@@ -8,6 +8,9 @@ use crate::raw::Collective;
 use ccl_core::selection::{Method, Model, Problem, choose};
 use ccl_core::{Settings, Topology, sim};
 
+/// About what a message costs through the kernel's TCP.
+const MOST_USUAL_OVERHEAD: f64 = 5e-6;
+
 #[derive(clap::Args)]
 pub struct Args {
     /// How many hosts [default: one for each rank]
@@ -25,7 +28,7 @@ pub struct Args {
     /// Of each host's link in each direction, such as 25Gbit/s or 3GB/s [default: 100Gbit/s]
     #[arg(long, value_name = "RATE", value_parser = units::rate)]
     bandwidth: Option<f64>,
-    /// What a message between hosts costs its sender, and again its receiver [default: 2us]
+    /// What a message between hosts costs its sender, and again its receiver [default: a fifth of the latency, up to 5us]
     #[arg(long, value_name = "TIME", value_parser = units::time)]
     overhead: Option<f64>,
     /// What one rank reads and writes, added up [default: 100GB/s]
@@ -72,10 +75,13 @@ impl Args {
 
     fn model(&self) -> Model {
         let usual = Model::REFERENCE;
+        let latency = self.latency.unwrap_or(usual.latency);
+        // A quicker network mostly comes with a lighter protocol.
+        let overhead = (usual.overhead * latency / usual.latency).min(MOST_USUAL_OVERHEAD);
         Model {
-            latency: self.latency.unwrap_or(usual.latency),
+            latency,
             bandwidth: self.bandwidth.unwrap_or(usual.bandwidth),
-            overhead: self.overhead.unwrap_or(usual.overhead),
+            overhead: self.overhead.unwrap_or(overhead),
             memory_bandwidth: self.memory_bandwidth.unwrap_or(usual.memory_bandwidth),
             ..usual
         }
