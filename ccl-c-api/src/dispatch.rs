@@ -1,7 +1,7 @@
 //! The way of a call from either C face: run at once, started, or kept for the end of the thread's group.
 
 use crate::{
-    handles::{Held, Table},
+    handles::{Held, Table, Visit},
     oneccl,
     sycl::QueueCopy,
 };
@@ -94,11 +94,17 @@ fn with_group<T>(action: impl FnOnce(&mut OpenGroup) -> Result<T>) -> Result<T> 
         .unwrap_or_else(|_| Err(error!(InvalidUsage, "a thread that is ending cannot use groups")))
 }
 
+/// The communicator, for the short way: a blocking call that needs no lock, thread-local variable or count.
+/// Whatever that way declines, a bad argument too, starts again the general way.
+#[inline(always)]
+pub fn visit(handle: u64) -> Option<Visit<Comm>> {
+    if THREADS_IN_GROUPS.load(Relaxed) > 0 { None } else { COMMS.visit(handle) }
+}
+
 /// Runs `call` to its end, or keeps it if a group is open.
 ///
 /// # Safety
 /// The call's buffers are valid until it has ended.
-#[inline(always)]
 pub unsafe fn run(comm: &Held<Comm>, call: &Call) -> Result<()> {
     if in_group() {
         // SAFETY: by the caller's promise.

@@ -3,7 +3,7 @@
 //! Looking one up takes no lock. An object that is removed while other threads use it, as when a watchdog
 //! aborts a communicator, lives until the last of them is done.
 //!
-//! Users are counted, but for a slot's *regular*: the first thread to [`Table::visit`] it. That one only sets a
+//! Users are counted, but for a slot's *regular*: the first thread to [`Table::claim`] it. Its visits only set a
 //! flag, with no atomic update and no fence, and the rare other thread that frees the object pays for both.
 
 use crate::threads::{can_fence_all, fence_all, this_thread};
@@ -11,7 +11,6 @@ use ccl::{Result, raw::error};
 use std::{
     cell::UnsafeCell,
     marker::PhantomData,
-    mem::ManuallyDrop,
     ops::Deref,
     sync::{
         OnceLock,
@@ -62,8 +61,9 @@ pub struct Held<T: 'static> {
 
 /// Keeps a table's object alive during one call on this thread.
 pub struct Visit<T: 'static> {
-    held: ManuallyDrop<Held<T>>,
-    is_counted: bool,
+    table: &'static Table<T>,
+    slot: &'static Slot<T>,
+    handle: u64,
     stays_on_its_thread: PhantomData<*const ()>,
 }
 
@@ -97,32 +97,30 @@ impl<T> Table<T> {
         self.enter(handle, |state| state + 1)
     }
 
-    /// As [`get`](Self::get), and cheaper for a thread that comes again and again.
-    #[inline(always)]
-    pub fn visit(&'static self, handle: u64) -> Result<Visit<T>> {
-        if let Some(slot) = self.slot(handle)
-            && slot.regular.load(Relaxed) == this_thread()
-            && !slot.visited.load(Relaxed)
-        {
-            slot.visited.store(true, Relaxed);
-            // With `fence_all`: either we see that the handle has ended, or whoever ended it sees the flag.
-            compiler_fence(SeqCst);
-            let visit = Visit::new(Held { table: self, slot, handle }, false);
-            if slot.state.load(Acquire) & !USERS == live(handle) {
-                return Ok(visit);
-            }
+    /// As [`get`](Self::get), and makes this thread the slot's regular if it has none.
+    pub fn claim(&'static self, handle: u64) -> Result<Held<T>> {
+        let held = self.get(handle)?;
+        if held.slot.regular.load(Relaxed) == 0 && can_fence_all() {
+            let _ = held.slot.regular.compare_exchange(0, this_thread(), Relaxed, Relaxed);
         }
-        self.get_and_claim(handle).map(|slot| Visit::new(Held { table: self, slot, handle }, true))
+        Ok(held)
     }
 
-    /// Counts a user of the slot, and makes this thread its regular if it has none.
-    #[cold]
-    fn get_and_claim(&'static self, handle: u64) -> Result<&'static Slot<T>> {
-        let slot = ManuallyDrop::new(self.get(handle)?).slot;
-        if slot.regular.load(Relaxed) == 0 && can_fence_all() {
-            let _ = slot.regular.compare_exchange(0, this_thread(), Relaxed, Relaxed);
+    /// The object, if the handle is valid and this thread is its regular, and not visiting already.
+    #[inline(always)]
+    pub fn visit(&'static self, handle: u64) -> Option<Visit<T>> {
+        let slot = self.slot(handle)?;
+        if slot.regular.load(Relaxed) != this_thread() || slot.visited.load(Relaxed) {
+            return None;
         }
-        Ok(slot)
+        slot.visited.store(true, Relaxed);
+        // With `fence_all`: either we see that the handle has ended, or whoever ended it sees the flag.
+        compiler_fence(SeqCst);
+        let visit = Visit { table: self, slot, handle, stays_on_its_thread: PhantomData };
+        if slot.state.load(Acquire) & !USERS != live(handle) {
+            return None;
+        }
+        Some(visit)
     }
 
     /// Frees the object at `index` if its handle has ended and nobody uses it. Else its last user will.
@@ -234,34 +232,23 @@ impl<T> Drop for Held<T> {
     }
 }
 
-impl<T> Visit<T> {
-    #[inline(always)]
-    fn new(held: Held<T>, is_counted: bool) -> Self {
-        Self { held: ManuallyDrop::new(held), is_counted, stays_on_its_thread: PhantomData }
-    }
-}
-
-/// A clone of this is counted, and may outlive the visit.
 impl<T> Deref for Visit<T> {
-    type Target = Held<T>;
+    type Target = T;
 
     #[inline(always)]
-    fn deref(&self) -> &Held<T> {
-        &self.held
+    fn deref(&self) -> &T {
+        // SAFETY: a slot that was live after its flag was set holds a value, which nobody writes.
+        unsafe { (*self.slot.value.get()).as_ref().unwrap_unchecked() }
     }
 }
 
 impl<T> Drop for Visit<T> {
     #[inline(always)]
     fn drop(&mut self) {
-        let Held { table, slot, handle } = *self.held;
-        if self.is_counted {
-            return drop(Held { table, slot, handle });
-        }
-        slot.visited.store(false, Release);
+        self.slot.visited.store(false, Release);
         compiler_fence(SeqCst);
-        if slot.state.load(Relaxed) & LIVE == 0 {
-            table.retire(slot, handle & INDEX);
+        if self.slot.state.load(Relaxed) & LIVE == 0 {
+            self.table.retire(self.slot, self.handle & INDEX);
         }
     }
 }
@@ -295,18 +282,17 @@ mod tests {
         let watched = Arc::new(());
         let remove_elsewhere =
             |handle| thread::spawn(move || drop(TABLE.remove(handle).unwrap())).join().unwrap();
-        for round in 0..3 {
+        for is_also_held in [false, true] {
             let handle = TABLE.insert(watched.clone()).unwrap();
+            let held = Some(TABLE.claim(handle).unwrap()).filter(|_| is_also_held);
             let visit = TABLE.visit(handle).unwrap();
-            assert_eq!(visit.is_counted, round == 0 || !can_fence_all());
-            assert!(TABLE.visit(handle).unwrap().is_counted);
+            assert!(TABLE.visit(handle).is_none());
             remove_elsewhere(handle);
-            let kept = (round == 2).then(|| Held::clone(&visit));
             assert_eq!(Arc::strong_count(&watched), 2);
             drop(visit);
-            assert_eq!(Arc::strong_count(&watched), 1 + usize::from(kept.is_some()));
-            drop(kept);
-            assert!(TABLE.visit(handle).is_err() && Arc::strong_count(&watched) == 1);
+            assert_eq!(Arc::strong_count(&watched), 1 + usize::from(is_also_held));
+            drop(held);
+            assert!(TABLE.visit(handle).is_none() && Arc::strong_count(&watched) == 1);
         }
         remove_elsewhere(TABLE.insert(watched.clone()).unwrap());
         assert_eq!(Arc::strong_count(&watched), 1);
@@ -318,8 +304,9 @@ mod tests {
         let watched = Arc::new(());
         for _ in 0..100 {
             let handle = TABLE.insert(watched.clone()).unwrap();
+            TABLE.claim(handle).unwrap();
             let remover = thread::spawn(move || drop(TABLE.remove(handle).unwrap()));
-            while let Ok(_visit) = TABLE.visit(handle) {
+            while let Some(_visit) = TABLE.visit(handle) {
                 assert_eq!(Arc::strong_count(&watched), 2);
             }
             remover.join().unwrap();

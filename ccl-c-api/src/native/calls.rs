@@ -8,7 +8,6 @@ use super::{
 use crate::{
     arguments::{array, natural, text},
     dispatch::{self, COMMS, Comm, handle},
-    handles::Held,
 };
 use ccl::{
     Result,
@@ -32,45 +31,56 @@ struct Route<'a>(*mut ccl_rs_comm, *const ccl_rs_queue, Option<&'a mut *mut ccl_
 #[inline(always)]
 fn submit<'a>(
     (function, collective): (&str, Collective),
-    Route(comm, queue, mut request): Route,
+    Route(comm, queue, request): Route,
     Data(input, output, count, dtype): Data,
-    complete: impl FnOnce(&Comm, &mut Call<'a>) -> Result<()>,
+    complete: impl Fn(&Comm, &mut Call<'a>) -> Result<()>,
 ) -> ccl_rs_status {
     attempt(function, || {
-        if let Some(request) = &mut request {
-            **request = ptr::null_mut();
-        }
-        let comm = COMMS.visit(handle(comm))?;
-        let refuse = |error| dispatch::refuse(&comm, collective, error);
-        let mut call =
-            Call::new(collective, input.cast(), output.cast(), count, data_type(dtype).map_err(refuse)?);
-        complete(&comm, &mut call).map_err(refuse)?;
-        // SAFETY: the C caller passes a valid queue, and lends the buffers until the call has ended.
-        unsafe {
-            if queue.is_null() && request.is_none() {
-                return dispatch::run(&comm, &call);
+        if queue.is_null()
+            && request.is_none()
+            && let Ok(dtype) = data_type(dtype)
+            && let Some(comm) = dispatch::visit(handle(comm))
+        {
+            let mut call = Call::new(collective, input.cast(), output.cast(), count, dtype);
+            if complete(&comm, &mut call).is_ok() {
+                // SAFETY: the C caller lends the buffers until the call has ended.
+                return unsafe { comm.communicator.run(&call) }.map(drop);
             }
-            start(&comm, &call, queue, request)
         }
+        submit_in_general(
+            collective,
+            Route(comm, queue, request),
+            Data(input, output, count, dtype),
+            &complete,
+        )
     })
 }
 
-/// A call that does not block.
+/// Cold, or the compiler takes the short way for the rare one and stops inlining there.
+#[cold]
 #[inline(never)]
-unsafe fn start(
-    comm: &Held<Comm>,
-    call: &Call,
-    queue: *const ccl_rs_queue,
-    request: Option<&mut *mut ccl_rs_request>,
+fn submit_in_general<'a>(
+    collective: Collective,
+    Route(comm, queue, mut request): Route,
+    Data(input, output, count, dtype): Data,
+    complete: &dyn Fn(&Comm, &mut Call<'a>) -> Result<()>,
 ) -> Result<()> {
-    // SAFETY: as in `submit`.
+    if let Some(request) = &mut request {
+        **request = ptr::null_mut();
+    }
+    let comm = COMMS.claim(handle(comm))?;
+    let refuse = |error| dispatch::refuse(&comm, collective, error);
+    let mut call =
+        Call::new(collective, input.cast(), output.cast(), count, data_type(dtype).map_err(refuse)?);
+    complete(&comm, &mut call).map_err(refuse)?;
+    // SAFETY: the C caller passes a valid queue, and lends the buffers until the call has ended.
     unsafe {
-        let on = read_queue(queue).map_err(|error| dispatch::refuse(comm, call.collective, error))?;
-        match request {
-            Some(request) => {
-                dispatch::start(comm, call, on.as_ref()).map(|handle| *request = dispatch::pointer(handle))
+        match (read_queue(queue).map_err(refuse)?, request) {
+            (on, Some(request)) => {
+                dispatch::start(&comm, &call, on.as_ref()).map(|handle| *request = dispatch::pointer(handle))
             }
-            None => on.map_or(Ok(()), |on| dispatch::enqueue(comm, call, &on)),
+            (Some(on), None) => dispatch::enqueue(&comm, &call, &on),
+            (None, None) => dispatch::run(&comm, &call),
         }
     }
 }

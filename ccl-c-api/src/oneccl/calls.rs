@@ -1,6 +1,9 @@
 //! Collectives, sends, receives and groups.
 
-use super::{attempt, data_type, device, onecclComm_t, onecclResult_t, operators::set_operator};
+use super::{
+    attempt, data_type, device, known_type, onecclComm_t, onecclResult_t,
+    operators::{built_in, set_operator},
+};
 use crate::{
     arguments::{array, natural},
     dispatch::{self, COMMS, Comm, handle},
@@ -26,7 +29,7 @@ fn submit<'a>(
     name: (&str, Collective),
     target: (onecclComm_t, *mut c_void),
     data: Data,
-    complete: impl FnOnce(&Comm, &mut Call<'a>) -> Result<()>,
+    complete: impl Fn(&Comm, &mut Call<'a>) -> Result<()>,
 ) -> onecclResult_t {
     submit_with_op(name, target, data, SUM, complete)
 }
@@ -37,23 +40,47 @@ fn submit_with_op<'a>(
     (comm, stream): (onecclComm_t, *mut c_void),
     Data(input, output, count, datatype): Data,
     op: c_int,
-    complete: impl FnOnce(&Comm, &mut Call<'a>) -> Result<()>,
+    complete: impl Fn(&Comm, &mut Call<'a>) -> Result<()>,
 ) -> onecclResult_t {
     attempt(function, || {
-        let comm = COMMS.visit(handle(comm))?;
-        let refuse = |error| dispatch::refuse(&comm, collective, error);
-        // Made once and in place: a move through a `Result` is a copy that stalls.
-        let mut call = Call::new(collective, input, output, count, data_type(datatype).map_err(refuse)?);
-        let factor_at = set_operator(&comm.oneccl, op, &mut call).map_err(refuse)?;
-        complete(&comm, &mut call).map_err(refuse)?;
-        if !stream.is_null() || factor_at.is_some() {
-            // SAFETY: the C caller lends the buffers until the queue has passed the call.
-            return unsafe { device::enqueue(&comm, &call, stream, factor_at) };
+        if stream.is_null()
+            && !sycl::is_in_use()
+            && let Some(comm) = dispatch::visit(handle(comm))
+            && let Some(dtype) = known_type(datatype)
+            && let Some(op) = built_in(op)
+        {
+            let mut call = Call::new(collective, input, output, count, dtype).with_op(op);
+            if complete(&comm, &mut call).is_ok() {
+                // SAFETY: the C caller lends the buffers until the call has ended.
+                return unsafe { comm.communicator.run(&call) }.map(drop);
+            }
         }
-        sycl::check_on_host([input, output]).map_err(refuse)?;
-        // SAFETY: the C caller lends the buffers until the call, or its group, has ended.
-        unsafe { dispatch::run(&comm, &call) }
+        submit_in_general(collective, (comm, stream), Data(input, output, count, datatype), op, &complete)
     })
+}
+
+/// Cold, or the compiler takes the short way for the rare one and stops inlining there.
+#[cold]
+#[inline(never)]
+fn submit_in_general<'a>(
+    collective: Collective,
+    (comm, stream): (onecclComm_t, *mut c_void),
+    Data(input, output, count, datatype): Data,
+    op: c_int,
+    complete: &dyn Fn(&Comm, &mut Call<'a>) -> Result<()>,
+) -> Result<()> {
+    let comm = COMMS.claim(handle(comm))?;
+    let refuse = |error| dispatch::refuse(&comm, collective, error);
+    let mut call = Call::new(collective, input, output, count, data_type(datatype).map_err(refuse)?);
+    let factor_at = set_operator(&comm.oneccl, op, &mut call).map_err(refuse)?;
+    complete(&comm, &mut call).map_err(refuse)?;
+    if !stream.is_null() || factor_at.is_some() {
+        // SAFETY: the C caller lends the buffers until the queue has passed the call.
+        return unsafe { device::enqueue(&comm, &call, stream, factor_at) };
+    }
+    sycl::check_on_host([input, output]).map_err(refuse)?;
+    // SAFETY: the C caller lends the buffers until the call, or its group, has ended.
+    unsafe { dispatch::run(&comm, &call) }
 }
 
 #[unsafe(no_mangle)]

@@ -79,12 +79,14 @@ fn attempt(function: &str, body: impl FnOnce() -> Result<()>) -> onecclResult_t 
     }
 }
 
-#[inline]
-fn data_type(datatype: c_int) -> Result<DataType> {
+#[inline(always)]
+fn known_type(datatype: c_int) -> Option<DataType> {
     use DataType::*;
-    let known = [I8, U8, I32, U32, I64, U64, F16, F32, F64, BF16].get(datatype as usize);
-    known
-        .copied()
+    [I8, U8, I32, U32, I64, U64, F16, F32, F64, BF16].get(datatype as usize).copied()
+}
+
+fn data_type(datatype: c_int) -> Result<DataType> {
+    known_type(datatype)
         .ok_or_else(|| error!(InvalidArgument, "datatype is {datatype}, which is no onecclDataType_t"))
 }
 

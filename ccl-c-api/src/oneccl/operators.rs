@@ -28,26 +28,28 @@ pub struct PreMulSum {
     factor_at: Option<usize>,
 }
 
-/// Gives the address of a factor that is in device memory.
-#[inline]
-pub fn set_operator(state: &State, op: c_int, call: &mut Call) -> Result<Option<usize>> {
-    let mut factor_at = None;
-    call.op = match op {
+#[inline(always)]
+pub fn built_in(op: c_int) -> Option<Op> {
+    Some(match op {
         0 => Op::Sum,
         1 => Op::Prod,
         2 => Op::Max,
         3 => Op::Min,
         4 => Op::Avg,
-        _ => {
-            let made = made(state, op, call.dtype)?;
-            factor_at = made.factor_at;
-            Op::PreMulSum(made.factor)
-        }
+        _ => return None,
+    })
+}
+
+/// Gives the address of a factor that is in device memory.
+pub fn set_operator(state: &State, op: c_int, call: &mut Call) -> Result<Option<usize>> {
+    let factor_at;
+    (call.op, factor_at) = match built_in(op) {
+        Some(op) => (op, None),
+        None => made(state, op, call.dtype).map(|made| (Op::PreMulSum(made.factor), made.factor_at))?,
     };
     Ok(factor_at)
 }
 
-#[inline(never)]
 fn made(state: &State, op: c_int, dtype: DataType) -> Result<PreMulSum> {
     let made = *lock(&state.operators).get(&op).ok_or_else(|| unknown(op))?;
     if made.dtype != dtype {

@@ -26,8 +26,12 @@ pub fn check_device(index: usize) -> Result<()> {
     indexed(index).map(drop)
 }
 
-/// The host would fault on device memory, which programs ported from NCCL pass with a null stream.
 #[inline]
+pub fn is_in_use() -> bool {
+    plugin::loaded().is_some()
+}
+
+/// The host would fault on device memory, which programs ported from NCCL pass with a null stream.
 pub fn check_on_host(buffers: [*const u8; 2]) -> Result<()> {
     let Some(plugin) = plugin::loaded() else { return Ok(()) };
     let is_device_memory = |address: &*const u8| {
