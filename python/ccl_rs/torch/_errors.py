@@ -11,7 +11,8 @@ def _with_torch(ours: type[Error]) -> type[Error]:
     return type(ours.__name__, (ours, dist.DistBackendError), members)
 
 
-_CLASSES = {ours: _with_torch(ours) for ours in (Error, *CLASSES.values())}
+_CLASSES = {kind: _with_torch(ours) for kind, ours in CLASSES.items()}
+_ANY_OTHER = _with_torch(Error)
 
 
 class Explainer:
@@ -31,4 +32,4 @@ class Explainer:
             if self.global_ranks[rank] != rank:
                 message += f" (rank {rank} of this group is global rank {self.global_ranks[rank]})"
             rank = self.global_ranks[rank]
-        return explain(kind, message, rank, _CLASSES[CLASSES.get(kind, Error)])
+        return explain(kind, message, rank, _CLASSES.get(kind, _ANY_OTHER))

@@ -100,7 +100,7 @@ class HostWork(_Running):
     ) -> None:
         super().__init__(group, request, results)
         self._unpack, self._is_in_order, self._timeout = unpack, is_in_order, timeout
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         if unpack is not None:
             group._staged_works[self] = None
 
@@ -110,11 +110,23 @@ class HostWork(_Running):
         self._group._unpack_ended()
         return True
 
+    def _has_ended(self) -> bool:
+        try:
+            return self._request.test()
+        except Error:
+            # The operation's own `wait` raises this.
+            return True
+
     def _unpack_if_ended(self) -> None:
         with self._lock:
-            if self._unpack is not None and self._request.test():
-                self._unpack()
-                self._unpack = None
+            if self._unpack is None or not self._has_ended():
+                return
+            # Copying to a tensor subclass may wait for another operation, and so come here again.
+            unpack, self._unpack = self._unpack, None
+            try:
+                if self.is_success():
+                    unpack()
+            finally:
                 del self._group._staged_works[self]
 
     def is_completed(self) -> bool:
