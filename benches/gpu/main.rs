@@ -1,6 +1,6 @@
 //! f32 allreduce between two processes on one NVIDIA GPU, beside NCCL, Gloo and a plain device copy.
 //!
-//! `cargo bench --bench gpu`. NCCL and Gloo come from the PyTorch of `python3`; `--alone` leaves them out.
+//! `cargo bench --bench gpu`. NCCL and Gloo come from the PyTorch of `python3`; `--alone` times only our usual path.
 
 use ccl::device::{Backend, Device};
 use ccl::raw::{Call, Collective, On};
@@ -11,8 +11,13 @@ use ccl_gpu::{Command, Memory, MemoryKind, Place, Queue};
 use std::{process, time::Instant};
 
 const SMALL: usize = 1 << 10;
+const MEDIUM: usize = 16 << 20;
 const LARGE: usize = 256 << 20;
 const REPEATS: usize = 7;
+
+/// Settings that force what ranks on separate GPUs or hosts would do.
+const OTHER_PATHS: [&str; 3] =
+    ["CCL_DEVICE_PATH=slices", "CCL_DEVICE_PATH=staged", "CCL_ATL_SHM=0 CCL_ATL_TRANSPORT=tcp"];
 
 struct Rank {
     comm: Communicator,
@@ -61,7 +66,8 @@ impl Rank {
     }
 }
 
-fn measure() -> Result<()> {
+/// `path` is one of [`OTHER_PATHS`], which get fewer measurements.
+fn measure(path: Option<String>) -> Result<()> {
     let (comm, device) = (ccl::init()?, Device::open(Backend::Cuda, 0)?);
     let allocate = || device.driver().allocate(MemoryKind::Device, LARGE);
     let mut rank =
@@ -71,11 +77,20 @@ fn measure() -> Result<()> {
     let mut values: Vec<_> = (0..LARGE / 4).map(|index| value(rank.comm.rank(), index)).collect();
     let on_host = Place::Host(values.as_mut_ptr().cast());
     rank.submit(Command::Copy { from: on_host, to: input, bytes: LARGE })?;
+    if let Some(path) = path {
+        let small = rank.time(50, |rank| rank.allreduce(SMALL))?;
+        let medium = rank.time(3, |rank| rank.allreduce(MEDIUM))?;
+        if rank.comm.rank() == 0 {
+            println!("ccl   {path}: 1 KiB {small:.1}; 16 MiB {medium:.1}");
+        }
+        return rank.comm.close();
+    }
 
     let small = rank.time(2000, |rank| rank.allreduce(SMALL))?;
     let waited = rank.time(500, |rank| rank.allreduce(SMALL).and_then(|()| rank.queue.finish()))?;
     let between =
         rank.time(200, |rank| rank.sum(DataType::F32, SMALL).and_then(|()| rank.allreduce(SMALL)))?;
+    let medium = rank.time(200, |rank| rank.allreduce(MEDIUM))?;
     let large = rank.time(50, |rank| rank.allreduce(LARGE))?;
     let copy = rank.time_alone(|rank| rank.submit(Command::Copy { from: input, to: spare, bytes: LARGE }))?;
     let kernels =
@@ -91,7 +106,7 @@ fn measure() -> Result<()> {
         println!("{}, f32 allreduce of two processes, µs a call", device.info().name);
         println!("ccl   1 KiB {small:.1}, with kernels between {between:.1}, each waited for {waited:.1}");
         println!(
-            "ccl   256 MiB {large:.1}: {:.2} times two device copies ({:.1})",
+            "ccl   16 MiB {medium:.1}; 256 MiB {large:.1}: {:.2} times two device copies ({:.1})",
             large / copy / 2.0,
             2.0 * copy
         );
@@ -121,10 +136,21 @@ fn run_pair(command: impl Fn() -> process::Command) {
 
 fn main() -> Result<()> {
     if std::env::var_os("RANK").is_some() {
-        return measure();
+        return measure(std::env::args().nth(1));
     }
-    run_pair(|| process::Command::new(std::env::current_exe().expect("cannot find this program")));
-    for peer in ["nccl", "gloo"].into_iter().filter(|_| std::env::args().all(|word| word != "--alone")) {
+    let this = || process::Command::new(std::env::current_exe().expect("cannot find this program"));
+    run_pair(this);
+    if std::env::args().any(|word| word == "--alone") {
+        return Ok(());
+    }
+    for path in OTHER_PATHS {
+        run_pair(|| {
+            let mut rank = this();
+            rank.arg(path).envs(path.split(' ').filter_map(|setting| setting.split_once('=')));
+            rank
+        });
+    }
+    for peer in ["nccl", "gloo"] {
         run_pair(|| {
             let mut python = process::Command::new("python3");
             python.args(["-c", include_str!("peers.py"), peer]);

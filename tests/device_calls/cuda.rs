@@ -189,26 +189,29 @@ fn a_buffer_that_spans_several_allocations() {
     });
 }
 
-/// The first calls on an allocation bounce, and later ones use it where it is.
+/// The first calls on an allocation bounce, later ones use it where it is, and a captured one is a single launch.
 #[test]
 #[ignore = "needs CUDA"]
 fn calls_of_several_rounds() {
     only_on_cuda!();
-    in_ranks(2, &[], |_| {
-        let mut rig = Rig::new(68 << 20);
-        for (collective, count) in [
-            (Alltoall, 4_200_001),
-            (Allreduce, 17_000_001),
-            (Allgatherv, 8_500_001),
-            (ReduceScatter, 5_600_001),
-        ] {
-            rig.check(&Case {
-                in_place: collective == Alltoall,
-                dtype: DataType::U32,
-                ..Case::new(collective, count)
+    for path in [DEFAULT, SLICES] {
+        in_ranks(2, path, |rank| {
+            let mut rig = Rig::new(68 << 20);
+            let case = |collective, count| Case { dtype: DataType::U32, ..Case::new(collective, count) };
+            rig.check(&Case { in_place: true, ..case(Alltoall, 4_200_001) });
+            rig.check(&case(Allreduce, 17_000_001));
+            rig.check(&case(Allgatherv, 8_500_001));
+            let stream = stream_of(&rig.queue);
+            rig.check_through(&case(ReduceScatter, 5_600_001), |rig, call, buffers, offsets| {
+                Graph::capture(stream, || drop(rig.start(call, buffers, offsets).unwrap())).replay();
             });
-        }
-    });
+            // One rank bounces while the other does not.
+            if rank == 1 {
+                rig.arenas[1] = rig.queue.allocate(68 << 20).unwrap();
+            }
+            rig.check(&case(ReduceScatter, 5_600_001));
+        });
+    }
 }
 
 /// As `cudaMallocAsync` gives it: it cannot be exported, and is freed while the call is still queued.

@@ -42,7 +42,7 @@ pub enum Signal {
     Done,
 }
 
-/// A flag for each signal and pair of ranks. The waiter lowers it, so a graph can use it again and again.
+/// A flag for each signal and pair of ranks. Its sender counts it up, and its waiter lowers it.
 #[derive(Clone, Copy)]
 pub struct Table {
     start: usize,

@@ -12,6 +12,32 @@ use crate::streams::{self, LIST_FRAME, LIST_WORDS, Lists, Order};
 use ccl_core::Result;
 use std::{iter::once, ops::Range, sync::OnceLock};
 
+/// Ordinary calls count on from each other up to here, since lowering a flag costs as much as raising it.
+const MOST_COUNTED: usize = 64;
+
+/// Where a call's flags are, and what they stand at before it.
+#[derive(Clone, Copy)]
+pub struct Flags {
+    pub table: Table,
+    pub before: usize,
+    /// Whether the call leaves them at 0.
+    lowers: bool,
+}
+
+impl Flags {
+    /// For a call that is replayed.
+    pub fn of_its_own(table: Table) -> Self {
+        Self { table, before: 0, lowers: true }
+    }
+
+    /// For the next ordinary call. `counted` is what the calls before it leave, which all ranks work out alike.
+    pub fn next(table: Table, counted: &mut usize, layout: &Layout) -> Self {
+        let (before, after) = (*counted, *counted + layout.shape.rounds);
+        *counted = if after < MOST_COUNTED { after } else { 0 };
+        Self { table, before, lowers: *counted == 0 }
+    }
+}
+
 /// The room for each round's list.
 pub struct Layout {
     shape: Shape,
@@ -82,7 +108,7 @@ impl Launches {
         &self,
         peers: &Peers,
         board: &Board,
-        table: Table,
+        Flags { table, before, lowers }: Flags,
         notice: &Notice,
         gate: Option<Order>,
         orders: &mut Vec<Order>,
@@ -90,12 +116,14 @@ impl Launches {
         let (shape, me, is_bounced) = (&self.layout.shape, peers.rank, bounced(notice));
         let others = || (0..peers.size()).filter(|&rank| rank != me);
         let flag = |signal, from, to| board.address(table.flag(signal, from, to));
-        let tell =
-            |signal, to, rounds: usize| Order::Set { word: flag(signal, me, to), value: rounds as u32 };
+        let tell = |signal, to, rounds: usize| Order::Set {
+            word: flag(signal, me, to),
+            value: (before + rounds) as u32,
+        };
         let take = |signal, from, rounds: usize| {
             let word = flag(signal, from, me);
-            let wait = Order::Wait { word, value: rounds as u64 };
-            once(wait).chain((rounds == shape.rounds).then_some(Order::lower(word)))
+            let wait = Order::Wait { word, value: (before + rounds) as u64 };
+            once(wait).chain((lowers && rounds == shape.rounds).then_some(Order::lower(word)))
         };
         let (mut gate, in_a_launch) = self.described.get().map_or((gate, 1), |&rounds| (None, rounds));
         let between_signals = if is_bounced == [false; 2] { shape.rounds } else { 1 };

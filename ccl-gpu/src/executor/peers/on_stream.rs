@@ -4,7 +4,7 @@
 //! behind a wait, and whoever later sees the last peer's notice writes the kernel's list and ends that wait.
 
 use super::board::{Board, CANCELLED, Own, Signal};
-use super::launches::{Launches, Layout};
+use super::launches::{Flags, Launches, Layout};
 use super::moves::Shape;
 use super::setup::BOUNCE_BYTES;
 use super::{Peers, reachable};
@@ -48,6 +48,8 @@ pub struct OnStream {
     pub shared: Arc<Shared>,
     ordinary: Cursor,
     captured: Option<Cursor>,
+    /// What the ordinary calls so far leave their flags at.
+    counted: usize,
     /// The last call that used each ordinary page.
     last_in_page: [Option<Request>; 2],
     /// The last ordinary call's exchange, and its stream. A thread can have a default stream of its own.
@@ -94,12 +96,12 @@ impl Shared {
     }
 
     /// The rank whose stream has not come to the ordinary call that ours is in, as far as the flags tell.
-    fn awaited(&self, number: u64) -> Option<usize> {
-        let (peers, table) = (&self.peers, self.board.ordinary);
+    fn awaited(&self, number: u64, flags: Flags) -> Option<usize> {
+        let (peers, table, before) = (&self.peers, flags.table, flags.before as u64);
         let value = |index| self.board.word(index).load(Acquire);
         let is_behind = |rank: &usize| value(Board::own(*rank, Own::Finished)) < number;
         let is_ready = |rank: usize| {
-            peers.worker_of.iter().any(|&worker| value(table.flag(Signal::Ready, rank, worker)) != 0)
+            peers.worker_of.iter().any(|&worker| value(table.flag(Signal::Ready, rank, worker)) > before)
         };
         (0..peers.size())
             .filter(is_behind)
@@ -111,7 +113,7 @@ impl Shared {
 impl OnStream {
     pub fn new(shared: Shared) -> Self {
         let (ordinary, last_in_page) = Default::default();
-        Self { shared: Arc::new(shared), ordinary, captured: None, last_in_page, previous: None }
+        Self { shared: Arc::new(shared), ordinary, captured: None, counted: 0, last_in_page, previous: None }
     }
 
     fn shape(&self, call: &DeviceCall) -> Shape {
@@ -176,7 +178,8 @@ impl OnStream {
             orders.push(Order::Wait { word: finished, value });
         }
         let gate = Order::Wait { word: described, value: number };
-        launches.order(&shared.peers, &shared.board, shared.board.ordinary, &notice, Some(gate), &mut orders);
+        let flags = Flags::next(shared.board.ordinary, &mut self.counted, &launches.layout);
+        launches.order(&shared.peers, &shared.board, flags, &notice, Some(gate), &mut orders);
         orders.push(Order::Write { word: finished, value: number });
 
         // The watch comes before the stream can wait, since the driver blocks while the stream's queue is full.
@@ -188,6 +191,7 @@ impl OnStream {
             exchange,
             number,
             previous,
+            flags,
             stall: Stall::default(),
         };
         let request = comm.start_errand(Box::new(watch));
@@ -215,7 +219,14 @@ impl OnStream {
             let [replaying, replayed] =
                 [Own::Replaying, Own::Replayed].map(|which| shared.board.address(shared.own(which)));
             let mut orders = vec![Order::raise(replaying)];
-            launches.order(peers, &shared.board, table, &notices[peers.rank], None, &mut orders);
+            launches.order(
+                peers,
+                &shared.board,
+                Flags::of_its_own(table),
+                &notices[peers.rank],
+                None,
+                &mut orders,
+            );
             orders.extend([Order::raise(replayed), Order::lower(replaying)]);
             // SAFETY: promised to `capture`.
             unsafe { streams_of(&*peers.device)?.enqueue(queue, &orders) }
@@ -233,6 +244,7 @@ struct Watch {
     exchange: Request,
     number: u64,
     previous: u64,
+    flags: Flags,
     stall: Stall,
 }
 
@@ -248,7 +260,7 @@ impl Watch {
         self.comm.check()?;
         if has_met && finished >= self.previous {
             let needs = |rank| shared.board.word(Board::own(rank, Own::Finished)).load(Acquire) < number;
-            self.stall.inspect(&self.comm, &self.signature, needs, || shared.awaited(number))?;
+            self.stall.inspect(&self.comm, &self.signature, needs, || shared.awaited(number, self.flags))?;
         }
         Ok(Progress::Polling)
     }
