@@ -37,12 +37,15 @@ fn between_hosts_of_several_ranks() {
     }
     in_loopback_namespace(|| {
         let hosts = Hosts::new(3);
-        for (places, reproducible) in
-            [(&[0, 0, 1, 1][..], "0"), (&[0, 1, 0, 2, 0], "0"), (&[0, 0, 1, 2], "1")]
-        {
+        let two_levels = &[("CCL_ALLREDUCE", "hierarchical"), ("CCL_ALLREDUCE_SCALEOUT", "circulant")][..];
+        for (places, settings) in [
+            (&[0, 0, 1, 1][..], &[][..]),
+            (&[0, 1, 0, 2, 0], two_levels),
+            (&[0, 0, 1, 2], &[("CCL_REPRODUCIBLE", "1"), ("CCL_ALLREDUCE", "leaders")]),
+        ] {
             let before = hosts.bytes_sent(1);
             let ranks = start_ranks(places.len(), |rank, command| {
-                hosts.enter(places[rank], command).env("CCL_REPRODUCIBLE", reproducible);
+                hosts.enter(places[rank], command).envs(settings.iter().copied());
             });
             ranks.into_iter().for_each(|rank| _ = rank.finish().success());
             assert!(hosts.bytes_sent(1) > before + 5_000_000, "the data did not cross the network");

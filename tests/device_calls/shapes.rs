@@ -37,8 +37,8 @@ fn every_type_and_operator_at_any_alignment() {
 
 #[test]
 #[ignore = "needs a device"]
-fn staging_runs_every_algorithm_with_the_hosts_bits() {
-    for algorithm in ["ring", "double_tree", "rabenseifner", "recursive_doubling"] {
+fn staging_runs_other_algorithms_with_the_hosts_bits() {
+    for algorithm in ["ring", "double_tree", "circulant", "recursive_doubling"] {
         in_ranks(5, &[STAGED[0], ("CCL_ALLREDUCE", algorithm)], |_| {
             let mut rig = Rig::new(4 << 20);
             rig.check(&Case::new(Allreduce, 1_000_003));
