@@ -9,7 +9,10 @@ use std::sync::Arc;
 const ORIGIN_LIFETIME: u64 = 1_000_000_000;
 
 /// How long to wait for the first origin, and for a later one. Its stream may be stuck behind a caller's.
-const PATIENCE: [u64; 2] = [200_000_000, 100_000];
+const PATIENCE: [u64; 2] = [2_000_000_000, 100_000];
+
+/// An origin that may have passed longer than this before it was seen, as when the thread was preempted, is no use.
+const LARGEST_ERROR: u64 = 200_000;
 
 struct Event {
     context: Context,
@@ -49,6 +52,17 @@ struct Origin(Event, u64);
 
 impl Origin {
     fn take(context: Context, patience: u64) -> Result<Option<Self>> {
+        let deadline = monotonic() + patience;
+        loop {
+            match Self::attempt(context, deadline)? {
+                None if monotonic() < deadline => {}
+                origin => return Ok(origin),
+            }
+        }
+    }
+
+    fn attempt(context: Context, deadline: u64) -> Result<Option<Self>> {
+        let mut not_before = monotonic();
         // SAFETY: the stream is ours, and the driver keeps it until its work is done.
         let event = context.enter(|api| unsafe {
             let stream: Id =
@@ -57,13 +71,19 @@ impl Origin {
             (api.cuStreamDestroy_v2)(stream);
             event
         })?;
-        let start = monotonic();
-        while !event.has_passed()? {
-            if monotonic() > start + patience {
+        loop {
+            let asked = monotonic();
+            if event.has_passed()? {
+                let seen = monotonic();
+                return Ok(
+                    (seen - not_before <= LARGEST_ERROR).then(|| Self(event, not_before.midpoint(seen)))
+                );
+            }
+            if asked > deadline {
                 return Ok(None);
             }
+            not_before = asked;
         }
-        Ok(Some(Self(event, monotonic())))
     }
 }
 
