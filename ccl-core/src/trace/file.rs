@@ -5,7 +5,7 @@
 //! new room to overwrite a page would report that by SIGBUS, so there the window is plain memory, and
 //! [`TraceFile::flush`] writes it out.
 
-use super::format::{Header, MAGIC, VERSION};
+use super::format::{Header, LONGEST_NUMBER, MAGIC, VERSION, put_number};
 use rustix::fs::{FallocateFlags, fallocate, fstatfs};
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous, munmap};
 use rustix::process::{Resource, getrlimit};
@@ -74,21 +74,54 @@ impl TraceFile {
         !self.file.metadata().is_ok_and(|metadata| metadata.nlink() > 0)
     }
 
-    /// A reader sees all of the record or none, since its first byte is not 0 and is written last.
-    #[inline(always)]
     pub fn append(&mut self, record: &[u8]) -> io::Result<()> {
-        let Some((&first, rest)) = record.split_first() else { return Ok(()) };
-        if self.used + record.len() > self.capacity {
-            self.slide(record.len())?;
+        let Some((&tag, rest)) = record.split_first() else { return Ok(()) };
+        // SAFETY: this writes as much as it asks room for.
+        unsafe {
+            self.append_with(tag, rest.len(), |place| {
+                ptr::copy_nonoverlapping(rest.as_ptr(), place, rest.len());
+                place.add(rest.len())
+            })
+        }
+    }
+
+    #[inline(always)]
+    pub fn append_numbers<const N: usize>(
+        &mut self,
+        tag: u8,
+        numbers: [u64; N],
+        step: i64,
+    ) -> io::Result<()> {
+        // SAFETY: there is room for each number, and for the step.
+        unsafe {
+            self.append_with(tag, (N + 1) * LONGEST_NUMBER, |place| {
+                let place = numbers.into_iter().fold(place, |place, number| put_number(place, number));
+                put_number(place, ((step << 1) ^ (step >> 63)) as u64)
+            })
+        }
+    }
+
+    /// A reader sees all of the record or none, since its tag is not 0 and is written last.
+    ///
+    /// # Safety
+    /// `fill` writes at most `room` bytes, and gives their end.
+    #[inline(always)]
+    unsafe fn append_with(
+        &mut self,
+        tag: u8,
+        room: usize,
+        fill: impl FnOnce(*mut u8) -> *mut u8,
+    ) -> io::Result<()> {
+        if self.used + 1 + room > self.capacity {
+            self.slide(1 + room)?;
         }
         // SAFETY: the window has room for the record.
         unsafe {
             let place = self.window.add(self.used);
-            ptr::copy_nonoverlapping(rest.as_ptr(), place.add(1), rest.len());
+            self.used = fill(place.add(1)).offset_from_unsigned(self.window);
             fence(Release);
-            place.write_volatile(first);
+            place.write_volatile(tag);
         }
-        self.used += record.len();
         Ok(())
     }
 

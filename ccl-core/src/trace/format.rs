@@ -147,8 +147,29 @@ pub fn decode(bytes: &[u8]) -> Option<(Record<'_>, i64, &[u8])> {
     postcard::take_from_bytes(bytes).ok().map(|((record, step), rest)| (record, step, rest))
 }
 
-/// `None` if `room` is too short.
+/// The tags of the records that every collective has, which [`put_number`] encodes in a third of postcard's time.
+pub const BEGIN: u8 = 5;
+pub const END: u8 = 6;
+pub const LONGEST_NUMBER: usize = 10;
+
+/// Encodes a field, and gives the place after it. A flag or a slot is the same as a number.
+///
+/// # Safety
+/// There is room for [`LONGEST_NUMBER`] bytes.
 #[inline(always)]
+pub unsafe fn put_number(mut place: *mut u8, mut number: u64) -> *mut u8 {
+    // SAFETY: by the caller's promise.
+    unsafe {
+        while number >= 0x80 {
+            place.write(number as u8 | 0x80);
+            (place, number) = (place.add(1), number >> 7);
+        }
+        place.write(number as u8);
+        place.add(1)
+    }
+}
+
+/// `None` if `room` is too short.
 pub fn encode<'a>(record: &Record, step: i64, room: &'a mut [u8]) -> Option<&'a [u8]> {
     postcard::to_slice(&(record, step), room).ok().map(|bytes| &*bytes)
 }

@@ -12,6 +12,10 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 /// A peer's traffic is recorded whenever this share of it is not, so a killed rank's is short by no more.
 const UNRECORDED_SHARE: u64 = 128;
 
+/// Between spinning ranks, so many looks for a message take about as long as its way from core to core. They count
+/// as moving, which saves reading the clock in a call that nobody is late to.
+pub const LOOKS_IN_FLIGHT: u32 = 20;
+
 /// What passed through one transport. One thread at a time counts, under the lock of the transport's lane.
 pub struct Meter {
     recorder: Arc<Recorder>,
@@ -95,6 +99,9 @@ impl Meter {
 pub struct Metered {
     pub inner: Box<dyn Transport>,
     pub meter: Arc<Meter>,
+    /// How many looks for a message are not waiting yet, and how many there have been.
+    pub looks: u32,
+    pub looked: u32,
 }
 
 #[warn(clippy::missing_trait_methods)]
@@ -108,7 +115,13 @@ impl Transport for Metered {
     }
 
     fn peek(&mut self, peer: usize) -> Result<Option<Message>> {
-        self.meter.attempt(|| self.inner.peek(peer), Option::is_some)
+        let message = if self.looked < self.looks && self.meter.stuck_since.load(Relaxed) == 0 {
+            self.inner.peek(peer)
+        } else {
+            self.meter.attempt(|| self.inner.peek(peer), Option::is_some)
+        }?;
+        self.looked = if message.is_some() { 0 } else { self.looked.saturating_add(1) };
+        Ok(message)
     }
 
     fn release(&mut self, peer: usize) -> Result<()> {

@@ -44,8 +44,21 @@ pub struct Writer {
 
 impl Writer {
     #[inline(always)]
+    fn step_to(&mut self, time: u64) -> i64 {
+        time.wrapping_sub(std::mem::replace(&mut self.time, time)) as i64
+    }
+
+    /// Writes a record whose fields are all numbers.
+    #[inline(always)]
+    pub fn write_numbers<const N: usize>(&mut self, time: u64, tag: u8, numbers: [u64; N]) {
+        let step = self.step_to(time);
+        if let Some(Err(cause)) = self.file.as_mut().map(|file| file.append_numbers(tag, numbers, step)) {
+            self.give_up(&cause);
+        }
+    }
+
     pub fn write(&mut self, time: u64, record: &Record) {
-        let step = time.wrapping_sub(std::mem::replace(&mut self.time, time)) as i64;
+        let step = self.step_to(time);
         if let (Some(file), Some(bytes)) = (&mut self.file, format::encode(record, step, &mut self.scratch))
             && let Err(cause) = file.append(bytes)
         {

@@ -1,7 +1,7 @@
 //! What a communicator tells about its calls, turned into records.
 
-use super::format::{Device, Record, SHAPES, Shape, clipped};
-use super::meter::{Meter, Metered};
+use super::format::{BEGIN, Device, END, Record, SHAPES, Shape, clipped};
+use super::meter::{LOOKS_IN_FLIGHT, Meter, Metered};
 use super::recorder::{Recorder, Writer};
 use super::{Announcement, now};
 use crate::comm::{Comm, Parts, Session, Task, extent};
@@ -68,8 +68,9 @@ impl Tracer {
         drop(writer);
 
         let meters = [(); 3].map(|()| Arc::new(Meter::new(recorder.clone(), comm, size)));
+        let looks = if parts.crowded || !parts.topology.is_one_host() { 0 } else { LOOKS_IN_FLIGHT };
         let metered = |inner, lane: usize| {
-            Box::new(Metered { inner, meter: meters[lane].clone() }) as Box<dyn Transport>
+            Box::new(Metered { inner, meter: meters[lane].clone(), looks, looked: 0 }) as Box<dyn Transport>
         };
         parts.collectives = metered(parts.collectives, 0);
         parts.point_to_point = metered(parts.point_to_point, 1);
@@ -190,14 +191,14 @@ impl Recording {
     fn begin(&self, comm: &Comm, signature: Signature, call: Option<&Call>, number: u64) {
         let (time, mut writer) = (now(), self.recorder.writer());
         let slot = self.slot(&mut writer, time, comm, signature, call);
-        writer.write(time, &Record::Begin { slot, number });
+        writer.write_numbers(time, BEGIN, [slot.into(), number]);
     }
 
     #[inline]
     fn end(&self, failed: bool) {
         let time = now();
         let waited = self.meters[0].take_waited(time);
-        self.recorder.writer().write(time, &Record::End { comm: self.comm, waited, failed });
+        self.recorder.writer().write_numbers(time, END, [self.comm.into(), waited, failed.into()]);
     }
 
     /// Puts everything into the file, as the process may end next.
