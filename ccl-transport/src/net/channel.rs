@@ -12,6 +12,7 @@ use ccl_core::{
     transport::{Delivery, Message, NETWORK_MESSAGE_BYTES, Transport},
 };
 use std::{
+    cell::Cell,
     ptr::NonNull,
     sync::Arc,
     time::{Duration, Instant},
@@ -21,12 +22,16 @@ use std::{
 const SWEEP_EVERY: Duration = Duration::from_micros(100);
 /// A broken connection is most often a death, which the roster reports sooner and better.
 const ROSTER_HEAD_START: Duration = Duration::from_secs(3);
+/// A longer gap between two polls means that the process did not run, and so neither did the roster.
+const LONGEST_GAP: Duration = Duration::from_millis(100);
 
 pub struct Channel {
     endpoint: Arc<Endpoint>,
     seat: Seat,
     peers: Arc<[Peer]>,
     opened: Instant,
+    /// For how long the caller has polled a broken way, and when it last did.
+    polled_in_vain: Cell<(Duration, Instant)>,
     /// Whether a message has come or gone since the last poll, so that the caller is not stuck.
     moving: bool,
     /// Whether the network may be behind with what this seat sent.
@@ -35,7 +40,9 @@ pub struct Channel {
 
 impl Channel {
     pub(super) fn new(endpoint: Arc<Endpoint>, seat: Seat, peers: Arc<[Peer]>) -> Self {
-        Self { endpoint, seat, peers, opened: Instant::now(), moving: false, sending: false }
+        let opened = Instant::now();
+        let polled_in_vain = Cell::new((Duration::ZERO, opened));
+        Self { endpoint, seat, peers, opened, polled_in_vain, moving: false, sending: false }
     }
 
     fn route(&self, rank: usize) -> Route {
@@ -47,12 +54,19 @@ impl Channel {
         self.endpoint.made_in.is_inherited()
     }
 
+    fn count_poll_in_vain(&self) -> Duration {
+        let ((so_far, last), now) = (self.polled_in_vain.get(), Instant::now());
+        let total = so_far + (now - last).min(LONGEST_GAP);
+        self.polled_in_vain.set((total, now));
+        total
+    }
+
     /// Gives `nothing` to a caller that has to wait, unless it would wait for ever.
     fn stuck<T>(&self, state: &mut State, route: Route, nothing: T) -> Result<T> {
         let own = state.queue(route).loss.clone();
         let shared = state.traffic.network.loss(route.peer).filter(|loss| loss.when > self.opened);
         match own.as_ref().or(shared) {
-            Some(loss) if loss.when.elapsed() > ROSTER_HEAD_START => {
+            Some(loss) if self.count_poll_in_vain() > ROSTER_HEAD_START => {
                 let Route { rank, seat: Seat { rank: me, .. }, .. } = route;
                 let network = self.endpoint.name();
                 Err(error!(RankLost, "rank {me} cannot reach rank {rank} over {network}: {}", loss.cause)
