@@ -102,6 +102,13 @@ impl Brief {
         self.only_peer
     }
 
+    /// The peer and length of each message that a pass has sent, if it left `cursor` so.
+    #[inline]
+    pub fn sent(&self, cursor: &Cursor) -> impl Iterator<Item = (usize, usize)> {
+        let sends = if cursor.step > 0 { &self.sends[..] } else { &[] };
+        sends.iter().map(|send| (send.peer, send.bytes))
+    }
+
     /// Gives whether the call is done; if not, `cursor` is at the step that has to wait.
     ///
     /// # Safety

@@ -144,10 +144,12 @@ impl Transport for Metered {
         self.inner.revoke();
     }
 
-    /// Not passed on, or the meter would see none of it.
+    /// A brief looks only for as long as a message is in flight, so it has no waiting to time.
     unsafe fn run_brief(&mut self, brief: &Brief, cursor: &mut Cursor, looks: u32) -> Result<bool> {
         // SAFETY: by the caller's promise.
-        unsafe { brief.run::<false>(self, cursor, looks) }
+        let done = unsafe { self.inner.run_brief(brief, cursor, looks) };
+        brief.sent(cursor).for_each(|(peer, bytes)| self.meter.count(peer, bytes));
+        done
     }
 
     fn prefers_direct(&self, peer: usize, len: usize) -> bool {
