@@ -153,13 +153,11 @@ impl Traffic {
     pub unsafe fn send(&mut self, to: c_int, tag: c_int, buffer: Buffer) -> Result<(), Code> {
         let ((link, rank), Buffer { data, len, token }) = (self.route(to)?, buffer);
         let communicator = self.links[link].communicator;
+        let operation = Operation { token, receiving: None, unmatched: false, listens: false };
         // SAFETY: by the caller.
-        self.begin(
-            Operation { token, receiving: None, unmatched: false, listens: false },
-            |request| unsafe {
-                ffi::MPI_Isend(data.cast(), len, ffi::RSMPI_UINT8_T, rank, tag, communicator, request)
-            },
-        )?;
+        self.begin(operation, |request| unsafe {
+            ffi::MPI_Isend(data.cast(), len, ffi::RSMPI_UINT8_T, rank, tag, communicator, request)
+        })?;
         self.links[link].sent[rank as usize] += 1;
         Ok(())
     }
@@ -223,13 +221,11 @@ impl Traffic {
                 && let Some((mut message, _)) = self.probe(link, ENVELOPE)?
                 && let Some(Buffer { data, len, token }) = self.spare.pop()
             {
+                let operation = Operation { token, receiving: Some(link), unmatched: false, listens: false };
                 // SAFETY: the buffer was lent to `receive`.
-                self.begin(
-                    Operation { token, receiving: Some(link), unmatched: false, listens: false },
-                    |request| unsafe {
-                        ffi::MPI_Imrecv(data.cast(), len, ffi::RSMPI_UINT8_T, &mut message, request)
-                    },
-                )?;
+                self.begin(operation, |request| unsafe {
+                    ffi::MPI_Imrecv(data.cast(), len, ffi::RSMPI_UINT8_T, &mut message, request)
+                })?;
             }
         }
         self.reap()?;

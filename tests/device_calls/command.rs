@@ -14,12 +14,6 @@ fn ccl(arguments: &str) -> Command {
     command
 }
 
-/// The lines of the page's blocks in that language.
-fn examples(language: &str) -> impl Iterator<Item = &'static str> {
-    let blocks = PAGE.split("```").skip(1).step_by(2);
-    blocks.filter_map(move |block| block.strip_prefix(language)).flat_map(|block| block.trim().lines())
-}
-
 #[test]
 fn without_a_device_the_benchmark_fails_and_info_says_why() {
     let no_drivers = tempfile::tempdir().unwrap();
@@ -70,7 +64,8 @@ fn the_benchmark_names_the_path_that_ran() {
 #[test]
 #[ignore = "needs a device"]
 fn the_commands_on_the_page() {
-    let lines: Vec<_> = examples("sh").filter_map(|line| line.strip_prefix("ccl ")).collect();
+    let commands = test_support::blocks(PAGE, "sh").concat();
+    let lines: Vec<_> = commands.lines().filter_map(|line| line.strip_prefix("ccl ")).collect();
     assert!(lines.len() >= 2);
     for line in lines {
         let fewer = if line.starts_with("bench") { "--iters 1 -f 512" } else { "" };
@@ -89,7 +84,8 @@ fn the_rust_on_the_page() {
         queue.download(&gradients) // waits, and gives the call's error if it had one
     }
     let source: Vec<_> = include_str!("command.rs").lines().map(str::trim).collect();
-    let shown: Vec<_> = examples("rust").map(str::trim).collect();
+    let shown = test_support::blocks(PAGE, "rust").concat();
+    let shown: Vec<_> = shown.lines().map(str::trim).collect();
     assert!(source.windows(shown.len()).any(|lines| lines == shown), "the page shows other code");
     in_ranks(2, &[], |_| assert_eq!(average(backend()).unwrap(), [0.5; 1024]));
 }
