@@ -39,7 +39,7 @@ impl Communicator {
     ///
     /// ```
     /// ccl::local(3, |comm| {
-    ///     let (mine, mut theirs) = ([comm.rank() as u8], [0]);
+    ///     let (mine, mut theirs) = ([comm.rank() as u8], [0u8]);
     ///     comm.group(|group| {
     ///         group.send(&mine, (comm.rank() + 1) % 3, 0)?;
     ///         group.recv(&mut theirs, (comm.rank() + 2) % 3, 0)
