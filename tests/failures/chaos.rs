@@ -49,7 +49,7 @@ fn play_rank(seed: u64) {
     let Err(error) = work(&comm, seed) else { return println!("outcome: right") };
     let shrunk = comm.shrink().unwrap();
     work(&shrunk.communicator, seed).unwrap();
-    assert_eq!(shrunk.survivors.len(), comm.size() - 1);
+    println!("survivors: {:?}", shrunk.survivors);
     blame("recovered", error);
 }
 
@@ -74,16 +74,27 @@ fn one_run(seed: u64, tally: &mut BTreeMap<String, usize>) {
     pause(11);
     let killed = (!seed.is_multiple_of(4)).then(|| ranks.remove(victim));
     killed.iter().for_each(|killed| killed.signal(libc::SIGKILL));
-    for finished in ranks.into_iter().map(Process::finish) {
-        let outcome =
-            finished.stdout.lines().find_map(|line| line.strip_prefix("outcome: ")).unwrap_or_default();
+    let (mut recovered, mut lists) = (Vec::new(), Vec::new());
+    let others = (0..size).filter(|&rank| killed.is_none() || rank != victim);
+    for (rank, finished) in others.zip(ranks.into_iter().map(Process::finish)) {
+        let said = |word| finished.stdout.lines().find_map(|line| line.strip_prefix(word));
+        let outcome = said("outcome: ").unwrap_or_default();
         let names_victim = killed.is_some() && outcome.contains(&format!("rank {victim}"));
         assert!(
             finished.status.success() && (outcome == "right" || names_victim),
             "seed {seed}, victim {victim}: {finished}"
         );
+        if let Some(list) = said("survivors: ") {
+            recovered.push(rank);
+            lists.push(list.to_owned());
+        }
         *tally.entry(outcome.split(':').next().unwrap().to_owned()).or_default() += 1;
     }
+    // Start-up, or the last call, can end one way on some ranks and the other way on the rest.
+    assert!(
+        lists.iter().all(|list| *list == format!("{recovered:?}")),
+        "seed {seed}: {recovered:?}, {lists:?}"
+    );
     assert_eq!(folder.path().read_dir().unwrap().count(), 0, "seed {seed} left a file");
 }
 
