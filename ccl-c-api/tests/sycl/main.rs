@@ -31,10 +31,8 @@ fn command(program: impl AsRef<Path>, runtime: &str, adapter: Adapter, ccl_folde
             .env("ONEAPI_DEVICE_SELECTOR", "opencl:cpu")
             .env("OCL_ICD_FILENAMES", lib.join("libintelocl.so"))
             .env("OCL_ICD_VENDORS", &lib),
-        // The check of handles' lifetimes refuses the runtime's own immediate lists.
         Adapter::LevelZero | Adapter::LevelZeroV2 => command
             .env("SYCL_UR_USE_LEVEL_ZERO_V2", if matches!(adapter, Adapter::LevelZero) { "0" } else { "1" })
-            .env("ZE_ENABLE_HANDLE_LIFETIME", "0")
             .env("OCL_ICD_VENDORS", cache_dir().join("level-zero/etc/OpenCL/vendors")),
         Adapter::Hardware => &mut command,
     };

@@ -14,8 +14,12 @@ pub const SUITE: Suite = Suite {
                 driver.iter().cloned().chain(machine.split_whitespace().map(Into::into)).collect();
             shell.run(&mut ignored_tests(&variables, tests))
         };
-        on("", "--test level_zero -- any_driver test_driver")?;
-        on("ZE_FLAT_DEVICE_HIERARCHY=COMPOSITE", "--test level_zero -- any_driver")?;
+        // The loader keeps its record of live handles without a lock, so only one thread at a time can use it.
+        let alone = |machine: &str, tests: &str| {
+            on(&format!("ZE_ENABLE_HANDLE_LIFETIME=1 RUST_TEST_THREADS=1 {machine}"), tests)
+        };
+        alone("", "--test level_zero -- any_driver test_driver")?;
+        alone("ZE_FLAT_DEVICE_HIERARCHY=COMPOSITE", "--test level_zero -- any_driver")?;
         on("", &device_tests())
     },
 };
@@ -60,7 +64,7 @@ pub fn test_driver(shell: &Shell) -> Result<Vec<String>> {
         ("LD_LIBRARY_PATH", prefix.join("lib")),
         ("POCL_CACHE_DIR", prefix.join("cache")),
     ];
-    let switches = "ZE_ENABLE_VALIDATION_LAYER=1 ZE_ENABLE_PARAMETER_VALIDATION=1 ZE_ENABLE_HANDLE_LIFETIME=1 \
+    let switches = "ZE_ENABLE_VALIDATION_LAYER=1 ZE_ENABLE_PARAMETER_VALIDATION=1 \
         POCL_DEVICES=cpu-minimal POCL_WORK_GROUP_SPECIALIZATION=0";
     let paths = paths.into_iter().map(|(name, path)| format!("{name}={}", path.display()));
     Ok(paths.chain(switches.split_whitespace().map(str::to_owned)).collect())
