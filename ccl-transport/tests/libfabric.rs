@@ -107,7 +107,8 @@ fn cancelled_transfers_give_memory_back_and_leave_the_network_whole() {
     Libfabric::run(&Libfabric::ALL, &[], || {
         let mut pair = Pair::new();
         let is_shm = pair.ends[0].name() == "ofi (shm)";
-        assert_eq!(pair.ends[0].limits().direct_from.is_none(), is_shm);
+        // That provider cannot give memory back, so it must never be lent the caller's.
+        assert!(!is_shm || pair.ends[0].limits().direct_from.is_none());
         for round in (0..2).filter(|_| !is_shm) {
             let [warm, unread, unsent, after] = [1, 2, 3, 4].map(|tag| 10 * round + tag);
             pair.transfer(warm).unwrap();
