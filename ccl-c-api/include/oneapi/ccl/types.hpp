@@ -44,6 +44,9 @@ template <class T> using reference_wrapper_class = std::reference_wrapper<T>;
 template <class T> using shared_ptr_class = std::shared_ptr<T>;
 template <class T> using unique_ptr_class = std::unique_ptr<T>;
 
+// GCC takes `datatype::float16` to hide the type of that name.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wshadow"
 // The built-in values of these two are those of ccl_rs.h.
 enum class datatype : int {
     int8,
@@ -60,6 +63,7 @@ enum class datatype : int {
     bfloat16,
     last_predefined = bfloat16
 };
+#pragma GCC diagnostic pop
 
 enum class reduction : int {
     sum,
