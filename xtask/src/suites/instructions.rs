@@ -6,7 +6,7 @@ use std::{fs, process::Command};
 use test_support::Process;
 
 /// About a tenth above the count, for other compilers and C libraries. Lower it when the count falls.
-const BUDGET: u64 = 1000;
+const BUDGET: u64 = 730;
 
 pub const SUITE: Suite = Suite {
     name: "instructions",
