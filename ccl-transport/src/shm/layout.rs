@@ -41,6 +41,11 @@ impl Layout {
         Self { ranks, cells, cell_bytes, slot_bytes: message_bytes(ranks) }
     }
 
+    /// The cells that a lane uses of each ring. The others' pages are never touched.
+    pub fn cells_of(self, lane: Lane) -> usize {
+        if lane == Lane::Collectives { self.cells } else { self.cells.min(MOST_CELLS / 2) }
+    }
+
     pub fn record(self, index: usize) -> usize {
         size_of::<Header>() + index * size_of::<Record>()
     }

@@ -1,7 +1,7 @@
 //! The queues of one lane, laid over a block.
 
 use super::queue::{End, SLOTS_OF_A_PAIR};
-use super::{Block, link::Link, link::Ring, pair::Pair};
+use super::{Block, layout::LINE_PAIR, link::Link, link::Ring, pair::Pair};
 use ccl_core::executor::{Brief, Cursor};
 use ccl_core::transport::{Message, Transport};
 use ccl_core::{Result, bell::before_waking, error, journal::Lane};
@@ -34,11 +34,13 @@ impl Shm {
         let index =
             self.block.index_of(peer).filter(|index| index != mine).ok_or_else(|| unreachable_peer(peer))?;
         let offsets = [layout.ring(self.lane, *mine, index), layout.ring(self.lane, index, *mine)];
-        let first = offsets[0].min(offsets[1]);
-        mapping.reserve(first..first + 2 * layout.ring_bytes())?;
+        let cells = layout.cells_of(self.lane);
+        offsets
+            .iter()
+            .try_for_each(|&start| mapping.reserve(start..start + LINE_PAIR + cells * layout.cell_bytes))?;
         let rings = offsets.map(|offset| Ring { start: mapping.at(offset), cell_bytes: layout.cell_bytes });
         let (end, slots) =
-            (End::new(layout.cells, *mine > index), mapping.at(layout.slots(self.lane, *mine, index)));
+            (End::new(cells, *mine > index), mapping.at(layout.slots(self.lane, *mine, index)));
         self.links.resize_with(self.links.len().max(peer + 1), || None);
         self.links[peer] = Some(Box::new(Link::new(
             end,
