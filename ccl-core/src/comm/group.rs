@@ -10,11 +10,7 @@ use std::{ptr, sync::Arc};
 
 /// Above this, the two extra copies cost more than the crossing that they save.
 const LARGEST_FUSED_CALL: usize = 4 << 10;
-
-/// On one host a larger batch saves less than waking the progress thread for it costs.
-fn largest_batch(comm: &Comm) -> usize {
-    if comm.topology.is_one_host() { EAGER_BYTES } else { 256 << 10 }
-}
+const LARGEST_BATCH: usize = 256 << 10;
 
 #[derive(Default)]
 pub struct Group {
@@ -53,7 +49,7 @@ impl Group {
         for (at, (comm, call, refused)) in order {
             let (call, batch) = (call.get(), batches.entry(Arc::as_ptr(comm)).or_default());
             let fusable = refused.is_none() && is_fusable(&call);
-            if !(call.collective.is_point_to_point() || fusable && batch.takes(comm, &call)) {
+            if !(call.collective.is_point_to_point() || fusable && batch.takes(&call)) {
                 // SAFETY: by the caller's promise.
                 unsafe { std::mem::take(batch).start(&self, &mut started) };
             }
@@ -91,14 +87,14 @@ struct Batch {
 }
 
 impl Batch {
-    fn takes(&self, comm: &Comm, call: &Call) -> bool {
+    fn takes(&self, call: &Call) -> bool {
         // A call that reads or writes an earlier one's result has to come after it.
         let is_written = |start: usize| {
             self.outputs.range(..start + bytes(call)).next_back().is_some_and(|(_, &end)| end > start)
         };
         let independent = !is_written(call.input.addr()) && !is_written(call.output.addr());
         self.kind == (call.dtype.code(), call.op.code())
-            && self.bytes + bytes(call) <= largest_batch(comm)
+            && self.bytes + bytes(call) <= LARGEST_BATCH
             && independent
     }
 
