@@ -8,7 +8,7 @@ use ccl_transport::{
 };
 use std::{sync::Arc, thread, time::Duration};
 
-const MOST_LOCAL_RANKS: usize = 4096;
+const MAX_LOCAL_RANKS: usize = 4096;
 
 /// Joins the job of whatever launched this process. Without a launcher, that is a job of one rank.
 pub fn init() -> Result<Communicator> {
@@ -135,8 +135,8 @@ impl Options {
         size: usize,
         body: impl Fn(Communicator) -> Result<T> + Sync,
     ) -> Result<Vec<T>> {
-        if !(1..=MOST_LOCAL_RANKS).contains(&size) {
-            return Err(error!(InvalidArgument, "size is {size}, but must be from 1 to {MOST_LOCAL_RANKS}"));
+        if !(1..=MAX_LOCAL_RANKS).contains(&size) {
+            return Err(error!(InvalidArgument, "size is {size}, but must be from 1 to {MAX_LOCAL_RANKS}"));
         }
         let results = thread::scope(|scope| {
             let start = |seat: Box<dyn Rendezvous + Send>| {

@@ -5,7 +5,7 @@ use ccl_core::error;
 use std::ffi::{CStr, c_char, c_int};
 
 /// A larger `size` is taken for one that was never set.
-const LARGEST_STRUCT: usize = 4096;
+const MAX_STRUCT: usize = 4096;
 
 #[inline]
 pub fn required<T>(pointer: Option<T>, name: &str) -> Result<T> {
@@ -50,7 +50,7 @@ pub unsafe fn text(start: *const c_char, name: &str) -> Result<String> {
 pub unsafe fn sized<'a, T>(given: *const T, name: &str) -> Result<&'a T> {
     // SAFETY: by the caller's promise.
     let size = unsafe { array(given.cast::<usize>(), 1, name) }?[0];
-    if !(size_of::<T>()..=LARGEST_STRUCT).contains(&size) {
+    if !(size_of::<T>()..=MAX_STRUCT).contains(&size) {
         return Err(error!(
             InvalidArgument,
             "{name}->size is {size}; set it to the struct's sizeof, {}",

@@ -20,7 +20,7 @@
 /* Points an object at a copy of its table, in which calls can then be replaced. */
 #define INTERCEPT(table, real, ours) ((real) = *(table), (ours) = (real), (table) = &(ours))
 
-enum { MOST_OPERATIONS = 1024, SCRIBBLE = 0xA5 };
+enum { MAX_OPERATIONS = 1024, SCRIBBLE = 0xA5 };
 enum { NICS = 3, MESSAGE_BYTES = 4096, SEND_QUEUE = 24, RECEIVE_QUEUE = 64, TAG_BITS = 48 };
 
 struct region {
@@ -38,7 +38,7 @@ static struct operation {
     struct fid *endpoint;
     struct region *region;
     uint64_t direction;
-} operations[MOST_OPERATIONS];
+} operations[MAX_OPERATIONS];
 
 static struct region *regions;
 static struct fi_info *tcp;
@@ -58,7 +58,7 @@ bool strict_is_registered(const char *start, size_t len) {
 static int close_region(struct fid *fid) {
     struct region *region = (struct region *)fid, **link = &regions;
     /* Closing a registration is how an operation is given up, but then its endpoint must close before any call. */
-    for (int at = 0; at < MOST_OPERATIONS; at++)
+    for (int at = 0; at < MAX_OPERATIONS; at++)
         if (operations[at].context && operations[at].region == region) operations[at].region = NULL;
     while (*link != region) link = &(*link)->next;
     *link = region->next;
@@ -108,7 +108,7 @@ static ssize_t transfer(struct fid_ep *ep, const struct fi_msg_tagged *message, 
     DEMAND(len <= MESSAGE_BYTES);
 
     struct operation *free_place = NULL;
-    for (struct operation *other = operations; other < operations + MOST_OPERATIONS; other++) {
+    for (struct operation *other = operations; other < operations + MAX_OPERATIONS; other++) {
         DEMAND(other->context != message->context && (!other->context || other->region));
         if (!other->context) free_place = other;
         queued += other->context && other->endpoint == &ep->fid && other->direction == direction;
@@ -138,7 +138,7 @@ static ssize_t receive_message(struct fid_ep *ep, const struct fi_msg_tagged *me
 static struct fi_ops_cq real_cq, our_cq;
 
 static void retire(void *context) {
-    for (struct operation *operation = operations; context && operation < operations + MOST_OPERATIONS; operation++) {
+    for (struct operation *operation = operations; context && operation < operations + MAX_OPERATIONS; operation++) {
         if (operation->context != context) continue;
         DEMAND(operation->region);
         for (size_t at = 0; at < sizeof(struct fi_context2); at++) DEMAND(((unsigned char *)context)[at] == SCRIBBLE);
@@ -180,7 +180,7 @@ static struct fi_ops real_endpoint, our_endpoint;
 
 static int close_endpoint(struct fid *endpoint) {
     for (struct region *region = regions; region; region = region->next) DEMAND(region->endpoint != endpoint);
-    for (int at = 0; at < MOST_OPERATIONS; at++)
+    for (int at = 0; at < MAX_OPERATIONS; at++)
         if (operations[at].endpoint == endpoint) operations[at].context = NULL;
     return real_endpoint.close(endpoint);
 }

@@ -8,7 +8,7 @@ use std::{
 
 /// A staging buffer is a header and a power of two, aligned to the header's size.
 const HEADER: usize = 64;
-const SMALLEST_STAGING: usize = HEADER + 1024;
+const MIN_STAGING: usize = HEADER + 1024;
 
 static STAGING: AtomicUsize = AtomicUsize::new(0);
 static OTHER: AtomicUsize = AtomicUsize::new(0);
@@ -20,7 +20,7 @@ pub fn live_bytes() -> (u64, u64) {
 
 fn counter(layout: Layout) -> &'static AtomicUsize {
     let is_staging = layout.align() == HEADER
-        && layout.size() >= SMALLEST_STAGING
+        && layout.size() >= MIN_STAGING
         && (layout.size() - HEADER).is_power_of_two();
     if is_staging { &STAGING } else { &OTHER }
 }

@@ -19,7 +19,7 @@ use test_support::{DEADLINE, Hosts, in_loopback_namespace_aloud};
 
 const PLACES: [usize; 8] = [0, 0, 1, 0, 1, 1, 0, 1];
 const SAMPLES: u32 = 60;
-const FEWEST_ROUNDS: u32 = 16;
+const MIN_ROUNDS: u32 = 16;
 /// A process remembers the last 1,024 communicators, and a round makes one.
 const WARM_AFTER_ROUNDS: u32 = 1024;
 /// Until then staging buffers and that memory may still be filling up to their limits.
@@ -29,7 +29,7 @@ const WARM_SLACK_KIB: u64 = 2 << 10;
 const HEAP_SLACK_KIB: u64 = 256;
 /// A listener, and to each rank one connection for data, and one each way for credit and for control. Twice that,
 /// since calls may cross.
-const MOST_SOCKETS: u64 = 2 * 5 * PLACES.len() as u64;
+const MAX_SOCKETS: u64 = 2 * 5 * PLACES.len() as u64;
 
 const MEASURES: [&str; 7] =
     ["resident KiB", "staging KiB", "other heap KiB", "mappings", "threads", "sockets", "other descriptors"];
@@ -101,12 +101,12 @@ fn assert_flat(samples: &[(u32, Usage)]) {
     let (early, late) = (&samples[..samples.len().div_ceil(2)], &samples[samples.len() * 3 / 4..]);
     let is_warm = early[early.len() - 1].0 >= WARM_AFTER_ROUNDS;
     let (memory, mappings) = if is_warm { (WARM_SLACK_KIB, 16) } else { (COLD_SLACK_KIB, 128) };
-    for (measure, slack) in [memory, memory, memory, mappings, 0, MOST_SOCKETS, 0].into_iter().enumerate() {
+    for (measure, slack) in [memory, memory, memory, mappings, 0, MAX_SOCKETS, 0].into_iter().enumerate() {
         let before = early.iter().map(|sample| sample.1[measure]).max().unwrap();
         let after = late.iter().map(|sample| sample.1[measure]).min().unwrap();
         assert!(after <= before + slack, "{} grew from {before} to {after}: {samples:?}", MEASURES[measure]);
     }
-    assert!(samples.iter().all(|(_, [.., sockets, _])| *sockets <= MOST_SOCKETS), "{samples:?}");
+    assert!(samples.iter().all(|(_, [.., sockets, _])| *sockets <= MAX_SOCKETS), "{samples:?}");
 }
 
 /// Once warm, the least live heap of the last quarter must be that of the second.
@@ -131,7 +131,7 @@ fn soak(world: Communicator, length: Duration) {
         let mut seconds = [began.elapsed().as_secs_f64()];
         world.broadcast(&mut seconds, 0).unwrap();
         let elapsed = Duration::from_secs_f64(seconds[0]);
-        if rounds >= FEWEST_ROUNDS / 2 && elapsed >= length / SAMPLES * (samples.len() as u32 + 1) {
+        if rounds >= MIN_ROUNDS / 2 && elapsed >= length / SAMPLES * (samples.len() as u32 + 1) {
             // What a communicator holds depends on the calls that it has seen.
             retire_all_but(0, &mut kept, &mut random);
             world.barrier().unwrap();
@@ -146,7 +146,7 @@ fn soak(world: Communicator, length: Duration) {
                     &figures.collect::<String>()[1..]
                 );
             }
-            if elapsed >= length && rounds >= FEWEST_ROUNDS {
+            if elapsed >= length && rounds >= MIN_ROUNDS {
                 break;
             }
         }

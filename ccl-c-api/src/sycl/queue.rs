@@ -14,7 +14,7 @@ const FLAG_SPACING: usize = 64;
 const FLAGS_AT_A_TIME: usize = 64;
 
 /// With opened gates on more queues than this, some of those queues are taken to be gone.
-const MOST_QUEUES: usize = 256;
+const MAX_QUEUES: usize = 256;
 
 /// A device in a SYCL context. Like the plug-in's own, it lasts as long as the process.
 struct Site {
@@ -134,7 +134,7 @@ impl ForeignQueue for Queue {
 
     fn hold(&self) -> Result<Box<dyn ccl_gpu::Gate>> {
         retire(self.identity);
-        if lock(&OPENED).len() > MOST_QUEUES {
+        if lock(&OPENED).len() > MAX_QUEUES {
             let all: Vec<_> = lock(&OPENED).keys().copied().collect();
             all.into_iter().for_each(retire);
         }

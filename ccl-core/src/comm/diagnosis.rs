@@ -14,7 +14,7 @@ const LOOK_EVERY: Duration = Duration::from_millis(20);
 const EXPLANATION_TIME: Duration = Duration::from_secs(2);
 
 /// Following a chain of waiting ranks costs a connection for each one on another host.
-const LONGEST_CHAIN: usize = 256;
+const MAX_CHAIN: usize = 256;
 const CHAIN_TIME: Duration = Duration::from_secs(10);
 
 struct Stall {
@@ -242,7 +242,7 @@ pub(super) fn find_missing(comm: &Comm, lane: Lane, peer: Option<usize>) -> (usi
         let journal = comm.roster.observe(rank).journal;
         let next = journal.as_ref().and_then(|journal| journal.waiting_for[0].or(journal.waiting_for[1]));
         chain.push(rank);
-        match next.filter(|&next| next < comm.size() && chain.len() < LONGEST_CHAIN) {
+        match next.filter(|&next| next < comm.size() && chain.len() < MAX_CHAIN) {
             Some(next) if !chain.contains(&next) => rank = next,
             next => break (journal, next.is_some()),
         }

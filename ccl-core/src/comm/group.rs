@@ -9,8 +9,8 @@ use std::collections::{BTreeMap, HashMap};
 use std::{ptr, sync::Arc};
 
 /// Above this, the two extra copies cost more than the crossing that they save.
-const LARGEST_FUSED_CALL: usize = 4 << 10;
-const LARGEST_BATCH: usize = 256 << 10;
+const MAX_FUSED_CALL: usize = 4 << 10;
+const MAX_BATCH: usize = 256 << 10;
 
 #[derive(Default)]
 pub struct Group {
@@ -73,7 +73,7 @@ fn bytes(call: &Call) -> usize {
 /// Decided from what the ranks agree on: an operator's parameter may differ by rank.
 fn is_fusable(call: &Call) -> bool {
     let plain = !matches!(call.op, Op::PreMulSum(_) | Op::Custom(_));
-    call.collective == Collective::Allreduce && plain && bytes(call) <= LARGEST_FUSED_CALL
+    call.collective == Collective::Allreduce && plain && bytes(call) <= MAX_FUSED_CALL
 }
 
 #[derive(Default)]
@@ -94,7 +94,7 @@ impl Batch {
         };
         let independent = !is_written(call.input.addr()) && !is_written(call.output.addr());
         self.kind == (call.dtype.code(), call.op.code())
-            && self.bytes + bytes(call) <= LARGEST_BATCH
+            && self.bytes + bytes(call) <= MAX_BATCH
             && independent
     }
 

@@ -20,10 +20,10 @@ const SPINS_BEFORE_LOOKING: u32 = 4;
 const YIELD_TIME: Duration = Duration::from_millis(1);
 
 /// Sleepers wake this often to look for dead peers, whom nobody announces.
-const LONGEST_SLEEP: Duration = Duration::from_millis(50);
+const MAX_SLEEP: Duration = Duration::from_millis(50);
 
 /// Among more ranks than this that take turns, finding out whether to yield costs more than yielding.
-const MOST_WATCHED_RANKS: usize = 8;
+const MAX_WATCHED_RANKS: usize = 8;
 
 static INTERRUPTED: OnceLock<fn() -> bool> = OnceLock::new();
 
@@ -49,7 +49,7 @@ pub(super) fn ticket(bell: &Bell) -> Ticket {
 /// Where no bell will ring, naps are a small part of the wait so far, which bounds both delay and cost.
 pub(super) fn sleep_limit(turn: Turn, waited: Duration) -> Duration {
     match turn {
-        Turn::Stuck => waited.clamp(YIELD_TIME, LONGEST_SLEEP),
+        Turn::Stuck => waited.clamp(YIELD_TIME, MAX_SLEEP),
         _ => {
             let longest = (waited / 256).clamp(Duration::from_millis(4), Duration::from_millis(16));
             (waited / 8).clamp(Duration::from_micros(50), longest)
@@ -112,7 +112,7 @@ impl Waiter {
             return comm.journal().door.sleepers.sign_up(*self.ticket.insert(ticket(comm.bell)));
         };
         comm.bell.sleep(ticket, sleep_limit(turn, waited));
-        if waited >= self.asked_at + LONGEST_SLEEP {
+        if waited >= self.asked_at + MAX_SLEEP {
             self.asked_at = waited;
             if check_interrupt().is_err() {
                 comm.abort("was interrupted");
@@ -123,7 +123,7 @@ impl Waiter {
 
 /// Whether a rank that last ran on this core has yet to come as far as we have.
 fn is_in_the_way(comm: &Comm) -> bool {
-    if comm.topology.takes_turns && comm.size() > MOST_WATCHED_RANKS {
+    if comm.topology.takes_turns && comm.size() > MAX_WATCHED_RANKS {
         return true;
     }
     let (journal, here) = (comm.journal(), rustix::thread::sched_getcpu() as u32 + 1);

@@ -9,8 +9,8 @@ use crate::kernel::{self, Form, Reduction, Source, StandardFloatMode};
 use crate::transport::Transport;
 
 /// With longer messages or more operands than these, the executor's own cost no longer shows.
-const LONGEST_BYTES: usize = 16 << 10;
-const MOST_SOURCES: usize = 8;
+const MAX_BYTES: usize = 16 << 10;
+const MAX_SOURCES: usize = 8;
 
 /// Bytes to or from a peer, at an offset in the input or the output.
 #[derive(Clone, Copy)]
@@ -52,7 +52,7 @@ pub struct Brief {
 impl Brief {
     /// `None` if the steps have another shape.
     pub(super) fn new(steps: &[BoundStep], reduction: Option<&Reduction>) -> Option<Self> {
-        let is_small = |step: &BoundStep| step.sources.iter().all(|from| from.bytes <= LONGEST_BYTES);
+        let is_small = |step: &BoundStep| step.sources.iter().all(|from| from.bytes <= MAX_BYTES);
         steps.iter().all(|step| is_small(step) && step.further.is_empty() && step.salt == 0).then_some(())?;
         let is_sending = |step: &&BoundStep| step.is_copy && step.sources[0].area == Area::Input;
         let mut brief =
@@ -85,7 +85,7 @@ impl Brief {
             let is_plain =
                 step.result == Form::Final && step.sources.iter().all(|from| from.form == Form::Raw);
             let fits = brief.receives.len() + 1 == step.sources.len()
-                && (2..=MOST_SOURCES).contains(&step.sources.len());
+                && (2..=MAX_SOURCES).contains(&step.sources.len());
             (receiving.len() == 1 && is_plain && fits).then_some(())?;
             let (reduction, own) = (reduction?.clone(), (own, step.sources[own].offset));
             brief.fold = Some(Fold { reduction, own, to: to.offset, count: step.count });
@@ -163,7 +163,7 @@ impl Brief {
         if let Some(Fold { reduction, own, to, count }) = &self.fold {
             // Reading the mode takes longer than a small sum, so it is done while the messages are on their way.
             let mode = StandardFloatMode::enter();
-            let mut sources = [Source { data: input.wrapping_add(own.1), form: Form::Raw }; MOST_SOURCES];
+            let mut sources = [Source { data: input.wrapping_add(own.1), form: Form::Raw }; MAX_SOURCES];
             each!((place, receive) in self.receives.iter().enumerate() => {
                 sources[place + usize::from(place >= own.0)].data = take!(receive)
             });

@@ -9,7 +9,7 @@ mod work;
 pub use brief::Brief;
 pub use crew::Crew;
 pub use program::Program;
-pub(crate) use tiling::LARGEST_TILE_BYTES;
+pub(crate) use tiling::MAX_TILE_BYTES;
 pub use tiling::Tiling;
 
 use crate::kernel::{Form, Source, StandardFloatMode};

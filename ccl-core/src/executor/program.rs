@@ -11,7 +11,7 @@ use crate::{Call, Collective, Collective::*, Result, Topology, selection::Choice
 const STREAMING_BYTES: usize = 16 << 20;
 
 /// Below this, a copy through staging costs less than asking whether it can be skipped.
-const LEAST_DIRECT_BYTES: usize = 4 << 10;
+const MIN_DIRECT_BYTES: usize = 4 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Area {
@@ -207,7 +207,7 @@ impl Program {
         let is_copy = sources.len() == 1 && sources[0].form == result;
         let is_plain_move = is_copy && destinations.len() == 1 && receives != sends && further.is_empty();
         Some(BoundStep {
-            may_go_direct: is_plain_move && sources[0].bytes >= LEAST_DIRECT_BYTES,
+            may_go_direct: is_plain_move && sources[0].bytes >= MIN_DIRECT_BYTES,
             streams: self.streams && step.destinations.contains(&Place::Output),
             salt: if pairwise { self.pair_bytes(step) as u64 } else { 0 },
             count: first.count,

@@ -7,7 +7,7 @@ use crate::{Call, Collective::*, Result, Topology, error, selection::Choice};
 use std::ops::Range;
 
 /// Bounds a tile whose plan uses scratch, or sends nothing.
-pub(crate) const LARGEST_TILE_BYTES: usize = 2 << 20;
+pub(crate) const MAX_TILE_BYTES: usize = 2 << 20;
 
 pub(super) const CACHE_LINE: usize = 64;
 
@@ -97,9 +97,9 @@ impl Tiling {
         let limits = [
             topology.shares_hosts().then(|| fitting(local_bytes, shape.widest_local)),
             (!topology.is_one_host()).then(|| fitting(NETWORK_MESSAGE_BYTES, shape.widest_remote)),
-            shape.uses_scratch.then(|| (LARGEST_TILE_BYTES / (shape.blocks * partial_width)).max(1)),
+            shape.uses_scratch.then(|| (MAX_TILE_BYTES / (shape.blocks * partial_width)).max(1)),
         ];
-        let most = limits.into_iter().flatten().min().unwrap_or(LARGEST_TILE_BYTES / width);
+        let most = limits.into_iter().flatten().min().unwrap_or(MAX_TILE_BYTES / width);
         if most == 0 {
             let (name, size) = (choice.algorithm.name, topology.size());
             return Err(error!(

@@ -6,7 +6,7 @@ use crate::kernel::{self, Source, StandardFloatMode};
 use std::ops::Range;
 
 /// A worker's least share. Below it, meeting costs more than the work.
-const LEAST_SHARE_BYTES: usize = 16 << 10;
+const MIN_SHARE_BYTES: usize = 16 << 10;
 
 #[derive(Clone, Copy)]
 pub struct Work<'a> {
@@ -51,7 +51,7 @@ impl Work<'_> {
     /// How many workers it could keep busy.
     #[inline]
     pub fn shares(&self) -> usize {
-        self.count * self.program.tiling.width * self.sources.len() / LEAST_SHARE_BYTES
+        self.count * self.program.tiling.width * self.sources.len() / MIN_SHARE_BYTES
     }
 
     #[inline]

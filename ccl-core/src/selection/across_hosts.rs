@@ -8,10 +8,10 @@ use crate::{Collective::*, Settings};
 /// Among more than a few, a socket for every peer has to pay for itself, and among very many it never does.
 const FEW_PARTIES: usize = 8;
 const DIRECT_HANDICAP: f64 = 1.1;
-const MOST_DIRECT_PARTIES: usize = 128;
+const MAX_DIRECT_PARTICIPANTS: usize = 128;
 
 /// Above this, sharing the folding beats saving a crossing even for two ranks, as measured over TCP.
-const LARGEST_FOLDED_BY_ALL: usize = 1 << 20;
+const MAX_REDUCED_BY_ALL: usize = 1 << 20;
 
 pub(super) fn choose(problem: Problem, settings: &Settings) -> Choice {
     let Problem { collective, bytes, topology } = problem;
@@ -52,11 +52,11 @@ pub(super) fn choose(problem: Problem, settings: &Settings) -> Choice {
 /// What a flat algorithm's estimate is multiplied by, or `None` if it is not to be the default.
 fn handicap(Problem { collective, bytes, .. }: Problem, flat: &Algorithm, parties: usize) -> Option<f64> {
     let folds_everything = collective == Allreduce && (flat == &ONE_SHOT || flat == &RECURSIVE_DOUBLING);
-    if profile(collective, flat, parties).is_none() || folds_everything && bytes > LARGEST_FOLDED_BY_ALL {
+    if profile(collective, flat, parties).is_none() || folds_everything && bytes > MAX_REDUCED_BY_ALL {
         return None;
     }
     if !is_direct(flat) || parties <= FEW_PARTIES || matches!(collective, Alltoall | Alltoallv) {
         return Some(1.0);
     }
-    (parties <= MOST_DIRECT_PARTIES).then_some(DIRECT_HANDICAP)
+    (parties <= MAX_DIRECT_PARTICIPANTS).then_some(DIRECT_HANDICAP)
 }

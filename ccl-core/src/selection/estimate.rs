@@ -6,15 +6,15 @@ use super::profile::{Profile, is_direct, profile};
 use super::{Choice, Method, Problem};
 use crate::Collective::*;
 use crate::algorithms::{BINOMIAL, HIERARCHICAL, ONE_SHOT, planned_as};
-use crate::{executor::LARGEST_TILE_BYTES, sim::REMOTE_DEPTH, transport::NETWORK_MESSAGE_BYTES};
+use crate::{executor::MAX_TILE_BYTES, sim::REMOTE_DEPTH, transport::NETWORK_MESSAGE_BYTES};
 
 /// Below this, a stripe costs more in messages than it gains in overlap.
-const SMALLEST_STRIPE_BYTES: f64 = (64 << 10) as f64;
+const MIN_STRIPE_BYTES: f64 = (64 << 10) as f64;
 
 /// Bounds what a rank has to stage when all others send to it at once.
-const LARGEST_DIRECT_TILE_BYTES: f64 = (16 << 20) as f64;
+const MAX_DIRECT_TILE_BYTES: f64 = (16 << 20) as f64;
 
-const MOST_PIECES: usize = 16;
+const MAX_PIECES: usize = 16;
 
 /// A smaller tile has to gain this much, since real messages cost more than the model's.
 const WORTHWHILE: f64 = 0.95;
@@ -103,7 +103,7 @@ impl Pipeline {
     }
 
     fn pieces(&self, tile: f64) -> usize {
-        ((tile / self.stripes / self.local_message_bytes).ceil() as usize).clamp(1, MOST_PIECES)
+        ((tile / self.stripes / self.local_message_bytes).ceil() as usize).clamp(1, MAX_PIECES)
     }
 
     fn seconds(&self, bytes: f64, tile: f64) -> f64 {
@@ -150,20 +150,19 @@ pub fn estimate(problem: Problem, method: Method) -> (f64, Choice) {
     let Pipeline { flat, stripes, local_message_bytes, .. } = &pipeline;
     let mut largest = NETWORK_MESSAGE_BYTES as f64 * flat.cut * stripes;
     if is_direct(method.algorithm) {
-        largest = largest.min(LARGEST_DIRECT_TILE_BYTES);
+        largest = largest.min(MAX_DIRECT_TILE_BYTES);
     }
     let keeps_wide_messages_remote =
         method.algorithm == &BINOMIAL && matches!(problem.collective, Gather | Scatter);
     if method.between.is_some() {
-        largest =
-            largest.min(LARGEST_TILE_BYTES as f64).min(local_message_bytes * stripes * MOST_PIECES as f64);
+        largest = largest.min(MAX_TILE_BYTES as f64).min(local_message_bytes * stripes * MAX_PIECES as f64);
     } else if problem.topology.shares_hosts() && !keeps_wide_messages_remote {
         largest = largest.min(local_message_bytes * flat.cut);
     }
 
     let mut tile = (bytes / (bytes / largest).ceil().max(1.0)).ceil();
     let mut best = (pipeline.seconds(bytes, tile), tile);
-    while tile >= 2.0 * SMALLEST_STRIPE_BYTES * stripes.min(2.0) {
+    while tile >= 2.0 * MIN_STRIPE_BYTES * stripes.min(2.0) {
         tile = (tile / 2.0).ceil();
         let seconds = pipeline.seconds(bytes, tile);
         if seconds < WORTHWHILE * best.0 {
@@ -175,7 +174,7 @@ pub fn estimate(problem: Problem, method: Method) -> (f64, Choice) {
     let choice = Choice {
         algorithm: method.algorithm,
         message_bytes: usize::MAX,
-        tile_bytes: if is_ragged { LARGEST_DIRECT_TILE_BYTES } else { best.1 } as usize,
+        tile_bytes: if is_ragged { MAX_DIRECT_TILE_BYTES } else { best.1 } as usize,
         between: method.between.unwrap_or(&ONE_SHOT),
         pieces: pipeline.pieces(best.1),
     };

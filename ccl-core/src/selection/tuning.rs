@@ -8,7 +8,7 @@ use std::{fmt, fs::File, io::Read, ops::RangeInclusive};
 
 const MAGIC: &str = "ccl-tuning";
 const VERSION: &str = "1";
-const LARGEST_FILE: usize = 1 << 20;
+const MAX_FILE: usize = 1 << 20;
 
 /// One line: the method for some sizes of one collective, on communicators of one shape.
 #[derive(Clone, Debug, PartialEq)]
@@ -36,11 +36,10 @@ impl Tuning {
             return Ok(Self::default());
         }
         let mut bytes = Vec::new();
-        let read =
-            File::open(path).and_then(|file| file.take(LARGEST_FILE as u64 + 1).read_to_end(&mut bytes));
+        let read = File::open(path).and_then(|file| file.take(MAX_FILE as u64 + 1).read_to_end(&mut bytes));
         let tuning = match read {
             Err(cause) => Err(format!("this cannot be read: {cause}")),
-            Ok(length) if length > LARGEST_FILE => Err("this is larger than 1 MiB".to_owned()),
+            Ok(length) if length > MAX_FILE => Err("this is larger than 1 MiB".to_owned()),
             Ok(_) => Self::parse(&String::from_utf8_lossy(&bytes)),
         };
         tuning.map_err(|fault| format!("a file from `ccl tune`, but {fault}"))

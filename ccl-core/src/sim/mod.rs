@@ -14,10 +14,10 @@ use rayon::prelude::*;
 use script::Script;
 
 /// Plans with a step for each pair of ranks take half a gigabyte here.
-pub const MOST_RANKS: usize = 2048;
+pub const MAX_RANKS: usize = 2048;
 
 /// About how many steps, sends and receives one run may take. A longer call is run in part, and extrapolated.
-const MOST_WORK: usize = 500_000;
+const MAX_WORK: usize = 500_000;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Outcome {
@@ -62,7 +62,7 @@ impl<'a> Simulator<'a> {
         };
         // Only a full pipeline shows what a further tile costs.
         let work = script.steps.len() + script.ends.len();
-        let affordable = (MOST_WORK / work).max(2 * script.depth.min(4 * MOST_WORK / work)).max(2);
+        let affordable = (MAX_WORK / work).max(2 * script.depth.min(4 * MAX_WORK / work)).max(2);
         let is_extrapolated = tiling.tiles > affordable + affordable / 2;
         let seconds = if is_extrapolated {
             let (shorter, longer) = (run(affordable / 2, &last)?, run(affordable, &last)?);

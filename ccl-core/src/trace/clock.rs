@@ -10,7 +10,7 @@ const TRUSTED_NANOSECONDS: u64 = 100_000;
 const BASELINE_NANOSECONDS: u64 = 2_000_000;
 
 /// A reading that took more ticks than this was interrupted.
-const LONGEST_READING: u64 = 2000;
+const MAX_READING: u64 = 2000;
 
 #[derive(Clone, Copy)]
 struct Reading {
@@ -71,7 +71,7 @@ impl Clock {
     fn set(&self) -> u64 {
         let (before, nanoseconds) = (ticks(), read(ClockId::Monotonic));
         let took = ticks().wrapping_sub(before);
-        if took > LONGEST_READING {
+        if took > MAX_READING {
             return nanoseconds;
         }
         let reading = Reading { ticks: before.wrapping_add(took / 2), nanoseconds };

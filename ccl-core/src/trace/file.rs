@@ -5,7 +5,7 @@
 //! new room to overwrite a page would report that by SIGBUS, so there the window is plain memory, and
 //! [`TraceFile::flush`] writes it out.
 
-use super::format::{Header, LONGEST_NUMBER, MAGIC, VERSION, put_number};
+use super::format::{Header, MAGIC, MAX_NUMBER, VERSION, put_number};
 use rustix::fs::{FallocateFlags, fallocate, fstatfs};
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous, munmap};
 use rustix::process::{Resource, getrlimit};
@@ -15,7 +15,7 @@ use std::sync::atomic::{Ordering::Release, fence};
 use std::{fs::File, io, path::Path, ptr};
 
 /// Windows grow with the file, up to this.
-const LARGEST_WINDOW: usize = 256 << 10;
+const MAX_WINDOW: usize = 256 << 10;
 
 static ZEROS: [u8; 64 << 10] = [0; 64 << 10];
 
@@ -94,7 +94,7 @@ impl TraceFile {
     ) -> io::Result<()> {
         // SAFETY: there is room for each number, and for the step.
         unsafe {
-            self.append_with(tag, (N + 1) * LONGEST_NUMBER, |place| {
+            self.append_with(tag, (N + 1) * MAX_NUMBER, |place| {
                 let place = numbers.into_iter().fold(place, |place, number| put_number(place, number));
                 put_number(place, ((step << 1) ^ (step >> 63)) as u64)
             })
@@ -131,7 +131,7 @@ impl TraceFile {
         self.flush()?;
         let used = self.used % page_size();
         let offset = self.offset + (self.used - used) as u64;
-        let capacity = (offset as usize).min(LARGEST_WINDOW).max(used + bytes).next_multiple_of(page_size());
+        let capacity = (offset as usize).min(MAX_WINDOW).max(used + bytes).next_multiple_of(page_size());
         let (end, access) = (offset + capacity as u64, ProtFlags::READ | ProtFlags::WRITE);
         check_length(end)?;
         let window = if self.is_mapped {

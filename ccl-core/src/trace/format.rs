@@ -11,9 +11,9 @@ pub const VERSION: u32 = 1;
 /// How many shapes a file has defined at one time.
 pub const SHAPES: usize = 128;
 
-/// A longer text is cut, so that no record is longer than [`LONGEST_RECORD`].
-pub const LONGEST_TEXT: usize = 2000;
-pub const LONGEST_RECORD: usize = 8 << 10;
+/// A longer text is cut, so that no record is longer than [`MAX_RECORD`].
+pub const MAX_TEXT: usize = 2000;
+pub const MAX_RECORD: usize = 8 << 10;
 
 /// Little-endian.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -138,7 +138,7 @@ pub struct Device<'a> {
 
 /// The start of `text` that a record can hold.
 pub fn clipped(text: &str) -> &str {
-    let end = (0..=LONGEST_TEXT.min(text.len())).rfind(|&end| text.is_char_boundary(end));
+    let end = (0..=MAX_TEXT.min(text.len())).rfind(|&end| text.is_char_boundary(end));
     &text[..end.unwrap_or(0)]
 }
 
@@ -150,12 +150,12 @@ pub fn decode(bytes: &[u8]) -> Option<(Record<'_>, i64, &[u8])> {
 /// The tags of the records that every collective has, which [`put_number`] encodes in a third of postcard's time.
 pub const BEGIN: u8 = 5;
 pub const END: u8 = 6;
-pub const LONGEST_NUMBER: usize = 10;
+pub const MAX_NUMBER: usize = 10;
 
 /// Encodes a field, and gives the place after it. A flag or a slot is the same as a number.
 ///
 /// # Safety
-/// There is room for [`LONGEST_NUMBER`] bytes.
+/// There is room for [`MAX_NUMBER`] bytes.
 #[inline(always)]
 pub unsafe fn put_number(mut place: *mut u8, mut number: u64) -> *mut u8 {
     // SAFETY: by the caller's promise.

@@ -1,6 +1,6 @@
 //! One rank's file, which all its communicators and ranges share.
 
-use super::format::{self, EXTENSION, LONGEST_RECORD, Record, SHAPES};
+use super::format::{self, EXTENSION, MAX_RECORD, Record, SHAPES};
 use super::{clock, file::TraceFile};
 use crate::sync::{lock, try_lock};
 use crate::{fork::PerProcess, log, roster::Identity, signature::Signature, thread};
@@ -40,7 +40,7 @@ pub struct Writer {
     pub ranges: u64,
     /// The communicator and signature that each slot stands for.
     pub shapes: [(u32, Signature); SHAPES],
-    scratch: [u8; LONGEST_RECORD],
+    scratch: [u8; MAX_RECORD],
 }
 
 impl Writer {
@@ -103,7 +103,7 @@ impl Recorder {
     }
 
     fn new(folder: &Path, seat: usize, path: PathBuf) -> Arc<Self> {
-        let (shapes, scratch) = ([(0, Signature::default()); SHAPES], [0; LONGEST_RECORD]);
+        let (shapes, scratch) = ([(0, Signature::default()); SHAPES], [0; MAX_RECORD]);
         let mut writer = Writer { file: None, path, time: 0, comms: 0, ranges: 0, shapes, scratch };
         match fs::create_dir_all(folder).and_then(|()| TraceFile::create(&writer.path)) {
             Ok(file) => writer.file = Some(file),

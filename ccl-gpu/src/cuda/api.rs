@@ -83,7 +83,7 @@ pub const MEMORY_TYPE_DEVICE: u64 = 2;
 pub const WRITE_VALUE_32: u32 = 2;
 pub const WAIT_VALUE_64: u32 = 4;
 pub const WRITE_VALUE_64: u32 = 5;
-pub const LARGEST_BATCH: usize = 255;
+pub const MAX_BATCH: usize = 255;
 
 /// What `cuPointerGetAttributes` says of an address: all zeros if CUDA does not know it.
 pub struct Pointer {

@@ -13,7 +13,7 @@ const FIRST_PATIENCE: u64 = 2_000_000_000;
 const LATER_PATIENCE: u64 = 100_000;
 
 /// An origin that may have passed longer than this before it was seen, as when the thread was preempted, is no use.
-const LARGEST_ERROR: u64 = 200_000;
+const MAX_ERROR: u64 = 200_000;
 
 struct Event {
     context: Context,
@@ -75,9 +75,7 @@ impl Origin {
             let asked = monotonic();
             if event.has_passed()? {
                 let seen = monotonic();
-                return Ok(
-                    (seen - not_before <= LARGEST_ERROR).then(|| Self(event, not_before.midpoint(seen)))
-                );
+                return Ok((seen - not_before <= MAX_ERROR).then(|| Self(event, not_before.midpoint(seen))));
             }
             if asked > deadline {
                 return Ok(None);

@@ -11,7 +11,7 @@ const BLOCK: u32 = 256;
 
 /// Each block reads the list, which takes half a microsecond from host memory, one block after the other.
 /// Beyond so many, it pays to have an earlier launch copy the list to the device.
-const MOST_BLOCKS_ON_HOST_LIST: usize = 8;
+const MAX_BLOCKS_ON_HOST_LIST: usize = 8;
 
 #[derive(Clone, Copy)]
 pub struct Kernel {
@@ -78,7 +78,7 @@ impl CudaDevice {
             return Ok(launch(lists, 0, 1, kernel.most_threads));
         }
         let blocks = lists.bytes.div_ceil(ITEM * BLOCK as usize).max(1);
-        if blocks <= MOST_BLOCKS_ON_HOST_LIST {
+        if blocks <= MAX_BLOCKS_ON_HOST_LIST {
             return Ok(launch(lists, 0, blocks, BLOCK));
         }
         let mirrored = Lists { first: lists.mirror, cancelled: lists.mirror, ..*lists };

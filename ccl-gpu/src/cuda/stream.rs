@@ -59,7 +59,7 @@ impl Streams for CudaDevice {
         // SAFETY: the caller vouches for the stream and the memory.
         self.context.enter(|api| unsafe {
             while let Some(first) = orders.first() {
-                let batch: Vec<_> = orders.iter().take(LARGEST_BATCH).map_while(memory_operation).collect();
+                let batch: Vec<_> = orders.iter().take(MAX_BATCH).map_while(memory_operation).collect();
                 let status = match first {
                     &Order::Copy { from, to, bytes } => (api.cuMemcpyAsync)(to, from, bytes, stream),
                     Order::Run(lists) => self.launch(stream, lists)?,

@@ -36,7 +36,7 @@ use std::time::{Duration, Instant};
 use timing::Label;
 
 /// OpenCL programs may bring a new context at any call. Beyond so many, the oldest one's memory is given back.
-const MOST_STATIONS: usize = 8;
+const MAX_STATIONS: usize = 8;
 
 /// How long a communicator that is dropped waits for its queued calls, and then for streams to leave them.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -101,7 +101,7 @@ impl State {
                 "queue: it is of another device or context than this communicator's first call, on {name}"
             ));
         }
-        if self.stations.len() >= MOST_STATIONS
+        if self.stations.len() >= MAX_STATIONS
             && let Some(oldest) = self.stations.iter().position(|station| !shares(&station))
         {
             self.stations.remove(oldest);

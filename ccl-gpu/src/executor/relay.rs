@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::*};
 use std::time::{Duration, Instant};
 
-const MOST_LAUNCHES: usize = 32;
+const MAX_LAUNCHES: usize = 32;
 
 /// The ring of lists that the host keeps ahead of the kernel.
 const SLOTS: usize = 16;
@@ -104,7 +104,7 @@ impl Relays {
         submissions: usize,
         is_captured: bool,
     ) -> Result<Recipe> {
-        let (cell, launches) = (self.take(device)?, submissions.clamp(1, MOST_LAUNCHES));
+        let (cell, launches) = (self.take(device)?, submissions.clamp(1, MAX_LAUNCHES));
         let at = |word| cell.place(word).address();
         let (first, words, slots) = (at(HEAD_WORDS), SLOT_WORDS as u32, SLOTS as u32);
         let run = Order::Run(Lists {

@@ -3,7 +3,7 @@
 use super::{
     meetings::{Guest, Meetings},
     notes::Notes,
-    wire::{self, LONGEST_REQUEST, Reply, Request},
+    wire::{self, MAX_REQUEST, Reply, Request},
 };
 use crate::{
     process::ProcessId,
@@ -102,7 +102,7 @@ impl Hub {
         let socket = Fence::raise().keep(socket);
         self.links.insert(
             self.next_guest,
-            Link { socket, frames: Frames::new(LONGEST_REQUEST), reached_at, own: false, after: Vec::new() },
+            Link { socket, frames: Frames::new(MAX_REQUEST), reached_at, own: false, after: Vec::new() },
         );
         self.next_guest += 1;
     }

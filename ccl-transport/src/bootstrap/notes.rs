@@ -3,7 +3,7 @@
 use super::{
     UniqueId,
     approach::Waiter,
-    wire::{self, LONGEST_REQUEST, MOST_BYTES, MeetingId, Reply, Request},
+    wire::{self, MAX_BYTES, MAX_REQUEST, MeetingId, Reply, Request},
 };
 use crate::socket::{self, Frames};
 use ccl_core::{Result, Settings, error};
@@ -11,7 +11,7 @@ use rustix::event::PollFd;
 use std::{collections::HashMap, time::Duration};
 
 /// For all ids of one process, which keeps its notes until it ends.
-const MOST_KEPT_BYTES: usize = 256 << 20;
+const MAX_KEPT_BYTES: usize = 256 << 20;
 /// What an entry costs beyond its key and value, roughly.
 const ENTRY_BYTES: usize = 128;
 
@@ -28,11 +28,8 @@ impl Notes {
         let Some(value) = value else { return Reply::Note(old.cloned().unwrap_or_default()) };
         let cost = |value: &Vec<u8>| ENTRY_BYTES + place.1.len() + value.len();
         let bytes = self.bytes - old.map_or(0, cost) + cost(&value);
-        if bytes > MOST_KEPT_BYTES {
-            return Reply::Failed(error!(
-                InvalidUsage,
-                "the store is full: it holds {MOST_KEPT_BYTES} bytes"
-            ));
+        if bytes > MAX_KEPT_BYTES {
+            return Reply::Failed(error!(InvalidUsage, "the store is full: it holds {MAX_KEPT_BYTES} bytes"));
         }
         self.bytes = bytes;
         self.values.insert(place, value);
@@ -44,10 +41,10 @@ impl UniqueId {
     /// With a `value`, leaves it under `key`. Without, gives what is there, which is empty if nothing is.
     pub fn note(&self, key: &str, value: Option<&[u8]>, settings: &Settings) -> Result<Vec<u8>> {
         let bytes = key.len() + value.map_or(0, <[u8]>::len);
-        if bytes > MOST_BYTES {
+        if bytes > MAX_BYTES {
             return Err(error!(
                 InvalidArgument,
-                "a key and its value have at most {MOST_BYTES} bytes, not {bytes}"
+                "a key and its value have at most {MAX_BYTES} bytes, not {bytes}"
             ));
         }
         const MAKER: &str = "the process that made the unique id";
@@ -62,7 +59,7 @@ impl UniqueId {
         let socket = self.approach(self.key(), None, &mut waiter)?.socket;
         socket::notice_silence(&socket, settings.heartbeat_timeout);
         let (meeting, key, value) = (self.meeting(), key.to_owned(), value.map(<[u8]>::to_vec));
-        let mut frames = Frames::new(LONGEST_REQUEST);
+        let mut frames = Frames::new(MAX_REQUEST);
         frames.queue(wire::encode(&Request::Note { meeting, key, value }));
         loop {
             let frame = frames.flush(&socket).and_then(|_| frames.receive(&socket));

@@ -3,7 +3,7 @@
 use super::{
     Rendezvous,
     approach::{Approach, Arrival, Waiter, Watch},
-    wire::{self, LONGEST_REPLY, MOST_BYTES, PROTOCOL, Reply, Request, check_rank},
+    wire::{self, MAX_BYTES, MAX_REPLY, PROTOCOL, Reply, Request, check_rank},
 };
 use crate::process::ProcessId;
 use crate::socket::{self, Frames, JobKey};
@@ -49,12 +49,8 @@ impl Seat {
     }
 
     fn round(&self, state: State, mine: &[u8], watch: Watch) -> Result<(Box<Session>, Vec<Vec<u8>>)> {
-        if mine.len() > MOST_BYTES {
-            return Err(error!(
-                InvalidArgument,
-                "a rank can exchange {MOST_BYTES} bytes, not {}",
-                mine.len()
-            ));
+        if mine.len() > MAX_BYTES {
+            return Err(error!(InvalidArgument, "a rank can exchange {MAX_BYTES} bytes, not {}", mine.len()));
         }
         let mut waiter = Waiter::new(&self.settings, self.size, watch);
         let mut session = match state {
@@ -115,7 +111,7 @@ struct Session {
 impl Session {
     fn open(arrival: Arrival, seat: &Seat) -> Result<Self> {
         socket::notice_silence(&arrival.socket, seat.settings.heartbeat_timeout);
-        let mut frames = Frames::new(LONGEST_REPLY);
+        let mut frames = Frames::new(MAX_REPLY);
         frames.queue(wire::encode(&Request::Hello {
             protocol: PROTOCOL,
             meeting: arrival.meeting,

@@ -8,11 +8,11 @@ use std::{net::IpAddr, sync::Arc};
 /// Raise it with any change to what ranks send each other.
 pub const PROTOCOL: u32 = 1;
 /// The largest world size.
-pub const MOST_RANKS: usize = 1 << 20;
+pub const MAX_RANKS: usize = 1 << 20;
 /// The most that one rank gives to an exchange.
-pub const MOST_BYTES: usize = 1 << 20;
-pub const LONGEST_REQUEST: usize = MOST_BYTES + 64;
-pub const LONGEST_REPLY: usize = 1 << 30;
+pub const MAX_BYTES: usize = 1 << 20;
+pub const MAX_REQUEST: usize = MAX_BYTES + 64;
+pub const MAX_REPLY: usize = 1 << 30;
 
 pub type MeetingId = [u8; 16];
 
@@ -60,8 +60,8 @@ pub fn decode<T: DeserializeOwned>(frame: &[u8]) -> std::io::Result<T> {
 }
 
 pub fn check_rank(rank: usize, size: usize) -> Result<()> {
-    if !(1..=MOST_RANKS).contains(&size) {
-        return Err(error!(InvalidArgument, "the world size is {size}, but must be from 1 to {MOST_RANKS}"));
+    if !(1..=MAX_RANKS).contains(&size) {
+        return Err(error!(InvalidArgument, "the world size is {size}, but must be from 1 to {MAX_RANKS}"));
     }
     if rank >= size {
         return Err(error!(InvalidArgument, "rank is {rank}, but must be below the world size, {size}"));

@@ -11,7 +11,7 @@ use rustix::event::PollFlags;
 use std::{collections::HashMap, io, sync::Arc, time::Instant};
 
 /// Room for an error with its flight record, or the ballots of a million ranks.
-const LONGEST_MESSAGE: usize = 64 << 20;
+const MAX_MESSAGE: usize = 64 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct LinkId {
@@ -29,7 +29,7 @@ struct Line {
 
 impl Line {
     fn new() -> Self {
-        Self { socket: None, frames: Frames::new(LONGEST_MESSAGE) }
+        Self { socket: None, frames: Frames::new(MAX_MESSAGE) }
     }
 
     fn is_flushed(&self) -> bool {

@@ -21,7 +21,7 @@ const CAUSE_HEAD_START: Duration = Duration::from_millis(40);
 /// The same where the network cannot tell whether the rank's last messages have all come.
 const DATA_HEAD_START: Duration = Duration::from_millis(120);
 /// The longest that a departure is kept back for messages that are known to be on their way.
-const LONGEST_DRAIN: Duration = Duration::from_secs(20);
+const MAX_DRAIN: Duration = Duration::from_secs(20);
 /// A control thread that has not answered for this long is not running.
 const UNRESPONSIVE: Duration = Duration::from_secs(3);
 /// How long a rank that fails waits for the news to leave, since its process may exit next.
@@ -82,7 +82,7 @@ impl RemoteRoster {
         let Some((standing, sent, since)) = departure else { return (Standing::Present, journal) };
         let delay = match (&standing, self.endpoint.expects_more(self.nodes[rank], sent)) {
             (Standing::Lost(Unreachable::Silent(_)), _) | (Standing::Left, Some(false)) => Duration::ZERO,
-            (_, Some(true)) => LONGEST_DRAIN,
+            (_, Some(true)) => MAX_DRAIN,
             (_, Some(false)) => CAUSE_HEAD_START,
             (_, None) => DATA_HEAD_START,
         };

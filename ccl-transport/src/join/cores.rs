@@ -6,7 +6,7 @@ use rustix::thread::{CpuSet, sched_getaffinity};
 use std::{path::Path, sync::Arc};
 
 /// By default. A few cores already draw all the bandwidth that one rank can use.
-const MOST_WORKERS: usize = 4;
+const MAX_WORKERS: usize = 4;
 
 /// The CPUs that the calling thread may run on, as a bit mask. It is empty if the kernel does not say, as on a host
 /// with more CPUs than a [`CpuSet`] holds: the rank then has no workers by default.
@@ -42,8 +42,7 @@ impl Cores {
         let each = listed.len().div_ceil(neighbours);
         let place = cards[..rank].iter().filter(on_this_machine).count();
         let cpus: Vec<_> = listed.iter().copied().cycle().skip(place * each).take(each).collect();
-        let workers =
-            settings.worker_count.unwrap_or(if each > 0 { each + 1 } else { own.min(MOST_WORKERS) });
+        let workers = settings.worker_count.unwrap_or(if each > 0 { each + 1 } else { own.min(MAX_WORKERS) });
         Self {
             crowded: rivals.len() > cpus_of(&rivals),
             take_turns: (1..=sharers.len() / 2).contains(&cpus_of(&sharers)),

@@ -8,7 +8,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use std::time::{Duration, Instant};
 
 /// How many missing ranks a message lists.
-const MOST_NAMED: usize = 32;
+const MAX_NAMED: usize = 32;
 
 /// The deadline of one start, split or shrink.
 pub struct Patience {
@@ -29,8 +29,8 @@ impl Patience {
         let who = || match missing {
             [] => "the other ranks".to_owned(),
             [rank] => format!("rank {rank}"),
-            _ if missing.len() > MOST_NAMED => {
-                format!("ranks {:?} and {} more", &missing[..MOST_NAMED], missing.len() - MOST_NAMED)
+            _ if missing.len() > MAX_NAMED => {
+                format!("ranks {:?} and {} more", &missing[..MAX_NAMED], missing.len() - MAX_NAMED)
             }
             _ => format!("ranks {missing:?}"),
         };

@@ -23,7 +23,7 @@ const SWEEP_EVERY: Duration = Duration::from_micros(100);
 /// A broken connection is most often a death, which the roster reports sooner and better.
 const ROSTER_HEAD_START: Duration = Duration::from_secs(3);
 /// A longer gap between two polls means that the process did not run, and so neither did the roster.
-const LONGEST_GAP: Duration = Duration::from_millis(100);
+const MAX_GAP: Duration = Duration::from_millis(100);
 
 pub struct Channel {
     endpoint: Arc<Endpoint>,
@@ -56,7 +56,7 @@ impl Channel {
 
     fn count_poll_in_vain(&self) -> Duration {
         let ((so_far, last), now) = (self.polled_in_vain.get(), Instant::now());
-        let total = so_far + (now - last).min(LONGEST_GAP);
+        let total = so_far + (now - last).min(MAX_GAP);
         self.polled_in_vain.set((total, now));
         total
     }

@@ -8,12 +8,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-const SMALLEST: usize = 1 << 10;
+const MIN_SIZE: usize = 1 << 10;
 /// Idle buffers beyond this go back to the allocator.
-const MOST_IDLE_BYTES: usize = 32 << 20;
+const MAX_IDLE_BYTES: usize = 32 << 20;
 /// So do those that lie idle this long, or the pool would keep what its busiest moment needed. It outlasts a
 /// training step, since registering a buffer again is slow.
-const LONGEST_IDLE: Duration = Duration::from_secs(10);
+const MAX_IDLE: Duration = Duration::from_secs(10);
 /// The clock is read once in so many returns.
 const RETURNS_A_LOOK: u32 = 256;
 
@@ -74,7 +74,7 @@ pub struct Pool {
 
 impl Pool {
     pub fn take(&mut self, payload: usize, network: &mut dyn Network) -> Result<Buffer> {
-        let capacity = payload.max(SMALLEST).next_power_of_two();
+        let capacity = payload.max(MIN_SIZE).next_power_of_two();
         if let Some(buffer) = self.unshelve(capacity) {
             return Ok(buffer);
         }
@@ -88,7 +88,7 @@ impl Pool {
         if self.returns.is_multiple_of(RETURNS_A_LOOK) {
             self.trim(Instant::now(), |buffer| network.deregister(buffer.region));
         }
-        if self.idle_bytes + buffer.capacity() > MOST_IDLE_BYTES {
+        if self.idle_bytes + buffer.capacity() > MAX_IDLE_BYTES {
             return network.deregister(buffer.region);
         }
         self.shelve(buffer);
@@ -108,7 +108,7 @@ impl Pool {
     }
 
     fn trim(&mut self, now: Instant, mut release: impl FnMut(Buffer)) {
-        if self.trimmed_at.is_some_and(|last| now - last < LONGEST_IDLE) {
+        if self.trimmed_at.is_some_and(|last| now - last < MAX_IDLE) {
             return;
         }
         self.trimmed_at = Some(now);
@@ -141,10 +141,10 @@ mod tests {
         for buffer in [1024, 1024].map(|capacity| pool.unshelve(capacity).unwrap()) {
             pool.shelve(buffer);
         }
-        assert_eq!(freed_after(&mut pool, LONGEST_IDLE / 2), []);
-        assert_eq!(freed_after(&mut pool, LONGEST_IDLE), [1024, 4096]);
+        assert_eq!(freed_after(&mut pool, MAX_IDLE / 2), []);
+        assert_eq!(freed_after(&mut pool, MAX_IDLE), [1024, 4096]);
         assert_eq!(pool.idle_bytes, 2048);
-        assert_eq!(freed_after(&mut pool, 2 * LONGEST_IDLE), [1024, 1024]);
+        assert_eq!(freed_after(&mut pool, 2 * MAX_IDLE), [1024, 1024]);
         assert_eq!(pool.idle_bytes, 0);
     }
 }

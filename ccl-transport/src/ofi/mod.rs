@@ -32,12 +32,12 @@ const DIRECT_FROM: usize = 128 << 10;
 const REGISTERED_DIRECT_FROM: usize = 256 << 10;
 
 /// What the adapter needs at least: see [`Limits`].
-const SHORTEST_MESSAGE: usize = 128;
-const FEWEST_TAG_BITS: u32 = 15;
+const MIN_MESSAGE: usize = 128;
+const MIN_TAG_BITS: u32 = 15;
 /// A process's number gets so many bits of a tag where that leaves the adapter enough.
 const NUMBER_BITS: u32 = 34;
 /// The narrowest tag of a provider, in which the numbers of the largest job's ranks still differ.
-const FEWEST_BITS: u32 = 36;
+const MIN_BITS: u32 = 36;
 
 /// Where a process stands in the job that opens the network.
 #[derive(Clone, Copy, Debug, Default)]
@@ -67,16 +67,16 @@ impl Protocol {
         let longest = offers.iter().map(|offer| offer.endpoint().max_msg_size).min().unwrap_or(0);
         // A provider that gives no format has all 64 bits.
         let bits = 64 - offers[0].endpoint().mem_tag_format.leading_zeros() % 64;
-        if longest < SHORTEST_MESSAGE || bits < FEWEST_BITS {
+        if longest < MIN_MESSAGE || bits < MIN_BITS {
             return Err(error!(
                 Unsupported,
                 "libfabric's {provider} provider has messages of {longest} bytes and tags of {bits} bits; \
-                 {SHORTEST_MESSAGE} bytes and {FEWEST_BITS} bits are needed"
+                 {MIN_MESSAGE} bytes and {MIN_BITS} bits are needed"
             ));
         }
         let piece = if settings.multirail == Multirail::None { NETWORK_MESSAGE_BYTES } else { STRIPE_BYTES };
         let envelope = if provider == "tcp" { TCP_ENVELOPE_BYTES } else { ENVELOPE_BYTES };
-        let tag_bits = bits.saturating_sub(NUMBER_BITS).max(FEWEST_TAG_BITS);
+        let tag_bits = bits.saturating_sub(NUMBER_BITS).max(MIN_TAG_BITS);
         Ok(Self {
             provider,
             address_format: offers[0].info().addr_format,

@@ -9,7 +9,7 @@ use ccl_core::{
 use std::{fs, net::IpAddr, path::Path};
 
 /// The most NICs that one rank stripes over.
-const MOST_RAILS: usize = 16;
+const MAX_RAILS: usize = 16;
 
 #[derive(Clone, Debug, Default)]
 pub struct Nic {
@@ -108,7 +108,7 @@ fn nearest(rated: Vec<(usize, usize)>, multirail: Multirail, local_rank: usize) 
     let taken: Vec<_> = taken.map(|&(at, _)| at).collect();
     match multirail {
         Multirail::None => vec![taken[local_rank % taken.len()]],
-        Multirail::Local | Multirail::Global => taken.into_iter().take(MOST_RAILS).collect(),
+        Multirail::Local | Multirail::Global => taken.into_iter().take(MAX_RAILS).collect(),
     }
 }
 

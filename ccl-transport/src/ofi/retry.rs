@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 /// A peer that is there seldom keeps a provider busy for so long.
 const EAGER_TIME: Duration = Duration::from_millis(50);
-const LONGEST_PAUSE: Duration = Duration::from_millis(100);
+const MAX_PAUSE: Duration = Duration::from_millis(100);
 
 /// Spaces out the sends to one peer, so that a dead one does not slow every poll.
 #[derive(Default)]
@@ -24,7 +24,7 @@ impl Retry {
         self.busy = matches!(posted, Ok(Posted::Busy)).then(|| {
             let now = Instant::now();
             let since = self.busy.map_or(now, |(since, _)| since);
-            (since, now + LONGEST_PAUSE.min((now - since).saturating_sub(EAGER_TIME) / 8))
+            (since, now + MAX_PAUSE.min((now - since).saturating_sub(EAGER_TIME) / 8))
         });
         posted
     }

@@ -17,11 +17,11 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak, mpsc};
 use std::time::Duration;
 
 const NAME_PREFIX: &str = "ccl-rs.keeper.";
-const LARGEST_ANSWER: usize = 128 << 10;
+const MAX_ANSWER: usize = 128 << 10;
 const WATCH_EVERY: Duration = Duration::from_millis(20);
 
 /// Connections that have not asked yet. More wait in the backlog, so that descriptors do not run out.
-const MOST_WAITING: usize = 32;
+const MAX_WAITING: usize = 32;
 
 type Watch<'a> = &'a mut dyn FnMut() -> Result<()>;
 
@@ -118,7 +118,7 @@ impl Keeper {
     fn serve(&self, listener: &OwnedFd) {
         let mut waiting = Vec::<OwnedFd>::new();
         loop {
-            let open = Some(listener).filter(|_| waiting.len() < MOST_WAITING);
+            let open = Some(listener).filter(|_| waiting.len() < MAX_WAITING);
             wait(
                 &mut waiting.iter().chain(open).map(|fd| PollFd::new(fd, PollFlags::IN)).collect::<Vec<_>>(),
                 None,
@@ -145,7 +145,7 @@ impl Keeper {
     fn answer(&self, caller: &OwnedFd, question: Question) -> bool {
         let (id, rank) = match question {
             Question::Report => {
-                let report = ccl_core::comm::report().chars().take(LARGEST_ANSWER / 2).collect();
+                let report = ccl_core::comm::report().chars().take(MAX_ANSWER / 2).collect();
                 return send_message(caller, &Answer::Report(report), None);
             }
             Question::ProcessPage => return send_message(caller, &Answer::Memory, Some(self.page.as_fd())),
@@ -262,7 +262,7 @@ impl KeeperAddress {
         if connected.is_err() || !is_same_user(&socket) || !send_message(&socket, question, None) {
             return Ok(None);
         }
-        let mut bytes = vec![0; if matches!(question, Question::Report) { LARGEST_ANSWER } else { 4096 }];
+        let mut bytes = vec![0; if matches!(question, Question::Report) { MAX_ANSWER } else { 4096 }];
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut extras = RecvAncillaryBuffer::new(&mut space);
         let received = loop {

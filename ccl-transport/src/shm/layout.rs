@@ -13,10 +13,10 @@ const CELL_BUDGET: usize = 40 << 10;
 const SLOT_BUDGET: usize = 940 << 10;
 
 /// Holds a message of 1 KiB.
-const LARGEST_CELL: usize = 1024 + LINE_PAIR;
+const MAX_CELL: usize = 1024 + LINE_PAIR;
 
 /// How far a sender of small messages may run ahead.
-const MOST_CELLS: usize = 32;
+const MAX_CELLS: usize = 32;
 
 /// The largest message among so many ranks.
 pub fn message_bytes(ranks: usize) -> usize {
@@ -55,14 +55,14 @@ pub struct Layout {
 impl Layout {
     pub fn new(ranks: usize) -> Self {
         let ring = CELL_BUDGET / (ranks.max(2) - 1);
-        let cells = 1 << (ring / LARGEST_CELL).clamp(QUEUE_DEPTH, MOST_CELLS).ilog2();
-        let cell_bytes = (ring / cells / LINE_PAIR * LINE_PAIR).clamp(LINE_PAIR, LARGEST_CELL);
+        let cells = 1 << (ring / MAX_CELL).clamp(QUEUE_DEPTH, MAX_CELLS).ilog2();
+        let cell_bytes = (ring / cells / LINE_PAIR * LINE_PAIR).clamp(LINE_PAIR, MAX_CELL);
         Self { ranks, cells, cell_bytes }
     }
 
     /// The cells that a lane uses of each ring. The others' pages are never touched.
     pub fn cells_of(self, lane: Lane) -> usize {
-        if lane == Lane::Collectives { self.cells } else { self.cells.min(MOST_CELLS / 2) }
+        if lane == Lane::Collectives { self.cells } else { self.cells.min(MAX_CELLS / 2) }
     }
 
     pub fn record(self, index: usize) -> usize {

@@ -12,7 +12,7 @@ use std::{ptr::NonNull, sync::atomic::AtomicU64};
 const CACHE_LINE: usize = 64;
 
 /// In an exchange a longer message goes faster in a slot, whose lines are here already.
-const LONGEST_IN_COLD_CELL: usize = 3 * CACHE_LINE;
+const MAX_IN_COLD_CELL: usize = 3 * CACHE_LINE;
 
 /// After so many messages one way, the next ones make a stream.
 const STREAM: u64 = 4;
@@ -132,7 +132,7 @@ impl Link {
 
     #[inline(always)]
     pub fn reserve(&mut self, len: usize, reply: bool) -> Option<NonNull<u8>> {
-        let longest = if self.habits.sent_last { usize::MAX } else { LONGEST_IN_COLD_CELL };
+        let longest = if self.habits.sent_last { usize::MAX } else { MAX_IN_COLD_CELL };
         let slotted = self.slotted || len > longest.min(self.outgoing.cell_bytes - CACHE_LINE);
         if !self.end.has_room(self.outgoing.receipt(), slotted) {
             return None;
@@ -170,7 +170,7 @@ impl Link {
     #[inline(always)]
     pub fn peek(&mut self) -> Option<Message> {
         let cell = self.next_in;
-        if self.habits.incoming_bytes <= CACHE_LINE + LONGEST_IN_COLD_CELL {
+        if self.habits.incoming_bytes <= CACHE_LINE + MAX_IN_COLD_CELL {
             each_line(cell, self.habits.incoming_bytes, prefetch);
         }
         let Some(letter) = self.end.peek(header(cell)) else {
@@ -183,7 +183,7 @@ impl Link {
             None => (unsafe { cell.add(data_offset(letter.len)) }, data_offset(letter.len) + letter.len),
         };
         self.habits.incoming_bytes = in_cell;
-        if letter.len > LONGEST_IN_COLD_CELL {
+        if letter.len > MAX_IN_COLD_CELL {
             each_line(data, letter.len.min(PREFETCH_BYTES), prefetch_bulk);
             self.habits.peeked = Some((data, letter.len));
         }

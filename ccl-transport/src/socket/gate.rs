@@ -18,10 +18,10 @@ use std::{
 };
 
 /// Connections that may be unproved at once. More wait in the listener's backlog.
-const MOST_WAITING: usize = 64;
+const MAX_WAITING: usize = 64;
 /// How long one that greeted us keeps its place while others want it.
 const GRACE: Duration = Duration::from_secs(1);
-const LONGEST_STAY: Duration = Duration::from_secs(30);
+const MAX_STAY: Duration = Duration::from_secs(30);
 
 struct Visitor {
     socket: OwnedFd,
@@ -54,7 +54,7 @@ impl Gate {
         }
         for listener in 0..self.listeners.len() {
             // Bounded, so that a flood of connections cannot keep the caller here.
-            for _ in 0..MOST_WAITING {
+            for _ in 0..MAX_WAITING {
                 if !self.has_room() {
                     break;
                 }
@@ -71,7 +71,7 @@ impl Gate {
                     // Nobody is there, or the error is that connection's own.
                     Err(_) => break,
                 };
-                if self.waiting.len() >= MOST_WAITING {
+                if self.waiting.len() >= MAX_WAITING {
                     self.evict();
                 }
                 let visitor =
@@ -101,14 +101,14 @@ impl Gate {
     fn examine(&mut self, mut visitor: Visitor, admitted: &mut Vec<OwnedFd>) {
         match visitor.handshake.advance(&visitor.socket, &self.key) {
             Ok(true) => admitted.push(visitor.socket),
-            Ok(false) if visitor.since.elapsed() < LONGEST_STAY => self.waiting.push_back(visitor),
+            Ok(false) if visitor.since.elapsed() < MAX_STAY => self.waiting.push_back(visitor),
             Ok(false) => log!(Debug, "dropped a connection that stayed silent"),
             Err(cause) => log!(Debug, "dropped a connection: {cause}"),
         }
     }
 
     fn has_room(&self) -> bool {
-        self.waiting.len() < MOST_WAITING || self.idler().is_some()
+        self.waiting.len() < MAX_WAITING || self.idler().is_some()
     }
 
     fn idler(&self) -> Option<usize> {

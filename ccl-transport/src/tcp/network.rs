@@ -14,7 +14,7 @@ use std::{collections::HashMap, io, mem::MaybeUninit, os::fd::AsFd, sync::Arc};
 const DATA: usize = 0;
 const ASIDE: usize = 1;
 /// A sweep simply reads this many connections. Being in the epoll set slows each packet's arrival.
-const MOST_UNWATCHED: usize = 4;
+const MAX_UNWATCHED: usize = 4;
 
 #[derive(Default)]
 struct Sender {
@@ -116,7 +116,7 @@ impl Tcp {
 
     /// Has sweeps read a connection.
     fn watch(&mut self, peer: Peer, way: usize, socket: &Uninherited) -> rustix::io::Result<()> {
-        if self.unwatched.len() < MOST_UNWATCHED {
+        if self.unwatched.len() < MAX_UNWATCHED {
             self.unwatched.push((peer, way));
             return Ok(());
         }

@@ -15,7 +15,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-const LONGEST_GREETING: usize = 16;
+const MAX_GREETING: usize = 16;
 const ACCEPTED: &[u8] = &[1];
 /// Both ends called at once, and the other call stands.
 const CROSSED: &[u8] = &[0];
@@ -186,7 +186,7 @@ impl Operator {
         match admitted {
             Ok(sockets) => self.visitors.extend(sockets.into_iter().map(|socket| Visitor {
                 socket: fence.keep(socket),
-                frames: Frames::new(LONGEST_GREETING),
+                frames: Frames::new(MAX_GREETING),
                 greeting: None,
             })),
             Err(cause) => {

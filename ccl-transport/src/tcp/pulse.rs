@@ -8,7 +8,7 @@ use std::{
 };
 
 /// Probes are whole seconds apart, and one lost probe must not end a job.
-const SHORTEST_LIMIT: Duration = Duration::from_secs(3);
+const MIN_LIMIT: Duration = Duration::from_secs(3);
 const ESTABLISHED: u8 = 1;
 
 /// How long a host may be silent, if there is a limit.
@@ -20,7 +20,7 @@ impl Pulse {
     pub const CHECK_EVERY: Duration = Duration::from_millis(500);
 
     pub fn new(limit: Option<Duration>) -> Self {
-        Self(limit.map(|limit| limit.max(SHORTEST_LIMIT)))
+        Self(limit.map(|limit| limit.max(MIN_LIMIT)))
     }
 
     /// Starts the probes on a connection.

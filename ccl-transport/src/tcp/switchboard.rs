@@ -20,7 +20,7 @@ use std::{
 };
 
 /// Each address costs a descriptor here, and an attempt at the other end.
-const MOST_ADDRESSES: usize = 4;
+const MAX_ADDRESSES: usize = 4;
 
 /// What a connection is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -94,7 +94,7 @@ impl Switchboard {
         let ips = match &settings.tcp_interface {
             Some(choice) => {
                 let chosen = socket::choose_interfaces("CCL_TCP_IFACE", choice)?;
-                chosen.iter().map(|interface| interface.ip).take(MOST_ADDRESSES).collect()
+                chosen.iter().map(|interface| interface.ip).take(MAX_ADDRESSES).collect()
             }
             None => vec![reached_by.unwrap_or(Ipv4Addr::LOCALHOST.into())],
         };

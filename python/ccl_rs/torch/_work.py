@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from ._launch import Launch
     from ._life import Group
 
-LONGEST_NAP = 0.002
+MAX_NAP = 0.002
 
 
 class Work(dist.Work):
@@ -85,7 +85,7 @@ class _Running(Work):
                 # The library finds out which rank is late.
                 with self._group._within(timeout):
                     self._request.wait()
-            time.sleep(min(waited / 8, LONGEST_NAP))
+            time.sleep(min(waited / 8, MAX_NAP))
 
 
 class HostWork(_Running):

@@ -18,7 +18,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-pub const MOST_RANKS: i64 = 4096;
+pub const MAX_RANKS: i64 = 4096;
 /// After a failure, how long the other ranks have to report it themselves, and then to act on `SIGTERM`.
 const GRACE: [(Duration, Signal); 2] =
     [(Duration::from_secs(1), Signal::TERM), (Duration::from_secs(5), Signal::KILL)];
@@ -28,7 +28,7 @@ const DOUBLE_INTERRUPT: Duration = Duration::from_millis(200);
 #[derive(clap::Args)]
 pub struct Args {
     /// How many ranks to start
-    #[arg(short = 'n', long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=MOST_RANKS))]
+    #[arg(short = 'n', long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=MAX_RANKS))]
     ranks: u32,
     /// Which CPUs each rank may use
     #[arg(long, value_enum, ignore_case = true, default_value_t)]

@@ -9,7 +9,7 @@ use ccl_core::selection::{Method, Model, Problem, choose};
 use ccl_core::{Settings, Topology, sim};
 
 /// About what a message costs through the kernel's TCP.
-const MOST_USUAL_OVERHEAD: f64 = 5e-6;
+const MAX_USUAL_OVERHEAD: f64 = 5e-6;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -66,8 +66,8 @@ impl Args {
         }
         let even: Vec<_> = (0..hosts).map(|host| (ranks + hosts - 1 - host) / hosts).collect();
         let sizes = if self.placement.is_empty() { &even } else { &self.placement };
-        if sizes.iter().sum::<usize>() > sim::MOST_RANKS {
-            return Err(format!("--placement has more than {} ranks", sim::MOST_RANKS).into());
+        if sizes.iter().sum::<usize>() > sim::MAX_RANKS {
+            return Err(format!("--placement has more than {} ranks", sim::MAX_RANKS).into());
         }
         let labels = sizes.iter().enumerate().flat_map(|(host, &ranks)| std::iter::repeat_n(host, ranks));
         Ok(Topology::new(labels, ccl_transport::shm::message_bytes))
@@ -77,7 +77,7 @@ impl Args {
         let usual = Model::REFERENCE;
         let latency = self.latency.unwrap_or(usual.latency);
         // A quicker network mostly comes with a lighter protocol.
-        let overhead = (usual.overhead * latency / usual.latency).min(MOST_USUAL_OVERHEAD);
+        let overhead = (usual.overhead * latency / usual.latency).min(MAX_USUAL_OVERHEAD);
         Model {
             latency,
             bandwidth: self.bandwidth.unwrap_or(usual.bandwidth),

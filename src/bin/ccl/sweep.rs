@@ -4,7 +4,7 @@ use super::flags::{self, size};
 use crate::{Result, raw::Collective};
 use ccl_core::{error, selection::parts};
 
-const LARGEST_BYTES: usize = 1 << 40;
+const MAX_BYTES: usize = 1 << 40;
 
 #[derive(clap::Args)]
 pub struct Sweep {
@@ -23,7 +23,7 @@ impl Sweep {
     /// The counts of f32 for those sizes, rising: at least one, and at least 1 unless it is a barrier's.
     pub fn counts(&self, collective: Collective, ranks: usize) -> Result<Vec<usize>> {
         let (first, last) = flags::sizes(self.minbytes, self.maxbytes, 128 << 20)?.into_inner();
-        if last > LARGEST_BYTES {
+        if last > MAX_BYTES {
             return Err(error!(InvalidArgument, "a size is at most 1 TiB, not {last} bytes"));
         }
         if collective == Collective::Barrier {

@@ -14,7 +14,7 @@ use ccl_core::Result;
 use std::{iter::once, ops::Range, sync::OnceLock};
 
 /// Ordinary calls count on from each other up to here, since lowering a flag costs as much as raising it.
-const MOST_COUNTED: usize = 64;
+const MAX_COUNTED: usize = 64;
 
 /// Where a call's flags are, and what they stand at before it.
 #[derive(Clone, Copy)]
@@ -34,7 +34,7 @@ impl Flags {
     /// For the next ordinary call. `counted` is what the calls before it leave, which all ranks work out alike.
     pub fn next(table: Table, counted: &mut usize, layout: &Layout) -> Self {
         let (before, after) = (*counted, *counted + layout.shape.rounds);
-        *counted = if after < MOST_COUNTED { after } else { 0 };
+        *counted = if after < MAX_COUNTED { after } else { 0 };
         Self { table, before, lowers: *counted == 0 }
     }
 }

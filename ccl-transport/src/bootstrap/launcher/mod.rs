@@ -10,7 +10,7 @@ mod usher;
 pub use master::from_address;
 pub use usher::Usher;
 
-use super::{Rendezvous, board::from_board, from_mpi, threads::alone, wire::MOST_RANKS};
+use super::{Rendezvous, board::from_board, from_mpi, threads::alone, wire::MAX_RANKS};
 use crate::mpi;
 use ccl_core::{
     ErrorExt, Result, Settings, error, log,
@@ -152,7 +152,7 @@ impl<'a> Variables<'a> {
 
     /// The rank and the world size.
     fn place(self, rank: &str, size: &str) -> Result<(usize, usize)> {
-        let count = self.number(size, 1..=MOST_RANKS)?;
+        let count = self.number(size, 1..=MAX_RANKS)?;
         if count == 1 && !self.has(rank) {
             return Ok((0, 1));
         }

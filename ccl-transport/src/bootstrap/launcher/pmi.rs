@@ -21,7 +21,7 @@ use std::{
 };
 
 const PEER: &str = "the launcher through PMI_FD";
-const LONGEST_LINE: usize = 8192;
+const MAX_LINE: usize = 8192;
 
 /// Who borrowed which socket.
 #[derive(PartialEq)]
@@ -118,8 +118,8 @@ impl State {
         waiter.send(socket, format!("cmd={command}\n").as_bytes(), PEER)?;
         let mut line = Vec::new();
         while line.last() != Some(&b'\n') {
-            if line.len() == LONGEST_LINE {
-                return Err(error!(Startup, "a line from {PEER} is longer than {LONGEST_LINE} bytes"));
+            if line.len() == MAX_LINE {
+                return Err(error!(Startup, "a line from {PEER} is longer than {MAX_LINE} bytes"));
             }
             let mut byte = [0];
             waiter.receive(socket, &mut byte, PEER)?;

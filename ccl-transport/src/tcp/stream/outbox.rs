@@ -8,7 +8,7 @@ use std::{collections::VecDeque, io, os::fd::BorrowedFd, ptr::NonNull};
 /// A message this short that waits for the next is copied, and so is complete at once.
 const SHORT: usize = HEADER;
 /// The messages in one write.
-const MOST_AT_ONCE: usize = 16;
+const MAX_AT_ONCE: usize = 16;
 
 struct Outgoing {
     head: [u8; PREFIX + SHORT],
@@ -56,9 +56,9 @@ impl Outbox {
 
     pub fn flush(&mut self, socket: BorrowedFd, completions: &mut Vec<Completion>) -> io::Result<()> {
         while !self.is_empty() {
-            let (mut parts, mut used) = ([part(std::ptr::null(), 0); 2 * MOST_AT_ONCE], 0);
+            let (mut parts, mut used) = ([part(std::ptr::null(), 0); 2 * MAX_AT_ONCE], 0);
             let (mut skip, mut offered) = (self.sent, 0);
-            for message in self.messages.iter().take(MOST_AT_ONCE) {
+            for message in self.messages.iter().take(MAX_AT_ONCE) {
                 let tail = message.tail.as_ptr().cast_const();
                 for (data, len) in [(message.head.as_ptr(), message.head_len), (tail, message.tail_len)] {
                     if skip < len {

@@ -13,7 +13,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use std::time::{Duration, Instant};
 
 /// How many ranks a line names, and how many unreachable ones a rank reports.
-const MOST_NAMED: usize = 8;
+const MAX_NAMED: usize = 8;
 
 /// Once the ranks have met, only rank 0 gets findings: a launcher ends all ranks when one fails, which would cut
 /// the report short.
@@ -72,7 +72,7 @@ fn meet(settings: &Settings, mut own: Vec<Finding>) -> Result<Vec<Finding>> {
     if failures.is_empty() {
         own.push(Finding::fine("reach", format_args!("connected to all {} ranks that listen", ranks.len())));
     }
-    for (place, why) in failures.iter().take(MOST_NAMED) {
+    for (place, why) in failures.iter().take(MAX_NAMED) {
         let rank = ranks[*place];
         own.push(Finding::problem(
             "reach",
@@ -80,7 +80,7 @@ fn meet(settings: &Settings, mut own: Vec<Finding>) -> Result<Vec<Finding>> {
             remedy,
         ));
     }
-    if let Some(more @ 1..) = failures.len().checked_sub(MOST_NAMED) {
+    if let Some(more @ 1..) = failures.len().checked_sub(MAX_NAMED) {
         own.push(Finding::problem("reach", format_args!("cannot connect to {more} more ranks"), remedy));
     }
     own.extend(card.err().map(|cause| Finding::problem("reach", cause, remedy)));
@@ -119,6 +119,6 @@ fn merge(all: Vec<Vec<Finding>>, hosts: &[String]) -> impl Iterator<Item = Findi
 }
 
 fn list(ranks: &[usize]) -> String {
-    let named = ranks.iter().take(MOST_NAMED).map(usize::to_string).collect::<Vec<_>>().join(", ");
-    if ranks.len() > MOST_NAMED { format!("{named} and {} more", ranks.len() - MOST_NAMED) } else { named }
+    let named = ranks.iter().take(MAX_NAMED).map(usize::to_string).collect::<Vec<_>>().join(", ");
+    if ranks.len() > MAX_NAMED { format!("{named} and {} more", ranks.len() - MAX_NAMED) } else { named }
 }

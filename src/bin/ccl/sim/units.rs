@@ -1,9 +1,9 @@
 //! The figures of a cluster, as people write them.
 
-use ccl_core::{settings::parse, sim::MOST_RANKS};
+use ccl_core::{settings::parse, sim::MAX_RANKS};
 
 pub fn parties(text: &str) -> Result<usize, String> {
-    parse::number(text.trim(), 1..=MOST_RANKS).map_err(|allowed| format!("it takes {allowed}"))
+    parse::number(text.trim(), 1..=MAX_RANKS).map_err(|allowed| format!("it takes {allowed}"))
 }
 
 fn number_and_unit(text: &str) -> Option<(f64, &str)> {

@@ -6,7 +6,7 @@ use std::collections::binary_heap::{BinaryHeap, PeekMut};
 use std::collections::{BTreeMap, HashMap};
 
 /// A rank that is late by fewer nanoseconds is only the last of equals.
-const LEAST_LATENESS: i64 = 20_000;
+const MIN_LATENESS: i64 = 20_000;
 
 /// A size has from 0 to 64 bits.
 const SIZE_CLASSES: usize = 65;
@@ -141,7 +141,7 @@ impl Analysis {
         let totals = |rank| RankTotals { outside: measure_absence(rank), ..RankTotals::default() };
         let ranks = job.ranks.iter_mut().map(totals).collect();
         let mut analysis =
-            Self { ranks, least_lateness: LEAST_LATENESS.max(2 * clock_error), ..Self::default() };
+            Self { ranks, least_lateness: MIN_LATENESS.max(2 * clock_error), ..Self::default() };
         for comm in 0..job.communicators.len() {
             for track in [Track::Collectives, Track::Exchanges] {
                 analysis.add_calls(job, comm, names, track);

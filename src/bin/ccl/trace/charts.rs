@@ -9,7 +9,7 @@ const COLOURS: [&str; 8] =
     ["#2b6cb0", "#c2410c", "#15803d", "#7e22ce", "#be185d", "#0e7490", "#a16207", "#475569"];
 
 /// A larger job's map has blocks of ranks.
-const MOST_CELLS: usize = 64;
+const MAX_CELLS: usize = 64;
 
 fn row(cells: &[String], tag: &str) -> String {
     cells.iter().map(|cell| format!("<{tag}>{}</{tag}>", html(cell))).collect()
@@ -108,7 +108,7 @@ pub fn bandwidth(findings: &Findings) -> String {
 /// A row for each sender and a column for each receiver.
 pub fn traffic(findings: &Findings) -> String {
     let ranks = &findings.job.ranks;
-    let block = ranks.len().div_ceil(MOST_CELLS);
+    let block = ranks.len().div_ceil(MAX_CELLS);
     let mut cells = BTreeMap::<_, f64>::new();
     for (&(from, to), bytes) in &findings.analysis.traffic {
         *cells.entry((from / block, to / block)).or_default() += bytes;

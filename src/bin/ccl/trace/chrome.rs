@@ -7,10 +7,10 @@ use serde_json::{Map, Value, json};
 use std::collections::{BTreeMap, HashMap};
 use std::io::{self, Write};
 
-const MOST_EVENTS: usize = 150_000;
+const MAX_EVENTS: usize = 150_000;
 
 /// A track's events must nest, so calls that overlap get further tracks, up to so many.
-const MOST_LANES: usize = 256;
+const MAX_LANES: usize = 256;
 
 /// An older job's ranks have pids from a multiple of this.
 const PIDS_IN_A_JOB: u64 = 1_000_000;
@@ -72,9 +72,9 @@ fn lanes(selection: &Selection) -> HashMap<(Track, Place, usize), usize> {
     let mut lanes = HashMap::new();
     for ((track, place), mut events) in tracks {
         events.sort_by_key(|(event, _)| event.start);
-        let mut ends = [i64::MIN; MOST_LANES];
+        let mut ends = [i64::MIN; MAX_LANES];
         for (event, at) in events {
-            let lane = ends.iter().position(|&end| end <= event.start).unwrap_or(MOST_LANES - 1);
+            let lane = ends.iter().position(|&end| end <= event.start).unwrap_or(MAX_LANES - 1);
             ends[lane] = event.end;
             lanes.insert((track, place, at), lane);
         }
@@ -174,7 +174,7 @@ impl Writer<'_> {
 pub fn write(report: &Report, out: &mut dyn Write) -> io::Result<Option<String>> {
     let Report { jobs, names, warnings } = report;
     let selections: Vec<_> =
-        jobs.iter().map(|it| Selection::new(&it.job, names, MOST_EVENTS / jobs.len())).collect();
+        jobs.iter().map(|it| Selection::new(&it.job, names, MAX_EVENTS / jobs.len())).collect();
     let thinned = thinning::note(&selections);
     let about = jobs.iter().map(
         |it| json!({"start": words::date(it.job.unix_time()), "verdict": it.verdict, "clocks": it.clocks}),

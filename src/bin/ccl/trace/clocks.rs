@@ -3,7 +3,7 @@
 //! No rank leaves a barrier or an allreduce before all have entered it, so each such call bounds the offset
 //! between two clocks from both sides. The barriers at start-up give tight bounds, and later calls follow the drift.
 
-use super::job::{Job, LONGEST_TIME, Names, Part, Place, State};
+use super::job::{Job, MAX_TIME, Names, Part, Place, State};
 use super::words;
 use std::collections::{BTreeMap, HashMap};
 
@@ -120,8 +120,7 @@ pub fn align(job: &mut Job, names: &Names) -> Alignment {
     for (rank, clock) in job.ranks.iter_mut().zip(clock_of).filter(|(_, clock)| *clock != 0) {
         let knots = &knots[clock];
         let Some(last) = knots.last() else {
-            let offset =
-                (rank.unix_time - first_date).clamp(-LONGEST_TIME, LONGEST_TIME) + first_start - rank.start;
+            let offset = (rank.unix_time - first_date).clamp(-MAX_TIME, MAX_TIME) + first_start - rank.start;
             by_date.push(rank.number);
             rank.shift(|_| offset);
             continue;

@@ -6,8 +6,8 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 use std::{fs, path::Path};
 
-const MOST_JOBS: usize = 20;
-const MOST_FILE_WARNINGS: usize = 20;
+const MAX_JOBS: usize = 20;
+const MAX_FILE_WARNINGS: usize = 20;
 
 fn read_files(dir: &Path, names: &mut Names, warnings: &mut Vec<String>) -> Result<Vec<Rank>, String> {
     let entries = fs::read_dir(dir).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
@@ -38,8 +38,8 @@ fn read_files(dir: &Path, names: &mut Names, warnings: &mut Vec<String>) -> Resu
             Err(fault) => warnings.push(format!("{file} {fault}; it is left out")),
         }
     }
-    if let Some(more @ 1..) = warnings.len().checked_sub(MOST_FILE_WARNINGS) {
-        warnings.truncate(MOST_FILE_WARNINGS);
+    if let Some(more @ 1..) = warnings.len().checked_sub(MAX_FILE_WARNINGS) {
+        warnings.truncate(MAX_FILE_WARNINGS);
         warnings.push(format!("{more} more files have faults"));
     }
     Ok(ranks)
@@ -119,10 +119,9 @@ pub fn read(dir: &Path, names: &mut Names, warnings: &mut Vec<String>) -> Result
         }
         1 => warnings.extend(missing(&jobs[0])),
         count => {
-            let shown =
-                if count > MOST_JOBS { format!("the last {MOST_JOBS} are") } else { "they are".into() };
+            let shown = if count > MAX_JOBS { format!("the last {MAX_JOBS} are") } else { "they are".into() };
             warnings.push(format!("the folder holds {count} jobs; {shown} shown apart, the newest first"));
-            jobs.truncate(MOST_JOBS);
+            jobs.truncate(MAX_JOBS);
             warnings.extend(
                 (1..).zip(&jobs).filter_map(|(number, job)| Some(format!("job {number}: {}", missing(job)?))),
             );

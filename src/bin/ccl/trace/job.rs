@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::{hash::Hash, ops::Index};
 
 /// Some 18 years. Sums and differences of a few such times cannot overflow.
-pub const LONGEST_TIME: i64 = 1 << 59;
+pub const MAX_TIME: i64 = 1 << 59;
 
 /// Gives each distinct value a number.
 pub struct Table<T> {

@@ -1,7 +1,7 @@
 //! report.html: one file, which needs nothing else. Only the timeline is drawn by a script.
 
 use super::job::{Job, NOBODY, Names, Part, Rank, State, Track};
-use super::summary::MOST_RANKS;
+use super::summary::MAX_RANKS;
 use super::thinning::{self, Selection};
 use super::words::html;
 use super::{Findings, Report, charts, verdict};
@@ -9,11 +9,11 @@ use serde_json::{Value, json};
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
-const MOST_EVENTS: usize = 40_000;
+const MAX_EVENTS: usize = 40_000;
 
 /// A thinned timeline also shows all calls, added up in so many slices of time for a rank, and for all.
-const MOST_SLICES_OF_A_RANK: usize = 1000;
-const MOST_SLICES: usize = 100_000;
+const MAX_SLICES_OF_A_RANK: usize = 1000;
+const MAX_SLICES: usize = 100_000;
 
 /// For each slice of the run, the percentages spent waiting and moving data.
 fn slices(rank: &Rank, duration: i64, count: usize) -> Vec<[u8; 2]> {
@@ -109,12 +109,12 @@ fn section(report: &Report, index: usize, selection: &Selection) -> String {
         let (headline, ranks) = (sentence(&stop.headline), items(&stop.whereabouts));
         format!(r#"<div class="stop"><h2>Where the job stopped</h2><p>{headline}</p>{message}<ul>{ranks}</ul></div>"#)
     });
-    let listed = match findings.job.ranks.len() > MOST_RANKS {
-        true => format!(" These are the {MOST_RANKS} ranks that cost the others most."),
+    let listed = match findings.job.ranks.len() > MAX_RANKS {
+        true => format!(" These are the {MAX_RANKS} ranks that cost the others most."),
         false => String::new(),
     };
     let slice_count =
-        (MOST_SLICES / report.jobs.len() / findings.job.ranks.len()).clamp(1, MOST_SLICES_OF_A_RANK);
+        (MAX_SLICES / report.jobs.len() / findings.job.ranks.len()).clamp(1, MAX_SLICES_OF_A_RANK);
     // In JSON a `<` can only be in a string, where this means the same and cannot end the element.
     let data = timeline(findings, &report.names, selection, slice_count).to_string().replace('<', "\\u003c");
     format!(
@@ -139,7 +139,7 @@ fn section(report: &Report, index: usize, selection: &Selection) -> String {
 
 /// Says so if the events were thinned.
 pub fn write(report: &Report, out: &mut dyn Write) -> io::Result<Option<String>> {
-    let budget = MOST_EVENTS / report.jobs.len();
+    let budget = MAX_EVENTS / report.jobs.len();
     let selections: Vec<_> =
         report.jobs.iter().map(|it| Selection::new(&it.job, &report.names, budget)).collect();
     let sections: String =

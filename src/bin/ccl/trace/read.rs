@@ -1,7 +1,7 @@
 //! Reads one rank's file. Nothing in it is trusted, and whatever comes before a fault is kept.
 
-use super::job::{Event, Failure, Kind, LONGEST_TIME, Member, NOBODY, Names, Range, Rank, State};
-use ccl_core::trace::format::{self, Device, Header, LONGEST_RECORD, MAGIC, Record, SHAPES, VERSION};
+use super::job::{Event, Failure, Kind, MAX_TIME, Member, NOBODY, Names, Range, Rank, State};
+use ccl_core::trace::format::{self, Device, Header, MAGIC, MAX_RECORD, Record, SHAPES, VERSION};
 use std::collections::HashMap;
 use std::io::{self, Read};
 use std::{fs::File, path::Path};
@@ -9,7 +9,7 @@ use std::{fs::File, path::Path};
 const PIECE_BYTES: u64 = 1 << 20;
 
 fn bounded(time: impl TryInto<i64>) -> Option<i64> {
-    time.try_into().ok().filter(|time| (-LONGEST_TIME..LONGEST_TIME).contains(time))
+    time.try_into().ok().filter(|time| (-MAX_TIME..MAX_TIME).contains(time))
 }
 
 struct Reader<'a> {
@@ -176,10 +176,10 @@ impl Reader<'_> {
         loop {
             let is_last = file.take(PIECE_BYTES).read_to_end(&mut piece)? == 0;
             let mut rest = &piece[..];
-            while rest.len() > if is_last { 0 } else { LONGEST_RECORD } {
+            while rest.len() > if is_last { 0 } else { MAX_RECORD } {
                 if rest[0] == 0 {
                     // A rank that is killed may leave part of one record there.
-                    let beyond = rest.get(LONGEST_RECORD..).unwrap_or_default();
+                    let beyond = rest.get(MAX_RECORD..).unwrap_or_default();
                     return Ok(beyond.iter().any(|&byte| byte != 0).then_some(offset));
                 }
                 match format::decode(rest)

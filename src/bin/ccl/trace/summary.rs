@@ -6,11 +6,11 @@ use std::collections::{HashMap, HashSet};
 use std::io::{self, Write};
 
 /// Of a larger job, the ranks that cost the others most are listed.
-pub const MOST_RANKS: usize = 32;
-const MOST_RANGES: usize = 10;
+pub const MAX_RANKS: usize = 32;
+const MAX_RANGES: usize = 10;
 
 /// Names beyond so many are not added up, as they are hardly meant to be.
-const MOST_RANGE_NAMES: usize = 100_000;
+const MAX_RANGE_NAMES: usize = 100_000;
 
 /// The first row has the headings.
 pub type Table = Vec<Vec<String>>;
@@ -37,7 +37,7 @@ impl Findings {
         let costs: Vec<_> = self.analysis.ranks.iter().map(|rank| rank.all_lateness().cost).collect();
         let mut listed: Vec<_> = (0..costs.len()).collect();
         listed.sort_by(|&one, &other| costs[other].total_cmp(&costs[one]));
-        listed.truncate(MOST_RANKS);
+        listed.truncate(MAX_RANKS);
         listed.sort();
         listed
     }
@@ -88,14 +88,14 @@ impl Findings {
         for (rank, range) in
             self.job.ranks.iter().flat_map(|rank| rank.ranges.iter().map(move |range| (rank, range)))
         {
-            if totals.len() < MOST_RANGE_NAMES || totals.contains_key(rank.label(range)) {
+            if totals.len() < MAX_RANGE_NAMES || totals.contains_key(rank.label(range)) {
                 let (count, time) = totals.entry(rank.label(range)).or_default();
                 (*count, *time) = (*count + 1, *time + (range.end - range.start) as f64);
             }
         }
         let mut totals = Vec::from_iter(totals);
         totals.sort_by(|one, other| other.1.1.total_cmp(&one.1.1).then(one.0.cmp(other.0)));
-        let rows = totals.into_iter().take(MOST_RANGES).map(|(name, (count, time))| {
+        let rows = totals.into_iter().take(MAX_RANGES).map(|(name, (count, time))| {
             vec![name.chars().take(60).collect(), words::count(count), words::time(time / count as f64)]
         });
         table(&["longest ranges", "times", "mean"], rows)
@@ -130,8 +130,8 @@ pub fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
             .iter()
             .try_for_each(|sentence| writeln!(out, "Verdict: {}.", printable(sentence)))?;
         writeln!(out, "\n{}.\n{}\n", findings.outline(), findings.clocks)?;
-        if findings.job.ranks.len() > MOST_RANKS {
-            writeln!(out, "The {MOST_RANKS} ranks that cost the others most:")?;
+        if findings.job.ranks.len() > MAX_RANKS {
+            writeln!(out, "The {MAX_RANKS} ranks that cost the others most:")?;
         }
         let tables = [findings.rank_table(), findings.collective_table(), findings.range_table()];
         tables.into_iter().try_for_each(|table| print(table, out))?;

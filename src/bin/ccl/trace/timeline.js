@@ -1,7 +1,7 @@
 // Draws each job's timeline. Text from the trace only ever goes to `textContent` and `fillText`.
 "use strict";
 
-const LABELS = 96, AXIS = 22, GAP = 7, MOST_LANES = 4, TALLEST = 8000;
+const LABELS = 96, AXIS = 22, GAP = 7, MAX_LANES = 4, TALLEST = 8000;
 const HEIGHTS = { slices: 20, range: 15, call: 20, device: 10 };
 const STATES = ["", "failed", "never ended"];
 
@@ -28,7 +28,7 @@ function lanesOf(type, events) {
   const lanes = [];
   for (const event of events.sort((one, other) => one.start - other.start || other.length - one.length)) {
     let lane = lanes.find((lane) => lane.end <= event.start);
-    if (!lane && lanes.length < MOST_LANES) lanes.push(lane = { type, events: [] });
+    if (!lane && lanes.length < MAX_LANES) lanes.push(lane = { type, events: [] });
     lane ??= lanes.at(-1);
     lane.events.push(event);
     lane.end = event.start + event.length;

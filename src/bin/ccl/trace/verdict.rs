@@ -7,14 +7,14 @@ use std::collections::BTreeMap;
 
 /// A rank is named if it cost the others this share of the time from the first call to the last, and so many
 /// times what the median rank did,
-const LEAST_SHARE: f64 = 0.05;
-const LEAST_RATIO: f64 = 3.0;
+const MIN_SHARE: f64 = 0.05;
+const MIN_RATIO: f64 = 3.0;
 
 /// and if chance does not explain that: it is so many standard errors, which takes five late calls, or this long.
-const LEAST_SIGNIFICANCE: f64 = 2.1;
+const MIN_SIGNIFICANCE: f64 = 2.1;
 const BEYOND_DOUBT: f64 = 0.5e9;
 
-const MOST_NAMED: usize = 3;
+const MAX_NAMED: usize = 3;
 
 /// The indices of the ranks that held the others up, the worst first.
 pub fn culprits(analysis: &Analysis) -> Vec<usize> {
@@ -24,9 +24,9 @@ pub fn culprits(analysis: &Analysis) -> Vec<usize> {
     let Some(&(_, usual)) = all.get(all.len() / 2) else { return Vec::new() };
     let stands_out = |(_, Lateness { cost, squares, .. }): &&(usize, Lateness)| {
         let is_sure =
-            cost - usual.cost >= BEYOND_DOUBT.min(LEAST_SIGNIFICANCE * (squares + usual.squares).sqrt());
-        *cost >= LEAST_SHARE * (analysis.last_end - analysis.first_start) as f64
-            && *cost >= LEAST_RATIO * usual.cost
+            cost - usual.cost >= BEYOND_DOUBT.min(MIN_SIGNIFICANCE * (squares + usual.squares).sqrt());
+        *cost >= MIN_SHARE * (analysis.last_end - analysis.first_start) as f64
+            && *cost >= MIN_RATIO * usual.cost
             && is_sure
     };
     all.iter().filter(stands_out).map(|(rank, _)| *rank).collect()
@@ -56,8 +56,8 @@ pub fn lateness(job: &Job, analysis: &Analysis) -> Vec<String> {
             words::percent(cost, job.duration as f64),
         ))
     };
-    let mut sentences: Vec<_> = culprits.iter().take(MOST_NAMED).filter_map(sentence).collect();
-    if let Some(more @ [_, ..]) = culprits.get(MOST_NAMED..) {
+    let mut sentences: Vec<_> = culprits.iter().take(MAX_NAMED).filter_map(sentence).collect();
+    if let Some(more @ [_, ..]) = culprits.get(MAX_NAMED..) {
         sentences
             .push(format!("also late: {}", words::ranks(more.iter().map(|&rank| job.ranks[rank].number))));
     }

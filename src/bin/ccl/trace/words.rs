@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-const MOST_RUNS: usize = 12;
+const MAX_RUNS: usize = 12;
 
 /// Three digits, and the unit that suits them.
 fn scaled(mut value: f64, step: f64, units: &[&str]) -> String {
@@ -51,10 +51,10 @@ pub fn rank_runs(runs: &[Range<u32>]) -> String {
     let run = |run: &Range<u32>| {
         if run.len() == 1 { run.start.to_string() } else { format!("{}-{}", run.start, run.end - 1) }
     };
-    let list = runs.iter().take(MOST_RUNS).map(run).collect::<Vec<_>>().join(", ");
+    let list = runs.iter().take(MAX_RUNS).map(run).collect::<Vec<_>>().join(", ");
     match runs {
         [only] if only.len() == 1 => format!("rank {list}"),
-        _ if runs.len() > MOST_RUNS => format!("ranks {list} and more"),
+        _ if runs.len() > MAX_RUNS => format!("ranks {list} and more"),
         _ => format!("ranks {list}"),
     }
 }
