@@ -3,7 +3,6 @@
 //! `ccl-rs` exports the types of the modules that are marked `missing_docs`, so their public methods are promised.
 
 pub mod algorithms;
-pub mod bell;
 #[warn(missing_docs)]
 mod call;
 pub mod comm;
@@ -11,16 +10,17 @@ pub mod comm;
 mod dtype;
 #[warn(missing_docs)]
 mod error;
+pub mod eventcount;
 pub mod executor;
+pub mod flight_recorder;
 pub mod fork;
 pub mod grid;
-pub mod journal;
 pub mod kernel;
 pub mod log;
+pub mod membership;
 #[warn(missing_docs)]
 mod op;
 pub mod plan;
-pub mod roster;
 pub mod selection;
 pub mod settings;
 pub mod signature;

@@ -36,7 +36,7 @@ pub enum Delivery {
 ///
 /// A communicator has two of these, one for collectives and one for send and receive. Peers are its ranks.
 /// Messages may be empty. A peer that is gone is no error here: its queue just stays as it is, what it sent
-/// can still be read, and the communicator's roster says why nothing more comes.
+/// can still be read, and the communicator's membership says why nothing more comes.
 pub trait Transport: Send {
     /// Room for the next message to `peer`, or `None` while the queue is full.
     /// Asking again before `commit` gives the same room.
@@ -66,7 +66,7 @@ pub trait Transport: Send {
     fn any_waiting(&mut self, first: usize) -> Result<Option<usize>>;
 
     /// Gives up after a failure. On return nothing touches memory that was lent by a direct call.
-    fn revoke(&mut self) {}
+    fn cancel(&mut self) {}
 
     /// Only runs `brief`. It is here to be compiled for each transport, with the calls above inlined.
     ///
@@ -87,7 +87,7 @@ pub trait Transport: Send {
     /// Sends from the caller's memory; `false` means "call again with the same arguments".
     ///
     /// # Safety
-    /// The bytes stay valid and unchanged until this returns `true`, or `revoke` returns. After either, the
+    /// The bytes stay valid and unchanged until this returns `true`, or `cancel` returns. After either, the
     /// transport no longer reads them. To keep [`QUEUE_DEPTH`], `true` must not wait for the peer to receive.
     unsafe fn send_direct(
         &mut self,
@@ -103,7 +103,7 @@ pub trait Transport: Send {
     ///
     /// # Safety
     /// The memory stays valid, and the call is repeated with the same arguments, while it is `Pending`,
-    /// or until `revoke` returns.
+    /// or until `cancel` returns.
     unsafe fn receive_direct(
         &mut self,
         _peer: usize,

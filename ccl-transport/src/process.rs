@@ -1,7 +1,7 @@
 //! Which process this is, and which started it.
 
 use crate::socket::random;
-use ccl_core::{Result, fork::PerProcess, roster::Identity};
+use ccl_core::{Result, fork::PerProcess, membership::Identity};
 use serde::{Deserialize, Serialize};
 use std::{fmt, sync::OnceLock};
 

@@ -1,8 +1,8 @@
 //! Model-checks the shared-memory queues and their sleep and wake path. The two protocols are the real source
 //! files, compiled against loom's atomics and a model of the futex in which a lost wake-up is a deadlock.
 
-#[path = "../../ccl-core/src/bell/protocol.rs"]
-mod bell;
+#[path = "../../ccl-core/src/eventcount/protocol.rs"]
+mod eventcount;
 #[path = "../src/shm/queue.rs"]
 mod queue;
 
@@ -40,9 +40,9 @@ mod platform {
     }
 }
 
-use bell::{Bell, Sleepers};
+use eventcount::{EventCount, Sleepers};
 use loom::cell::UnsafeCell;
-use queue::{End, Header, Letter, SLOTS_OF_A_PAIR};
+use queue::{End, Header, Received, SLOTS_OF_A_PAIR};
 use std::{sync::Arc, time::Duration};
 
 const CELLS: usize = 8;
@@ -52,9 +52,9 @@ const CELLS: usize = 8;
 struct Memory {
     headers: [[Header; CELLS]; 2],
     cells: [[UnsafeCell<u64>; CELLS]; 2],
-    receipts: [platform::AtomicU64; 2],
+    acks: [platform::AtomicU64; 2],
     slots: [UnsafeCell<u64>; SLOTS_OF_A_PAIR],
-    bells: [Bell; 2],
+    eventcounts: [EventCount; 2],
     sleepers: [Sleepers; 2],
 }
 
@@ -70,29 +70,29 @@ struct Rank {
 
 impl Rank {
     fn wait<T>(&mut self, mut ready: impl FnMut(&mut End, &Memory) -> Option<T>) -> T {
-        let mut ticket = None;
+        let mut wait_key = None;
         loop {
             if let Some(value) = ready(&mut self.end, &self.memory) {
                 return value;
             }
-            let bell = &self.memory.bells[self.side];
-            match ticket.take() {
-                Some(ticket) => bell.sleep(ticket, Duration::MAX),
-                None => self.memory.sleepers[self.side].sign_up(*ticket.insert(bell.ticket(0))),
+            let eventcount = &self.memory.eventcounts[self.side];
+            match wait_key.take() {
+                Some(wait_key) => eventcount.sleep(wait_key, Duration::MAX),
+                None => self.memory.sleepers[self.side].register(*wait_key.insert(eventcount.wait_key(0))),
             }
         }
     }
 
     fn wake_peer(&self) {
         if self.fences {
-            bell::before_waking();
+            eventcount::before_waking();
         }
-        self.memory.sleepers[1 - self.side].wake(&self.memory.bells[1 - self.side]);
+        self.memory.sleepers[1 - self.side].wake(&self.memory.eventcounts[1 - self.side]);
     }
 
     fn write(&mut self, value: u64, slotted: bool, reply: bool) {
         let side = self.side;
-        self.wait(|end, memory| end.has_room(&memory.receipts[side], slotted).then_some(()));
+        self.wait(|end, memory| end.has_room(&memory.acks[side], slotted).then_some(()));
         let place = match slotted {
             true => &self.memory.slots[usize::from(self.end.reserve_slot(reply))],
             false => &self.memory.cells[side][self.end.outgoing_cell()],
@@ -108,7 +108,7 @@ impl Rank {
 
     fn read(&mut self, expected: u64) {
         let other = 1 - self.side;
-        let Letter { len, stamp, slot } =
+        let Received { len, stamp, slot } =
             self.wait(|end, memory| end.peek(&memory.headers[other][end.incoming_cell(0)]));
         let place = slot.map_or(&self.memory.cells[other][self.end.incoming_cell(0)], |slot| {
             &self.memory.slots[usize::from(slot)]
@@ -118,7 +118,7 @@ impl Rank {
     }
 
     fn release(&mut self) {
-        self.end.release(&self.memory.receipts[1 - self.side]);
+        self.end.release(&self.memory.acks[1 - self.side]);
     }
 
     fn send(&mut self, value: u64, slotted: bool) {

@@ -1,14 +1,14 @@
 //! Non-blocking calls that have not ended, and who drives them.
 
 use super::{Comm, progress, request, waiter};
-use crate::{ErrorExt, Result, bell::before_waking, journal::Lane, sync::try_lock};
+use crate::{ErrorExt, Result, eventcount::before_waking, flight_recorder::Lane, sync::try_lock};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::*};
 
 /// What one attempt to advance a lane's non-blocking calls achieved.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Turn {
-    /// Nothing, and the bell will ring when there is more.
+    /// Nothing, and the eventcount will ring when there is more.
     Stuck,
     /// Nothing, and only asking again will tell.
     Polling,
@@ -50,7 +50,7 @@ impl Comm {
         };
         match turn {
             Some(Turn::Stuck) if !self.topology.is_one_host() => Turn::Polling,
-            // Whoever holds the lock may leave with work undone, and rings no bell for that.
+            // Whoever holds the lock may leave with work undone, and rings no eventcount for that.
             turn => turn.unwrap_or(Turn::Polling),
         }
     }
@@ -80,6 +80,6 @@ impl Comm {
         self.backlog(lane).pending.fetch_sub(1, SeqCst);
         outcome.set(result);
         before_waking();
-        self.journal().door.sleepers.wake(self.bell);
+        self.flight_recorder().flags.sleepers.wake(self.eventcount);
     }
 }

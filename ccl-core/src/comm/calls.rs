@@ -3,7 +3,7 @@
 use super::collectives::{self, Key, Queued};
 use super::{Comm, Extent, Request, Ring, Task, extent, task};
 use crate::executor::Program;
-use crate::journal::Lane;
+use crate::flight_recorder::Lane;
 use crate::signature::{Purpose, Signature};
 use crate::{Call, Collective, Error, ErrorExt, Result, sync::lock, trace::Announcement};
 use std::sync::{Arc, atomic::Ordering::*};

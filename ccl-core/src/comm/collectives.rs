@@ -3,7 +3,7 @@
 use super::diagnosis::Watch;
 use super::{Comm, Extent, Session, Task, Turn, calls::refusal, extent, request::Outcome, waiter::Waiter};
 use crate::executor::{Cursor, Executor, Program, Progress};
-use crate::journal::Lane;
+use crate::flight_recorder::Lane;
 use crate::selection::{self, Choice, Method, Problem};
 use crate::signature::{Purpose, Signature};
 use crate::{Call, Collective, Error, ErrorExt, Op, Result, sync::lock};
@@ -118,11 +118,11 @@ impl Collectives {
         if self.current.is_some() {
             self.finish_current(comm)?;
         }
-        let journal = comm.journal();
+        let flight_recorder = comm.flight_recorder();
         let refused = |error| count_refusal(comm, call.collective, error);
         let Cached { program, hash, extent, .. } = self.programs.get(comm, call, key).map_err(refused)?;
         extent.check_addresses(call).map_err(refused)?;
-        let mut cursor = Cursor::new(call, journal.begin(key.signature, *hash));
+        let mut cursor = Cursor::new(call, flight_recorder.begin(key.signature, *hash));
         let (executor, watch) = (&mut self.executor, &mut self.watch);
         // SAFETY: by the caller's promise; on an error the transport is revoked below.
         let ended = unsafe {
@@ -132,7 +132,7 @@ impl Collectives {
                 Err(error) => Err(own_fault(comm, error)),
             }
         };
-        ended.map(|()| journal.complete()).map_err(|error| self.fail(comm, error))
+        ended.map(|()| flight_recorder.complete()).map_err(|error| self.fail(comm, error))
     }
 
     /// Another thread's call got in between.
@@ -151,7 +151,7 @@ impl Collectives {
     #[cold]
     fn fail(&mut self, comm: &Comm, error: Error) -> Error {
         let error = comm.fail(error);
-        self.executor.transport.revoke();
+        self.executor.transport.cancel();
         self.watch.rest(comm);
         error
     }
@@ -165,7 +165,7 @@ impl Collectives {
                 if let Err(error) = comm.check() {
                     return self.end(comm, queued, Err(error));
                 }
-                let stamp = comm.journal().begin(queued.signature, queued.signature.hash());
+                let stamp = comm.flight_recorder().begin(queued.signature, queued.signature.hash());
                 (queued, stamp)
             }
         };
@@ -195,7 +195,7 @@ impl Collectives {
     fn end(&mut self, comm: &Comm, Queued { mut task, outcome, .. }: Queued, result: Result<()>) -> Turn {
         let result = result.map_err(|error| self.fail(comm, error));
         match &result {
-            Ok(()) => comm.journal().complete(),
+            Ok(()) => comm.flight_recorder().complete(),
             Err(error) => task.cancel(error),
         }
         self.watch.rest(comm);
@@ -219,7 +219,8 @@ unsafe fn run_to_end(
     program: &Program,
     cursor: &mut Cursor,
 ) -> Result<()> {
-    let (journal, mut waiter, mut seen) = (comm.journal(), Waiter::default(), executor.steps_done);
+    let (flight_recorder, mut waiter, mut seen) =
+        (comm.flight_recorder(), Waiter::default(), executor.steps_done);
     let first_step = seen - cursor.step() as u64;
     loop {
         // SAFETY: by the caller's promise.
@@ -232,9 +233,9 @@ unsafe fn run_to_end(
                     waiter.reset();
                 }
                 if waiter.is_fresh() {
-                    journal
+                    flight_recorder
                         .position
-                        .store(journal.started() << 24 | (steps - first_step) & 0xff_ffff, Relaxed);
+                        .store(flight_recorder.started() << 24 | (steps - first_step) & 0xff_ffff, Relaxed);
                 }
                 if !waiter.is_spinning() {
                     watch.inspect(comm, executor, progress)?;
@@ -250,19 +251,20 @@ unsafe fn run_to_end(
 #[cold]
 fn count_refusal(comm: &Comm, collective: Collective, error: Error) -> Error {
     let signature = refusal(collective);
-    comm.journal().begin(signature, signature.hash());
-    comm.journal().complete();
+    comm.flight_recorder().begin(signature, signature.hash());
+    comm.flight_recorder().complete();
     error.within(collective)
 }
 
 /// Words an error from this rank's transport, operator or device so that the other ranks can place it.
 #[cold]
 fn own_fault(comm: &Comm, error: Error) -> Error {
-    let (name, number, rank) = (comm.journal().current().name(), comm.journal().started(), comm.rank);
+    let (name, number, rank) =
+        (comm.flight_recorder().current().name(), comm.flight_recorder().started(), comm.rank);
     match error.rank() {
         Some(_) => error.within(format_args!("{name} #{number}")),
         None => error
-            .within(format_args!("{name} #{number} on rank {rank} ({})", comm.roster.identity(rank)))
+            .within(format_args!("{name} #{number} on rank {rank} ({})", comm.membership.identity(rank)))
             .blaming(rank),
     }
 }

@@ -2,15 +2,15 @@
 
 use super::Comm;
 use crate::executor::{Executor, Progress};
-use crate::journal::{Lane, Snapshot};
-use crate::roster::Presence;
+use crate::flight_recorder::{Lane, Snapshot};
+use crate::membership::Liveness;
 use crate::signature::Signature;
 use crate::{Collective, Error, ErrorExt, Result, error, log};
 use std::time::{Duration, Instant};
 
 const LOOK_EVERY: Duration = Duration::from_millis(20);
 
-/// How long a peer on another host has to show its journal, once a message of its has been refused.
+/// How long a peer on another host has to show its flight recorder, once a message of its has been refused.
 const EXPLANATION_TIME: Duration = Duration::from_secs(2);
 
 /// Following a chain of waiting ranks costs a connection for each one on another host.
@@ -42,7 +42,7 @@ impl Watch {
     #[inline]
     pub fn rest(&mut self, comm: &Comm) {
         if self.stall.is_some() && self.stall.take().is_some_and(|stall| stall.looked_at.is_some()) {
-            comm.journal().note_wait(self.lane, None);
+            comm.flight_recorder().note_wait(self.lane, None);
         }
     }
 
@@ -70,17 +70,17 @@ impl Watch {
             _ => (None, None),
         };
         let Some(waited) = self.due(comm, executor.steps_done, refused.is_some()) else { return Ok(()) };
-        comm.journal().note_wait(self.lane, peer);
-        let ours = comm.journal().snapshot();
+        comm.flight_recorder().note_wait(self.lane, peer);
+        let ours = comm.flight_recorder().snapshot();
         let signature = ours.calls.last().map(|call| call.signature).unwrap_or_default();
         let call = format!("{} #{}", signature.name(), ours.started);
 
         let neighbours = comm.topology.neighbours(comm.rank);
         let remote = peer.filter(|peer| !neighbours.contains(peer));
         let others = neighbours.iter().copied().filter(|&rank| rank != comm.rank).chain(remote);
-        let sightings: Vec<_> = others.map(|rank| (rank, comm.roster.observe(rank))).collect();
+        let statuses: Vec<_> = others.map(|rank| (rank, comm.membership.observe(rank))).collect();
         for (rank, theirs) in
-            sightings.iter().filter_map(|(rank, seen)| Some((*rank, seen.journal.as_ref()?)))
+            statuses.iter().filter_map(|(rank, seen)| Some((*rank, seen.flight_recorder.as_ref()?)))
         {
             compare((comm.rank, &ours), (rank, theirs))?;
             let scrolled_past = theirs.started > ours.started && theirs.call(ours.started).is_none();
@@ -102,13 +102,13 @@ impl Watch {
         let unfinished =
             |seen: &Option<Snapshot>| seen.as_ref().is_some_and(|seen| seen.completed < ours.started);
         let failed =
-            sightings.iter().filter(|(rank, seen)| Some(*rank) != remote && unfinished(&seen.journal));
-        let gone = failed.filter(|(_, seen)| seen.presence != Presence::Alive);
-        if let Some((rank, _)) = gone.min_by_key(|(_, seen)| seen.presence == Presence::Left) {
+            statuses.iter().filter(|(rank, seen)| Some(*rank) != remote && unfinished(&seen.flight_recorder));
+        let gone = failed.filter(|(_, seen)| seen.liveness != Liveness::Alive);
+        if let Some((rank, _)) = gone.min_by_key(|(_, seen)| seen.liveness == Liveness::Left) {
             return Err(lost(comm, *rank).within(call));
         }
         let gone =
-            sightings.iter().find(|(rank, seen)| Some(*rank) == peer && seen.presence != Presence::Alive);
+            statuses.iter().find(|(rank, seen)| Some(*rank) == peer && seen.liveness != Liveness::Alive);
         self.judge(comm, &call, peer, gone.map(|(rank, _)| *rank).filter(|_| refused.is_none()), waited)
     }
 
@@ -125,7 +125,7 @@ impl Watch {
         let awaited = awaited();
         let mut known = std::collections::HashMap::new();
         let mut is_gone = |rank| {
-            *known.entry(rank).or_insert_with(|| comm.roster.observe(rank).presence != Presence::Alive)
+            *known.entry(rank).or_insert_with(|| comm.membership.observe(rank).liveness != Liveness::Alive)
         };
         let others = || (0..comm.size()).filter(|&rank| rank != comm.rank);
         let hopeless = awaited.iter().find_map(|&(signature, tag, peer)| {
@@ -136,8 +136,8 @@ impl Watch {
             gone.map(|gone| (signature, tag, Some(gone)))
         });
         let Some((signature, tag, peer)) = hopeless.or(awaited.first().copied()) else { return Ok(()) };
-        comm.journal().note_exchange(signature, tag);
-        comm.journal().note_wait(self.lane, peer);
+        comm.flight_recorder().note_exchange(signature, tag);
+        comm.flight_recorder().note_wait(self.lane, peer);
         self.judge(
             comm,
             &format!("{signature} with tag {tag}"),
@@ -213,20 +213,20 @@ fn unexplained(peer: usize, call: &str) -> Error {
 }
 
 pub(super) fn lost(comm: &Comm, rank: usize) -> Error {
-    let (seen, who) = (comm.roster.observe(rank), comm.roster.identity(rank));
-    let fate = match seen.presence {
-        Presence::Left => "has dropped the communicator",
-        Presence::Unreachable => "cannot be reached",
+    let (seen, who) = (comm.membership.observe(rank), comm.membership.identity(rank));
+    let fate = match seen.liveness {
+        Liveness::Left => "has dropped the communicator",
+        Liveness::Unreachable => "cannot be reached",
         _ => "has died or exited",
     };
     let last = seen
-        .journal
-        .and_then(|journal| journal.calls.last().copied())
-        .filter(|_| comm.roster.journal(rank).is_some());
+        .flight_recorder
+        .and_then(|flight_recorder| flight_recorder.calls.last().copied())
+        .filter(|_| comm.membership.flight_recorder(rank).is_some());
     let last = last
         .map(|call| format!("; its last call was #{}, {}", call.number, call.signature))
         .unwrap_or_default();
-    let evidence = comm.roster.evidence(rank).map(|evidence| format!(": {evidence}")).unwrap_or_default();
+    let evidence = comm.membership.evidence(rank).map(|evidence| format!(": {evidence}")).unwrap_or_default();
     error!(RankLost, "rank {rank} ({who}) {fate}{evidence}{last}").blaming(rank)
 }
 
@@ -238,26 +238,32 @@ pub(super) fn find_missing(comm: &Comm, lane: Lane, peer: Option<usize>) -> (usi
         return (comm.rank, format!("rank {} waits for no rank in particular: {cause}", comm.rank));
     };
     let mut chain = vec![comm.rank];
-    let (journal, circle) = loop {
-        let journal = comm.roster.observe(rank).journal;
-        let next = journal.as_ref().and_then(|journal| journal.waiting_for[0].or(journal.waiting_for[1]));
+    let (flight_recorder, circle) = loop {
+        let flight_recorder = comm.membership.observe(rank).flight_recorder;
+        let next = flight_recorder
+            .as_ref()
+            .and_then(|flight_recorder| flight_recorder.waiting_for[0].or(flight_recorder.waiting_for[1]));
         chain.push(rank);
         match next.filter(|&next| next < comm.size() && chain.len() < MAX_CHAIN) {
             Some(next) if !chain.contains(&next) => rank = next,
-            next => break (journal, next.is_some()),
+            next => break (flight_recorder, next.is_some()),
         }
     };
-    let doing = journal.map_or("does not say what it is doing".into(), |journal| journal.whereabouts());
-    let who = comm.roster.identity(rank);
+    let doing = flight_recorder
+        .map_or("does not say what it is doing".into(), |flight_recorder| flight_recorder.whereabouts());
+    let who = comm.membership.identity(rank);
     if circle {
         return (
             rank,
             format!("ranks {chain:?} each wait for the next, in a deadlock: rank {rank} ({who}) {doing}"),
         );
     }
-    let started = comm.journal().started();
-    let is_behind =
-        |other: &&usize| comm.roster.journal(**other).is_some_and(|journal| journal.started() < started);
+    let started = comm.flight_recorder().started();
+    let is_behind = |other: &&usize| {
+        comm.membership
+            .flight_recorder(**other)
+            .is_some_and(|flight_recorder| flight_recorder.started() < started)
+    };
     let late =
         comm.topology.neighbours(comm.rank).iter().filter(|other| !chain.contains(other)).filter(is_behind);
     let late: Vec<_> = late.filter(|_| lane == Lane::Collectives).collect();

@@ -21,12 +21,12 @@ impl Comm {
     #[inline]
     pub fn check(&self) -> Result<()> {
         self.check_owned()?;
-        if self.journal().door.alarm.load(Acquire) { self.adopt_failure() } else { Ok(()) }
+        if self.flight_recorder().flags.abort_flag.load(Acquire) { self.adopt_failure() } else { Ok(()) }
     }
 
     #[cold]
     fn adopt_failure(&self) -> Result<()> {
-        match self.failure.get().cloned().or_else(|| self.roster.failure()) {
+        match self.failure.get().cloned().or_else(|| self.membership.failure()) {
             Some(error) => Err(self.record_failure(error)),
             None => Ok(()),
         }
@@ -39,8 +39,8 @@ impl Comm {
             return inherited;
         }
         let first = self.failure.get_or_init(|| {
-            self.roster.spread(&error);
-            self.announce(self.roster.failure().unwrap_or(error))
+            self.membership.revoke(&error);
+            self.announce(self.membership.failure().unwrap_or(error))
         });
         first.clone()
     }
@@ -54,7 +54,7 @@ impl Comm {
         self.tracer.iter().for_each(|tracer| tracer.failure(&error));
         let asked_for = error.kind() == ErrorKind::Aborted && error.rank() == Some(self.rank);
         let level = if asked_for { log::Level::Info } else { log::Level::Error };
-        let record = report::last_calls(&self.journal().snapshot());
+        let record = report::last_calls(&self.flight_recorder().snapshot());
         log::line(level, format_args!("rank {}: {error}{record}", self.rank));
         error
     }
@@ -62,14 +62,14 @@ impl Comm {
     /// Ends every wait on every rank. `why` finishes the sentence "rank N ...".
     pub fn abort(&self, why: &str) {
         if self.check_owned().is_ok() {
-            let (rank, who) = (self.rank, self.roster.identity(self.rank));
+            let (rank, who) = (self.rank, self.membership.identity(self.rank));
             self.fail(error!(Aborted, "rank {rank} ({who}) {why}").blaming(rank));
         }
     }
 
     /// The number of the last collective that this rank completed.
     pub fn completed(&self) -> Result<u64> {
-        self.check_owned().map(|()| self.journal().completed())
+        self.check_owned().map(|()| self.flight_recorder().completed())
     }
 
     /// After a failure: returns once no call touches its buffers any more.
@@ -92,7 +92,7 @@ impl Comm {
             self.drain();
         }
         self.tracer.iter().for_each(Tracer::leave);
-        self.roster.leave();
+        self.membership.leave();
         report::unregister(self);
     }
 }

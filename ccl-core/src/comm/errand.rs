@@ -3,8 +3,8 @@
 
 use super::{Comm, Request, Turn, diagnosis, request::Outcome};
 use crate::executor::Progress;
-use crate::journal::Lane;
-use crate::roster::Presence;
+use crate::flight_recorder::Lane;
+use crate::membership::Liveness;
 use crate::sync::try_lock;
 use crate::{ErrorExt, Result, error, log};
 use crossbeam_queue::SegQueue;
@@ -63,7 +63,7 @@ impl Comm {
     }
 }
 
-/// A wait for the devices of this host's ranks, which their journals know nothing of.
+/// A wait for the devices of this host's ranks, which their flight recorders know nothing of.
 #[derive(Default)]
 pub struct Stall {
     /// When it began, and the last look.
@@ -87,7 +87,8 @@ impl Stall {
             return Ok(());
         }
         *looked_at = now;
-        let is_gone = |&rank: &usize| comm.roster.observe(rank).presence != Presence::Alive && needed(rank);
+        let is_gone =
+            |&rank: &usize| comm.membership.observe(rank).liveness != Liveness::Alive && needed(rank);
         let gone = (0..comm.size()).filter(|&rank| rank != comm.rank).find(is_gone);
         if let Some(rank) = std::mem::replace(&mut self.gone, gone).filter(|&rank| gone == Some(rank)) {
             return Err(diagnosis::lost(comm, rank).within(call));
@@ -98,7 +99,7 @@ impl Stall {
         if is_over || is_long {
             let (rank, seconds) = (late().unwrap_or(comm.rank), waited.as_secs_f64());
             let cause =
-                format!("the stream of rank {rank} ({}) has not come to it", comm.roster.identity(rank));
+                format!("the stream of rank {rank} ({}) has not come to it", comm.membership.identity(rank));
             if is_over {
                 return Err(error!(Timeout, "{call}: gave up after {seconds:.1} s (CCL_TIMEOUT): {cause}")
                     .blaming(rank));

@@ -25,11 +25,12 @@ pub use validate::{Extent, extent};
 pub use waiter::{check_interrupt, set_interrupt_check};
 
 use crate::executor::{Crew, Executor};
-use crate::journal::{Journal, Lane};
+use crate::flight_recorder::{FlightRecorder, Lane};
 use crate::trace::{Seat, Tracer};
 use crate::transport::Transport;
 use crate::{
-    Collective, Error, Result, Settings, Topology, bell::Bell, error, fork::Generation, roster::Roster,
+    Collective, Error, Result, Settings, Topology, error, eventcount::EventCount, fork::Generation,
+    membership::Membership,
 };
 use backlog::{Backlog, Turn};
 use collectives::{Collectives, Queued};
@@ -49,8 +50,8 @@ pub struct Parts {
     pub rank: usize,
     pub topology: Arc<Topology>,
     pub settings: Arc<Settings>,
-    pub roster: Arc<dyn Roster>,
-    pub bell: &'static Bell,
+    pub membership: Arc<dyn Membership>,
+    pub eventcount: &'static EventCount,
     pub collectives: Box<dyn Transport>,
     pub point_to_point: Box<dyn Transport>,
     pub crew: Option<Arc<Crew>>,
@@ -66,9 +67,9 @@ pub struct Comm {
     pub rank: usize,
     pub topology: Arc<Topology>,
     pub settings: Arc<Settings>,
-    pub roster: Arc<dyn Roster>,
-    journal: NonNull<Journal>,
-    bell: &'static Bell,
+    pub membership: Arc<dyn Membership>,
+    flight_recorder: NonNull<FlightRecorder>,
+    eventcount: &'static EventCount,
     made_in: Generation,
     crowded: bool,
     pub callers_only: bool,
@@ -88,7 +89,7 @@ pub struct Comm {
     enlisted: AtomicBool,
 }
 
-// SAFETY: the only pointer is to the journal, which is all atomics and lives as long as `roster`.
+// SAFETY: the only pointer is to the flight recorder, which is all atomics and lives as long as `membership`.
 unsafe impl Send for Comm {}
 // SAFETY: as above.
 unsafe impl Sync for Comm {}
@@ -96,9 +97,11 @@ unsafe impl Sync for Comm {}
 impl Comm {
     pub fn new(parts: Parts) -> Result<Arc<Self>> {
         let (tracer, parts) = Tracer::new(parts);
-        let Parts { id, rank, topology, settings, roster, bell, crowded, callers_only, .. } = parts;
-        let journal =
-            roster.journal(rank).ok_or_else(|| error!(Startup, "rank {rank} has no journal"))?.into();
+        let Parts { id, rank, topology, settings, membership, eventcount, crowded, callers_only, .. } = parts;
+        let flight_recorder = membership
+            .flight_recorder(rank)
+            .ok_or_else(|| error!(Startup, "rank {rank} has no flight recorder"))?
+            .into();
         let spins = !crowded && topology.is_one_host();
         let comm = Arc::new(Self {
             collectives: Mutex::new(Collectives::new(Executor::new(parts.collectives, parts.crew, spins))),
@@ -107,9 +110,9 @@ impl Comm {
             rank,
             topology,
             settings,
-            roster,
-            journal,
-            bell,
+            membership,
+            flight_recorder,
+            eventcount,
             made_in: Generation::current(),
             crowded,
             callers_only,
@@ -134,9 +137,9 @@ impl Comm {
 
     /// Not for an inherited communicator, whose shared memory the child does not have.
     #[inline]
-    fn journal(&self) -> &Journal {
-        // SAFETY: `roster` keeps it alive.
-        unsafe { self.journal.as_ref() }
+    fn flight_recorder(&self) -> &FlightRecorder {
+        // SAFETY: `membership` keeps it alive.
+        unsafe { self.flight_recorder.as_ref() }
     }
 
     #[inline]

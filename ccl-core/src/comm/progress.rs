@@ -1,7 +1,7 @@
 //! The progress thread: one for each process, started by the first non-blocking call that does not end at once.
 
 use super::{Comm, LANES, Turn, waiter};
-use crate::bell::{Bell, Sleepers, before_waking};
+use crate::eventcount::{EventCount, Sleepers, before_waking};
 use crate::{Result, fork::PerProcess, sync::lock, thread};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::*};
 use std::sync::{Arc, Mutex, OnceLock};
@@ -24,7 +24,7 @@ struct Progress {
     /// How many of them only callers may drive.
     callers_only: AtomicUsize,
     /// Set once the thread runs.
-    bell: OnceLock<&'static Bell>,
+    eventcount: OnceLock<&'static EventCount>,
     sleepers: Sleepers,
     dozing: AtomicBool,
 }
@@ -36,10 +36,10 @@ pub(super) fn enlist(comm: &Arc<Comm>, urgent: bool) -> Result<()> {
     let progress = PROGRESS.get();
     if !comm.enlisted.load(SeqCst) {
         let mut enlisted = lock(&progress.enlisted);
-        if progress.bell.get().is_none() && !comm.callers_only {
-            let bell = comm.bell;
-            thread::spawn("ccl-progress", move || progress.serve(bell))?;
-            progress.bell.get_or_init(|| bell);
+        if progress.eventcount.get().is_none() && !comm.callers_only {
+            let eventcount = comm.eventcount;
+            thread::spawn("ccl-progress", move || progress.serve(eventcount))?;
+            progress.eventcount.get_or_init(|| eventcount);
         }
         if !comm.enlisted.swap(true, SeqCst) {
             progress.callers_only.fetch_add(comm.callers_only.into(), Relaxed);
@@ -54,9 +54,9 @@ pub(super) fn enlist(comm: &Arc<Comm>, urgent: bool) -> Result<()> {
 
 pub(super) fn wake() {
     let progress = PROGRESS.get();
-    if let Some(bell) = progress.bell.get() {
+    if let Some(eventcount) = progress.eventcount.get() {
         before_waking();
-        progress.sleepers.wake(bell);
+        progress.sleepers.wake(eventcount);
     }
 }
 
@@ -94,17 +94,19 @@ impl Progress {
         enlisted.clone()
     }
 
-    fn serve(&self, bell: &Bell) {
+    fn serve(&self, eventcount: &EventCount) {
         let mut moved_at = Instant::now();
         loop {
             let waited = moved_at.elapsed();
-            let ticket = (waited > SPIN_TIME).then(|| waiter::ticket(bell));
+            let wait_key = (waited > SPIN_TIME).then(|| waiter::wait_key(eventcount));
             self.dozing.store(waited < DOZE_TIME, SeqCst);
-            ticket.inspect(|&ticket| self.sleepers.sign_up(ticket));
-            let sign_up = |comm: &Comm| {
-                ticket.into_iter().for_each(|ticket| comm.journal().door.sleepers.sign_up(ticket))
+            wait_key.inspect(|&wait_key| self.sleepers.register(wait_key));
+            let register = |comm: &Comm| {
+                wait_key
+                    .into_iter()
+                    .for_each(|wait_key| comm.flight_recorder().flags.sleepers.register(wait_key))
             };
-            let turn = self.drive(|comm| !comm.callers_only, sign_up);
+            let turn = self.drive(|comm| !comm.callers_only, register);
             let limit = match turn {
                 Some(Turn::Moved) => {
                     moved_at = Instant::now();
@@ -113,8 +115,8 @@ impl Progress {
                 Some(turn) => waiter::sleep_limit(turn, waited),
                 None => IDLE_SLEEP,
             };
-            let Some(ticket) = ticket else { continue };
-            bell.sleep(ticket, if waited < DOZE_TIME { limit.min(DOZE) } else { limit });
+            let Some(wait_key) = wait_key else { continue };
+            eventcount.sleep(wait_key, if waited < DOZE_TIME { limit.min(DOZE) } else { limit });
             if turn.is_none() && waited >= DOZE_TIME {
                 moved_at = Instant::now() - SPIN_TIME;
             }

@@ -1,7 +1,7 @@
 //! The flight record in words: for a failure's message, and for `ccl doctor PID`.
 
 use super::{Comm, LANES, diagnosis};
-use crate::{fork::PerProcess, journal::Snapshot, roster::Presence, sync::lock};
+use crate::{flight_recorder::Snapshot, fork::PerProcess, membership::Liveness, sync::lock};
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, Weak};
 
@@ -29,14 +29,17 @@ pub fn live() -> Vec<Arc<Comm>> {
 }
 
 /// A line for each, each after a line break.
-pub(super) fn last_calls(journal: &Snapshot) -> String {
-    let calls = journal.calls[journal.calls.len().saturating_sub(CALLS_SHOWN)..].iter().map(|call| {
-        let state = if call.number > journal.completed { " (not completed)" } else { "" };
-        format!("\n    call #{}: {}{state}", call.number, call.signature)
-    });
+pub(super) fn last_calls(flight_recorder: &Snapshot) -> String {
+    let calls =
+        flight_recorder.calls[flight_recorder.calls.len().saturating_sub(CALLS_SHOWN)..].iter().map(|call| {
+            let state = if call.number > flight_recorder.completed { " (not completed)" } else { "" };
+            format!("\n    call #{}: {}{state}", call.number, call.signature)
+        });
     calls
         .chain(
-            journal.exchange.map(|(call, tag)| format!("\n    last send or receive: {call} with tag {tag}")),
+            flight_recorder
+                .exchange
+                .map(|(call, tag)| format!("\n    last send or receive: {call} with tag {tag}")),
         )
         .collect()
 }
@@ -45,8 +48,8 @@ pub(super) fn last_calls(journal: &Snapshot) -> String {
 pub fn report() -> String {
     let comms = live();
     let is_busy = |comm: &&Arc<Comm>| {
-        let journal = comm.journal().snapshot();
-        journal.completed < journal.started || comm.has_backlog() || comm.check().is_err()
+        let flight_recorder = comm.flight_recorder().snapshot();
+        flight_recorder.completed < flight_recorder.started || comm.has_backlog() || comm.check().is_err()
     };
     let (busy, idle): (Vec<_>, Vec<_>) = comms.iter().partition(is_busy);
     let mut parts: Vec<_> =
@@ -60,7 +63,7 @@ pub fn report() -> String {
 }
 
 fn describe(comm: &Comm) -> String {
-    let ours = comm.journal().snapshot();
+    let ours = comm.flight_recorder().snapshot();
     let mut lines = vec![format!(
         "communicator {:016x}, rank {} of {}{}",
         comm.id,
@@ -71,11 +74,13 @@ fn describe(comm: &Comm) -> String {
     let mut verdicts: Vec<_> =
         comm.check().err().map(|error| format!("failed: {error}")).into_iter().collect();
     for &rank in comm.topology.neighbours(comm.rank) {
-        let (seen, who) = (comm.roster.observe(rank), comm.roster.identity(rank));
-        let journal = seen.journal.unwrap_or_default();
-        let gone = if seen.presence == Presence::Alive { "" } else { "is gone; it " };
-        lines.push(format!("  rank {rank} ({who}) {gone}{}", journal.whereabouts()));
-        for (lane, peer) in LANES.into_iter().zip(journal.waiting_for).filter(|(_, peer)| peer.is_some()) {
+        let (seen, who) = (comm.membership.observe(rank), comm.membership.identity(rank));
+        let flight_recorder = seen.flight_recorder.unwrap_or_default();
+        let gone = if seen.liveness == Liveness::Alive { "" } else { "is gone; it " };
+        lines.push(format!("  rank {rank} ({who}) {gone}{}", flight_recorder.whereabouts()));
+        for (lane, peer) in
+            LANES.into_iter().zip(flight_recorder.waiting_for).filter(|(_, peer)| peer.is_some())
+        {
             let waits_for_us =
                 peer == Some(comm.rank) && ours.waiting_for == [None; 2] && verdicts.is_empty();
             if rank == comm.rank || waits_for_us {

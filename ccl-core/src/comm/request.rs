@@ -1,7 +1,7 @@
 //! The handle of a non-blocking call.
 
 use super::{Comm, Turn, progress};
-use crate::{Result, journal::Lane, sync::lock};
+use crate::{Result, flight_recorder::Lane, sync::lock};
 use std::sync::{Arc, Mutex, OnceLock, atomic::AtomicU64};
 
 /// How many turns one test may take, so that it returns soon however large the call.

@@ -1,7 +1,7 @@
 //! How a caller waits: spin, then yield, then sleep.
 
 use super::{Comm, Turn, progress};
-use crate::bell::{Bell, Ticket};
+use crate::eventcount::{EventCount, WaitKey};
 use crate::{Result, error};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
@@ -39,14 +39,14 @@ pub fn check_interrupt() -> Result<()> {
     }
 }
 
-/// A ticket on the calling thread's own bit.
-pub(super) fn ticket(bell: &Bell) -> Ticket {
+/// A wait key on the calling thread's own bit.
+pub(super) fn wait_key(eventcount: &EventCount) -> WaitKey {
     static THREADS: AtomicU32 = AtomicU32::new(0);
     thread_local!(static NUMBER: u32 = THREADS.fetch_add(1, Relaxed));
-    bell.ticket(NUMBER.with(|number| *number))
+    eventcount.wait_key(NUMBER.with(|number| *number))
 }
 
-/// Where no bell will ring, naps are a small part of the wait so far, which bounds both delay and cost.
+/// Where no eventcount will ring, naps are a small part of the wait so far, which bounds both delay and cost.
 pub(super) fn sleep_limit(turn: Turn, waited: Duration) -> Duration {
     match turn {
         Turn::Stuck => waited.clamp(YIELD_TIME, MAX_SLEEP),
@@ -61,7 +61,7 @@ pub(super) fn sleep_limit(turn: Turn, waited: Duration) -> Duration {
 pub(super) struct Waiter {
     spins: u32,
     since: Option<Instant>,
-    ticket: Option<Ticket>,
+    wait_key: Option<WaitKey>,
     asked_at: Duration,
 }
 
@@ -108,10 +108,14 @@ impl Waiter {
         if waited < YIELD_TIME || turn == Turn::Moved {
             return std::thread::yield_now();
         }
-        let Some(ticket) = self.ticket.take() else {
-            return comm.journal().door.sleepers.sign_up(*self.ticket.insert(ticket(comm.bell)));
+        let Some(wait_key) = self.wait_key.take() else {
+            return comm
+                .flight_recorder()
+                .flags
+                .sleepers
+                .register(*self.wait_key.insert(wait_key(comm.eventcount)));
         };
-        comm.bell.sleep(ticket, sleep_limit(turn, waited));
+        comm.eventcount.sleep(wait_key, sleep_limit(turn, waited));
         if waited >= self.asked_at + MAX_SLEEP {
             self.asked_at = waited;
             if check_interrupt().is_err() {
@@ -126,15 +130,16 @@ fn is_in_the_way(comm: &Comm) -> bool {
     if comm.topology.takes_turns && comm.size() > MAX_WATCHED_RANKS {
         return true;
     }
-    let (journal, here) = (comm.journal(), rustix::thread::sched_getcpu() as u32 + 1);
-    if journal.door.cpu.load(Relaxed) != here {
-        journal.door.cpu.store(here, Relaxed);
+    let (flight_recorder, here) = (comm.flight_recorder(), rustix::thread::sched_getcpu() as u32 + 1);
+    if flight_recorder.flags.cpu.load(Relaxed) != here {
+        flight_recorder.flags.cpu.store(here, Relaxed);
     }
     // Positions are kept only by blocking collectives; for other calls, any rank on this core counts.
-    let position = Some(journal.position.load(Relaxed)).filter(|_| !comm.has_backlog()).unwrap_or(u64::MAX);
+    let position =
+        Some(flight_recorder.position.load(Relaxed)).filter(|_| !comm.has_backlog()).unwrap_or(u64::MAX);
     let others = comm.topology.neighbours(comm.rank).iter().filter(|&&rank| rank != comm.rank);
-    let nobody_here = !others.filter_map(|&rank| comm.roster.journal(rank)).any(|other| {
-        let cpu = other.door.cpu.load(Relaxed);
+    let nobody_here = !others.filter_map(|&rank| comm.membership.flight_recorder(rank)).any(|other| {
+        let cpu = other.flags.cpu.load(Relaxed);
         (cpu == here || cpu == 0 && comm.crowded) && other.position.load(Relaxed) < position
     });
     // Ranks that share no memory with us may still share the core.

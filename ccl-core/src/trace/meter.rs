@@ -140,8 +140,8 @@ impl Transport for Metered {
         self.inner.any_waiting(first)
     }
 
-    fn revoke(&mut self) {
-        self.inner.revoke();
+    fn cancel(&mut self) {
+        self.inner.cancel();
     }
 
     /// A brief looks only for as long as a message is in flight, so it has no waiting to time.

@@ -3,7 +3,7 @@
 use super::format::{self, EXTENSION, MAX_RECORD, Record, SHAPES};
 use super::{clock, file::TraceFile};
 use crate::sync::{lock, try_lock};
-use crate::{fork::PerProcess, log, roster::Identity, signature::Signature, thread};
+use crate::{fork::PerProcess, log, membership::Identity, signature::Signature, thread};
 use rustix::time::ClockId;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};

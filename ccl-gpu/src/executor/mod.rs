@@ -227,7 +227,7 @@ fn collect_times(stations: &mut [Station]) {
     }
 }
 
-/// Waits at most `limit` for something that rings no bell, and says whether it came.
+/// Waits at most `limit` for something that rings no eventcount, and says whether it came.
 fn wait_for(limit: Duration, mut holds: impl FnMut() -> bool) -> bool {
     let start = Instant::now();
     while !holds() {
@@ -248,8 +248,8 @@ fn own_fault(comm: &Comm, call: &DeviceCall, error: Error) -> Error {
     let (rank, name) = (comm.rank, call.signature().name());
     match error.rank() {
         Some(_) => error,
-        None => {
-            error.within(format_args!("{name} on rank {rank} ({})", comm.roster.identity(rank))).blaming(rank)
-        }
+        None => error
+            .within(format_args!("{name} on rank {rank} ({})", comm.membership.identity(rank)))
+            .blaming(rank),
     }
 }

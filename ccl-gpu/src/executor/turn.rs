@@ -43,7 +43,7 @@ impl Turn {
         .await
     }
 
-    /// Waits for something that rings no bell.
+    /// Waits for something that rings no eventcount.
     pub async fn poll(&self, mut holds: impl FnMut() -> Result<bool>) -> Result<()> {
         self.until(|_| Ok(if holds()? { Break(()) } else { Continue(Progress::Polling) })).await
     }

@@ -1,7 +1,7 @@
 //! Threads of one process as ranks.
 
 use super::{JobKey, Rendezvous, approach::Watch};
-use ccl_core::{Error, ErrorExt, Result, error, roster::Identity, sync::lock};
+use ccl_core::{Error, ErrorExt, Result, error, membership::Identity, sync::lock};
 use std::{
     net::{IpAddr, Ipv4Addr},
     sync::{Arc, Condvar, Mutex, PoisonError},

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::socket::{self, Address, Dialer, JobKey, Uninherited, random};
 use ccl_core::{
-    Error, ErrorExt, Result, Settings, error, fork::PerProcess, roster::Identity, sync::lock, thread,
+    Error, ErrorExt, Result, Settings, error, fork::PerProcess, membership::Identity, sync::lock, thread,
 };
 use serde::{Deserialize, Serialize};
 use std::{

@@ -14,7 +14,7 @@ pub struct SeatId {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Status {
     /// Empty until the rank has made the communicator.
-    pub journal: Vec<u8>,
+    pub flight_recorder: Vec<u8>,
     pub failure: Option<Error>,
     /// One for each round of agreement.
     pub ballots: Vec<Ballot>,

@@ -6,12 +6,12 @@
 
 mod agreement;
 mod links;
+mod membership;
 mod message;
 mod node;
 mod plane;
-mod roster;
 
+pub(crate) use membership::{RemoteMembership, Standing};
 pub(crate) use message::SeatId;
 pub use node::Node;
 pub(crate) use plane::Witness;
-pub(crate) use roster::{RemoteRoster, Standing};

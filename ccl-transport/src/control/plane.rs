@@ -19,8 +19,8 @@ const REMEMBERED: usize = 1024;
 
 /// What the control thread needs of a rank of this process.
 pub trait Witness: Send + Sync {
-    /// Its journal, encoded.
-    fn journal(&self) -> Vec<u8>;
+    /// Its flight recorder, encoded.
+    fn flight_recorder(&self) -> Vec<u8>;
 
     fn failure(&self) -> Option<Error>;
 
@@ -53,13 +53,13 @@ struct Seat {
     sent: Counter,
     ballots: Vec<Ballot>,
     askers: BTreeSet<NodeId>,
-    has_spread: bool,
+    is_revoked: bool,
 }
 
 impl Seat {
     fn status(&self) -> Status {
-        let (journal, failure) = (self.witness.journal(), self.witness.failure());
-        Status { journal, failure, ballots: self.ballots.clone(), left_after: None }
+        let (flight_recorder, failure) = (self.witness.flight_recorder(), self.witness.failure());
+        Status { flight_recorder, failure, ballots: self.ballots.clone(), left_after: None }
     }
 }
 
@@ -101,7 +101,7 @@ impl Plane {
             seats: HashMap::new(),
             watches: HashMap::new(),
         });
-        let seat = Seat { witness, sent, ballots: Vec::new(), askers: BTreeSet::new(), has_spread: false };
+        let seat = Seat { witness, sent, ballots: Vec::new(), askers: BTreeSet::new(), is_revoked: false };
         group.seats.insert(id.rank, seat);
         if let Some((_, error)) = self.early_failures.iter().find(|early| early.0 == id).cloned() {
             self.fail(id, &error, now);
@@ -150,8 +150,8 @@ impl Plane {
     /// Fails a rank of this process, and has it tell the ranks ahead, and those that have asked about it.
     pub fn fail(&mut self, id: SeatId, error: &Error, now: Instant) {
         let Some(Group { nodes, seats, .. }) = self.groups.get_mut(&id.communicator) else { return };
-        let Some(seat) = seats.get_mut(&id.rank).filter(|seat| !seat.has_spread) else { return };
-        seat.has_spread = true;
+        let Some(seat) = seats.get_mut(&id.rank).filter(|seat| !seat.is_revoked) else { return };
+        seat.is_revoked = true;
         seat.witness.fail(error);
         let first = seat.witness.failure().unwrap_or_else(|| error.clone());
         for rank in ranks_ahead(id.rank, nodes.len()) {

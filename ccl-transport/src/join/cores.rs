@@ -1,6 +1,6 @@
 //! How many cores a rank has to itself.
 
-use super::card::Card;
+use super::rank_info::RankInfo;
 use ccl_core::{Settings, executor::Crew};
 use rustix::thread::{CpuSet, sched_getaffinity};
 use std::{path::Path, sync::Arc};
@@ -25,22 +25,24 @@ pub struct Cores {
 }
 
 impl Cores {
-    pub fn of(rank: usize, cards: &[Card], leaders: &[usize], settings: &Settings) -> Self {
-        let mine = &cards[rank];
-        let on_this_machine = |card: &&Card| {
-            card.boot == mine.boot && (!mine.boot.is_empty() || card.identity.host == mine.identity.host)
+    pub fn of(rank: usize, rank_infos: &[RankInfo], leaders: &[usize], settings: &Settings) -> Self {
+        let mine = &rank_infos[rank];
+        let on_this_machine = |rank_info: &&RankInfo| {
+            rank_info.boot == mine.boot
+                && (!mine.boot.is_empty() || rank_info.identity.host == mine.identity.host)
         };
-        let overlaps =
-            |card: &&Card| card.cpus.iter().zip(&mine.cpus).any(|(theirs, ours)| theirs & ours != 0);
-        let rivals: Vec<_> = cards.iter().filter(on_this_machine).filter(overlaps).collect();
-        let sharers = cards.iter().zip(leaders).filter(|&(_, &leader)| leader == leaders[rank]);
-        let sharers: Vec<_> = sharers.map(|(card, _)| card).collect();
+        let overlaps = |rank_info: &&RankInfo| {
+            rank_info.cpus.iter().zip(&mine.cpus).any(|(theirs, ours)| theirs & ours != 0)
+        };
+        let rivals: Vec<_> = rank_infos.iter().filter(on_this_machine).filter(overlaps).collect();
+        let sharers = rank_infos.iter().zip(leaders).filter(|&(_, &leader)| leader == leaders[rank]);
+        let sharers: Vec<_> = sharers.map(|(rank_info, _)| rank_info).collect();
 
-        let neighbours = cards.iter().filter(on_this_machine).count();
+        let neighbours = rank_infos.iter().filter(on_this_machine).count();
         let own = (cpus_of(&[mine]) / rivals.len().max(1)).min(quota().unwrap_or(usize::MAX) / neighbours);
         let listed = settings.worker_affinity.as_deref().unwrap_or_default();
         let each = listed.len().div_ceil(neighbours);
-        let place = cards[..rank].iter().filter(on_this_machine).count();
+        let place = rank_infos[..rank].iter().filter(on_this_machine).count();
         let cpus: Vec<_> = listed.iter().copied().cycle().skip(place * each).take(each).collect();
         let workers = settings.worker_count.unwrap_or(if each > 0 { each + 1 } else { own.min(MAX_WORKERS) });
         Self {
@@ -52,9 +54,10 @@ impl Cores {
 }
 
 /// How many CPUs any of these ranks may run on.
-fn cpus_of(cards: &[&Card]) -> usize {
-    let words = cards.iter().map(|card| card.cpus.len()).max().unwrap_or(0);
-    let union = |at: usize| cards.iter().fold(0, |all, card| all | card.cpus.get(at).unwrap_or(&0));
+fn cpus_of(rank_infos: &[&RankInfo]) -> usize {
+    let words = rank_infos.iter().map(|rank_info| rank_info.cpus.len()).max().unwrap_or(0);
+    let union =
+        |at: usize| rank_infos.iter().fold(0, |all, rank_info| all | rank_info.cpus.get(at).unwrap_or(&0));
     (0..words).map(|at| union(at).count_ones() as usize).sum()
 }
 

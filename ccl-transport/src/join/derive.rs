@@ -48,15 +48,19 @@ impl Member {
         let mut round = 0;
         loop {
             let completed =
-                comm.roster.agree(round, comm.completed()?, comm.timeout(), &mut check_interrupt)?;
+                comm.membership.agree(round, comm.completed()?, comm.timeout(), &mut check_interrupt)?;
             let survivors: Vec<_> = (0..comm.size()).filter(|&rank| completed[rank].is_some()).collect();
             if !survivors.contains(&comm.rank) {
                 return Err(error!(Timeout, "shrink: the others have gone on without rank {}", comm.rank)
                     .blaming(comm.rank));
             }
             let made = self.among(mix(!comm.id, round as u64), &survivors, &|| Ok(()));
-            let outcomes =
-                comm.roster.agree(round + 1, made.is_ok().into(), comm.timeout(), &mut check_interrupt)?;
+            let outcomes = comm.membership.agree(
+                round + 1,
+                made.is_ok().into(),
+                comm.timeout(),
+                &mut check_interrupt,
+            )?;
             round += 2;
             if survivors.iter().any(|&rank| outcomes[rank].is_none()) {
                 continue;

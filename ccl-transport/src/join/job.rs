@@ -1,19 +1,19 @@
 //! Puts a communicator together, for all of a job's ranks or some of them.
 
 use super::meeting::{Patience, own_fault};
-use super::roster::{Local, WideRoster};
-use super::{Member, card::Card, cores::Cores, mixed::Mixed, network::Connection};
-use crate::control::{RemoteRoster, SeatId};
-use crate::shm::{self, Block, HostRoster, Keeper, Process, Shm};
+use super::membership::{Local, WideMembership};
+use super::{Member, cores::Cores, mixed::Mixed, network::Connection, rank_info::RankInfo};
+use crate::control::{RemoteMembership, SeatId};
+use crate::shm::{self, DescriptorServer, HostMembership, Process, Segment, Shm};
 use ccl_core::comm::{Comm, Parts};
-use ccl_core::{ErrorExt, Result, Settings, Topology, error, journal::Lane, trace};
-use ccl_core::{roster::Roster, transport::Transport};
+use ccl_core::{ErrorExt, Result, Settings, Topology, error, flight_recorder::Lane, trace};
+use ccl_core::{membership::Membership, transport::Transport};
 use std::sync::{Arc, atomic::AtomicBool};
 
 /// What the ranks of one meeting know of each other. Communicators derived from the first share it.
 pub struct Job {
     pub settings: Arc<Settings>,
-    pub cards: Vec<Card>,
+    pub rank_infos: Vec<RankInfo>,
     /// For each rank, the lowest that shares its memory.
     pub leaders: Vec<usize>,
     /// The processes of the ranks that share this one's memory.
@@ -42,26 +42,29 @@ impl Job {
                 .blaming(other)),
         };
         let neighbours: Vec<_> = topology.neighbours(rank).iter().map(neighbour).collect::<Result<_>>()?;
-        let leader = self.cards[ranks[neighbours[0].0]].keeper;
+        let leader = self.rank_infos[ranks[neighbours[0].0]].descriptor_server;
         let dead = |other: usize| {
             let process = self.processes[ranks[other]].as_ref();
-            process.filter(|process| process.is_dead()).map(|_| self.cards[ranks[other]].death(other))
+            process.filter(|process| process.is_dead()).map(|_| self.rank_infos[ranks[other]].death(other))
         };
         let mut watch = |missing: &[usize]| {
             watch()?;
             missing.iter().copied().find_map(dead).map_or_else(|| patience.check(missing), Err)
         };
-        let block = Block::share(id, neighbours, rank, leader, &mut watch, &|error| own_fault(rank, error))?;
+        let segment =
+            Segment::share(id, neighbours, rank, leader, &mut watch, &|error| own_fault(rank, error))?;
 
         let (job, job_ranks) = (self.clone(), ranks.clone());
-        let host = HostRoster::new(block.clone(), move |rank| job.cards[job_ranks[rank]].identity.clone());
-        let bell = Keeper::get()?.process.bell();
+        let host = HostMembership::new(segment.clone(), move |rank| {
+            job.rank_infos[job_ranks[rank]].identity.clone()
+        });
+        let eventcount = DescriptorServer::get()?.process.eventcount();
         let network = self.network.as_ref().filter(|_| !topology.is_one_host());
         let (nodes, peers): (Vec<_>, Vec<_>) =
             network.iter().flat_map(|it| ranks.iter().map(|&rank| it.processes[rank])).unzip();
         let peers = Arc::from(peers);
         let transport = |lane| -> Box<dyn Transport> {
-            let near = Shm::new(block.clone(), lane);
+            let near = Shm::new(segment.clone(), lane);
             match network.map(|it| it.endpoint.transport(id.into(), lane as u32, rank, Arc::clone(&peers))) {
                 None => Box::new(near),
                 Some(far) if topology.neighbours(rank).len() == 1 => Box::new(far),
@@ -71,26 +74,28 @@ impl Job {
             }
         };
         let (collectives, point_to_point) = (transport(Lane::Collectives), transport(Lane::PointToPoint));
-        let roster: Arc<dyn Roster> = match network {
+        let membership: Arc<dyn Membership> = match network {
             None => Arc::new(host),
             Some(Connection { node, endpoint, .. }) => {
                 let (local, seat) =
                     (Arc::new(Local { host, rank }), SeatId { communicator: id.into(), rank });
                 let remote =
-                    RemoteRoster::new(node.clone(), endpoint.clone(), seat, nodes.into(), local.clone());
-                Arc::new(WideRoster { local, remote })
+                    RemoteMembership::new(node.clone(), endpoint.clone(), seat, nodes.into(), local.clone());
+                Arc::new(WideMembership { local, remote })
             }
         };
-        let is_own = |card: &&Card| card.keeper == self.cards[ranks[rank]].keeper;
-        let in_process = self.cards[..ranks[rank]].iter().filter(is_own).count();
+        let is_own = |rank_info: &&RankInfo| {
+            rank_info.descriptor_server == self.rank_infos[ranks[rank]].descriptor_server
+        };
+        let in_process = self.rank_infos[..ranks[rank]].iter().filter(is_own).count();
         let comm = Comm::new(Parts {
             seat: trace::Seat { in_process, transports: self.transports(&topology) },
             id,
             rank,
             topology,
             settings: self.settings.clone(),
-            roster,
-            bell,
+            membership,
+            eventcount,
             collectives,
             point_to_point,
             crew: self.cores.crew.clone(),

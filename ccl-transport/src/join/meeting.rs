@@ -2,7 +2,7 @@
 
 use crate::bootstrap::Rendezvous;
 use ccl_core::{
-    Error, ErrorExt, ErrorKind, Result, Settings, comm::check_interrupt, error, log, roster::Identity,
+    Error, ErrorExt, ErrorKind, Result, Settings, comm::check_interrupt, error, log, membership::Identity,
 };
 use serde::{Serialize, de::DeserializeOwned};
 use std::time::{Duration, Instant};

@@ -54,9 +54,9 @@ impl Transport for Mixed {
         Ok(found.min_by_key(|peer| peer.wrapping_sub(first)))
     }
 
-    fn revoke(&mut self) {
-        self.near.revoke();
-        self.far.revoke();
+    fn cancel(&mut self) {
+        self.near.cancel();
+        self.far.cancel();
     }
 
     fn prefers_direct(&self, peer: usize, len: usize) -> bool {

@@ -1,23 +1,23 @@
 //! Making a communicator: ranks meet, find out who shares memory, and set up their transports.
 
-mod card;
 mod cores;
 mod derive;
 mod job;
 mod meeting;
+mod membership;
 mod mixed;
 mod network;
-mod roster;
+mod rank_info;
 
 pub use derive::Shrunk;
 
 use crate::bootstrap::Rendezvous;
-use crate::shm::{Keeper, Process};
-use card::Card;
+use crate::shm::{DescriptorServer, Process};
 use ccl_core::{Result, Settings, comm::Comm, log, trace};
 use cores::Cores;
 use job::Job;
 use meeting::{Meeting, Patience};
+use rank_info::RankInfo;
 use std::sync::{Arc, atomic::AtomicBool};
 
 /// A communicator, with what it takes to make more from it. Dropping it leaves the communicator.
@@ -45,23 +45,23 @@ impl Drop for Member {
 pub fn join(rendezvous: Box<dyn Rendezvous>, settings: Arc<Settings>) -> Result<Member> {
     let (rank, size) = (rendezvous.rank(), rendezvous.size());
     let mut meeting = Meeting { rendezvous, patience: Patience::new(rank, settings.timeout, &settings) };
-    let cards = meeting.share(Card::new(&settings))?;
-    card::check_agreement(&cards)?;
+    let rank_infos = meeting.share(RankInfo::new(&settings))?;
+    rank_info::check_agreement(&rank_infos)?;
 
-    let found = find_neighbours(rank, &cards, &settings, &mut meeting.patience);
+    let found = find_neighbours(rank, &rank_infos, &settings, &mut meeting.patience);
     let processes = found.clone().unwrap_or_default();
     let leaders = meeting.share(found.map(|found| found.iter().position(Option::is_some).unwrap_or(rank)))?;
 
     let is_spread = leaders.iter().any(|&leader| leader != 0);
     let network =
-        is_spread.then(|| network::connect(&mut meeting, &cards, &leaders, &settings)).transpose()?;
+        is_spread.then(|| network::connect(&mut meeting, &rank_infos, &leaders, &settings)).transpose()?;
 
-    let (id, cores) = (cards[0].nonce, Cores::of(rank, &cards, &leaders, &settings));
-    let job = Arc::new(Job { settings, cards, leaders, processes, cores, network });
+    let (id, cores) = (rank_infos[0].nonce, Cores::of(rank, &rank_infos, &leaders, &settings));
+    let job = Arc::new(Job { settings, rank_infos, leaders, processes, cores, network });
     let member = job.build(id, (0..size).collect(), rank, &mut meeting.patience, &|| Ok(()));
     meeting.share_outcome(&member)?;
     let member = member?;
-    if is_spread && job.cards.iter().any(|card| card.is_traced) {
+    if is_spread && job.rank_infos.iter().any(|rank_info| rank_info.is_traced) {
         trace::compare_clocks(&member.comm)?;
     }
     let (hosts, transports) = (member.comm.topology.hosts().len(), member.transports());
@@ -72,19 +72,19 @@ pub fn join(rendezvous: Box<dyn Rendezvous>, settings: Arc<Settings>) -> Result<
 /// Proves by trying which ranks share memory with this one: equal host names prove nothing.
 fn find_neighbours(
     rank: usize,
-    cards: &[Card],
+    rank_infos: &[RankInfo],
     settings: &Settings,
     patience: &mut Patience,
 ) -> Result<Vec<Option<Arc<Process>>>> {
-    let (keeper, mine) = (Keeper::get()?, &cards[rank]);
-    let reach = |(other, card): (usize, &Card)| {
-        if other != rank && !(settings.shared_memory && mine.may_neighbour(card)) {
+    let (descriptor_server, mine) = (DescriptorServer::get()?, &rank_infos[rank]);
+    let reach = |(other, rank_info): (usize, &RankInfo)| {
+        if other != rank && !(settings.shared_memory && mine.may_neighbour(rank_info)) {
             return Ok(None);
         }
-        match keeper.neighbour(card.keeper, &mut || patience.check(&[other]))? {
-            None if mine.must_neighbour(card) => Err(card.death(other)),
+        match descriptor_server.neighbour(rank_info.descriptor_server, &mut || patience.check(&[other]))? {
+            None if mine.must_neighbour(rank_info) => Err(rank_info.death(other)),
             process => Ok(process),
         }
     };
-    cards.iter().enumerate().map(reach).collect()
+    rank_infos.iter().enumerate().map(reach).collect()
 }

@@ -1,6 +1,6 @@
 //! Choosing and opening the network, for a job whose ranks do not all share memory.
 
-use super::{card::Card, meeting::Meeting};
+use super::{meeting::Meeting, rank_info::RankInfo};
 use crate::control::Node;
 use crate::net::{self, Endpoint, NodeId, Peer};
 use crate::socket::JobKey;
@@ -31,7 +31,7 @@ pub struct Connection {
 /// All ranks call this. `leaders` has the lowest rank of each one's host.
 pub fn connect(
     meeting: &mut Meeting,
-    cards: &[Card],
+    rank_infos: &[RankInfo],
     leaders: &[usize],
     settings: &Settings,
 ) -> Result<Connection> {
@@ -42,8 +42,9 @@ pub fn connect(
     let (contacts, node) = (meeting.share(contact)?, node?);
     let (network, reason) = choose(meeting, settings)?;
 
-    let local_rank = cards[..rank].iter().filter(|it| it.identity.host == cards[rank].identity.host).count();
-    let seat = ofi::Seat { number: cards[0].nonce.wrapping_add(rank as u64), local_rank, advertised };
+    let local_rank =
+        rank_infos[..rank].iter().filter(|it| it.identity.host == rank_infos[rank].identity.host).count();
+    let seat = ofi::Seat { number: rank_infos[0].nonce.wrapping_add(rank as u64), local_rank, advertised };
     let endpoint = own_endpoint(&node, network, &seat, settings);
     if network == Network::Tcp && local_rank == 0 {
         warn_of_idle_fabric(&reason);
@@ -67,7 +68,7 @@ pub fn connect(
         let Some(why) = node.greet(contacts[other].node, &mut || meeting.patience.check(&[other]))? else {
             return Ok(processes);
         };
-        let who = &cards[other].identity;
+        let who = &rank_infos[other].identity;
         let advice = "unless it has died, see CCL_TCP_IFACE and CCL_TCP_PORT_RANGE";
         let error =
             error!(RankLost, "start-up: rank {rank} cannot reach rank {other} ({who}): {why}; {advice}");

@@ -20,9 +20,9 @@ use std::{
 
 /// A waiter polls the peer that it waits for all the time, and the others this often.
 const SWEEP_EVERY: Duration = Duration::from_micros(100);
-/// A broken connection is most often a death, which the roster reports sooner and better.
-const ROSTER_HEAD_START: Duration = Duration::from_secs(3);
-/// A longer gap between two polls means that the process did not run, and so neither did the roster.
+/// A broken connection is most often a death, which the membership reports sooner and better.
+const MEMBERSHIP_HEAD_START: Duration = Duration::from_secs(3);
+/// A longer gap between two polls means that the process did not run, and so neither did the membership.
 const MAX_GAP: Duration = Duration::from_millis(100);
 
 pub struct Channel {
@@ -66,7 +66,7 @@ impl Channel {
         let own = state.queue(route).loss.clone();
         let shared = state.traffic.network.loss(route.peer).filter(|loss| loss.when > self.opened);
         match own.as_ref().or(shared) {
-            Some(loss) if self.count_poll_in_vain() > ROSTER_HEAD_START => {
+            Some(loss) if self.count_poll_in_vain() > MEMBERSHIP_HEAD_START => {
                 let Route { rank, seat: Seat { rank: me, .. }, .. } = route;
                 let network = self.endpoint.name();
                 Err(error!(RankLost, "rank {me} cannot reach rank {rank} over {network}: {}", loss.cause)
@@ -195,7 +195,7 @@ impl Transport for Channel {
         Ok(waiting.map(|(&rank, _)| rank as usize))
     }
 
-    fn revoke(&mut self) {
+    fn cancel(&mut self) {
         if !self.is_inherited() {
             self.endpoint.lock().traffic.withdraw(self.seat);
         }

@@ -5,7 +5,7 @@ use ccl_core::transport::{NETWORK_MESSAGE_BYTES, QUEUE_DEPTH};
 use std::collections::VecDeque;
 
 /// The bytes that one credit stands for. A shorter message costs one too, so that no rank runs further ahead of
-/// its peer than its journal remembers.
+/// its peer than its flight recorder remembers.
 const CREDIT_BYTES: usize = 64 << 10;
 /// The receiver returns credit with its own messages, and by itself only once it owes half of this. The other
 /// half keeps the promise of [`QUEUE_DEPTH`].

@@ -1,9 +1,9 @@
-//! Where things lie in a communicator's block: a record for each rank, then for each lane and pair of ranks
+//! Where things lie in a communicator's segment: a record for each rank, then for each lane and pair of ranks
 //! two rings of cells, then their slots. Sizes shrink as ranks are added, so that a rank's share stays level.
 
+use super::membership::{Header, Record};
 use super::queue::SLOTS_OF_A_PAIR;
-use super::roster::{Header, Record};
-use ccl_core::{grid::Grid, journal::Lane, transport::QUEUE_DEPTH};
+use ccl_core::{flight_recorder::Lane, grid::Grid, transport::QUEUE_DEPTH};
 
 /// Two cache lines, since processors fetch them in pairs.
 pub const LINE_PAIR: usize = 128;
@@ -69,7 +69,7 @@ impl Layout {
         size_of::<Header>() + index * size_of::<Record>()
     }
 
-    /// A receipt, and then the cells.
+    /// An ack, and then the cells.
     pub fn ring_bytes(self) -> usize {
         LINE_PAIR + self.cells * self.cell_bytes
     }
@@ -106,7 +106,7 @@ impl Layout {
         }
     }
 
-    pub fn block_bytes(self) -> usize {
+    pub fn segment_bytes(self) -> usize {
         self.grid_slots().skip(self.ranks * Grid::new(self.ranks).reach()).start
     }
 }

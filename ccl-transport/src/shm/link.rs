@@ -4,7 +4,7 @@
 //! lines while it waits, and a receiver asks for all of a message's lines at once.
 
 use super::queue::{End, Header, SLOTS_OF_A_PAIR};
-use super::{block::Doorbell, layout::LINE_PAIR};
+use super::{layout::LINE_PAIR, segment::Waker};
 use ccl_core::kernel::{PREFETCH_BYTES, Processor, prefetch, prefetch_bulk, prefetch_for_writing};
 use ccl_core::transport::Message;
 use std::{ptr::NonNull, sync::atomic::AtomicU64};
@@ -17,7 +17,7 @@ const MAX_IN_COLD_CELL: usize = 3 * CACHE_LINE;
 /// After so many messages one way, the next ones make a stream.
 const STREAM: u64 = 4;
 
-/// The address of a receipt, which the ring's cells follow.
+/// The address of an ack, which the ring's cells follow.
 #[derive(Clone, Copy)]
 pub struct Ring {
     pub start: NonNull<u8>,
@@ -26,8 +26,8 @@ pub struct Ring {
 
 impl Ring {
     #[inline]
-    fn receipt<'a>(self) -> &'a AtomicU64 {
-        // SAFETY: a ring is used only by the transport that keeps its block mapped.
+    fn ack<'a>(self) -> &'a AtomicU64 {
+        // SAFETY: a ring is used only by the transport that keeps its segment mapped.
         unsafe { self.start.cast().as_ref() }
     }
 
@@ -40,7 +40,7 @@ impl Ring {
 
 #[inline]
 fn header<'a>(cell: NonNull<u8>) -> &'a Header {
-    // SAFETY: as for a receipt.
+    // SAFETY: as for an ack.
     unsafe { cell.cast().as_ref() }
 }
 
@@ -70,9 +70,9 @@ pub struct Link {
     slot_stride: usize,
     /// How much of each slot has its pages.
     pub reserved_bytes: usize,
-    /// The peer's place in the block.
+    /// The peer's place in the segment.
     pub index: usize,
-    doorbell: Doorbell,
+    waker: Waker,
     /// The peer may have something to wake up for.
     pub touched: bool,
     /// Whether the reserved message is in a slot.
@@ -80,7 +80,7 @@ pub struct Link {
     habits: Habits,
 }
 
-// SAFETY: the pointers lead into a block, which any thread may use.
+// SAFETY: the pointers lead into a segment, which any thread may use.
 unsafe impl Send for Link {}
 
 /// What recent messages suggest about the next.
@@ -105,7 +105,7 @@ impl Link {
         slots: NonNull<u8>,
         slot_stride: usize,
         index: usize,
-        doorbell: Doorbell,
+        waker: Waker,
     ) -> Self {
         Self {
             next_out: outgoing.cell(end.outgoing_cell()),
@@ -117,7 +117,7 @@ impl Link {
             slot_stride,
             reserved_bytes: 0,
             index,
-            doorbell,
+            waker,
             touched: false,
             slotted: false,
             habits: Habits::default(),
@@ -134,7 +134,7 @@ impl Link {
     pub fn reserve(&mut self, len: usize, reply: bool) -> Option<NonNull<u8>> {
         let longest = if self.habits.sent_last { usize::MAX } else { MAX_IN_COLD_CELL };
         let slotted = self.slotted || len > longest.min(self.outgoing.cell_bytes - CACHE_LINE);
-        if !self.end.has_room(self.outgoing.receipt(), slotted) {
+        if !self.end.has_room(self.outgoing.ack(), slotted) {
             return None;
         }
         if slotted {
@@ -161,10 +161,10 @@ impl Link {
         (self.habits.sent_last, self.habits.received_in_a_row, self.habits.found_in_a_row) = (true, 0, 0);
     }
 
-    /// To be called after [`ccl_core::bell::before_waking`].
+    /// To be called after [`ccl_core::eventcount::before_waking`].
     #[inline(always)]
     pub fn wake(&self) {
-        self.doorbell.ring();
+        self.waker.ring();
     }
 
     #[inline(always)]
@@ -173,21 +173,23 @@ impl Link {
         if self.habits.incoming_bytes <= CACHE_LINE + MAX_IN_COLD_CELL {
             each_line(cell, self.habits.incoming_bytes, prefetch);
         }
-        let Some(letter) = self.end.peek(header(cell)) else {
+        let Some(received) = self.end.peek(header(cell)) else {
             self.habits.found_in_a_row = 0;
             return None;
         };
-        let (data, in_cell) = match letter.slot {
+        let (data, in_cell) = match received.slot {
             Some(slot) => (self.slot(slot), 1),
             // SAFETY: within the cell.
-            None => (unsafe { cell.add(data_offset(letter.len)) }, data_offset(letter.len) + letter.len),
+            None => {
+                (unsafe { cell.add(data_offset(received.len)) }, data_offset(received.len) + received.len)
+            }
         };
         self.habits.incoming_bytes = in_cell;
-        if letter.len > MAX_IN_COLD_CELL {
-            each_line(data, letter.len.min(PREFETCH_BYTES), prefetch_bulk);
-            self.habits.peeked = Some((data, letter.len));
+        if received.len > MAX_IN_COLD_CELL {
+            each_line(data, received.len.min(PREFETCH_BYTES), prefetch_bulk);
+            self.habits.peeked = Some((data, received.len));
         }
-        Some(Message { data, len: letter.len, stamp: letter.stamp })
+        Some(Message { data, len: received.len, stamp: received.stamp })
     }
 
     /// Gives whether the sender has been told.
@@ -204,7 +206,7 @@ impl Link {
             // SAFETY: the message is ours until it is released below.
             (0..len).step_by(CACHE_LINE).for_each(|offset| unsafe { data.add(offset).write_volatile(0) });
         }
-        let told = self.end.release(self.incoming.receipt());
+        let told = self.end.release(self.incoming.ack());
         self.next_in = self.incoming.cell(self.end.incoming_cell(0));
         if found_in_a_row >= STREAM {
             // A sender that is this far ahead is done with that cell.

@@ -2,7 +2,7 @@
 
 use super::link::Link;
 use ccl_core::transport::{Message, Transport};
-use ccl_core::{Result, bell::before_waking, error};
+use ccl_core::{Result, error, eventcount::before_waking};
 use std::ptr::NonNull;
 
 /// Every `peer` stands for the link's.

@@ -1,16 +1,16 @@
-//! A page that each process shares with its neighbours: its bell, and whether it is still alive.
+//! A page that each process shares with its neighbours: its eventcount, and whether it is still alive.
 //!
-//! The second is a robust futex that the keeper thread holds. The kernel marks it as that thread ends, so a
+//! The second is a robust futex that the descriptor server thread holds. The kernel marks it as that thread ends, so a
 //! death shows at once, by a plain load, across PID namespaces, and whatever a forked child keeps open.
 
 use super::mapping::Mapping;
-use ccl_core::{Result, bell::Bell};
+use ccl_core::{Result, eventcount::EventCount};
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::*};
 
 #[repr(C)]
 struct Page {
-    bell: Bell,
+    eventcount: EventCount,
     owner: AtomicU32,
 }
 
@@ -32,8 +32,8 @@ impl Process {
     }
 
     #[inline]
-    pub fn bell(&self) -> &Bell {
-        &self.page().bell
+    pub fn eventcount(&self) -> &EventCount {
+        &self.page().eventcount
     }
 
     pub fn is_dead(&self) -> bool {

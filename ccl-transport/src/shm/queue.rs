@@ -20,14 +20,14 @@ const NO_SLOT: u8 = 0xff;
 #[repr(C)]
 pub struct Header {
     /// The message's number from 1 in the upper half, then 24 bits of length and 8 of slot.
-    label: AtomicU64,
+    header: AtomicU64,
     stamp: AtomicU64,
-    /// The sender's own receipt. Ranks that take turns never have to fetch each other's.
-    receipt: AtomicU64,
+    /// The sender's own ack. Ranks that take turns never have to fetch each other's.
+    ack: AtomicU64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Letter {
+pub struct Received {
     pub len: usize,
     pub stamp: u64,
     /// `None` if the data is in the cell.
@@ -36,14 +36,14 @@ pub struct Letter {
 
 /// What a receiver has released, packed into the one word that it writes for the sender.
 #[derive(Clone, Copy)]
-struct Receipt {
+struct Ack {
     messages: u32,
     slotted: u8,
     /// Four bits for each place in the queue: the slot that is now there, xor the one that was at first.
     handed_back: u16,
 }
 
-impl Receipt {
+impl Ack {
     const NONE: Self = Self { messages: 0, slotted: 0, handed_back: 0 };
 
     #[inline]
@@ -69,9 +69,9 @@ pub struct End {
     is_upper: bool,
     sent: u32,
     sent_slotted: u8,
-    /// The peer's receipt as last read. Reading it costs a cache miss, so that waits until room runs out.
-    theirs: Receipt,
-    ours: Receipt,
+    /// The peer's ack as last read. Reading it costs a cache miss, so that waits until room runs out.
+    theirs: Ack,
+    ours: Ack,
     spare: u8,
     /// The slot of the message that was peeked.
     peeked: Option<u8>,
@@ -87,8 +87,8 @@ impl End {
             is_upper,
             sent: 0,
             sent_slotted: 0,
-            theirs: Receipt::NONE,
-            ours: Receipt::NONE,
+            theirs: Ack::NONE,
+            ours: Ack::NONE,
             spare: first_slot(is_upper) + QUEUE_DEPTH as u8,
             peeked: None,
             spare_is_reserved: false,
@@ -113,23 +113,23 @@ impl End {
         self.cell(self.ours.messages.wrapping_add(ahead))
     }
 
-    /// Receipts come two ways, so one may be older than the last.
+    /// Acks come two ways, so one may be older than the last.
     #[inline]
     fn hear(&mut self, word: u64) {
-        let receipt = Receipt::unpack(word);
-        if receipt.messages.wrapping_sub(self.theirs.messages) <= self.cells {
-            self.theirs = receipt;
+        let ack = Ack::unpack(word);
+        if ack.messages.wrapping_sub(self.theirs.messages) <= self.cells {
+            self.theirs = ack;
         }
     }
 
     #[inline]
-    pub fn has_room(&mut self, their_receipt: &AtomicU64, slotted: bool) -> bool {
+    pub fn has_room(&mut self, their_ack: &AtomicU64, slotted: bool) -> bool {
         let fits = |end: &Self| {
             end.sent.wrapping_sub(end.theirs.messages) < end.cells
                 && (!slotted || end.sent_slotted.wrapping_sub(end.theirs.slotted) < QUEUE_DEPTH as u8)
         };
         fits(self) || {
-            self.hear(their_receipt.load(Acquire));
+            self.hear(their_ack.load(Acquire));
             fits(self)
         }
     }
@@ -156,30 +156,30 @@ impl End {
         }
         self.sent = self.sent.wrapping_add(1);
         header.stamp.store(stamp, Relaxed);
-        header.receipt.store(self.ours.pack(), Relaxed);
-        header.label.store(u64::from(self.sent) << 32 | (len as u64) << 8 | u64::from(slot), Release);
+        header.ack.store(self.ours.pack(), Relaxed);
+        header.header.store(u64::from(self.sent) << 32 | (len as u64) << 8 | u64::from(slot), Release);
     }
 
     /// `header` is that of the incoming cell.
     #[inline]
-    pub fn peek(&mut self, header: &Header) -> Option<Letter> {
-        let label = header.label.load(Acquire);
-        if (label >> 32) as u32 != self.ours.messages.wrapping_add(1) {
+    pub fn peek(&mut self, header: &Header) -> Option<Received> {
+        let header = header.header.load(Acquire);
+        if (header >> 32) as u32 != self.ours.messages.wrapping_add(1) {
             return None;
         }
-        self.hear(header.receipt.load(Relaxed));
-        self.peeked = Some(label as u8).filter(|&slot| slot != NO_SLOT);
-        Some(Letter {
-            len: (label as u32 >> 8) as usize,
+        self.hear(header.ack.load(Relaxed));
+        self.peeked = Some(header as u8).filter(|&slot| slot != NO_SLOT);
+        Some(Received {
+            len: (header as u32 >> 8) as usize,
             stamp: header.stamp.load(Relaxed),
             slot: self.peeked,
         })
     }
 
     /// Gives whether the sender has been told. Cells are acknowledged a quarter of the ring at a time, which
-    /// leaves the sender its depth, and keeps a sender that waits for room from fetching every receipt.
+    /// leaves the sender its depth, and keeps a sender that waits for room from fetching every ack.
     #[inline(always)]
-    pub fn release(&mut self, our_receipt: &AtomicU64) -> bool {
+    pub fn release(&mut self, our_ack: &AtomicU64) -> bool {
         self.ours.messages = self.ours.messages.wrapping_add(1);
         if self.peeked.is_none() && self.ours.messages & (self.cells / 4 - 1) != 0 {
             return false;
@@ -192,7 +192,7 @@ impl End {
             self.ours.handed_back = self.ours.handed_back & !(0xf << (4 * place)) | nibble << (4 * place);
             self.ours.slotted = self.ours.slotted.wrapping_add(1);
         }
-        our_receipt.store(self.ours.pack(), Release);
+        our_ack.store(self.ours.pack(), Release);
         true
     }
 }

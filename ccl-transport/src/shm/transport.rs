@@ -1,14 +1,14 @@
-//! The queues of one lane, laid over a block.
+//! The queues of one lane, laid over a segment.
 
 use super::queue::{End, SLOTS_OF_A_PAIR};
-use super::{Block, layout::LINE_PAIR, link::Link, link::Ring, pair::Pair};
+use super::{Segment, layout::LINE_PAIR, link::Link, link::Ring, pair::Pair};
 use ccl_core::executor::{Brief, Cursor};
 use ccl_core::transport::{Message, Transport};
-use ccl_core::{Result, bell::before_waking, error, journal::Lane};
+use ccl_core::{Result, error, eventcount::before_waking, flight_recorder::Lane};
 use std::{ptr::NonNull, sync::Arc};
 
 pub struct Shm {
-    block: Arc<Block>,
+    segment: Arc<Segment>,
     lane: Lane,
     /// By rank. A pair's memory is reserved when it is first used.
     links: Vec<Option<Box<Link>>>,
@@ -16,8 +16,8 @@ pub struct Shm {
 }
 
 impl Shm {
-    pub fn new(block: Arc<Block>, lane: Lane) -> Self {
-        Self { block, lane, links: Vec::new(), touched: Vec::new() }
+    pub fn new(segment: Arc<Segment>, lane: Lane) -> Self {
+        Self { segment, lane, links: Vec::new(), touched: Vec::new() }
     }
 
     #[inline(always)]
@@ -30,9 +30,12 @@ impl Shm {
 
     #[cold]
     fn open(&mut self, peer: usize) -> Result<()> {
-        let Block { mapping, layout, index: mine, .. } = &*self.block;
-        let index =
-            self.block.index_of(peer).filter(|index| index != mine).ok_or_else(|| unreachable_peer(peer))?;
+        let Segment { mapping, layout, index: mine, .. } = &*self.segment;
+        let index = self
+            .segment
+            .index_of(peer)
+            .filter(|index| index != mine)
+            .ok_or_else(|| unreachable_peer(peer))?;
         let offsets = [layout.ring(self.lane, *mine, index), layout.ring(self.lane, index, *mine)];
         let cells = layout.cells_of(self.lane);
         offsets
@@ -47,7 +50,7 @@ impl Shm {
             mapping.at(slots.start),
             slots.stride(),
             index,
-            self.block.doorbell(index),
+            self.segment.waker(index),
         )));
         Ok(())
     }
@@ -55,9 +58,9 @@ impl Shm {
     /// Reserves enough of all the pair's slots, as any of them may come round to this rank.
     #[cold]
     fn grow_slots(&mut self, peer: usize, len: usize) -> Result<()> {
-        let (block, lane) = (self.block.clone(), self.lane);
+        let (segment, lane) = (self.segment.clone(), self.lane);
         let link = self.link(peer)?;
-        let slots = block.layout.slots(lane, block.index, link.index);
+        let slots = segment.layout.slots(lane, segment.index, link.index);
         if len > slots.bytes {
             return Err(error!(
                 Unsupported,
@@ -66,7 +69,7 @@ impl Shm {
         }
         let bytes = len.next_power_of_two().min(slots.bytes);
         let mut starts = (0..SLOTS_OF_A_PAIR).map(|slot| slots.start + slot * slots.stride());
-        starts.try_for_each(|start| block.mapping.reserve(start..start + bytes))?;
+        starts.try_for_each(|start| segment.mapping.reserve(start..start + bytes))?;
         link.reserved_bytes = bytes;
         Ok(())
     }
@@ -154,10 +157,10 @@ impl Transport for Shm {
 
     fn any_waiting(&mut self, first: usize) -> Result<Option<usize>> {
         let (count, start) =
-            (self.block.members.len(), self.block.members.partition_point(|member| member.0 < first));
+            (self.segment.members.len(), self.segment.members.partition_point(|member| member.0 < first));
         for index in (start..start + count).map(|index| index % count) {
-            let peer = self.block.members[index].0;
-            if index != self.block.index && self.peek(peer)?.is_some() {
+            let peer = self.segment.members[index].0;
+            if index != self.segment.index && self.peek(peer)?.is_some() {
                 return Ok(Some(peer));
             }
         }

@@ -78,7 +78,7 @@ impl Operator {
 
     /// What to wait for before the next [`advance`](Self::advance), and for how long at most.
     pub fn interests(&self) -> (Vec<PollFd<'_>>, Duration) {
-        let mut sockets = vec![PollFd::new(&self.board.doorbell, PollFlags::IN)];
+        let mut sockets = vec![PollFd::new(&self.board.waker, PollFlags::IN)];
         let mut patience = Pulse::CHECK_EVERY;
         if self.is_resting() {
             patience = REST;
@@ -101,7 +101,7 @@ impl Operator {
 
     pub fn advance(&mut self) -> Outcome {
         let mut outcome = Outcome::default();
-        let _ = rustix::io::read(&self.board.doorbell, &mut [0; 8]);
+        let _ = rustix::io::read(&self.board.waker, &mut [0; 8]);
         let mut desk = self.board.desk();
         let (listeners, wanted) = (std::mem::take(&mut desk.new_listeners), std::mem::take(&mut desk.calls));
         drop(desk);

@@ -70,7 +70,7 @@ pub(super) struct Desk {
 pub struct Switchboard {
     pub node: NodeId,
     pub(super) secret: JobKey,
-    pub(super) doorbell: Uninherited,
+    pub(super) waker: Uninherited,
     has_mail: AtomicBool,
     desk: Mutex<Desk>,
 }
@@ -78,10 +78,10 @@ pub struct Switchboard {
 impl Switchboard {
     pub fn new() -> Result<Self> {
         let (node, secret) = (NodeId::from_le_bytes(random()?), JobKey::random()?);
-        let doorbell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
+        let waker = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
             .map_err(Error::system("make an eventfd"))?;
-        let doorbell = Fence::raise().keep(doorbell);
-        Ok(Self { node, secret, doorbell, has_mail: AtomicBool::new(false), desk: Mutex::default() })
+        let waker = Fence::raise().keep(waker);
+        Ok(Self { node, secret, waker, has_mail: AtomicBool::new(false), desk: Mutex::default() })
     }
 
     /// Listens where the settings say, or else on the address by which a job's rendezvous was reached.
@@ -150,7 +150,7 @@ impl Switchboard {
     /// Wakes the control thread.
     pub(crate) fn ring(&self) {
         // It fails only when it has been rung beyond counting.
-        let _ = rustix::io::write(&self.doorbell, &1u64.to_ne_bytes());
+        let _ = rustix::io::write(&self.waker, &1u64.to_ne_bytes());
     }
 
     pub(super) fn deliver(&self, link: Link) {

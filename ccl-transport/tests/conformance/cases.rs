@@ -243,7 +243,7 @@ pub fn revoked_memory_is_left_alone(make: Make) {
         let mut ranks = (world.communicator)();
         let (mut input, mut output, mut sent, mut received) = (pattern(len, 1), vec![0; len], false, false);
         for _ in 0..tries {
-            // SAFETY: the buffers stay as they are until `revoke`.
+            // SAFETY: the buffers stay as they are until `cancel`.
             unsafe {
                 sent = sent || ranks[0].send_direct(1, input.as_ptr(), len, 1).unwrap();
                 if receiver_revokes && !received {
@@ -252,7 +252,7 @@ pub fn revoked_memory_is_left_alone(make: Make) {
                 }
             }
         }
-        ranks.iter_mut().for_each(|rank| rank.revoke());
+        ranks.iter_mut().for_each(|rank| rank.cancel());
         input.fill(0xDD);
         output.fill(0xEE);
         // Others on the same connection go on.

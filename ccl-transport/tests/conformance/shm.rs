@@ -1,16 +1,17 @@
 //! Shared memory, among threads.
 
 use crate::World;
-use ccl_core::journal::Lane;
-use ccl_transport::shm::{self, Block, Keeper, Shm};
+use ccl_core::flight_recorder::Lane;
+use ccl_transport::shm::{self, DescriptorServer, Segment, Shm};
 
 pub fn world(size: usize) -> World {
-    let keeper = Keeper::get().unwrap();
+    let descriptor_server = DescriptorServer::get().unwrap();
     let communicator = move || {
         let id = u64::from_ne_bytes(ccl_transport::socket::random().unwrap());
         let share = move |rank| {
-            let members = (0..size).map(|rank| (rank, keeper.process.clone())).collect();
-            Block::share(id, members, rank, keeper.address, &mut |_| Ok(()), &|error| error).unwrap()
+            let members = (0..size).map(|rank| (rank, descriptor_server.process.clone())).collect();
+            Segment::share(id, members, rank, descriptor_server.address, &mut |_| Ok(()), &|error| error)
+                .unwrap()
         };
         let ranks: Vec<_> = (0..size).map(|rank| std::thread::spawn(move || share(rank))).collect();
         ranks

@@ -12,7 +12,7 @@ pub use ring::Ring;
 
 use super::{Comm, Turn, diagnosis::Watch, request::Outcome};
 use crate::transport::{Delivery, Message, NETWORK_MESSAGE_BYTES, Transport};
-use crate::{Call, Collective, Error, ErrorExt, Result, journal::Lane, kernel};
+use crate::{Call, Collective, Error, ErrorExt, Result, flight_recorder::Lane, kernel};
 use exchange::Exchange;
 use link::Link;
 use matching::Waiting;
@@ -55,7 +55,7 @@ impl PointToPoint {
     pub unsafe fn post(&mut self, comm: &Comm, call: &Call, ring: Option<Arc<Ring>>, outcome: Arc<Outcome>) {
         self.clock += 1;
         let exchange = Exchange::new(call, ring, self.clock, outcome);
-        comm.journal().note_exchange(exchange.signature, call.tag);
+        comm.flight_recorder().note_exchange(exchange.signature, call.tag);
         let posted = match (call.collective == Collective::Send, call.root == comm.rank) {
             (true, true) => self.send_to_self(comm, exchange),
             (true, false) => {
@@ -188,7 +188,7 @@ impl PointToPoint {
         } else {
             error.within(format_args!("rank {}", comm.rank)).blaming(comm.rank)
         });
-        self.transport.revoke();
+        self.transport.cancel();
         self.watch.rest(comm);
         let (links, receives) = (std::mem::take(&mut self.links), std::mem::take(&mut self.receives));
         (self.open_receives, self.early) = Default::default();

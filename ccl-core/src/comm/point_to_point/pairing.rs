@@ -2,7 +2,7 @@
 
 use super::wire::{Body, Envelope, garbled};
 use super::{Exchange, PointToPoint};
-use crate::{Call, Error, ErrorExt, Result, comm::Comm, error, journal::Lane};
+use crate::{Call, Error, ErrorExt, Result, comm::Comm, error, flight_recorder::Lane};
 
 impl PointToPoint {
     pub(super) fn send_to_self(&mut self, comm: &Comm, send: Exchange) -> Result<()> {

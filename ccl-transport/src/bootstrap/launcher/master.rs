@@ -12,7 +12,7 @@ use crate::{
     },
     socket::{self, Address, Dialer, Uninherited},
 };
-use ccl_core::{Result, Settings, error, roster::Identity};
+use ccl_core::{Result, Settings, error, membership::Identity};
 use rustix::io::Errno;
 use std::{
     fmt,

@@ -2,7 +2,7 @@
 
 use super::Variables;
 use crate::bootstrap::{Rendezvous, UniqueId, hub::Hub, seat};
-use ccl_core::{ErrorExt, Result, Settings, error, roster::Identity};
+use ccl_core::{ErrorExt, Result, Settings, error, membership::Identity};
 use rustix::event::{PollFd, PollFlags};
 use std::{fmt::Display, os::fd::AsFd, process::Command, time::Duration};
 

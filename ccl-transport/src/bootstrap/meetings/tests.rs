@@ -3,7 +3,7 @@ use crate::bootstrap::wire::{decode, encode};
 use rand::{Rng, SeedableRng, rngs::SmallRng};
 
 fn who(pid: u32) -> ProcessId {
-    ProcessId { name: ccl_core::roster::Identity { host: "here".into(), pid }, nonce: pid.into() }
+    ProcessId { name: ccl_core::membership::Identity { host: "here".into(), pid }, nonce: pid.into() }
 }
 
 fn join(meetings: &mut Meetings, guest: Guest, rank: usize, size: usize, pid: u32) {

@@ -13,7 +13,7 @@ fn seat(rank: usize) -> SeatId {
 struct Rank(OnceLock<Error>);
 
 impl Witness for Rank {
-    fn journal(&self) -> Vec<u8> {
+    fn flight_recorder(&self) -> Vec<u8> {
         vec![1]
     }
 
@@ -117,7 +117,7 @@ fn leaving_is_told_to_past_askers_and_remembered_for_later_ones() {
     job.settle();
     for asker in [0, 2] {
         let status = job.status(asker, 1).unwrap();
-        assert_eq!((status.left_after, status.journal), (Some(10 + asker as u64), vec![1]));
+        assert_eq!((status.left_after, status.flight_recorder), (Some(10 + asker as u64), vec![1]));
     }
 }
 
@@ -134,7 +134,7 @@ fn a_silent_host_gets_another_chance_once_nobody_waits_for_it() {
 #[test]
 fn damaged_messages_are_refused_or_harmless() {
     let error = error!(Aborted, "no");
-    let status = Status { journal: vec![1; 9], failure: Some(error.clone()), ..Status::default() };
+    let status = Status { flight_recorder: vec![1; 9], failure: Some(error.clone()), ..Status::default() };
     let messages = [Message::Ask(seat(0)), Message::Answer(seat(1), status), Message::Fail(seat(0), error)];
     let (mut random, mut understood) = (SmallRng::seed_from_u64(3), 0);
     let mut job = Job::new(2, &[]);

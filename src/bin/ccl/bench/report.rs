@@ -20,8 +20,8 @@ impl Report {
     pub fn new(comm: &Communicator, json: bool) -> Self {
         let out: Box<dyn Write> =
             if comm.rank() == 0 { Box::new(io::stdout()) } else { Box::new(io::sink()) };
-        let (topology, roster) = (&comm.core().topology, &comm.core().roster);
-        let names: Vec<_> = topology.hosts().iter().map(|ranks| roster.identity(ranks[0]).host).collect();
+        let (topology, membership) = (&comm.core().topology, &comm.core().membership);
+        let names: Vec<_> = topology.hosts().iter().map(|ranks| membership.identity(ranks[0]).host).collect();
         // Containers often share a name.
         let distinct = names.iter().collect::<HashSet<_>>().len() == names.len();
         let name =

@@ -2,7 +2,7 @@
 
 use super::Outcome;
 use ccl_core::error;
-use ccl_transport::shm::KeeperAddress;
+use ccl_transport::shm::DescriptorServerAddress;
 use std::io::Write;
 use std::time::{Duration, Instant};
 
@@ -11,7 +11,7 @@ const PATIENCE: Duration = Duration::from_secs(3);
 
 pub fn examine(pid: u32) -> Outcome {
     let asked_at = Instant::now();
-    let report = KeeperAddress::of_process(pid)?.report(&mut || {
+    let report = DescriptorServerAddress::of_process(pid)?.report(&mut || {
         if asked_at.elapsed() < PATIENCE {
             return Ok(());
         }

@@ -30,7 +30,7 @@ enum Question {
     /// First, so that every version of `ccl doctor` can ask it.
     Report,
     ProcessPage,
-    Block {
+    Segment {
         id: u64,
         rank: usize,
     },
@@ -53,14 +53,14 @@ struct Offer {
 
 /// Names a process on its host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct KeeperAddress {
+pub struct DescriptorServerAddress {
     pub pid: u32,
     /// Random, and so the process's name on any host.
     pub nonce: u64,
 }
 
-pub struct Keeper {
-    pub address: KeeperAddress,
+pub struct DescriptorServer {
+    pub address: DescriptorServerAddress,
     pub process: Arc<Process>,
     page: OwnedFd,
     offers: Mutex<HashMap<u64, Offer>>,
@@ -72,22 +72,23 @@ pub struct Keeper {
 static LISTENER: AtomicI32 = AtomicI32::new(-1);
 
 extern "C" fn close_in_child() {
-    // SAFETY: the descriptor's owner is the keeper thread, which the child does not have. -1 is refused.
+    // SAFETY: the descriptor's owner is the descriptor server thread, which the child does not have. -1 is refused.
     unsafe { libc::close(LISTENER.swap(-1, Relaxed)) };
 }
 
-impl Keeper {
-    /// This process's keeper, started at the first use.
+impl DescriptorServer {
+    /// This process's descriptor server, started at the first use.
     pub fn get() -> Result<&'static Self> {
-        static KEEPER: PerProcess<Mutex<Option<&'static Keeper>>> = PerProcess::new();
-        match &mut *lock(KEEPER.get()) {
-            Some(keeper) => Ok(keeper),
+        static DESCRIPTOR_SERVER: PerProcess<Mutex<Option<&'static DescriptorServer>>> = PerProcess::new();
+        match &mut *lock(DESCRIPTOR_SERVER.get()) {
+            Some(descriptor_server) => Ok(descriptor_server),
             none => Ok(none.insert(Self::start()?)),
         }
     }
 
     fn start() -> Result<&'static Self> {
-        let address = KeeperAddress { pid: std::process::id(), nonce: u64::from_ne_bytes(random()?) };
+        let address =
+            DescriptorServerAddress { pid: std::process::id(), nonce: u64::from_ne_bytes(random()?) };
         let page = memory_file(Process::BYTES)?;
         let process = Arc::new(Process::map(&page)?);
         let listener = new_socket().and_then(|socket| {
@@ -96,11 +97,11 @@ impl Keeper {
         });
         let listener = listener.map_err(Error::system("listen for the other ranks of this host"))?;
         let (offers, fetched, neighbours) = Default::default();
-        let keeper = Self { address, process, page, offers, fetched, neighbours };
+        let descriptor_server = Self { address, process, page, offers, fetched, neighbours };
         let (started, has_started) = mpsc::sync_channel(1);
-        thread::spawn("ccl-keeper", move || {
-            let keeper: &Self = Box::leak(Box::new(keeper));
-            if let Err(cause) = keeper.process.tie_to_this_thread() {
+        thread::spawn("ccl-fd-server", move || {
+            let descriptor_server: &Self = Box::leak(Box::new(descriptor_server));
+            if let Err(cause) = descriptor_server.process.tie_to_this_thread() {
                 log!(
                     Warn,
                     "this host's ranks will notice this one's death only by timing out: set_robust_list: {cause}"
@@ -109,10 +110,10 @@ impl Keeper {
             LISTENER.store(listener.as_raw_fd(), Relaxed);
             // SAFETY: the handler is async-signal-safe, and harmless when it is registered twice.
             unsafe { libc::pthread_atfork(None, None, Some(close_in_child)) };
-            let _ = started.send(keeper);
-            keeper.serve(&listener);
+            let _ = started.send(descriptor_server);
+            descriptor_server.serve(&listener);
         })?;
-        has_started.recv().map_err(Error::system("start the keeper thread"))
+        has_started.recv().map_err(Error::system("start the descriptor server"))
     }
 
     fn serve(&self, listener: &OwnedFd) {
@@ -149,7 +150,7 @@ impl Keeper {
                 return send_message(caller, &Answer::Report(report), None);
             }
             Question::ProcessPage => return send_message(caller, &Answer::Memory, Some(self.page.as_fd())),
-            Question::Block { id, rank } => (id, rank),
+            Question::Segment { id, rank } => (id, rank),
         };
         let mut offers = lock(&self.offers);
         let Some(offer) = offers.get_mut(&id) else { return send_message(caller, &Answer::NotYet, None) };
@@ -191,7 +192,7 @@ impl Keeper {
     }
 
     /// The page of another process, or `None` if trying shows that it shares no memory with this one.
-    pub fn neighbour(&self, address: KeeperAddress, watch: Watch) -> Result<Option<Arc<Process>>> {
+    pub fn neighbour(&self, address: DescriptorServerAddress, watch: Watch) -> Result<Option<Arc<Process>>> {
         if address == self.address {
             return Ok(Some(self.process.clone()));
         }
@@ -206,12 +207,12 @@ impl Keeper {
     }
 }
 
-impl KeeperAddress {
+impl DescriptorServerAddress {
     fn socket_address(self) -> rustix::io::Result<SocketAddrUnix> {
         SocketAddrUnix::new_abstract_name(format!("{NAME_PREFIX}{}.{:x}", self.pid, self.nonce).as_bytes())
     }
 
-    /// Finds the keeper of a process in this network namespace.
+    /// Finds the descriptor server of a process in this network namespace.
     pub fn of_process(pid: u32) -> Result<Self> {
         let sockets = std::fs::read("/proc/net/unix").map_err(Error::system("list Unix sockets"))?;
         let (sockets, prefix) = (String::from_utf8_lossy(&sockets), format!("@{NAME_PREFIX}{pid}."));
@@ -236,10 +237,10 @@ impl KeeperAddress {
     }
 
     /// Waits for the process to offer a communicator's memory. `watch` has to notice if it dies.
-    pub(super) fn fetch_block(self, id: u64, rank: usize, watch: Watch) -> Result<OwnedFd> {
+    pub(super) fn fetch_segment(self, id: u64, rank: usize, watch: Watch) -> Result<OwnedFd> {
         let mut pause = Duration::from_micros(10);
         loop {
-            match self.ask(&Question::Block { id, rank }, watch)? {
+            match self.ask(&Question::Segment { id, rank }, watch)? {
                 Some((Answer::Memory, Some(memory))) => return Ok(memory),
                 Some((Answer::Failed(error), _)) => return Err(error),
                 _ => watch()?,

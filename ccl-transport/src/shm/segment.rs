@@ -1,13 +1,13 @@
 //! The memory that one communicator's ranks on this host share.
 
 use super::mapping::{Mapping, memory_file};
-use super::roster::{Header, Record};
-use super::{Keeper, KeeperAddress, Process, layout::Layout};
-use ccl_core::bell::{Bell, Sleepers};
+use super::membership::{Header, Record};
+use super::{DescriptorServer, DescriptorServerAddress, Process, layout::Layout};
+use ccl_core::eventcount::{EventCount, Sleepers};
 use ccl_core::{Error, Result, signature::mix};
 use std::{os::fd::OwnedFd, ptr::NonNull, sync::Arc};
 
-pub struct Block {
+pub struct Segment {
     pub(super) mapping: Mapping,
     pub(super) layout: Layout,
     /// The communicator's ranks on this host, in order, each with its process.
@@ -16,26 +16,26 @@ pub struct Block {
     pub(super) index: usize,
 }
 
-/// What it takes to wake a member. It is used only by what keeps the block alive.
+/// What it takes to wake a member. It is used only by what keeps the segment alive.
 #[derive(Clone, Copy)]
-pub(super) struct Doorbell(NonNull<Sleepers>, NonNull<Bell>);
+pub(super) struct Waker(NonNull<Sleepers>, NonNull<EventCount>);
 
-impl Doorbell {
+impl Waker {
     #[inline(always)]
     pub fn ring(self) {
-        // SAFETY: the block keeps both mapped.
+        // SAFETY: the segment keeps both mapped.
         unsafe { self.0.as_ref().wake(self.1.as_ref()) }
     }
 }
 
-impl Block {
-    /// The first member makes the block, and the others fetch it from its process at `leader`. `watch` is
+impl Segment {
+    /// The first member makes the segment, and the others fetch it from its process at `leader`. `watch` is
     /// called with the live ranks that are waited for, and with the first member whether it lives or not.
     pub fn share(
         id: u64,
         members: Vec<(usize, Arc<Process>)>,
         rank: usize,
-        leader: KeeperAddress,
+        leader: DescriptorServerAddress,
         watch: &mut dyn FnMut(&[usize]) -> Result<()>,
         own_fault: &dyn Fn(Error) -> Error,
     ) -> Result<Arc<Self>> {
@@ -43,24 +43,25 @@ impl Block {
         // Ranks that are told not to share memory may still be threads of one process.
         let id = mix(id, members[0].0 as u64);
         let map = |file: &OwnedFd| {
-            let mapping = Mapping::new(file, layout.block_bytes())?;
+            let mapping = Mapping::new(file, layout.segment_bytes())?;
             mapping.reserve(0..layout.record(layout.ranks)).map(|()| mapping)
         };
         let mapping = if index > 0 {
-            map(&leader.fetch_block(id, rank, &mut || watch(&[members[0].0]))?).map_err(own_fault)?
+            map(&leader.fetch_segment(id, rank, &mut || watch(&[members[0].0]))?).map_err(own_fault)?
         } else {
-            let made =
-                memory_file(layout.block_bytes()).and_then(|file| Ok((map(&file)?, file))).map_err(own_fault);
+            let made = memory_file(layout.segment_bytes())
+                .and_then(|file| Ok((map(&file)?, file)))
+                .map_err(own_fault);
             let (mapping, file) = match made {
                 Ok((mapping, file)) => (Ok(mapping), Ok(file)),
                 Err(error) => (Err(error.clone()), Err(error)),
             };
-            Keeper::get()?.offer(
+            DescriptorServer::get()?.offer(
                 id,
                 file,
                 members[1..].iter().map(|member| member.0).collect(),
                 &mut |awaited| {
-                    // The others still need the block if one dies, and their first call will name it.
+                    // The others still need the segment if one dies, and their first call will name it.
                     awaited
                         .retain(|rank| !members.iter().any(|member| member.0 == *rank && member.1.is_dead()));
                     if awaited.is_empty() {
@@ -91,15 +92,15 @@ impl Block {
         unsafe { self.mapping.at(self.layout.record(index.min(self.layout.ranks - 1))).cast().as_ref() }
     }
 
-    pub(super) fn doorbell(&self, index: usize) -> Doorbell {
-        Doorbell(
-            NonNull::from(&self.record(index).journal.door.sleepers),
-            self.members[index].1.bell().into(),
+    pub(super) fn waker(&self, index: usize) -> Waker {
+        Waker(
+            NonNull::from(&self.record(index).flight_recorder.flags.sleepers),
+            self.members[index].1.eventcount().into(),
         )
     }
 
-    /// To be called after [`ccl_core::bell::before_waking`].
+    /// To be called after [`ccl_core::eventcount::before_waking`].
     pub(super) fn wake(&self, index: usize) {
-        self.doorbell(index).ring();
+        self.waker(index).ring();
     }
 }

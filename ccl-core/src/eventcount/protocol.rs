@@ -7,31 +7,31 @@ use std::{num::NonZeroU32, sync::atomic::Ordering::*, time::Duration};
 /// One for each process, so that a thread can sleep on several communicators at once.
 #[derive(Default)]
 #[repr(transparent)]
-pub struct Bell(AtomicU32);
+pub struct EventCount(AtomicU32);
 
 /// Which of a process's threads sleep on one communicator, as futex bits. Threads may share a bit.
 #[derive(Default)]
 #[repr(transparent)]
 pub struct Sleepers(AtomicU32);
 
-/// Lets a thread sleep, unless the bell has rung since it was drawn.
+/// Lets a thread sleep, unless the eventcount has rung since it was drawn.
 #[derive(Clone, Copy)]
-pub struct Ticket {
+pub struct WaitKey {
     rings: u32,
     bit: NonZeroU32,
 }
 
-impl Bell {
-    pub fn ticket(&self, thread: u32) -> Ticket {
-        Ticket {
+impl EventCount {
+    pub fn wait_key(&self, thread: u32) -> WaitKey {
+        WaitKey {
             rings: self.0.load(Acquire),
             bit: NonZeroU32::new(1 << (thread % 32)).unwrap_or(NonZeroU32::MIN),
         }
     }
 
-    /// For a thread that signed up with this ticket and then found nothing to do.
-    pub fn sleep(&self, ticket: Ticket, limit: Duration) {
-        futex_wait(&self.0, ticket.rings, ticket.bit, limit);
+    /// For a thread that signed up with this wait key and then found nothing to do.
+    pub fn sleep(&self, wait_key: WaitKey, limit: Duration) {
+        futex_wait(&self.0, wait_key.rings, wait_key.bit, limit);
     }
 }
 
@@ -42,18 +42,18 @@ pub fn before_waking() {
 }
 
 impl Sleepers {
-    pub fn sign_up(&self, ticket: Ticket) {
-        self.0.fetch_or(ticket.bit.get(), Release);
+    pub fn register(&self, wait_key: WaitKey) {
+        self.0.fetch_or(wait_key.bit.get(), Release);
         fence(SeqCst);
     }
 
     #[inline]
-    pub fn wake(&self, bell: &Bell) {
+    pub fn wake(&self, eventcount: &EventCount) {
         if self.0.load(Relaxed) != 0
             && let Some(bits) = NonZeroU32::new(self.0.swap(0, Acquire))
         {
-            bell.0.fetch_add(1, Release);
-            futex_wake(&bell.0, bits);
+            eventcount.0.fetch_add(1, Release);
+            futex_wake(&eventcount.0, bits);
         }
     }
 }

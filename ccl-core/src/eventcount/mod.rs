@@ -2,7 +2,7 @@
 
 mod protocol;
 
-pub use protocol::{Bell, Sleepers, Ticket, before_waking};
+pub use protocol::{EventCount, Sleepers, WaitKey, before_waking};
 
 /// What the protocol runs on. The model checker swaps this module for its own.
 mod platform {

@@ -1,7 +1,7 @@
 //! A rank's flight record for one communicator. It lies in shared memory, where its neighbours read it even
 //! after the rank has died; all zeroes is a new one.
 
-use crate::bell::Sleepers;
+use crate::eventcount::Sleepers;
 use crate::signature::{Signature, mix};
 use serde::{Deserialize, Serialize};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::*, fence};
@@ -22,10 +22,10 @@ pub enum Lane {
 
 /// What other ranks read on their fast paths, and is seldom written.
 #[repr(C, align(128))]
-pub struct Door {
+pub struct Flags {
     pub sleepers: Sleepers,
     /// Set, by anyone, once the communicator has failed.
-    pub alarm: AtomicBool,
+    pub abort_flag: AtomicBool,
     /// The CPU on which the rank last waited, plus one.
     pub cpu: AtomicU32,
 }
@@ -46,8 +46,8 @@ impl Slot {
 }
 
 #[repr(C)]
-pub struct Journal {
-    pub door: Door,
+pub struct FlightRecorder {
+    pub flags: Flags,
     started: AtomicU64,
     completed: AtomicU64,
     digest: AtomicU64,
@@ -66,7 +66,7 @@ fn now_ms() -> u64 {
     now.tv_sec as u64 * 1000 + now.tv_nsec as u64 / 1_000_000
 }
 
-impl Journal {
+impl FlightRecorder {
     /// Enters the next collective, and gives the digest of all so far. One thread at a time calls this.
     #[inline(always)]
     pub fn begin(&self, signature: Signature, hash: u64) -> u64 {
@@ -137,7 +137,7 @@ pub struct Entry {
     pub digest: u64,
 }
 
-/// A copy of a journal, as it travels between hosts.
+/// A copy of a flight recorder, as it travels between hosts.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Snapshot {
     pub started: u64,

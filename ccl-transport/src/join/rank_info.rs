@@ -1,18 +1,18 @@
 //! What each rank tells the others at start-up, and what they must agree on.
 
-use crate::shm::{Keeper, KeeperAddress};
+use crate::shm::{DescriptorServer, DescriptorServerAddress};
 use crate::socket::random;
-use ccl_core::{Error, ErrorExt, Result, Settings, error, roster::Identity, settings::Shared};
+use ccl_core::{Error, ErrorExt, Result, Settings, error, membership::Identity, settings::Shared};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Card {
+pub struct RankInfo {
     pub identity: Identity,
-    pub keeper: KeeperAddress,
+    pub descriptor_server: DescriptorServerAddress,
     /// The running kernel, which containers on one machine share. Empty without /proc.
     pub boot: String,
-    /// Keepers are reachable only within one of these.
+    /// Descriptor servers are reachable only within one of these.
     pub network_namespace: String,
     /// The CPUs that the rank may run on, as a bit mask.
     pub cpus: Vec<u64>,
@@ -23,12 +23,12 @@ pub struct Card {
     pub is_traced: bool,
 }
 
-impl Card {
+impl RankInfo {
     pub fn new(settings: &Settings) -> Result<Self> {
         let namespace = std::fs::read_link("/proc/thread-self/ns/net").unwrap_or_default();
         Ok(Self {
             identity: Identity::own(),
-            keeper: Keeper::get()?.address,
+            descriptor_server: DescriptorServer::get()?.address,
             boot: std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default(),
             network_namespace: namespace.to_string_lossy().into_owned(),
             cpus: super::cores::allowed(),
@@ -39,7 +39,7 @@ impl Card {
         })
     }
 
-    /// The error for this card's process having ended, where it is `rank`.
+    /// The error for this rank info's process having ended, where it is `rank`.
     pub fn death(&self, rank: usize) -> Error {
         error!(RankLost, "start-up: rank {rank} ({}) has died or exited", self.identity).blaming(rank)
     }
@@ -58,11 +58,11 @@ impl Card {
 }
 
 /// Gives every rank the same error if any differs from rank 0.
-pub fn check_agreement(cards: &[Card]) -> Result<()> {
-    let Some(first) = cards.first() else { return Ok(()) };
-    for (rank, card) in cards.iter().enumerate() {
-        for name in first.settings.keys().chain(card.settings.keys()) {
-            let [ours, theirs] = [first, card].map(|card| card.settings.get(name));
+pub fn check_agreement(rank_infos: &[RankInfo]) -> Result<()> {
+    let Some(first) = rank_infos.first() else { return Ok(()) };
+    for (rank, rank_info) in rank_infos.iter().enumerate() {
+        for name in first.settings.keys().chain(rank_info.settings.keys()) {
+            let [ours, theirs] = [first, rank_info].map(|rank_info| rank_info.settings.get(name));
             if ours.map(|it| &it.meaning) != theirs.map(|it| &it.meaning) {
                 let [ours, theirs] = [ours, theirs].map(|it| it.map_or("its default", |it| &it.text));
                 let error = error!(Mismatch, "{name} is {ours} on rank 0 but {theirs} on rank {rank}");

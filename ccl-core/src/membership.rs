@@ -1,11 +1,11 @@
 //! The control plane of one communicator: who is there, what they are doing, and what went wrong.
 
-use crate::journal::{Journal, Snapshot};
+use crate::flight_recorder::{FlightRecorder, Snapshot};
 use crate::{Error, Result};
 use serde::{Deserialize, Serialize};
 use std::{fmt, time::Duration};
 
-/// How many rounds [`Roster::agree`] has. A shrink takes two, and two more for each death meanwhile.
+/// How many rounds [`Membership::agree`] has. A shrink takes two, and two more for each death meanwhile.
 pub const AGREEMENT_ROUNDS: usize = 64;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -29,7 +29,7 @@ impl fmt::Display for Identity {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Presence {
+pub enum Liveness {
     /// As far as is known.
     Alive,
     /// It dropped the communicator.
@@ -43,19 +43,19 @@ pub enum Presence {
 /// What is known of a rank. One that is not alive will send nothing beyond what the transport already has, or
 /// gets within a few tens of milliseconds.
 #[derive(Clone, Debug)]
-pub struct Sighting {
-    pub presence: Presence,
+pub struct PeerStatus {
+    pub liveness: Liveness,
     /// For a rank on another host, the last one it gave, if any.
-    pub journal: Option<Snapshot>,
+    pub flight_recorder: Option<Snapshot>,
 }
 
 /// None of this is on the fast path, and only `agree` blocks.
-pub trait Roster: Send + Sync {
-    /// The journal of a rank that shares memory with this one, or of this one. It lives as long as the roster.
-    fn journal(&self, rank: usize) -> Option<&Journal>;
+pub trait Membership: Send + Sync {
+    /// The flight recorder of a rank that shares memory with this one, or of this one. It lives as long as the membership.
+    fn flight_recorder(&self, rank: usize) -> Option<&FlightRecorder>;
 
     /// For a rank on another host, this also asks for a fresh answer, which a later call gives.
-    fn observe(&self, rank: usize) -> Sighting;
+    fn observe(&self, rank: usize) -> PeerStatus;
 
     /// How a rank on another host was found to be gone, with the addresses that were tried.
     fn evidence(&self, _rank: usize) -> Option<String> {
@@ -64,11 +64,11 @@ pub trait Roster: Send + Sync {
 
     fn identity(&self, rank: usize) -> Identity;
 
-    /// The first failure that has reached this host. This rank's alarm is set once there is one.
+    /// The first failure that has reached this host. This rank's abort flag is set once there is one.
     fn failure(&self) -> Option<Error>;
 
-    /// Makes `error` the failure of all ranks that have none yet, sets their alarms and wakes them.
-    fn spread(&self, error: &Error);
+    /// Makes `error` the failure of all ranks that have none yet, sets their abort flags and wakes them.
+    fn revoke(&self, error: &Error);
 
     /// Gives every rank that takes part the same answer: each rank's `value` (below 2⁶³), or `None` for one that
     /// is gone, or stayed silent for all of `patience`. Rounds count from 0. `watch` is called while it waits.

@@ -37,17 +37,17 @@ pub enum Standing {
     Lost(Unreachable),
 }
 
-pub struct RemoteRoster {
+pub struct RemoteMembership {
     node: Arc<Node>,
     endpoint: Arc<Endpoint>,
     id: SeatId,
     nodes: Arc<[NodeId]>,
     /// That of the last round, whose dropped ranks stay dropped.
     decision: Mutex<Option<Decision>>,
-    has_spread: Once,
+    is_revoked: Once,
 }
 
-impl RemoteRoster {
+impl RemoteMembership {
     /// `nodes` holds each rank's process.
     pub fn new(
         node: Arc<Node>,
@@ -59,39 +59,44 @@ impl RemoteRoster {
         let weak = Arc::downgrade(&endpoint);
         let sent = Arc::new(move |to| weak.upgrade().map_or(0, |endpoint| endpoint.sent_to(to)));
         node.with_plane(|plane| plane.join(id, nodes.clone(), witness, sent, Instant::now()));
-        Self { node, endpoint, id, nodes, decision: Mutex::new(None), has_spread: Once::new() }
+        Self { node, endpoint, id, nodes, decision: Mutex::new(None), is_revoked: Once::new() }
     }
 
-    /// A rank's standing and journal, as last heard. It stays present until all that it sent is here.
+    /// A rank's standing and flight recorder, as last heard. It stays present until all that it sent is here.
     pub fn observe(&self, rank: usize) -> (Standing, Option<Vec<u8>>) {
         let now = Instant::now();
-        let (journal, departure) = self.node.with_plane(|plane| {
+        let (flight_recorder, departure) = self.node.with_plane(|plane| {
             let Some((watch, lost)) = plane.observe(SeatId { rank, ..self.id }, now) else {
                 return (None, None);
             };
             let left = watch.status.as_ref().and_then(|status| status.left_after);
-            // An old journal would say that the rank waits for a third, or blame it for the wrong call.
+            // An old flight recorder would say that the rank waits for a third, or blame it for the wrong call.
             let current =
                 watch.status.as_ref().filter(|_| left.is_some() || now - watch.answered < UNRESPONSIVE);
             let departure = match (left, lost) {
                 (Some(_), _) => Some((Standing::Left, left, watch.changed)),
                 (None, lost) => lost.map(|(why, since)| (Standing::Lost(why.clone()), None, *since)),
             };
-            (current.map(|status| status.journal.clone()).filter(|journal| !journal.is_empty()), departure)
+            (
+                current
+                    .map(|status| status.flight_recorder.clone())
+                    .filter(|flight_recorder| !flight_recorder.is_empty()),
+                departure,
+            )
         });
-        let Some((standing, sent, since)) = departure else { return (Standing::Present, journal) };
+        let Some((standing, sent, since)) = departure else { return (Standing::Present, flight_recorder) };
         let delay = match (&standing, self.endpoint.expects_more(self.nodes[rank], sent)) {
             (Standing::Lost(Unreachable::Silent(_)), _) | (Standing::Left, Some(false)) => Duration::ZERO,
             (_, Some(true)) => MAX_DRAIN,
             (_, Some(false)) => CAUSE_HEAD_START,
             (_, None) => DATA_HEAD_START,
         };
-        (if since.elapsed() >= delay { standing } else { Standing::Present }, journal)
+        (if since.elapsed() >= delay { standing } else { Standing::Present }, flight_recorder)
     }
 
     /// Passes on this rank's failure, whoever found it. The first call waits briefly for the news to leave.
-    pub fn spread(&self, error: &Error) {
-        self.has_spread.call_once(|| {
+    pub fn revoke(&self, error: &Error) {
+        self.is_revoked.call_once(|| {
             let began = Instant::now();
             let listeners = self.node.with_plane(|plane| {
                 plane.fail(self.id, error, began);
@@ -114,7 +119,7 @@ impl RemoteRoster {
         self.node.with_plane(|plane| plane.leave(self.id));
     }
 
-    /// As [`Roster::agree`](ccl_core::roster::Roster::agree).
+    /// As [`Membership::agree`](ccl_core::membership::Membership::agree).
     pub fn agree(
         &self,
         round: usize,

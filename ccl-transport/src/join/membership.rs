@@ -1,0 +1,92 @@
+//! The membership of a communicator on several hosts: shared memory for neighbours, the control plane for the rest.
+
+use crate::control::{RemoteMembership, Standing, Witness};
+use crate::{shm::HostMembership, tcp::Unreachable};
+use ccl_core::membership::{Identity, Liveness, Membership, PeerStatus};
+use ccl_core::{Error, Result, flight_recorder::FlightRecorder};
+use std::{sync::Arc, time::Duration};
+
+/// One rank's part of its host's membership.
+pub struct Local {
+    pub host: HostMembership,
+    pub rank: usize,
+}
+
+impl Witness for Local {
+    fn flight_recorder(&self) -> Vec<u8> {
+        let snapshot = self.host.flight_recorder(self.rank).map(FlightRecorder::snapshot);
+        snapshot.and_then(|snapshot| postcard::to_stdvec(&snapshot).ok()).unwrap_or_default()
+    }
+
+    fn failure(&self) -> Option<Error> {
+        self.host.failure()
+    }
+
+    fn fail(&self, error: &Error) {
+        self.host.revoke(error);
+    }
+}
+
+pub struct WideMembership {
+    pub local: Arc<Local>,
+    pub remote: RemoteMembership,
+}
+
+impl Membership for WideMembership {
+    fn flight_recorder(&self, rank: usize) -> Option<&FlightRecorder> {
+        self.local.host.flight_recorder(rank)
+    }
+
+    fn observe(&self, rank: usize) -> PeerStatus {
+        if self.flight_recorder(rank).is_some() {
+            return self.local.host.observe(rank);
+        }
+        let (standing, flight_recorder) = self.remote.observe(rank);
+        let liveness = match standing {
+            Standing::Present => Liveness::Alive,
+            Standing::Left => Liveness::Left,
+            Standing::Lost(Unreachable::Ended(_)) => Liveness::Dead,
+            Standing::Lost(Unreachable::Silent(_)) => Liveness::Unreachable,
+        };
+        PeerStatus {
+            liveness,
+            flight_recorder: flight_recorder.and_then(|bytes| postcard::from_bytes(&bytes).ok()),
+        }
+    }
+
+    fn evidence(&self, rank: usize) -> Option<String> {
+        match self.flight_recorder(rank).is_none().then(|| self.remote.observe(rank))? {
+            (Standing::Lost(why), _) => Some(why.to_string()),
+            _ => None,
+        }
+    }
+
+    fn identity(&self, rank: usize) -> Identity {
+        self.local.host.identity(rank)
+    }
+
+    fn failure(&self) -> Option<Error> {
+        // Whoever learns of a failure may exit next, and has to pass it on first.
+        self.local.failure().inspect(|error| self.remote.revoke(error))
+    }
+
+    fn revoke(&self, error: &Error) {
+        self.local.fail(error);
+        self.remote.revoke(error);
+    }
+
+    fn agree(
+        &self,
+        round: usize,
+        value: u64,
+        patience: Option<Duration>,
+        watch: &mut dyn FnMut() -> Result<()>,
+    ) -> Result<Vec<Option<u64>>> {
+        self.remote.agree(round, value, patience, watch)
+    }
+
+    fn leave(&self) {
+        self.local.host.leave();
+        self.remote.leave();
+    }
+}
