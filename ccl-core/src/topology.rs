@@ -13,7 +13,7 @@ pub struct Topology {
     /// The same for a collective, along the rows and columns of the [`Grid`] of all ranks.
     pub grid_message_bytes: usize,
     /// On one host: its ranks take turns on the cores, so the work of all counts, and not the longest path.
-    pub takes_turns: bool,
+    pub oversubscribed: bool,
 }
 
 impl Topology {
@@ -30,7 +30,14 @@ impl Topology {
         let ranks_per_host = [sizes().min(), sizes().max()].map(|ranks| ranks.unwrap_or(1));
         let reach = if hosts.len() == 1 { Grid::new(host_of.len()).reach() } else { ranks_per_host[1] };
         let [local_message_bytes, grid_message_bytes] = [ranks_per_host[1], reach].map(message_bytes);
-        Self { host_of, hosts, ranks_per_host, local_message_bytes, grid_message_bytes, takes_turns: false }
+        Self {
+            host_of,
+            hosts,
+            ranks_per_host,
+            local_message_bytes,
+            grid_message_bytes,
+            oversubscribed: false,
+        }
     }
 
     pub fn size(&self) -> usize {

@@ -1,6 +1,6 @@
 //! How bytes reach other ranks. A transport knows no collective and no data type, and never blocks.
 
-use crate::executor::{Brief, Cursor};
+use crate::executor::{Cursor, FastPath};
 use crate::{Result, error};
 use std::ptr::NonNull;
 
@@ -68,13 +68,18 @@ pub trait Transport: Send {
     /// Gives up after a failure. On return nothing touches memory that was lent by a direct call.
     fn cancel(&mut self) {}
 
-    /// Only runs `brief`. It is here to be compiled for each transport, with the calls above inlined.
+    /// Only runs `fast_path`. It is here to be compiled for each transport, with the calls above inlined.
     ///
     /// # Safety
-    /// As for [`Brief::run`].
-    unsafe fn run_brief(&mut self, brief: &Brief, cursor: &mut Cursor, looks: u32) -> Result<bool> {
+    /// As for [`FastPath::run`].
+    unsafe fn run_fast_path(
+        &mut self,
+        fast_path: &FastPath,
+        cursor: &mut Cursor,
+        spin_count: u32,
+    ) -> Result<bool> {
         // SAFETY: by the caller's promise.
-        unsafe { brief.run::<false>(self, cursor, looks) }
+        unsafe { fast_path.run::<false>(self, cursor, spin_count) }
     }
 
     /// Whether a plain move of `len` bytes to or from `peer` should use the two calls below.

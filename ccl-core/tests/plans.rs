@@ -1,6 +1,6 @@
 //! Proves every algorithm of the registry, and that the checker catches what it should.
 
-use ccl_core::algorithms::{Algorithm, ONE_SHOT, RING, Seat, serving};
+use ccl_core::algorithms::{Algorithm, ONE_SHOT, Participant, RING, serving};
 use ccl_core::plan::{Place, Plan, check::prove};
 use ccl_core::selection::{Method, choose};
 use ccl_core::{Collective, Collective::*, Settings, Topology};
@@ -12,7 +12,7 @@ fn one_host(size: usize) -> Topology {
 
 fn plans(algorithm: &Algorithm, collective: Collective, topology: &Topology, root: usize) -> Vec<Plan> {
     (0..topology.size())
-        .map(|rank| algorithm.plan(collective, Seat::new(topology, rank, root)).unwrap())
+        .map(|rank| algorithm.plan(collective, Participant::new(topology, rank, root)).unwrap())
         .collect()
 }
 
@@ -63,7 +63,7 @@ fn placements(size: usize) -> [Topology; 3] {
         .map(|labels: Vec<_>| Topology::new(labels, |_| 1 << 16))
 }
 
-/// Also shows that all reproducible methods fold in one order, whatever the collective and its root.
+/// Also shows that all reproducible methods reduce in one order, whatever the collective and its root.
 fn prove_on_hosts(sizes: impl Iterator<Item = usize>) {
     for (size, topology) in sizes.flat_map(|size| placements(size).map(|topology| (size, topology))) {
         let (mut random, mut orders) = (SmallRng::seed_from_u64(size as u64), Vec::new());
@@ -75,9 +75,11 @@ fn prove_on_hosts(sizes: impl Iterator<Item = usize>) {
                 let root = if collective.has_root() { random.random_range(0..size) } else { 0 };
                 let (between, pieces) =
                     (method.between.unwrap_or(&ONE_SHOT), [1, 1, 2, 6][random.random_range(0..4)]);
-                let seat = |rank| Seat { between, pieces, ..Seat::new(&topology, rank, root) };
-                let plans: Vec<_> =
-                    (0..size).map(|rank| method.algorithm.plan(collective, seat(rank)).unwrap()).collect();
+                let participant =
+                    |rank| Participant { between, pieces, ..Participant::new(&topology, rank, root) };
+                let plans: Vec<_> = (0..size)
+                    .map(|rank| method.algorithm.plan(collective, participant(rank)).unwrap())
+                    .collect();
                 let case = format!(
                     "{collective} by {method} in {pieces} pieces on {:?}, root {root}",
                     topology.hosts()
@@ -156,7 +158,7 @@ fn planted_faults_are_caught() {
     assert!(reordered.contains("different orders"), "{reordered}");
     let overwritten = fault(&ONE_SHOT, Alltoall, |plans| {
         plans[0].steps.rotate_left(2);
-        plans[0].steps.iter_mut().for_each(|step| step.lag = 0);
+        plans[0].steps.iter_mut().for_each(|step| step.stage = 0);
     });
     assert!(overwritten.contains("in place true"), "{overwritten}");
 }

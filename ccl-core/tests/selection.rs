@@ -1,7 +1,7 @@
 //! The choice of algorithm across hosts, and the settings that steer it.
 
-use ccl_core::algorithms::Seat;
-use ccl_core::executor::Program;
+use ccl_core::algorithms::Participant;
+use ccl_core::executor::Schedule;
 use ccl_core::selection::{Method, Model, Problem, Tuning, choose, estimate, parts};
 use ccl_core::{Call, Collective, Collective::*, DataType, Op, Settings, Topology, sim};
 use std::collections::BTreeSet;
@@ -77,7 +77,7 @@ fn plans_and_peers_grow_slower_than_the_ranks() {
                     let call =
                         Call::new(collective, std::ptr::null(), std::ptr::null_mut(), count, DataType::F32);
                     let choice = choose(collective, count * 4, &topology, &settings);
-                    let steps = Program::new(&call, choice, &topology, rank).unwrap().plan.steps;
+                    let steps = Schedule::new(&call, choice, &topology, rank).unwrap().plan.steps;
                     let peers: BTreeSet<_> =
                         steps.iter().flat_map(|step| step.senders().chain(step.receivers())).collect();
                     most = [most[0].max(steps.len()), most[1].max(peers.len())];
@@ -95,8 +95,8 @@ fn every_rank_carries_a_share_between_uneven_hosts() {
     for collective in [Allreduce, Reduce, Broadcast, Allgather, ReduceScatter] {
         let choice = choose(collective, 16 << 20, &topology, &settings(&[]));
         for rank in 0..topology.size() {
-            let seat = Seat { between: choice.between, ..Seat::new(&topology, rank, 0) };
-            let steps = choice.algorithm.plan(collective, seat).unwrap().steps;
+            let participant = Participant { between: choice.between, ..Participant::new(&topology, rank, 0) };
+            let steps = choice.algorithm.plan(collective, participant).unwrap().steps;
             let mut peers = steps.iter().flat_map(|step| step.senders().chain(step.receivers()));
             assert!(
                 peers.any(|peer| topology.host_of(peer) != topology.host_of(rank)),
@@ -112,7 +112,7 @@ fn wide_partials_fit_where_hosts_have_many_ranks() {
     let call =
         Call::new(ReduceScatter, std::ptr::null(), std::ptr::null_mut(), 1, DataType::I64).with_op(Op::Avg);
     let choice = choose(ReduceScatter, 8, &topology, &settings(&[("CCL_REDUCE_SCATTER", "leaders")]));
-    let shape = Program::new(&call, choice, &topology, 1).unwrap().plan.shape;
+    let shape = Schedule::new(&call, choice, &topology, 1).unwrap().plan.shape;
     assert!(shape.widest_local * 16 <= topology.local_message_bytes);
 }
 

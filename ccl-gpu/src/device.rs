@@ -18,7 +18,7 @@ pub struct DeviceInfo {
     pub name: String,
     /// Bytes of memory.
     pub memory: u64,
-    /// The same in every process that sees this device or tile; zeros if the driver has none.
+    /// The same in every process that sees this device or chunk; zeros if the driver has none.
     pub uuid: [u8; 16],
 }
 

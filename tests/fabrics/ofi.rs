@@ -21,7 +21,7 @@ fn a_fault_is_an_error_that_harms_no_other_communicator() {
 #[ignore = "needs libfabric"]
 fn a_root_may_exit_while_far_ahead_of_a_slow_reader() {
     Libfabric::run(&[Libfabric::DebianTcp, Libfabric::CondaTcp, Libfabric::IntelTcp], &[], || {
-        // Each reader is a chance to lose the last messages, and more so on a crowded host.
+        // Each reader is a chance to lose the last messages, and more so on an oversubscribed host.
         in_ranks(8, &[("CCL_BCAST", "one_shot")], |rank| {
             let comm = ccl::init().unwrap();
             for _ in 0..100 {

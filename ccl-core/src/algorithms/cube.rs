@@ -1,15 +1,15 @@
 //! Any number of ranks as a hypercube: the first corners each stand for two ranks, a member and its guest.
 //!
-//! Reductions on it all fold in one tree, whatever the root: a guest into its member, then across the highest
+//! Reductions on it all reduce in one tree, whatever the root: a guest into its member, then across the highest
 //! dimension, down to the lowest. `CCL_REPRODUCIBLE` rests on that.
 
-use super::Seat;
+use super::Participant;
 use crate::plan::{Form, Place, Place::*, Plan, Value};
 use std::ops::Range;
 
 #[derive(Clone, Copy)]
 pub struct Cube<'a> {
-    seat: Seat<'a>,
+    participant: Participant<'a>,
     pub dimensions: u32,
     /// How many corners have a guest.
     shared: usize,
@@ -17,10 +17,10 @@ pub struct Cube<'a> {
 }
 
 impl<'a> Cube<'a> {
-    pub fn new(seat: Seat<'a>) -> Self {
-        let dimensions = seat.size.ilog2();
-        let cube = Self { seat, dimensions, shared: seat.size - (1 << dimensions), corner: 0 };
-        Self { corner: cube.corner_of(seat.rank), ..cube }
+    pub fn new(participant: Participant<'a>) -> Self {
+        let dimensions = participant.size.ilog2();
+        let cube = Self { participant, dimensions, shared: participant.size - (1 << dimensions), corner: 0 };
+        Self { corner: cube.corner_of(participant.rank), ..cube }
     }
 
     fn corner_of(self, rank: usize) -> usize {
@@ -37,12 +37,12 @@ impl<'a> Cube<'a> {
 
     /// The member that stands for this rank, if it is a guest.
     pub fn host(self) -> Option<Place> {
-        (self.rank_of(self.corner) != self.seat.rank).then(|| self.member(self.corner))
+        (self.rank_of(self.corner) != self.participant.rank).then(|| self.member(self.corner))
     }
 
     /// For a member: the rank that it also stands for.
     pub fn guest(self) -> Option<Place> {
-        (self.corner < self.shared).then(|| Peer(self.seat.ahead(1)))
+        (self.corner < self.shared).then(|| Peer(self.participant.ahead(1)))
     }
 
     /// The corner across a dimension.
@@ -52,7 +52,7 @@ impl<'a> Cube<'a> {
 
     /// Whether the root lies on the other side of a dimension.
     pub fn faces_root(self, dimension: u32) -> bool {
-        (self.corner ^ self.corner_of(self.seat.root)) >> dimension & 1 == 1
+        (self.corner ^ self.corner_of(self.participant.root)) >> dimension & 1 == 1
     }
 
     /// The ranks of the corners that differ from `corner` only below `dimension`.
@@ -61,19 +61,19 @@ impl<'a> Cube<'a> {
         self.rank_of(first)..self.rank_of(first + (1 << dimension))
     }
 
-    /// The most blocks in a message, where whole tiles pass only to and from guests.
+    /// The most blocks in a message, where whole chunks pass only to and from guests.
     pub fn widest(self) -> usize {
-        if self.shared > 0 { self.seat.size } else { self.seat.size / 2 }
+        if self.shared > 0 { self.participant.size } else { self.participant.size / 2 }
     }
 
-    /// Folds in the guest's input, and gives what this corner then holds.
+    /// Reduces in the guest's input, and gives what this corner then holds.
     pub fn absorb_guest(self, plan: &mut Plan, blocks: Range<usize>) -> Value {
         let Some(guest) = self.guest() else { return Input.raw() };
-        plan.fold(blocks, [Input.raw(), guest.raw()], Form::Partial, [Scratch]);
+        plan.reduce(blocks, [Input.raw(), guest.raw()], Form::Partial, [Scratch]);
         Scratch.partial()
     }
 
-    /// What this corner holds and what comes across a dimension, the lower corner first so that both fold alike.
+    /// What this corner holds and what comes across a dimension, the lower corner first so that both reduce alike.
     pub fn operands(self, held: Value, dimension: u32) -> [Value; 2] {
         let (other, first_round) = (self.across(dimension), dimension + 1 == self.dimensions);
         let form = if first_round && other >= self.shared { Form::Raw } else { Form::Partial };

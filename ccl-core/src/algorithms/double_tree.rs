@@ -2,67 +2,67 @@
 //! other: logarithmic latency at full bandwidth. Sanders, Speck and Träff, "Two-tree algorithms for full
 //! bandwidth broadcast, reduction and scan", 2009.
 //!
-//! Both trees hang from the root and span the other ranks. Each level works some tiles behind the one before.
+//! Both trees hang from the root and span the other ranks. Each level works some chunks behind the one before.
 
-use super::{Seat, tree::Node};
+use super::{Participant, tree::Node};
 use crate::plan::{Plan, Shape};
 
-/// The tiles between levels where data flows one way. A rank is below some of those that it feeds in the other
-/// tree, so with one it would wait a whole latency for each tile. An allreduce has no room in its queues for more.
+/// The chunks between levels where data flows one way. A rank is below some of those that it feeds in the other
+/// tree, so with one it would wait a whole latency for each chunk. An allreduce has no room in its queues for more.
 const SLACK: usize = 2;
 
 /// This rank's node in one of the trees, and its distance from the root.
-fn node(seat: Seat, half: usize) -> (Node, usize) {
+fn node(participant: Participant, half: usize) -> (Node, usize) {
     // Labels 1..=last are in search-tree order, so the odd ones are leaves; the second tree shifts them by one.
-    let last = seat.size - 1;
-    let rank_of = |label: usize| seat.rank_at((label - 1 + half) % last + 1);
+    let last = participant.size - 1;
+    let rank_of = |label: usize| participant.rank_at((label - 1 + half) % last + 1);
     let top = |low: usize, high: usize| (low <= high).then(|| low - 1 + (1 << (high - low + 1).ilog2()));
     let child = |low, high| top(low, high).map(|label| (rank_of(label), low == high));
-    let (mut low, mut high, mut parent, mut depth) = (1, last, seat.root, 1);
-    if seat.rank != seat.root {
-        let mine = (seat.position() - 1 + last - half) % last + 1;
+    let (mut low, mut high, mut parent, mut depth) = (1, last, participant.root, 1);
+    if participant.rank != participant.root {
+        let mine = (participant.position() - 1 + last - half) % last + 1;
         while let Some(label) = top(low, high).filter(|&label| label != mine) {
             (low, high) = if mine < label { (low, label - 1) } else { (label + 1, high) };
             (parent, depth) = (rank_of(label), depth + 1);
         }
         let children = child(low, mine - 1).into_iter().chain(child(mine + 1, high)).collect();
-        return (Node { rank: seat.rank, parent: Some(parent), children }, depth);
+        return (Node { rank: participant.rank, parent: Some(parent), children }, depth);
     }
-    (Node { rank: seat.rank, parent: None, children: child(low, high).into_iter().collect() }, 0)
+    (Node { rank: participant.rank, parent: None, children: child(low, high).into_iter().collect() }, 0)
 }
 
-fn both_halves(seat: Seat, shape: Shape, add: impl Fn(&mut Plan, &Node, usize, usize)) -> Plan {
+fn both_halves(participant: Participant, shape: Shape, add: impl Fn(&mut Plan, &Node, usize, usize)) -> Plan {
     let mut plan = Plan::new(shape);
     for half in 0..2 {
-        let (node, depth) = node(seat, half);
+        let (node, depth) = node(participant, half);
         add(&mut plan, &node, half, depth);
     }
     plan
 }
 
-fn height(seat: Seat) -> usize {
-    (seat.size - 1).ilog2() as usize + 1
+fn height(participant: Participant) -> usize {
+    (participant.size - 1).ilog2() as usize + 1
 }
 
-pub fn allreduce(seat: Seat) -> Plan {
-    both_halves(seat, Shape::of(2).with_partials(), |plan, node, half, depth| {
-        plan.lag = height(seat) - depth;
+pub fn allreduce(participant: Participant) -> Plan {
+    both_halves(participant, Shape::of(2).with_partials(), |plan, node, half, depth| {
+        plan.stage = height(participant) - depth;
         node.up(plan, half, true);
-        plan.lag = height(seat) + depth;
+        plan.stage = height(participant) + depth;
         node.relay(plan, half);
     })
 }
 
-pub fn reduce(seat: Seat) -> Plan {
-    both_halves(seat, Shape::of(2).with_partials(), |plan, node, half, depth| {
-        plan.lag = SLACK * (height(seat) - depth);
+pub fn reduce(participant: Participant) -> Plan {
+    both_halves(participant, Shape::of(2).with_partials(), |plan, node, half, depth| {
+        plan.stage = SLACK * (height(participant) - depth);
         node.up(plan, half, false);
     })
 }
 
-pub fn broadcast(seat: Seat) -> Plan {
-    both_halves(seat, Shape::of(2), |plan, node, half, depth| {
-        plan.lag = SLACK * depth;
+pub fn broadcast(participant: Participant) -> Plan {
+    both_halves(participant, Shape::of(2), |plan, node, half, depth| {
+        plan.stage = SLACK * depth;
         node.down(plan, half);
     })
 }

@@ -1,9 +1,9 @@
-//! For many ranks on a host: each talks only to its row and its column of a [`Grid`]. The tile has a stripe for each
+//! For many ranks on a host: each talks only to its row and its column of a [`Grid`]. The chunk has a stripe for each
 //! column, which that column's rank in each row *owns*. Barnett, Littlefield, Payne and van de Geijn, "Global combine
 //! on mesh architectures with wormhole routing", 1993, work on a grid in this way. Here a sum passes down its column
 //! as a chain, which keeps the order of the ranks.
 
-use super::Seat;
+use super::Participant;
 use crate::grid::Grid;
 use crate::plan::{Form::*, Place, Place::*, Plan, Shape};
 
@@ -16,10 +16,10 @@ struct Cell {
 }
 
 impl Cell {
-    fn new(seat: Seat) -> Self {
-        let grid = Grid::new(seat.size);
-        let (row, column) = grid.place(seat.rank);
-        Self { grid, rank: seat.rank, row, column }
+    fn new(participant: Participant) -> Self {
+        let grid = Grid::new(participant.size);
+        let (row, column) = grid.place(participant.rank);
+        Self { grid, rank: participant.rank, row, column }
     }
 
     fn shape(self) -> Shape {
@@ -52,11 +52,11 @@ impl Cell {
         rows.map(move |row| Peer(self.grid.at(row, self.column)))
     }
 
-    /// Leaves each stripe folded in `destinations` of its owner in the last row.
-    fn fold_down(self, destinations: impl Iterator<Item = Place>) -> Plan {
+    /// Leaves each stripe reduced in `destinations` of its owner in the last row.
+    fn reduce_down(self, destinations: impl Iterator<Item = Place>) -> Plan {
         let mut plan = Plan::new(Shape { sends_partials: self.grid.rows > 1, ..self.shape() });
         self.other_owners().for_each(|(column, owner)| plan.copy(column, Input.raw(), [owner]));
-        plan.lag = 1;
+        plan.stage = 1;
         if self.is_owner() {
             let in_column = |row| Peer(self.grid.at(row, self.column));
             let own_row =
@@ -64,13 +64,13 @@ impl Cell {
             let sources =
                 self.row.checked_sub(1).map(|row| in_column(row).partial()).into_iter().chain(own_row);
             if self.row == self.last_row() {
-                plan.fold(self.column, sources, Final, destinations);
+                plan.reduce(self.column, sources, Final, destinations);
             } else {
-                plan.fold(self.column, sources, Partial, [in_column(self.row + 1)]);
+                plan.reduce(self.column, sources, Partial, [in_column(self.row + 1)]);
             }
         }
         // The result comes when the rows below have had their turns.
-        plan.lag += self.last_row() - self.row;
+        plan.stage += self.last_row() - self.row;
         plan
     }
 
@@ -79,7 +79,7 @@ impl Cell {
         if self.is_owner() && self.row != source_row && self.across(&wants).next().is_some() {
             plan.copy(self.column, Peer(self.grid.at(source_row, self.column)).done(), self.across(&wants));
         }
-        plan.lag += 1;
+        plan.stage += 1;
         if wants(self.rank) {
             self.other_owners().rev().for_each(|(column, owner)| plan.copy(column, owner.done(), [Output]));
         }
@@ -88,27 +88,28 @@ impl Cell {
 
     fn reduce_for(self, wants: impl Fn(usize) -> bool) -> Plan {
         let takers = self.along(&wants).chain(self.across(&wants));
-        let plan = self.fold_down(takers);
+        let plan = self.reduce_down(takers);
         self.spread(plan, self.last_row(), wants)
     }
 }
 
-pub fn allreduce(seat: Seat) -> Plan {
-    Cell::new(seat).reduce_for(|_| true)
+pub fn allreduce(participant: Participant) -> Plan {
+    Cell::new(participant).reduce_for(|_| true)
 }
 
-pub fn reduce(seat: Seat) -> Plan {
-    Cell::new(seat).reduce_for(|rank| rank == seat.root)
+pub fn reduce(participant: Participant) -> Plan {
+    Cell::new(participant).reduce_for(|rank| rank == participant.root)
 }
 
-pub fn broadcast(seat: Seat) -> Plan {
-    let (cell, wants) = (Cell::new(seat), |rank| rank != seat.root);
-    let (source_row, takers) = (cell.grid.place(seat.root).0, cell.along(wants).chain(cell.across(wants)));
+pub fn broadcast(participant: Participant) -> Plan {
+    let (cell, wants) = (Cell::new(participant), |rank| rank != participant.root);
+    let (source_row, takers) =
+        (cell.grid.place(participant.root).0, cell.along(wants).chain(cell.across(wants)));
     let mut plan = Plan::new(cell.shape());
-    if seat.rank == seat.root {
+    if participant.rank == participant.root {
         cell.other_owners().for_each(|(column, owner)| plan.copy(column, Input.done(), [owner]));
-        // Its row takes this stripe with those of the other owners, a tile later.
-        plan.lag = 1;
+        // Its row takes this stripe with those of the other owners, a chunk later.
+        plan.stage = 1;
         if cell.is_owner() {
             plan.copy(cell.column, Input.done(), takers);
         }
@@ -116,7 +117,7 @@ pub fn broadcast(seat: Seat) -> Plan {
         return plan;
     }
     if cell.row == source_row && cell.is_owner() {
-        plan.copy(cell.column, Peer(seat.root).done(), takers);
+        plan.copy(cell.column, Peer(participant.root).done(), takers);
     }
     cell.spread(plan, source_row, wants)
 }

@@ -22,7 +22,7 @@ use crate::plan::{Form, Place, Plan, Shape};
 
 /// Whose plan is wanted.
 #[derive(Clone, Copy, Debug)]
-pub struct Seat<'a> {
+pub struct Participant<'a> {
     pub rank: usize,
     /// At least 2.
     pub size: usize,
@@ -34,7 +34,7 @@ pub struct Seat<'a> {
     pub pieces: usize,
 }
 
-impl<'a> Seat<'a> {
+impl<'a> Participant<'a> {
     pub fn new(topology: &'a Topology, rank: usize, root: usize) -> Self {
         Self { rank, size: topology.size(), root, topology, between: &ONE_SHOT, pieces: 1 }
     }
@@ -62,17 +62,17 @@ impl<'a> Seat<'a> {
     }
 }
 
-type Build = fn(Seat) -> Plan;
+type Build = fn(Participant) -> Plan;
 
 enum Builders {
     Flat(&'static [(Collective, Build)]),
-    /// Around the seat's algorithm between hosts.
-    TwoLevel(fn(Collective, Seat) -> Option<Plan>),
+    /// Around the participant's algorithm between hosts.
+    TwoLevel(fn(Collective, Participant) -> Option<Plan>),
 }
 
 pub struct Algorithm {
     pub name: &'static str,
-    /// Whether it folds the ranks of one host left to right, as the arithmetic promises need.
+    /// Whether it reduces the ranks of one host left to right, as the arithmetic promises need.
     pub in_rank_order: bool,
     builders: Builders,
 }
@@ -160,13 +160,13 @@ impl Algorithm {
     }
 
     /// `None` if the algorithm does not serve this collective.
-    pub fn plan(&self, collective: Collective, seat: Seat) -> Option<Plan> {
+    pub fn plan(&self, collective: Collective, participant: Participant) -> Option<Plan> {
         let collective = planned_as(collective);
         match self.builders {
             _ if !self.serves(collective) => None,
-            _ if seat.size == 1 => Some(alone(collective)),
-            Builders::Flat(rows) => rows.iter().find(|row| row.0 == collective).map(|row| row.1(seat)),
-            Builders::TwoLevel(build) => build(collective, seat),
+            _ if participant.size == 1 => Some(alone(collective)),
+            Builders::Flat(rows) => rows.iter().find(|row| row.0 == collective).map(|row| row.1(participant)),
+            Builders::TwoLevel(build) => build(collective, participant),
         }
     }
 }
@@ -191,6 +191,6 @@ pub fn serving(collective: Collective) -> impl Iterator<Item = &'static Algorith
 fn alone(collective: Collective) -> Plan {
     let mut plan = Plan::new(Shape::of(1));
     let form = if collective.reduces() { Form::Raw } else { Form::Final };
-    plan.fold(0, [Place::Input.holding(form)], Form::Final, [Place::Output]);
+    plan.reduce(0, [Place::Input.holding(form)], Form::Final, [Place::Output]);
     plan
 }

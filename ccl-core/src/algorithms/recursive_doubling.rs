@@ -2,11 +2,11 @@
 //! power of two. Thakur, Rabenseifner and Gropp, "Optimization of collective communication operations in
 //! MPICH", 2005.
 
-use super::{Seat, cube::Cube};
+use super::{Participant, cube::Cube};
 use crate::plan::{Form::*, Place::*, Plan, Shape};
 
-pub fn allreduce(seat: Seat) -> Plan {
-    let cube = Cube::new(seat);
+pub fn allreduce(participant: Participant) -> Plan {
+    let cube = Cube::new(participant);
     let mut plan = Plan::new(Shape::of(1).with_partials().with_scratch());
     if let Some(host) = cube.host() {
         plan.copy(0, Input.raw(), [host]);
@@ -18,9 +18,9 @@ pub fn allreduce(seat: Seat) -> Plan {
     for dimension in (0..cube.dimensions).rev() {
         let operands = cube.operands(held, dimension);
         if dimension > 0 {
-            plan.fold(0, operands, Partial, [cube.member(cube.across(dimension - 1)), Scratch]);
+            plan.reduce(0, operands, Partial, [cube.member(cube.across(dimension - 1)), Scratch]);
         } else {
-            plan.fold(0, operands, Final, cube.guest().into_iter().chain([Output]));
+            plan.reduce(0, operands, Final, cube.guest().into_iter().chain([Output]));
         }
         held = Scratch.partial();
     }
@@ -28,25 +28,25 @@ pub fn allreduce(seat: Seat) -> Plan {
 }
 
 /// The half of each exchange that leads towards the root.
-pub fn reduce(seat: Seat) -> Plan {
-    let cube = Cube::new(seat);
+pub fn reduce(participant: Participant) -> Plan {
+    let cube = Cube::new(participant);
     let mut plan = Plan::new(Shape::of(1).with_partials().with_scratch());
     if let Some(host) = cube.host() {
         plan.copy(0, Input.raw(), [host]);
-        if seat.rank == seat.root {
+        if participant.rank == participant.root {
             plan.copy(0, host.done(), [Output]);
         }
         return plan;
     }
     let mut held = cube.absorb_guest(&mut plan, 0..1);
-    let at_root = if seat.rank == seat.root { Output } else { Peer(seat.root) };
+    let at_root = if participant.rank == participant.root { Output } else { Peer(participant.root) };
     for dimension in (0..cube.dimensions).rev() {
         if cube.faces_root(dimension) {
             plan.copy(0, held, [cube.member(cube.across(dimension))]);
             break;
         }
         let (result, place) = if dimension == 0 { (Final, at_root) } else { (Partial, Scratch) };
-        plan.fold(0, cube.operands(held, dimension), result, [place]);
+        plan.reduce(0, cube.operands(held, dimension), result, [place]);
         held = Scratch.partial();
     }
     plan
@@ -56,13 +56,13 @@ pub fn reduce(seat: Seat) -> Plan {
 pub(super) fn double(plan: &mut Plan, cube: Cube) {
     let all = 0..plan.shape.blocks;
     if let Some(host) = cube.host() {
-        plan.lag += cube.dimensions as usize + 1;
+        plan.stage += cube.dimensions as usize + 1;
         return plan.copy(all, host.done(), [Output]);
     }
     for dimension in 0..cube.dimensions {
         let other = cube.across(dimension);
         plan.copy(cube.face(cube.corner, dimension), Output.done(), [cube.member(other)]);
-        plan.lag += 1;
+        plan.stage += 1;
         plan.copy(cube.face(other, dimension), cube.member(other).done(), [Output]);
     }
     if let Some(guest) = cube.guest() {
@@ -70,12 +70,12 @@ pub(super) fn double(plan: &mut Plan, cube: Cube) {
     }
 }
 
-pub fn allgather(seat: Seat) -> Plan {
-    let cube = Cube::new(seat);
-    let mut plan = Plan::new(Shape::of(seat.size).widest(cube.widest()));
-    plan.copy(seat.rank, Input.done(), [cube.host().unwrap_or(Output)]);
+pub fn allgather(participant: Participant) -> Plan {
+    let cube = Cube::new(participant);
+    let mut plan = Plan::new(Shape::of(participant.size).widest(cube.widest()));
+    plan.copy(participant.rank, Input.done(), [cube.host().unwrap_or(Output)]);
     if let (None, Some(guest)) = (cube.host(), cube.guest()) {
-        plan.copy(seat.rank + 1, guest.done(), [Output]);
+        plan.copy(participant.rank + 1, guest.done(), [Output]);
     }
     double(&mut plan, cube);
     plan

@@ -1,58 +1,62 @@
 //! Blocks travel round a ring: the fewest bytes, over one link a rank. Patarasuk and Yuan, "Bandwidth
 //! optimal all-reduce algorithms for clusters of workstations", 2009.
 
-use super::{Seat, tree::Node};
+use super::{Participant, tree::Node};
 use crate::plan::{Form::*, Place, Place::*, Plan, Shape};
 
-/// Leaves this rank's own block folded in `destinations`.
-fn fold_round(seat: Seat, destinations: &[Place]) -> Plan {
-    let (next, previous) = (Peer(seat.ahead(1)), Peer(seat.behind(1)));
+/// Leaves this rank's own block reduced in `destinations`.
+fn reduce_round(participant: Participant, destinations: &[Place]) -> Plan {
+    let (next, previous) = (Peer(participant.ahead(1)), Peer(participant.behind(1)));
     let arriving = |hops| [if hops == 1 { previous.raw() } else { previous.partial() }, Input.raw()];
-    let mut plan = Plan::new(Shape::of(seat.size).with_partials());
-    plan.copy(seat.behind(1), Input.raw(), [next]);
-    for hops in 1..seat.size - 1 {
-        plan.fold(seat.behind(hops + 1), arriving(hops), Partial, [next]);
+    let mut plan = Plan::new(Shape::of(participant.size).with_partials());
+    plan.copy(participant.behind(1), Input.raw(), [next]);
+    for hops in 1..participant.size - 1 {
+        plan.reduce(participant.behind(hops + 1), arriving(hops), Partial, [next]);
     }
-    plan.fold(seat.rank, arriving(seat.size - 1), Final, destinations.iter().copied());
+    plan.reduce(participant.rank, arriving(participant.size - 1), Final, destinations.iter().copied());
     plan
 }
 
 /// Receives the other ranks' blocks, once this rank's own is on its way.
-fn pass_round(mut plan: Plan, seat: Seat) -> Plan {
-    let (next, previous) = (Peer(seat.ahead(1)), Peer(seat.behind(1)));
-    for hops in 1..seat.size - 1 {
-        plan.copy(seat.behind(hops), previous.done(), [next, Output]);
+fn pass_round(mut plan: Plan, participant: Participant) -> Plan {
+    let (next, previous) = (Peer(participant.ahead(1)), Peer(participant.behind(1)));
+    for hops in 1..participant.size - 1 {
+        plan.copy(participant.behind(hops), previous.done(), [next, Output]);
     }
-    plan.copy(seat.ahead(1), previous.done(), [Output]);
+    plan.copy(participant.ahead(1), previous.done(), [Output]);
     plan
 }
 
-pub fn allreduce(seat: Seat) -> Plan {
-    pass_round(fold_round(seat, &[Peer(seat.ahead(1)), Output]), seat)
+pub fn allreduce(participant: Participant) -> Plan {
+    pass_round(reduce_round(participant, &[Peer(participant.ahead(1)), Output]), participant)
 }
 
-pub fn reduce_scatter(seat: Seat) -> Plan {
-    fold_round(seat, &[Output])
+pub fn reduce_scatter(participant: Participant) -> Plan {
+    reduce_round(participant, &[Output])
 }
 
-pub fn allgather(seat: Seat) -> Plan {
-    let mut plan = Plan::new(Shape::of(seat.size));
-    plan.copy(seat.rank, Input.done(), [Peer(seat.ahead(1))]);
-    plan.copy(seat.rank, Input.done(), [Output]);
-    pass_round(plan, seat)
+pub fn allgather(participant: Participant) -> Plan {
+    let mut plan = Plan::new(Shape::of(participant.size));
+    plan.copy(participant.rank, Input.done(), [Peer(participant.ahead(1))]);
+    plan.copy(participant.rank, Input.done(), [Output]);
+    pass_round(plan, participant)
 }
 
 /// The ring, cut before the root.
-fn chain(seat: Seat) -> Node {
-    let after = seat.size - 1 - seat.position();
-    let children = (after > 0).then(|| (seat.ahead(1), after == 1)).into_iter().collect();
-    Node { rank: seat.rank, parent: (seat.rank != seat.root).then(|| seat.behind(1)), children }
+fn chain(participant: Participant) -> Node {
+    let after = participant.size - 1 - participant.position();
+    let children = (after > 0).then(|| (participant.ahead(1), after == 1)).into_iter().collect();
+    Node {
+        rank: participant.rank,
+        parent: (participant.rank != participant.root).then(|| participant.behind(1)),
+        children,
+    }
 }
 
-pub fn reduce(seat: Seat) -> Plan {
-    chain(seat).reduce(Shape::of(1).with_partials())
+pub fn reduce(participant: Participant) -> Plan {
+    chain(participant).reduce(Shape::of(1).with_partials())
 }
 
-pub fn broadcast(seat: Seat) -> Plan {
-    chain(seat).broadcast()
+pub fn broadcast(participant: Participant) -> Plan {
+    chain(participant).broadcast()
 }

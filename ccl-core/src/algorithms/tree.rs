@@ -1,4 +1,4 @@
-//! Folding up a tree and copying down it, whatever its form.
+//! Reducing up a tree and copying down it, whatever its form.
 
 use crate::plan::{Form, Place, Place::*, Plan, Shape};
 
@@ -15,7 +15,7 @@ impl Node {
         self.children.iter().map(|&(child, _)| Peer(child))
     }
 
-    /// Folds the subtree for the parent. The root keeps the result, and with `turn` starts it down again.
+    /// Reduces the subtree for the parent. The root keeps the result, and with `turn` starts it down again.
     pub fn up(&self, plan: &mut Plan, block: usize, turn: bool) {
         let from_child = |&(child, leaf): &(usize, bool)| {
             (child, Peer(child).holding(if leaf { Form::Raw } else { Form::Partial }))
@@ -25,9 +25,9 @@ impl Node {
         sources.sort_by_key(|&(rank, _)| rank);
         let sources = sources.into_iter().map(|(_, value)| value);
         match self.parent {
-            None => plan.fold(block, sources, Form::Final, self.below().filter(|_| turn).chain([Output])),
+            None => plan.reduce(block, sources, Form::Final, self.below().filter(|_| turn).chain([Output])),
             Some(parent) if self.children.is_empty() => plan.copy(block, Input.raw(), [Peer(parent)]),
-            Some(parent) => plan.fold(block, sources, Form::Partial, [Peer(parent)]),
+            Some(parent) => plan.reduce(block, sources, Form::Partial, [Peer(parent)]),
         }
     }
 
@@ -62,7 +62,7 @@ impl Node {
     pub fn allreduce(&self, shape: Shape) -> Plan {
         let mut plan = Plan::new(shape);
         self.up(&mut plan, 0, true);
-        plan.lag = 1;
+        plan.stage = 1;
         self.relay(&mut plan, 0);
         plan
     }

@@ -2,7 +2,7 @@
 
 use super::collectives::{self, Key, Queued};
 use super::{Comm, Extent, Request, Ring, Task, extent, task};
-use crate::executor::Program;
+use crate::executor::Schedule;
 use crate::flight_recorder::Lane;
 use crate::signature::{Purpose, Signature};
 use crate::{Call, Collective, Error, ErrorExt, Result, sync::lock, trace::Announcement};
@@ -21,7 +21,7 @@ impl Comm {
         // First, while the compiler still knows what the caller put into the call.
         let key = Key::new(call, purpose);
         self.check()?;
-        let is_queued = self.backlog(Lane::Collectives).pending.load(Acquire) > 0;
+        let is_queued = self.pending(Lane::Collectives).pending.load(Acquire) > 0;
         // SAFETY: by the caller's promise.
         unsafe {
             if key.collective.is_point_to_point() || is_queued || self.tracer.is_some() {
@@ -39,7 +39,7 @@ impl Comm {
             // SAFETY: by the caller's promise, and the wait outlasts the call.
             return unsafe { self.post(call, None) }?.wait();
         }
-        let is_next = || self.backlog(Lane::Collectives).pending.load(Acquire) == 0;
+        let is_next = || self.pending(Lane::Collectives).pending.load(Acquire) == 0;
         if !is_next() {
             self.drive_until(Lane::Collectives, is_next);
             self.check()?;
@@ -65,7 +65,7 @@ impl Comm {
             // SAFETY: by the caller's promise.
             let request = unsafe { self.post(call, None) }?;
             self.drive(Lane::PointToPoint);
-            self.hand_over(call.count.saturating_mul(call.dtype.size()) > EAGER_BYTES);
+            self.register(call.count.saturating_mul(call.dtype.size()) > EAGER_BYTES);
             return Ok(request);
         }
         let bytes = self.validate(call).map_err(|error| self.refuse(call.collective, error))?.larger();
@@ -84,12 +84,12 @@ impl Comm {
     pub fn start_task(self: &Arc<Self>, signature: Signature, task: Box<dyn Task>, lengthy: bool) -> Request {
         let request = Request::new(self.clone(), Lane::Collectives);
         let task = if let Some(tracer) = &self.tracer { tracer.wrap(signature, task) } else { task };
-        let first = self.backlog(Lane::Collectives).pending.fetch_add(1, SeqCst) == 0;
-        self.inbox.push(Queued { signature, task, outcome: request.outcome() });
+        let first = self.pending(Lane::Collectives).pending.fetch_add(1, SeqCst) == 0;
+        self.submitted.push(Queued { signature, task, outcome: request.outcome() });
         if first && !lengthy {
             self.drive(Lane::Collectives);
         }
-        self.hand_over(lengthy);
+        self.register(lengthy);
         request
     }
 
@@ -116,11 +116,11 @@ impl Comm {
     }
 
     /// What a valid collective would run on the host.
-    pub fn compile(&self, call: &Call) -> Result<Program> {
-        Program::new(call, collectives::choose(self, call), &self.topology, self.rank)
+    pub fn compile(&self, call: &Call) -> Result<Schedule> {
+        Schedule::new(call, collectives::choose(self, call), &self.topology, self.rank)
     }
 
-    /// Queues a send or receive, which the caller or an errand's thread has to drive.
+    /// Queues a send or receive, which the caller or a progress hook's thread has to drive.
     ///
     /// # Safety
     /// As for [`start`](Self::start). With a `ring`, the buffer is that ring, and the peer another rank.
@@ -130,7 +130,7 @@ impl Comm {
         if let Some(tracer) = &self.tracer {
             request.outcome().traced_as.store(tracer.post(self, call), Relaxed);
         }
-        self.backlog(Lane::PointToPoint).pending.fetch_add(1, SeqCst);
+        self.pending(Lane::PointToPoint).pending.fetch_add(1, SeqCst);
         // SAFETY: the caller lends the buffer until the request ends.
         unsafe { lock(&self.point_to_point).post(self, call, ring, request.outcome()) };
         Ok(request)

@@ -2,7 +2,7 @@
 
 use super::diagnosis::Watch;
 use super::{Comm, Extent, Session, Task, Turn, calls::refusal, extent, request::Outcome, waiter::Waiter};
-use crate::executor::{Cursor, Executor, Program, Progress};
+use crate::executor::{Cursor, Executor, Progress, Schedule};
 use crate::flight_recorder::Lane;
 use crate::selection::{self, Choice, Method, Problem};
 use crate::signature::{Purpose, Signature};
@@ -10,7 +10,7 @@ use crate::{Call, Collective, Error, ErrorExt, Op, Result, sync::lock};
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 /// Each call has one place in the cache, so a hit is one comparison.
-const CACHED_PROGRAMS: usize = 64;
+const CACHED_SCHEDULES: usize = 64;
 
 pub(super) fn choose(comm: &Comm, call: &Call) -> Choice {
     let count = match call.collective {
@@ -29,16 +29,16 @@ impl Comm {
     /// For `ccl tune`: runs a collective by this method until the next is tried. All ranks call it between calls.
     pub fn try_method(&self, collective: Collective, method: Method) {
         *lock(&self.trial) = Some((collective, method));
-        lock(&self.collectives).programs.0.fill_with(|| None);
+        lock(&self.collectives).schedules.0.fill_with(|| None);
     }
 }
 
-/// What a program is cached by.
+/// What a schedule is cached by.
 #[derive(Clone, Copy)]
 pub(super) struct Key {
     pub collective: Collective,
     signature: Signature,
-    /// What tells two operators of one kind apart. The program keeps a custom one, and so its address, alive.
+    /// What tells two operators of one kind apart. The schedule keeps a custom one, and so its address, alive.
     parameter: u64,
 }
 
@@ -59,16 +59,16 @@ pub(super) struct Cached {
     key: Key,
     hash: u64,
     extent: Extent,
-    pub program: Arc<Program>,
+    pub schedule: Arc<Schedule>,
 }
 
-pub(super) struct Programs([Option<Box<Cached>>; CACHED_PROGRAMS]);
+pub(super) struct Schedules([Option<Box<Cached>>; CACHED_SCHEDULES]);
 
-impl Programs {
+impl Schedules {
     /// Fails if an argument other than the addresses is bad.
     #[inline(always)]
     pub fn get(&mut self, comm: &Comm, call: &Call, key: Key) -> Result<&Cached> {
-        let place = &mut self.0[key.signature.quick_hash() % CACHED_PROGRAMS];
+        let place = &mut self.0[key.signature.quick_hash() % CACHED_SCHEDULES];
         let ragged = matches!(key.collective, Collective::Allgatherv | Collective::Alltoallv);
         if ragged
             || matches!(place, Some(cached) if (cached.key.signature, cached.key.parameter) != (key.signature, key.parameter))
@@ -85,8 +85,8 @@ impl Programs {
 #[inline(never)]
 fn compile(comm: &Comm, call: &Call, key: Key) -> Result<Box<Cached>> {
     let extent = extent(call, comm.rank, comm.size())?;
-    let program = Arc::new(comm.compile(call)?);
-    Ok(Box::new(Cached { key, hash: key.signature.hash(), extent, program }))
+    let schedule = Arc::new(comm.compile(call)?);
+    Ok(Box::new(Cached { key, hash: key.signature.hash(), extent, schedule }))
 }
 
 pub(super) struct Queued {
@@ -97,7 +97,7 @@ pub(super) struct Queued {
 
 pub(super) struct Collectives {
     executor: Executor,
-    programs: Programs,
+    schedules: Schedules,
     /// The non-blocking call whose turn it is, and its stamp.
     current: Option<(Queued, u64)>,
     watch: Watch,
@@ -105,11 +105,11 @@ pub(super) struct Collectives {
 
 impl Collectives {
     pub fn new(executor: Executor) -> Self {
-        let programs = Programs([const { None }; CACHED_PROGRAMS]);
-        Self { executor, programs, current: None, watch: Watch::new(Lane::Collectives) }
+        let schedules = Schedules([const { None }; CACHED_SCHEDULES]);
+        Self { executor, schedules, current: None, watch: Watch::new(Lane::Collectives) }
     }
 
-    /// A blocking call. With a cached program this allocates nothing.
+    /// A blocking call. With a cached schedule this allocates nothing.
     ///
     /// # Safety
     /// As for [`Comm::run`].
@@ -120,15 +120,15 @@ impl Collectives {
         }
         let flight_recorder = comm.flight_recorder();
         let refused = |error| count_refusal(comm, call.collective, error);
-        let Cached { program, hash, extent, .. } = self.programs.get(comm, call, key).map_err(refused)?;
+        let Cached { schedule, hash, extent, .. } = self.schedules.get(comm, call, key).map_err(refused)?;
         extent.check_addresses(call).map_err(refused)?;
         let mut cursor = Cursor::new(call, flight_recorder.begin(key.signature, *hash));
         let (executor, watch) = (&mut self.executor, &mut self.watch);
         // SAFETY: by the caller's promise; on an error the transport is revoked below.
         let ended = unsafe {
-            match executor.begin(program, &mut cursor) {
+            match executor.begin(schedule, &mut cursor) {
                 Ok(true) => Ok(()),
-                Ok(false) => run_to_end(comm, executor, watch, program, &mut cursor),
+                Ok(false) => run_to_end(comm, executor, watch, schedule, &mut cursor),
                 Err(error) => Err(own_fault(comm, error)),
             }
         };
@@ -161,7 +161,7 @@ impl Collectives {
         let (mut queued, stamp) = match self.current.take() {
             Some(current) => current,
             None => {
-                let Some(queued) = comm.inbox.pop() else { return Turn::Stuck };
+                let Some(queued) = comm.submitted.pop() else { return Turn::Stuck };
                 if let Err(error) = comm.check() {
                     return self.end(comm, queued, Err(error));
                 }
@@ -170,7 +170,8 @@ impl Collectives {
             }
         };
         let before = self.executor.steps_done;
-        let mut session = Session { comm, executor: &mut self.executor, programs: &mut self.programs, stamp };
+        let mut session =
+            Session { comm, executor: &mut self.executor, schedules: &mut self.schedules, stamp };
         let progress = queued.task.advance(&mut session).map_err(|error| own_fault(comm, error));
         let steps = self.executor.steps_done;
         let turn = match progress {
@@ -216,7 +217,7 @@ unsafe fn run_to_end(
     comm: &Comm,
     executor: &mut Executor,
     watch: &mut Watch,
-    program: &Program,
+    schedule: &Schedule,
     cursor: &mut Cursor,
 ) -> Result<()> {
     let (flight_recorder, mut waiter, mut seen) =
@@ -224,7 +225,7 @@ unsafe fn run_to_end(
     let first_step = seen - cursor.step() as u64;
     loop {
         // SAFETY: by the caller's promise.
-        match unsafe { executor.advance(program, cursor) }.map_err(|error| own_fault(comm, error))? {
+        match unsafe { executor.advance(schedule, cursor) }.map_err(|error| own_fault(comm, error))? {
             Progress::Done => break,
             Progress::Paused => {}
             progress => {

@@ -77,7 +77,7 @@ impl Comm {
         if self.check_owned().is_ok() {
             LANES
                 .into_iter()
-                .for_each(|lane| self.drive_until(lane, || self.backlog(lane).pending.load(Acquire) == 0));
+                .for_each(|lane| self.drive_until(lane, || self.pending(lane).pending.load(Acquire) == 0));
         }
     }
 
@@ -87,7 +87,7 @@ impl Comm {
             // Its locks and threads are the parent's.
             return std::mem::forget(self.clone());
         }
-        if self.has_backlog() {
+        if self.has_pending() {
             self.abort("dropped the communicator while its calls were running");
             self.drain();
         }

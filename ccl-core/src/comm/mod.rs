@@ -1,30 +1,30 @@
 //! A communicator's engine: it orders calls, drives them, waits, and finds out why a wait does not end.
 
-mod backlog;
 mod calls;
 mod collectives;
 mod diagnosis;
 mod ending;
-mod errand;
 mod group;
+mod pending;
 mod point_to_point;
 mod progress;
+mod progress_hook;
 mod report;
 mod request;
 mod task;
 mod validate;
 mod waiter;
 
-pub use errand::{Errand, Stall};
 pub use group::Group;
 pub use point_to_point::Ring;
+pub use progress_hook::{ProgressHook, Stall};
 pub use report::{live, report};
 pub use request::Request;
 pub use task::{OwnedCall, Run, Session, Task};
 pub use validate::{Extent, extent};
 pub use waiter::{check_interrupt, set_interrupt_check};
 
-use crate::executor::{Crew, Executor};
+use crate::executor::{Executor, WorkerPool};
 use crate::flight_recorder::{FlightRecorder, Lane};
 use crate::trace::{Seat, Tracer};
 use crate::transport::Transport;
@@ -32,9 +32,9 @@ use crate::{
     Collective, Error, Result, Settings, Topology, error, eventcount::EventCount, fork::Generation,
     membership::Membership,
 };
-use backlog::{Backlog, Turn};
 use collectives::{Collectives, Queued};
 use crossbeam_queue::SegQueue;
+use pending::{Pending, Turn};
 use point_to_point::PointToPoint;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::*};
@@ -54,9 +54,9 @@ pub struct Parts {
     pub eventcount: &'static EventCount,
     pub collectives: Box<dyn Transport>,
     pub point_to_point: Box<dyn Transport>,
-    pub crew: Option<Arc<Crew>>,
+    pub worker_pool: Option<Arc<WorkerPool>>,
     /// The host has more ranks than cores for them.
-    pub crowded: bool,
+    pub oversubscribed: bool,
     /// No thread of ours may use the transports.
     pub callers_only: bool,
     pub seat: Seat,
@@ -71,7 +71,7 @@ pub struct Comm {
     flight_recorder: NonNull<FlightRecorder>,
     eventcount: &'static EventCount,
     made_in: Generation,
-    crowded: bool,
+    oversubscribed: bool,
     pub callers_only: bool,
     pub tracer: Option<Tracer>,
     /// In milliseconds; 0 is never.
@@ -81,10 +81,10 @@ pub struct Comm {
     trial: Mutex<Option<(Collective, crate::selection::Method)>>,
     collectives: Mutex<Collectives>,
     /// Collectives that wait for their turn. It is apart from the lock, which a large call holds for long.
-    inbox: SegQueue<Queued>,
+    submitted: SegQueue<Queued>,
     point_to_point: Mutex<PointToPoint>,
-    errands: errand::Errands,
-    backlogs: [Backlog; 2],
+    progress_hooks: progress_hook::ProgressHooks,
+    pending_queues: [Pending; 2],
     /// Whether the progress thread knows of this communicator.
     enlisted: AtomicBool,
 }
@@ -97,14 +97,20 @@ unsafe impl Sync for Comm {}
 impl Comm {
     pub fn new(parts: Parts) -> Result<Arc<Self>> {
         let (tracer, parts) = Tracer::new(parts);
-        let Parts { id, rank, topology, settings, membership, eventcount, crowded, callers_only, .. } = parts;
+        let Parts {
+            id, rank, topology, settings, membership, eventcount, oversubscribed, callers_only, ..
+        } = parts;
         let flight_recorder = membership
             .flight_recorder(rank)
             .ok_or_else(|| error!(Startup, "rank {rank} has no flight recorder"))?
             .into();
-        let spins = !crowded && topology.is_one_host();
+        let spins = !oversubscribed && topology.is_one_host();
         let comm = Arc::new(Self {
-            collectives: Mutex::new(Collectives::new(Executor::new(parts.collectives, parts.crew, spins))),
+            collectives: Mutex::new(Collectives::new(Executor::new(
+                parts.collectives,
+                parts.worker_pool,
+                spins,
+            ))),
             point_to_point: Mutex::new(PointToPoint::new(parts.point_to_point)),
             id,
             rank,
@@ -114,15 +120,15 @@ impl Comm {
             flight_recorder,
             eventcount,
             made_in: Generation::current(),
-            crowded,
+            oversubscribed,
             callers_only,
             tracer,
             timeout: AtomicU64::new(0),
             failure: OnceLock::new(),
             trial: Mutex::default(),
-            inbox: SegQueue::new(),
-            errands: Default::default(),
-            backlogs: Default::default(),
+            submitted: SegQueue::new(),
+            progress_hooks: Default::default(),
+            pending_queues: Default::default(),
             enlisted: AtomicBool::new(false),
         });
         comm.set_timeout(comm.settings.timeout);
@@ -143,8 +149,8 @@ impl Comm {
     }
 
     #[inline]
-    fn backlog(&self, lane: Lane) -> &Backlog {
-        &self.backlogs[lane as usize]
+    fn pending(&self, lane: Lane) -> &Pending {
+        &self.pending_queues[lane as usize]
     }
 
     pub fn timeout(&self) -> Option<Duration> {

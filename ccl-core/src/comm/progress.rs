@@ -75,7 +75,7 @@ impl Progress {
         let comms = self.strike_off_finished();
         let lanes = comms.iter().filter(|comm| chosen(comm)).flat_map(|comm| LANES.map(|lane| (comm, lane)));
         let unattended = lanes.filter(|(comm, lane)| {
-            comm.backlog(*lane).pending.load(SeqCst) > 0 && comm.backlog(*lane).waiters.load(SeqCst) == 0
+            comm.pending(*lane).pending.load(SeqCst) > 0 && comm.pending(*lane).waiters.load(SeqCst) == 0
         });
         unattended.inspect(|(comm, _)| prepare(comm)).map(|(comm, lane)| comm.drive(lane)).max()
     }
@@ -86,7 +86,7 @@ impl Progress {
         enlisted.retain(|comm| {
             // Cleared first, so that a call which starts meanwhile is seen here or enlists again.
             comm.enlisted.store(false, SeqCst);
-            let busy = comm.has_backlog();
+            let busy = comm.has_pending();
             comm.enlisted.store(busy, SeqCst);
             self.callers_only.fetch_sub((comm.callers_only && !busy).into(), Relaxed);
             busy

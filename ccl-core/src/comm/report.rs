@@ -49,7 +49,7 @@ pub fn report() -> String {
     let comms = live();
     let is_busy = |comm: &&Arc<Comm>| {
         let flight_recorder = comm.flight_recorder().snapshot();
-        flight_recorder.completed < flight_recorder.started || comm.has_backlog() || comm.check().is_err()
+        flight_recorder.completed < flight_recorder.started || comm.has_pending() || comm.check().is_err()
     };
     let (busy, idle): (Vec<_>, Vec<_>) = comms.iter().partition(is_busy);
     let mut parts: Vec<_> =

@@ -2,9 +2,9 @@
 
 use super::{
     Comm,
-    collectives::{Key, Programs},
+    collectives::{Key, Schedules},
 };
-use crate::executor::{Cursor, Executor, Program, Progress};
+use crate::executor::{Cursor, Executor, Progress, Schedule};
 use crate::signature::Purpose;
 use crate::{Call, Error, Result};
 use std::sync::Arc;
@@ -30,27 +30,27 @@ pub struct Session<'a> {
     pub executor: &'a mut Executor,
     /// The digest up to this call, which all its messages carry.
     pub stamp: u64,
-    pub(super) programs: &'a mut Programs,
+    pub(super) schedules: &'a mut Schedules,
 }
 
 /// A host collective inside a task. All ranks must make the same ones, one after another.
 pub struct Run {
-    program: Arc<Program>,
+    schedule: Arc<Schedule>,
     cursor: Cursor,
 }
 
 impl Session<'_> {
     /// `call` must be valid.
     pub fn prepare(&mut self, call: &Call) -> Result<Run> {
-        let program = self.programs.get(self.comm, call, Key::new(call, Purpose::Plain))?.program.clone();
-        Ok(Run { program, cursor: Cursor::new(call, self.stamp) })
+        let schedule = self.schedules.get(self.comm, call, Key::new(call, Purpose::Plain))?.schedule.clone();
+        Ok(Run { schedule, cursor: Cursor::new(call, self.stamp) })
     }
 
     /// # Safety
     /// The call's buffers stay valid until this gives `Done`, or the task is cancelled.
     pub unsafe fn advance(&mut self, run: &mut Run) -> Result<Progress> {
         // SAFETY: by the caller's promise.
-        unsafe { self.executor.advance(&run.program, &mut run.cursor) }
+        unsafe { self.executor.advance(&run.schedule, &mut run.cursor) }
     }
 }
 

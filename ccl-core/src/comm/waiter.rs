@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 /// Polls before the clock is read or the core offered to others: some tens of microseconds.
 const SPINS: u32 = 256;
 
-/// The same on a crowded host, once every rank on this core has arrived.
-const CROWDED_SPINS: u32 = 128;
+/// The same on an oversubscribed host, once every rank on this core has arrived.
+const OVERSUBSCRIBED_SPINS: u32 = 128;
 
 /// By now a peer on a core of its own would usually have answered, so it is worth asking where it runs.
 const SPINS_BEFORE_LOOKING: u32 = 4;
@@ -85,7 +85,7 @@ impl Waiter {
     #[inline]
     pub fn pause(&mut self, comm: &Comm, turn: Turn) {
         self.spins += 1;
-        if self.spins < SPINS_BEFORE_LOOKING && !comm.crowded {
+        if self.spins < SPINS_BEFORE_LOOKING && !comm.oversubscribed {
             std::hint::spin_loop();
         } else {
             self.pause_longer(comm, turn);
@@ -94,9 +94,9 @@ impl Waiter {
 
     #[inline(never)]
     fn pause_longer(&mut self, comm: &Comm, turn: Turn) {
-        if self.spins < if comm.crowded { CROWDED_SPINS } else { SPINS } {
-            let looks = comm.crowded || self.spins.is_multiple_of(SPINS_BEFORE_LOOKING);
-            if looks && is_in_the_way(comm) {
+        if self.spins < if comm.oversubscribed { OVERSUBSCRIBED_SPINS } else { SPINS } {
+            let spin_count = comm.oversubscribed || self.spins.is_multiple_of(SPINS_BEFORE_LOOKING);
+            if spin_count && is_in_the_way(comm) {
                 self.spins += 8;
                 return std::thread::yield_now();
             }
@@ -127,7 +127,7 @@ impl Waiter {
 
 /// Whether a rank that last ran on this core has yet to come as far as we have.
 fn is_in_the_way(comm: &Comm) -> bool {
-    if comm.topology.takes_turns && comm.size() > MAX_WATCHED_RANKS {
+    if comm.topology.oversubscribed && comm.size() > MAX_WATCHED_RANKS {
         return true;
     }
     let (flight_recorder, here) = (comm.flight_recorder(), rustix::thread::sched_getcpu() as u32 + 1);
@@ -136,12 +136,12 @@ fn is_in_the_way(comm: &Comm) -> bool {
     }
     // Positions are kept only by blocking collectives; for other calls, any rank on this core counts.
     let position =
-        Some(flight_recorder.position.load(Relaxed)).filter(|_| !comm.has_backlog()).unwrap_or(u64::MAX);
+        Some(flight_recorder.position.load(Relaxed)).filter(|_| !comm.has_pending()).unwrap_or(u64::MAX);
     let others = comm.topology.neighbours(comm.rank).iter().filter(|&&rank| rank != comm.rank);
     let nobody_here = !others.filter_map(|&rank| comm.membership.flight_recorder(rank)).any(|other| {
         let cpu = other.flags.cpu.load(Relaxed);
-        (cpu == here || cpu == 0 && comm.crowded) && other.position.load(Relaxed) < position
+        (cpu == here || cpu == 0 && comm.oversubscribed) && other.position.load(Relaxed) < position
     });
     // Ranks that share no memory with us may still share the core.
-    !nobody_here || comm.crowded && !comm.topology.is_one_host()
+    !nobody_here || comm.oversubscribed && !comm.topology.is_one_host()
 }

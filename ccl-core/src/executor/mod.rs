@@ -1,21 +1,21 @@
-//! Runs programs over a transport, one step at a time, without ever blocking.
+//! Runs schedules over a transport, one step at a time, without ever blocking.
 
-mod brief;
-mod crew;
-pub mod program;
-mod tiling;
+mod chunking;
+mod fast_path;
+pub mod schedule;
 mod work;
+mod worker_pool;
 
-pub use brief::Brief;
-pub use crew::Crew;
-pub use program::Program;
-pub(crate) use tiling::MAX_TILE_BYTES;
-pub use tiling::Tiling;
+pub use chunking::Chunking;
+pub(crate) use chunking::MAX_CHUNK_BYTES;
+pub use fast_path::FastPath;
+pub use schedule::Schedule;
+pub use worker_pool::WorkerPool;
 
 use crate::kernel::{Form, Source, StandardFloatMode};
 use crate::transport::{Delivery, Message, Transport};
 use crate::{Call, Error, ErrorExt, Result};
-use program::{Area, BoundStep, Operand};
+use schedule::{Area, BoundStep, Operand};
 use std::{ptr, sync::Arc};
 use work::Work;
 
@@ -68,12 +68,12 @@ pub struct Executor {
     pub salts: [u64; 2],
     /// How often to look for a message before giving up on a step. Looking again here is far quicker than
     /// coming back through the caller's wait.
-    looks: u32,
+    spin_count: u32,
     /// The addresses of the current step's operands.
     sources: Vec<Source>,
     destinations: Vec<*mut u8>,
     scratch: Vec<u8>,
-    crew: Option<crew::Foreman>,
+    worker_pool: Option<worker_pool::PoolHandle>,
 }
 
 // SAFETY: the pointers mean something only during a call, under the rule that `Cursor` states.
@@ -81,10 +81,20 @@ unsafe impl Send for Executor {}
 
 impl Executor {
     /// `spins` says whether the peers run on other cores and answer within a few crossings.
-    pub fn new(transport: Box<dyn Transport>, crew: Option<Arc<Crew>>, spins: bool) -> Self {
+    pub fn new(transport: Box<dyn Transport>, worker_pool: Option<Arc<WorkerPool>>, spins: bool) -> Self {
         let (sources, destinations, scratch) = Default::default();
-        let (looks, crew) = (if spins { 24 } else { 1 }, crew.map(crew::Foreman::new));
-        Self { transport, steps_done: 0, salts: [0; 2], looks, sources, destinations, scratch, crew }
+        let (spin_count, worker_pool) =
+            (if spins { 24 } else { 1 }, worker_pool.map(worker_pool::PoolHandle::new));
+        Self {
+            transport,
+            steps_done: 0,
+            salts: [0; 2],
+            spin_count,
+            sources,
+            destinations,
+            scratch,
+            worker_pool,
+        }
     }
 
     /// The first attempt at a call, which is all that most small ones need. Gives whether it is done.
@@ -92,10 +102,10 @@ impl Executor {
     /// # Safety
     /// As for [`advance`](Self::advance), and the cursor is new.
     #[inline(always)]
-    pub unsafe fn begin(&mut self, program: &Program, cursor: &mut Cursor) -> Result<bool> {
-        let Some(brief) = &program.brief else { return Ok(false) };
+    pub unsafe fn begin(&mut self, schedule: &Schedule, cursor: &mut Cursor) -> Result<bool> {
+        let Some(fast_path) = &schedule.fast_path else { return Ok(false) };
         // SAFETY: by the caller's promise.
-        let done = unsafe { self.transport.run_brief(brief, cursor, self.looks) };
+        let done = unsafe { self.transport.run_fast_path(fast_path, cursor, self.spin_count) };
         self.steps_done += cursor.step as u64;
         done
     }
@@ -103,18 +113,20 @@ impl Executor {
     /// Runs steps until one cannot run, or a round of the pipeline is over.
     ///
     /// # Safety
-    /// The cursor's buffers are valid for the call that `program` was made for, and stay so until this gives
+    /// The cursor's buffers are valid for the call that `schedule` was made for, and stay so until this gives
     /// `Done` or the transport is revoked. No other cursor is advanced meanwhile.
-    pub unsafe fn advance(&mut self, program: &Program, cursor: &mut Cursor) -> Result<Progress> {
-        if program.widest_step > self.sources.len() || program.scratch_copies > 0 {
-            self.make_room(program)?;
+    pub unsafe fn advance(&mut self, schedule: &Schedule, cursor: &mut Cursor) -> Result<Progress> {
+        if schedule.widest_step > self.sources.len() || schedule.scratch_copies > 0 {
+            self.make_room(schedule)?;
         }
         // SAFETY: by the caller's promise.
-        let stop = unsafe { self.run_round(program, cursor) }?;
+        let stop = unsafe { self.run_round(schedule, cursor) }?;
         let unflushed = self.transport.poll()?;
         Ok(match stop {
             Some(progress) => progress,
-            None if cursor.round + 1 == program.rounds => unflushed.map_or(Progress::Done, Progress::Waiting),
+            None if cursor.round + 1 == schedule.rounds => {
+                unflushed.map_or(Progress::Done, Progress::Waiting)
+            }
             None => {
                 (cursor.round, cursor.step) = (cursor.round + 1, 0);
                 Progress::Paused
@@ -123,12 +135,12 @@ impl Executor {
     }
 
     #[inline(never)]
-    fn make_room(&mut self, program: &Program) -> Result<()> {
-        let operands = program.widest_step.max(self.sources.len());
+    fn make_room(&mut self, schedule: &Schedule) -> Result<()> {
+        let operands = schedule.widest_step.max(self.sources.len());
         self.sources.resize(operands, Source { data: ptr::null(), form: Form::Raw });
         self.destinations.resize(operands, ptr::null_mut());
         let bytes =
-            self.scratch.len().max(program.scratch_bytes().iter().sum::<usize>() * program.scratch_copies);
+            self.scratch.len().max(schedule.scratch_bytes().iter().sum::<usize>() * schedule.scratch_copies);
         self.scratch
             .try_reserve_exact(bytes - self.scratch.len())
             .map_err(Error::system("allocate scratch memory"))?;
@@ -137,30 +149,30 @@ impl Executor {
     }
 
     #[inline(always)]
-    unsafe fn run_round(&mut self, program: &Program, cursor: &mut Cursor) -> Result<Option<Progress>> {
-        let (tiles, mut sent) = (program.tiling.tiles, false);
-        while let Some(planned) = program.plan.steps.get(cursor.step) {
-            let (tile, ragged) = (cursor.round.wrapping_sub(planned.lag), &mut None);
-            let step = match &program.routines {
-                _ if tile >= tiles => None,
-                Some(routines) => routines[usize::from(tile + 1 == tiles)].get(cursor.step),
-                None => program.bind(planned, tile).map(|step| &*ragged.insert(step)),
+    unsafe fn run_round(&mut self, schedule: &Schedule, cursor: &mut Cursor) -> Result<Option<Progress>> {
+        let (chunks, mut sent) = (schedule.chunking.chunks, false);
+        while let Some(planned) = schedule.plan.steps.get(cursor.step) {
+            let (chunk, ragged) = (cursor.round.wrapping_sub(planned.stage), &mut None);
+            let step = match &schedule.bound_steps {
+                _ if chunk >= chunks => None,
+                Some(bound_steps) => bound_steps[usize::from(chunk + 1 == chunks)].get(cursor.step),
+                None => schedule.bind(planned, chunk).map(|step| &*ragged.insert(step)),
             };
             if let Some(step) = step {
                 // The peer's answer is on its way by now. Asking for it sooner would take away the cache line
                 // that the peer is about to write, which costs a second crossing.
-                if std::mem::replace(&mut sent, step.sends) && step.receives && tiles == 1 {
+                if std::mem::replace(&mut sent, step.sends) && step.receives && chunks == 1 {
                     self.transport.poll()?;
                 }
-                let scratch = match program.scratch_copies {
+                let scratch = match schedule.scratch_copies {
                     0 | 1 => 0,
-                    copies => tile % copies * program.scratch_bytes().iter().sum::<usize>(),
+                    copies => chunk % copies * schedule.scratch_bytes().iter().sum::<usize>(),
                 };
                 let [input, output] = [cursor.input, cursor.output]
-                    .map(|start| start.wrapping_add(tile * program.stride_bytes));
+                    .map(|start| start.wrapping_add(chunk * schedule.stride_bytes));
                 let areas = [input, output, self.scratch.as_mut_ptr().wrapping_add(scratch)];
                 // SAFETY: as for `advance`.
-                if let Some(stop) = unsafe { self.attempt(program, step, areas, cursor) }? {
+                if let Some(stop) = unsafe { self.attempt(schedule, step, areas, cursor) }? {
                     return Ok(Some(stop));
                 }
             }
@@ -169,11 +181,11 @@ impl Executor {
         Ok(None)
     }
 
-    /// Runs one step, or says why it cannot run yet. `areas` are the tile's input, output and scratch.
+    /// Runs one step, or says why it cannot run yet. `areas` are the chunk's input, output and scratch.
     #[inline(always)]
     unsafe fn attempt(
         &mut self,
-        program: &Program,
+        schedule: &Schedule,
         step: &BoundStep,
         areas: [*mut u8; 3],
         cursor: &mut Cursor,
@@ -196,7 +208,7 @@ impl Executor {
         let mut gathered = std::mem::take(&mut cursor.gathered);
         while let Some(from) = step.sources.get(gathered) {
             let data = match from.area {
-                Area::Message => match look_for(transport, from.peer, self.looks)? {
+                Area::Message => match spin_for(transport, from.peer, self.spin_count)? {
                     Some(message) if (message.stamp, message.len) == (stamp, from.bytes) => {
                         message.data.as_ptr()
                     }
@@ -226,15 +238,15 @@ impl Executor {
             gathered += 1;
         }
 
-        let work = Work { program, step, sources, destinations, count: step.count };
+        let work = Work { schedule, step, sources, destinations, count: step.count };
         // SAFETY: binding keeps each operand within its buffer, the scratch or a message of that length.
         unsafe {
-            match &mut self.crew {
-                Some(crew) if work.is_worth_sharing() => crew.share(&work),
+            match &mut self.worker_pool {
+                Some(worker_pool) if work.is_worth_sharing() => worker_pool.share(&work),
                 _ => work.run(mode.as_ref()),
             }?;
             if !step.further.is_empty() {
-                work::run_further(program, step, sources, destinations)?;
+                work::run_further(schedule, step, sources, destinations)?;
             }
         }
 
@@ -282,15 +294,15 @@ impl Executor {
 }
 
 #[inline(always)]
-fn look_for<T: Transport + ?Sized>(
+fn spin_for<T: Transport + ?Sized>(
     transport: &mut T,
     peer: usize,
-    mut looks: u32,
+    mut spin_count: u32,
 ) -> Result<Option<Message>> {
     loop {
         let message = transport.peek(peer)?;
-        looks -= 1;
-        if message.is_some() || looks == 0 {
+        spin_count -= 1;
+        if message.is_some() || spin_count == 0 {
             return Ok(message);
         }
         std::hint::spin_loop();

@@ -1,6 +1,6 @@
-//! The copying or folding of one stretch, once its addresses are known.
+//! The copying or reducing of one stretch, once its addresses are known.
 
-use super::program::{BoundStep, Program};
+use super::schedule::{BoundStep, Schedule};
 use crate::Result;
 use crate::kernel::{self, Source, StandardFloatMode};
 use std::ops::Range;
@@ -10,7 +10,7 @@ const MIN_SHARE_BYTES: usize = 16 << 10;
 
 #[derive(Clone, Copy)]
 pub struct Work<'a> {
-    pub program: &'a Program,
+    pub schedule: &'a Schedule,
     pub(super) step: &'a BoundStep,
     pub sources: &'a [Source],
     pub destinations: &'a [*mut u8],
@@ -24,10 +24,10 @@ impl Work<'_> {
     /// Every operand is valid for `count` elements of its form.
     #[inline(always)]
     pub unsafe fn run(&self, mode: Option<&StandardFloatMode>) -> Result<()> {
-        let Self { program, step, sources, destinations, count } = *self;
+        let Self { schedule, step, sources, destinations, count } = *self;
         // SAFETY: by the caller's promise. Plans overlap operands only exactly, which the kernels allow.
         unsafe {
-            match (&program.reduction, mode) {
+            match (&schedule.reduction, mode) {
                 (Some(reduction), Some(mode)) => {
                     reduction.combine_in(mode, sources, destinations, step.result, count, step.streams)
                 }
@@ -35,7 +35,7 @@ impl Work<'_> {
                 _ => {
                     let copy =
                         if step.receives || destinations.len() > 1 { kernel::fetch } else { kernel::copy };
-                    copy(sources[0].data, destinations, count * program.width(step.result), step.streams);
+                    copy(sources[0].data, destinations, count * schedule.width(step.result), step.streams);
                     Ok(())
                 }
             }
@@ -51,7 +51,7 @@ impl Work<'_> {
     /// How many workers it could keep busy.
     #[inline]
     pub fn shares(&self) -> usize {
-        self.count * self.program.tiling.width * self.sources.len() / MIN_SHARE_BYTES
+        self.count * self.schedule.chunking.width * self.sources.len() / MIN_SHARE_BYTES
     }
 
     #[inline]
@@ -69,7 +69,7 @@ impl Work<'_> {
         sources: &mut Vec<Source>,
         destinations: &mut Vec<*mut u8>,
     ) -> Result<()> {
-        let skipped = |form| part.start * self.program.width(form);
+        let skipped = |form| part.start * self.schedule.width(form);
         sources.clear();
         sources.extend(
             self.sources
@@ -89,7 +89,7 @@ impl Work<'_> {
 /// As for [`Work::run`], for every stretch.
 #[inline(never)]
 pub(super) unsafe fn run_further(
-    program: &Program,
+    schedule: &Schedule,
     step: &BoundStep,
     sources: &mut [Source],
     destinations: &mut [*mut u8],
@@ -104,7 +104,7 @@ pub(super) unsafe fn run_further(
         sources.iter_mut().zip(&mut moves).for_each(|(from, by)| from.data = from.data.wrapping_add(by));
         destinations.iter_mut().zip(moves).for_each(|(to, by)| *to = to.wrapping_add(by));
         // SAFETY: by the caller's promise.
-        unsafe { Work { program, step, sources, destinations, count: stretch.count }.run(None) }?;
+        unsafe { Work { schedule, step, sources, destinations, count: stretch.count }.run(None) }?;
     }
     Ok(())
 }

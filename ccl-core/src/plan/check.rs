@@ -1,5 +1,5 @@
 //! Proves a set of plans by running them on symbols: no deadlock with bounded queues, each input counted
-//! once, the same order of folding on all ranks, nothing left in a queue, and safe in place.
+//! once, the same order of reducing on all ranks, nothing left in a queue, and safe in place.
 
 use super::{Form, Place, Plan, Step};
 use crate::{Collective, Topology, grid::Grid, transport::QUEUE_DEPTH};
@@ -8,22 +8,22 @@ use std::collections::VecDeque;
 /// What a proof found out besides correctness.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Proof {
-    /// Every element is a left fold of the ranks in order.
+    /// Every element is a left reduce of the ranks in order.
     pub in_rank_order: bool,
-    /// A hash of the tree of folds, if it is the same for every element, whichever block that lies in.
+    /// A hash of the tree of reduces, if it is the same for every element, whichever block that lies in.
     pub order: Option<u64>,
 }
 
 /// The contents of one block.
 #[derive(Clone, Copy, Debug, PartialEq)]
 struct Symbol {
-    tile: usize,
+    chunk: usize,
     /// The block of the inputs that it comes from.
     block: usize,
     /// A bit for each rank that is in it, and how many inputs that took.
     ranks: u64,
     inputs: usize,
-    /// A hash of the tree of folds.
+    /// A hash of the tree of reduces.
     order: u64,
     form: Form,
 }
@@ -56,7 +56,7 @@ macro_rules! ensure {
     };
 }
 
-/// Proves `plans`, one for each rank, for one tile and for a full pipeline, in place and out of place.
+/// Proves `plans`, one for each rank, for one chunk and for a full pipeline, in place and out of place.
 pub fn prove(
     collective: Collective,
     root: usize,
@@ -67,14 +67,14 @@ pub fn prove(
     ensure!(plans.iter().all(|plan| plan.shape == plans[0].shape), "the ranks' shapes differ");
     let depth = plans.iter().map(Plan::depth).max().unwrap_or(0);
     let mut orders = Vec::new();
-    for (tiles, in_place) in [(1, false), (1, true), (depth + QUEUE_DEPTH + 2, true)] {
+    for (chunks, in_place) in [(1, false), (1, true), (depth + QUEUE_DEPTH + 2, true)] {
         let in_place = in_place && collective != Collective::Alltoallv;
         let scratch_copies = plans.iter().map(Plan::scratch_copies).collect();
-        let memory = vec![vec![None; tiles * AREAS * plans[0].shape.blocks]; plans.len()];
+        let memory = vec![vec![None; chunks * AREAS * plans[0].shape.blocks]; plans.len()];
         let queues = vec![vec![VecDeque::new(); plans.len()]; plans.len()];
         let mut world = World { collective, root, topology, plans, in_place, scratch_copies, memory, queues };
-        let context = |fault| format!("{tiles} tiles, in place {in_place}: {fault}");
-        orders.extend(world.run(tiles).and_then(|()| world.check_outputs(tiles)).map_err(context)?);
+        let context = |fault| format!("{chunks} tiles, in place {in_place}: {fault}");
+        orders.extend(world.run(chunks).and_then(|()| world.check_outputs(chunks)).map_err(context)?);
     }
     let ranked = (0..plans.len() as u64).reduce(join);
     Ok(Proof {
@@ -84,19 +84,19 @@ pub fn prove(
 }
 
 impl World<'_> {
-    fn run(&mut self, tiles: usize) -> Result<(), String> {
-        let mut schedules: Vec<_> = self.plans.iter().map(|plan| plan.schedule(tiles).peekable()).collect();
+    fn run(&mut self, chunks: usize) -> Result<(), String> {
+        let mut orders: Vec<_> = self.plans.iter().map(|plan| plan.in_order(chunks).peekable()).collect();
         let mut moved = true;
         while std::mem::take(&mut moved) {
-            for (rank, schedule) in schedules.iter_mut().enumerate() {
-                while let Some((step, tile)) = schedule.next_if(|(step, _)| self.is_ready(rank, step)) {
-                    self.execute(rank, step, tile)
+            for (rank, in_order) in orders.iter_mut().enumerate() {
+                while let Some((step, chunk)) = in_order.next_if(|(step, _)| self.is_ready(rank, step)) {
+                    self.execute(rank, step, chunk)
                         .map_err(|fault| format!("rank {rank}, {step:?}: {fault}"))?;
                     moved = true;
                 }
             }
         }
-        let stuck = schedules.iter_mut().enumerate().find_map(|(rank, rest)| Some((rank, rest.next()?)));
+        let stuck = orders.iter_mut().enumerate().find_map(|(rank, rest)| Some((rank, rest.next()?)));
         ensure!(stuck.is_none(), "deadlock at {stuck:?}");
         ensure!(self.queues.iter().flatten().all(VecDeque::is_empty), "a message is never received");
         Ok(())
@@ -108,18 +108,18 @@ impl World<'_> {
             && step.receivers().all(|to| queued(rank, to) < QUEUE_DEPTH)
     }
 
-    fn execute(&mut self, rank: usize, step: &Step, tile: usize) -> Result<(), String> {
+    fn execute(&mut self, rank: usize, step: &Step, chunk: usize) -> Result<(), String> {
         let mut total = Vec::<Symbol>::new();
         for source in &step.sources {
             let symbols = match source.place {
                 Place::Peer(from) => self.queues[from][rank].pop_front().unwrap_or_default(),
                 place => {
-                    let read = |block| self.read(rank, place, source.form, tile, block);
+                    let read = |block| self.read(rank, place, source.form, chunk, block);
                     step.blocks.iter().map(read).collect::<Result<_, _>>()?
                 }
             };
             ensure!(symbols.len() == step.blocks.count(), "got {} blocks", symbols.len());
-            ensure!(symbols.iter().all(|it| it.form == source.form && it.tile == tile), "got {symbols:?}");
+            ensure!(symbols.iter().all(|it| it.form == source.form && it.chunk == chunk), "got {symbols:?}");
             ensure!(step.is_copy() || source.form != Form::Final, "folds a final value");
             for (sum, next) in total.iter_mut().zip(&symbols) {
                 ensure!(sum.block == next.block, "folds block {} into block {}", next.block, sum.block);
@@ -134,7 +134,7 @@ impl World<'_> {
         total.iter_mut().for_each(|symbol| symbol.form = step.result);
         for (at, &place) in step.destinations.iter().enumerate() {
             ensure!(!step.destinations[..at].contains(&place), "writes twice to {place:?}");
-            self.write(rank, place, step, tile, &total)?;
+            self.write(rank, place, step, chunk, &total)?;
         }
         Ok(())
     }
@@ -144,12 +144,12 @@ impl World<'_> {
         rank: usize,
         place: Place,
         form: Form,
-        tile: usize,
+        chunk: usize,
         block: usize,
     ) -> Result<Symbol, String> {
         let block = if let Place::InputAt(block) = place { block } else { block };
         ensure!(block < self.plans[rank].shape.blocks, "there is no block {block}");
-        let written = self.memory[rank][self.cell(rank, place, form, tile, block)];
+        let written = self.memory[rank][self.cell(rank, place, form, chunk, block)];
         if !matches!(place, Place::Input | Place::InputAt(_)) {
             return written.ok_or_else(|| format!("block {block} is read before it is written"));
         }
@@ -160,7 +160,7 @@ impl World<'_> {
         };
         ensure!(has_input, "there is no input block {block}");
         let form = if self.reduces() { Form::Raw } else { Form::Final };
-        Ok(written.unwrap_or(Symbol { tile, block, ranks: 1 << rank, inputs: 1, order: rank as u64, form }))
+        Ok(written.unwrap_or(Symbol { chunk, block, ranks: 1 << rank, inputs: 1, order: rank as u64, form }))
     }
 
     fn write(
@@ -168,7 +168,7 @@ impl World<'_> {
         rank: usize,
         place: Place,
         step: &Step,
-        tile: usize,
+        chunk: usize,
         total: &[Symbol],
     ) -> Result<(), String> {
         let shape = self.plans[rank].shape;
@@ -192,17 +192,17 @@ impl World<'_> {
                 place != Place::Output || self.has_output(rank, block),
                 "there is no output block {block}"
             );
-            let cell = self.cell(rank, place, step.result, tile, block);
+            let cell = self.cell(rank, place, step.result, chunk, block);
             self.memory[rank][cell] = Some(*symbol);
         }
         Ok(())
     }
 
-    fn cell(&self, rank: usize, place: Place, form: Form, tile: usize, block: usize) -> usize {
+    fn cell(&self, rank: usize, place: Place, form: Form, chunk: usize, block: usize) -> usize {
         let (area, copy) = match place {
-            Place::Scratch => (2 + usize::from(form == Form::Partial), tile % self.scratch_copies[rank]),
-            Place::Output => (1, tile),
-            _ => (usize::from(self.in_place), tile),
+            Place::Scratch => (2 + usize::from(form == Form::Partial), chunk % self.scratch_copies[rank]),
+            Place::Output => (1, chunk),
+            _ => (usize::from(self.in_place), chunk),
         };
         (copy * AREAS + area) * self.plans[rank].shape.blocks + block
     }
@@ -220,8 +220,8 @@ impl World<'_> {
         }
     }
 
-    /// Checks every output, and gives the order in which each reduced block was folded.
-    fn check_outputs(&self, tiles: usize) -> Result<Vec<u64>, String> {
+    /// Checks every output, and gives the order in which each reduced block was reduced.
+    fn check_outputs(&self, chunks: usize) -> Result<Vec<u64>, String> {
         let (size, blocks) = (self.plans.len(), self.plans[0].shape.blocks);
         let mut orders = vec![None; blocks];
         for (rank, block) in (0..size).flat_map(|rank| (0..blocks).map(move |block| (rank, block))) {
@@ -233,12 +233,12 @@ impl World<'_> {
                 _ => (block, block..block + 1),
             };
             let wanted = u64::MAX >> (64 - from_ranks.len()) << from_ranks.start;
-            for tile in 0..tiles {
-                let got = self.read(rank, Place::Output, Form::Final, tile, block)?;
+            for chunk in 0..chunks {
+                let got = self.read(rank, Place::Output, Form::Final, chunk, block)?;
 
-                let right = (got.tile, got.block) == (tile, from_block)
+                let right = (got.chunk, got.block) == (chunk, from_block)
                     && (got.ranks, got.inputs) == (wanted, from_ranks.len());
-                ensure!(right, "rank {rank} ends with {got:?} in block {block} of tile {tile}");
+                ensure!(right, "rank {rank} ends with {got:?} in block {block} of tile {chunk}");
                 let agrees = !self.reduces() || *orders[block].get_or_insert(got.order) == got.order;
                 ensure!(agrees, "ranks fold block {block} in different orders");
             }

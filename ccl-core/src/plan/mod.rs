@@ -1,8 +1,8 @@
-//! An algorithm as data. There is one kind of step: fold these sources, in order, and write the result to
+//! An algorithm as data. There is one kind of step: reduce these sources, in order, and write the result to
 //! these destinations. Send, receive, copy and receive-reduce-send are all that step.
 //!
-//! A plan describes what one rank does to one *tile*, which is cut into *blocks*. For allreduce, reduce and
-//! broadcast a tile is a stretch of the buffer. Where the buffer has a part for each rank, block `k` is a
+//! A plan describes what one rank does to one *chunk*, which is cut into *blocks*. For allreduce, reduce and
+//! broadcast a chunk is a stretch of the buffer. Where the buffer has a part for each rank, block `k` is a
 //! stretch of part `k`, and the smaller buffer is this rank's block alone.
 
 pub mod check;
@@ -17,7 +17,7 @@ pub enum Place {
     /// This block of the input, in a step of one block.
     InputAt(usize),
     Output,
-    /// Lasts for one tile. Partial values have a scratch of their own.
+    /// Lasts for one chunk. Partial values have a scratch of their own.
     Scratch,
     /// One message from or to this rank, with the step's blocks packed in order.
     Peer(usize),
@@ -54,7 +54,7 @@ impl Place {
     }
 }
 
-/// Some blocks of a tile, in order.
+/// Some blocks of a chunk, in order.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Blocks(Vec<Range<usize>>);
 
@@ -111,8 +111,8 @@ impl From<usize> for Blocks {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Step {
-    /// The step works this many tiles behind a step of lag 0, which pipelines the plan.
-    pub lag: usize,
+    /// The step works this many chunks behind a step of stage 0, which pipelines the plan.
+    pub stage: usize,
     pub blocks: Blocks,
     pub sources: Vec<Value>,
     pub result: Form,
@@ -134,7 +134,7 @@ impl Step {
     }
 }
 
-/// What decides the size of a tile. It is the same on all ranks, so it bounds every rank's steps.
+/// What decides the size of a chunk. It is the same on all ranks, so it bounds every rank's steps.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Shape {
     pub blocks: usize,
@@ -149,7 +149,7 @@ pub struct Shape {
 }
 
 impl Shape {
-    /// A tile of so many blocks, which travel one at a time.
+    /// A chunk of so many blocks, which travel one at a time.
     pub fn of(blocks: usize) -> Self {
         Self { blocks, widest_local: 1, widest_remote: 1, ..Self::default() }
     }
@@ -167,21 +167,21 @@ impl Shape {
     }
 }
 
-/// One rank's part in one tile of a collective.
+/// One rank's part in one chunk of a collective.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Plan {
     pub shape: Shape,
     pub steps: Vec<Step>,
-    /// The lag of the steps that are added next.
-    pub lag: usize,
+    /// The stage of the steps that are added next.
+    pub stage: usize,
 }
 
 impl Plan {
     pub fn new(shape: Shape) -> Self {
-        Self { shape, steps: Vec::new(), lag: 0 }
+        Self { shape, steps: Vec::new(), stage: 0 }
     }
 
-    pub fn fold(
+    pub fn reduce(
         &mut self,
         blocks: impl Into<Blocks>,
         sources: impl IntoIterator<Item = Value>,
@@ -189,7 +189,7 @@ impl Plan {
         destinations: impl IntoIterator<Item = Place>,
     ) {
         let (sources, destinations) = (sources.into_iter().collect(), destinations.into_iter().collect());
-        self.steps.push(Step { lag: self.lag, blocks: blocks.into(), sources, result, destinations });
+        self.steps.push(Step { stage: self.stage, blocks: blocks.into(), sources, result, destinations });
     }
 
     pub fn copy(
@@ -198,29 +198,29 @@ impl Plan {
         source: Value,
         destinations: impl IntoIterator<Item = Place>,
     ) {
-        self.fold(blocks, [source], source.form, destinations);
+        self.reduce(blocks, [source], source.form, destinations);
     }
 
-    /// The largest lag.
+    /// The largest stage.
     pub fn depth(&self) -> usize {
-        self.steps.iter().map(|step| step.lag).max().unwrap_or(0)
+        self.steps.iter().map(|step| step.stage).max().unwrap_or(0)
     }
 
-    /// Each step with the tile it works on, in the order in which they run.
-    pub fn schedule(&self, tiles: usize) -> impl Iterator<Item = (&Step, usize)> {
-        (0..tiles + self.depth()).flat_map(move |round| {
-            let due = move |step: &Step| round.checked_sub(step.lag).filter(|&tile| tile < tiles);
+    /// Each step with the chunk it works on, in the order in which they run.
+    pub fn in_order(&self, chunks: usize) -> impl Iterator<Item = (&Step, usize)> {
+        (0..chunks + self.depth()).flat_map(move |round| {
+            let due = move |step: &Step| round.checked_sub(step.stage).filter(|&chunk| chunk < chunks);
             self.steps.iter().filter_map(move |step| Some((step, due(step)?)))
         })
     }
 
-    /// How many tiles' scratch is in use at once.
+    /// How many chunks' scratch is in use at once.
     pub fn scratch_copies(&self) -> usize {
         let touches = |step: &&Step| {
             step.destinations.contains(&Place::Scratch)
                 || step.sources.iter().any(|from| from.place == Place::Scratch)
         };
-        let lags = || self.steps.iter().filter(touches).map(|step| step.lag);
-        lags().max().zip(lags().min()).map_or(0, |(last, first)| last - first + 1)
+        let stages = || self.steps.iter().filter(touches).map(|step| step.stage);
+        stages().max().zip(stages().min()).map_or(0, |(last, first)| last - first + 1)
     }
 }

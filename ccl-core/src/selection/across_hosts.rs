@@ -10,7 +10,7 @@ const FEW_PARTIES: usize = 8;
 const DIRECT_HANDICAP: f64 = 1.1;
 const MAX_DIRECT_PARTICIPANTS: usize = 128;
 
-/// Above this, sharing the folding beats saving a crossing even for two ranks, as measured over TCP.
+/// Above this, sharing the reducing beats saving a crossing even for two ranks, as measured over TCP.
 const MAX_REDUCED_BY_ALL: usize = 1 << 20;
 
 pub(super) fn choose(problem: Problem, settings: &Settings) -> Choice {
@@ -51,8 +51,8 @@ pub(super) fn choose(problem: Problem, settings: &Settings) -> Choice {
 
 /// What a flat algorithm's estimate is multiplied by, or `None` if it is not to be the default.
 fn handicap(Problem { collective, bytes, .. }: Problem, flat: &Algorithm, parties: usize) -> Option<f64> {
-    let folds_everything = collective == Allreduce && (flat == &ONE_SHOT || flat == &RECURSIVE_DOUBLING);
-    if profile(collective, flat, parties).is_none() || folds_everything && bytes > MAX_REDUCED_BY_ALL {
+    let reduces_everything = collective == Allreduce && (flat == &ONE_SHOT || flat == &RECURSIVE_DOUBLING);
+    if profile(collective, flat, parties).is_none() || reduces_everything && bytes > MAX_REDUCED_BY_ALL {
         return None;
     }
     if !is_direct(flat) || parties <= FEW_PARTIES || matches!(collective, Alltoall | Alltoallv) {

@@ -1,4 +1,4 @@
-//! A method's time on a reference machine, and the size of tile that makes it least.
+//! A method's time on a reference machine, and the size of chunk that makes it least.
 //!
 //! Only the four basic operations are used, which round alike on every host, so all ranks choose alike.
 
@@ -6,17 +6,17 @@ use super::profile::{Profile, is_direct, profile};
 use super::{Choice, Method, Problem};
 use crate::Collective::*;
 use crate::algorithms::{BINOMIAL, HIERARCHICAL, ONE_SHOT, planned_as};
-use crate::{executor::MAX_TILE_BYTES, sim::REMOTE_DEPTH, transport::NETWORK_MESSAGE_BYTES};
+use crate::{executor::MAX_CHUNK_BYTES, sim::REMOTE_DEPTH, transport::NETWORK_MESSAGE_BYTES};
 
 /// Below this, a stripe costs more in messages than it gains in overlap.
 const MIN_STRIPE_BYTES: f64 = (64 << 10) as f64;
 
 /// Bounds what a rank has to stage when all others send to it at once.
-const MAX_DIRECT_TILE_BYTES: f64 = (16 << 20) as f64;
+const MAX_DIRECT_CHUNK_BYTES: f64 = (16 << 20) as f64;
 
 const MAX_PIECES: usize = 16;
 
-/// A smaller tile has to gain this much, since real messages cost more than the model's.
+/// A smaller chunk has to gain this much, since real messages cost more than the model's.
 const WORTHWHILE: f64 = 0.95;
 
 /// A machine, in seconds and bytes a second.
@@ -51,10 +51,10 @@ impl Model {
 struct Pipeline {
     flat: Profile,
     has_root: bool,
-    /// How many times a tile's data crosses a host's link for each time that it crosses a party's.
+    /// How many times a chunk's data crosses a host's link for each time that it crosses a party's.
     crowding: f64,
     stripes: f64,
-    /// Within a host, for the busiest rank: messages for each piece, and tiles read and written.
+    /// Within a host, for the busiest rank: messages for each piece, and chunks read and written.
     local_calls: f64,
     local_data: f64,
     local_message_bytes: f64,
@@ -64,7 +64,7 @@ impl Pipeline {
     fn new(Problem { collective, topology, .. }: Problem, method: Method) -> Self {
         let (ranks, hosts) = (topology.ranks_per_host()[1] as f64, topology.hosts().len());
         let parties = if method.between.is_some() { hosts } else { topology.size() };
-        // The others are estimated only to size their tiles, for which any exchange will do.
+        // The others are estimated only to size their chunks, for which any exchange will do.
         let mut flat = profile(collective, method.carrier(), parties).unwrap_or_else(|| {
             let (hops, cut) = (parties as f64, parties as f64);
             Profile {
@@ -102,15 +102,15 @@ impl Pipeline {
         }
     }
 
-    fn pieces(&self, tile: f64) -> usize {
-        ((tile / self.stripes / self.local_message_bytes).ceil() as usize).clamp(1, MAX_PIECES)
+    fn pieces(&self, chunk: f64) -> usize {
+        ((chunk / self.stripes / self.local_message_bytes).ceil() as usize).clamp(1, MAX_PIECES)
     }
 
-    fn seconds(&self, bytes: f64, tile: f64) -> f64 {
+    fn seconds(&self, bytes: f64, chunk: f64) -> f64 {
         let (Self { flat, .. }, model) = (self, Model::REFERENCE);
-        let (wire, memory) = (tile * self.crowding / model.bandwidth, tile / model.memory_bandwidth);
+        let (wire, memory) = (chunk * self.crowding / model.bandwidth, chunk / model.memory_bandwidth);
         let local =
-            self.local_calls * self.pieces(tile) as f64 * model.local_overhead + self.local_data * memory;
+            self.local_calls * self.pieces(chunk) as f64 * model.local_overhead + self.local_data * memory;
         // What crosses a link is read and written at both ends.
         let staging = 4.0 * memory / self.stripes;
         let (delay, calls) = (flat.hops * model.latency, flat.calls * model.overhead);
@@ -140,7 +140,7 @@ impl Pipeline {
             let turn = flat.waits * (model.latency + busy + flat.link * wire);
             (flat.link * wire).max(busy).max(window).max(turn)
         };
-        first + (bytes / tile.max(1.0) - 1.0).max(0.0) * each
+        first + (bytes / chunk.max(1.0) - 1.0).max(0.0) * each
     }
 }
 
@@ -150,23 +150,23 @@ pub fn estimate(problem: Problem, method: Method) -> (f64, Choice) {
     let Pipeline { flat, stripes, local_message_bytes, .. } = &pipeline;
     let mut largest = NETWORK_MESSAGE_BYTES as f64 * flat.cut * stripes;
     if is_direct(method.algorithm) {
-        largest = largest.min(MAX_DIRECT_TILE_BYTES);
+        largest = largest.min(MAX_DIRECT_CHUNK_BYTES);
     }
     let keeps_wide_messages_remote =
         method.algorithm == &BINOMIAL && matches!(problem.collective, Gather | Scatter);
     if method.between.is_some() {
-        largest = largest.min(MAX_TILE_BYTES as f64).min(local_message_bytes * stripes * MAX_PIECES as f64);
+        largest = largest.min(MAX_CHUNK_BYTES as f64).min(local_message_bytes * stripes * MAX_PIECES as f64);
     } else if problem.topology.shares_hosts() && !keeps_wide_messages_remote {
         largest = largest.min(local_message_bytes * flat.cut);
     }
 
-    let mut tile = (bytes / (bytes / largest).ceil().max(1.0)).ceil();
-    let mut best = (pipeline.seconds(bytes, tile), tile);
-    while tile >= 2.0 * MIN_STRIPE_BYTES * stripes.min(2.0) {
-        tile = (tile / 2.0).ceil();
-        let seconds = pipeline.seconds(bytes, tile);
+    let mut chunk = (bytes / (bytes / largest).ceil().max(1.0)).ceil();
+    let mut best = (pipeline.seconds(bytes, chunk), chunk);
+    while chunk >= 2.0 * MIN_STRIPE_BYTES * stripes.min(2.0) {
+        chunk = (chunk / 2.0).ceil();
+        let seconds = pipeline.seconds(bytes, chunk);
         if seconds < WORTHWHILE * best.0 {
-            best = (seconds, tile);
+            best = (seconds, chunk);
         }
     }
     // The sizes of a call with counts are not known from `bytes`.
@@ -174,7 +174,7 @@ pub fn estimate(problem: Problem, method: Method) -> (f64, Choice) {
     let choice = Choice {
         algorithm: method.algorithm,
         message_bytes: usize::MAX,
-        tile_bytes: if is_ragged { MAX_DIRECT_TILE_BYTES } else { best.1 } as usize,
+        chunk_bytes: if is_ragged { MAX_DIRECT_CHUNK_BYTES } else { best.1 } as usize,
         between: method.between.unwrap_or(&ONE_SHOT),
         pieces: pipeline.pieces(best.1),
     };

@@ -39,7 +39,7 @@ impl Method {
         self.between.unwrap_or(self.algorithm)
     }
 
-    /// Whether a flat algorithm folds every element in the tree that reproducible reductions use between hosts.
+    /// Whether a flat algorithm reduces every element in the tree that reproducible reductions use between hosts.
     pub(crate) fn has_fixed_tree(algorithm: &Algorithm) -> bool {
         algorithm == &RECURSIVE_DOUBLING || algorithm == &RABENSEIFNER
     }

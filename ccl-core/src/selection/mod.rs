@@ -22,9 +22,9 @@ pub struct Choice {
     pub algorithm: &'static Algorithm,
     /// Messages are cut to this size, even if the transport takes more, so that ranks work side by side.
     pub message_bytes: usize,
-    /// Tiles are cut to about this size, so that the stages of a pipeline work side by side.
-    pub tile_bytes: usize,
-    /// These two are as in [`Seat`].
+    /// Chunks are cut to about this size, so that the stages of a pipeline work side by side.
+    pub chunk_bytes: usize,
+    /// These two are as in [`Participant`].
     pub between: &'static Algorithm,
     pub pieces: usize,
 }
@@ -66,7 +66,7 @@ impl<'a> Problem<'a> {
         Choice {
             algorithm: method.algorithm,
             message_bytes,
-            tile_bytes: usize::MAX,
+            chunk_bytes: usize::MAX,
             between: &ONE_SHOT,
             pieces: 1,
         }

@@ -1,11 +1,11 @@
-//! The defaults on one host. They all fold in rank order, so that an element's bits do not depend on the size.
+//! The defaults on one host. They all reduce in rank order, so that an element's bits do not depend on the size.
 
 use super::Problem;
 use crate::Collective::*;
 use crate::algorithms::*;
 
 pub fn default(problem: Problem) -> &'static Algorithm {
-    let fewer_messages = problem.topology.takes_turns.then(|| with_least_work(problem));
+    let fewer_messages = problem.topology.oversubscribed.then(|| with_least_work(problem));
     fewer_messages.flatten().unwrap_or_else(|| with_shortest_path(problem))
 }
 

@@ -1,4 +1,4 @@
-//! What each flat algorithm asks of the network for one tile, in closed form. `ccl sim` checks the choices made
+//! What each flat algorithm asks of the network for one chunk, in closed form. `ccl sim` checks the choices made
 //! from these against the real plans.
 
 use crate::Collective::{self, *};
@@ -8,9 +8,9 @@ use crate::{Topology, grid::Grid};
 /// Fewer parties make one row, and more have too many peers.
 const GRID_PARTIES: std::ops::RangeInclusive<usize> = 9..=128;
 
-/// Data is counted in tiles.
+/// Data is counted in chunks.
 pub(super) struct Profile {
-    /// On the longest path through one tile: messages that follow each other, the sends and receives that hold
+    /// On the longest path through one chunk: messages that follow each other, the sends and receives that hold
     /// them up, and their data.
     pub hops: f64,
     pub calls: f64,
@@ -18,9 +18,9 @@ pub(super) struct Profile {
     /// The sends and receives of the busiest party, and the data on the busiest link.
     pub busy_calls: f64,
     pub link: f64,
-    /// How many times the largest message fits into a tile.
+    /// How many times the largest message fits into a chunk.
     pub cut: f64,
-    /// The latencies that each further tile waits for: none in a stream, and all where parties move in step.
+    /// The latencies that each further chunk waits for: none in a stream, and all where parties move in step.
     pub waits: f64,
     /// Where parties talk to all others directly, they do so while the link is busy. These shares of their calls
     /// come before the last message leaves, and after it arrives.
@@ -66,7 +66,7 @@ pub(super) fn profile(collective: Collective, algorithm: &Algorithm, parties: us
         match (algorithm == &ONE_SHOT, collective.has_root(), collective.reduces()) {
             (true, true, _) if collective == Gather => [0.0, 1.0],
             (true, true, _) => [1.0, 0.0],
-            // A fold takes its sources in rank order, and the first may be the last to come.
+            // A reduce takes its sources in rank order, and the first may be the last to come.
             (true, _, true) => [0.5, 0.5],
             (false, _, true) => [0.5, 0.35],
             _ => [0.5, 0.0],

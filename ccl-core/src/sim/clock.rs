@@ -43,7 +43,7 @@ struct World<'a> {
     script: &'a Script,
     topology: &'a Topology,
     model: &'a Model,
-    tiles: usize,
+    chunks: usize,
     bytes: [&'a [u32]; 2],
     queues: Vec<Queue>,
     ranks: Vec<Rank>,
@@ -53,19 +53,19 @@ struct World<'a> {
     events: BinaryHeap<Reverse<(u64, usize)>>,
 }
 
-/// When the last rank is done, or `None` if one never is. `bytes` is for all tiles but the last, and for the last.
+/// When the last rank is done, or `None` if one never is. `bytes` is for all chunks but the last, and for the last.
 pub fn run(
     script: &Script,
     topology: &Topology,
     model: &Model,
-    tiles: usize,
+    chunks: usize,
     bytes: [&[u32]; 2],
 ) -> Option<f64> {
     let size = topology.size();
     let (queues, ranks) = (vec![Queue::default(); script.queues], vec![Rank::default(); size]);
     let links = vec![Link::default(); topology.hosts().len()];
     let events = (0..size).map(|rank| Reverse((0, rank))).collect();
-    let mut world = World { script, topology, model, tiles, bytes, queues, ranks, links, events };
+    let mut world = World { script, topology, model, chunks, bytes, queues, ranks, links, events };
     while let Some(Reverse((_, who))) = world.events.pop() {
         match who.checked_sub(size) {
             Some(host) => world.arrive(host),
@@ -76,7 +76,7 @@ pub fn run(
 }
 
 impl World<'_> {
-    fn schedule(&mut self, time: f64, who: usize) {
+    fn in_order(&mut self, time: f64, who: usize) {
         self.events.push(Reverse((time.to_bits(), who)));
     }
 
@@ -85,7 +85,7 @@ impl World<'_> {
         let rank = &mut self.ranks[peer as usize];
         if rank.waits_for.take_if(|awaited| *awaited == queue).is_some() {
             let time = rank.clock.max(time);
-            self.schedule(time, peer as usize);
+            self.in_order(time, peer as usize);
         }
     }
 
@@ -99,7 +99,7 @@ impl World<'_> {
     fn arrive(&mut self, from: usize) {
         let Some((start, to, duration)) = self.links[from].under_way.pop_front() else { return };
         if let Some(&(next, ..)) = self.links[from].under_way.front() {
-            self.schedule(next, self.ranks.len() + from);
+            self.in_order(next, self.ranks.len() + from);
         }
         let link = &mut self.links[self.topology.host_of(to.peer as usize)];
         link.receiving = link.receiving.max(start) + duration;
@@ -110,12 +110,12 @@ impl World<'_> {
     fn advance(&mut self, rank: usize) {
         let (script, mut state) = (self.script, self.ranks[rank]);
         let steps = &script.ranks[rank];
-        'stopped: while state.round < self.tiles + script.depth {
+        'stopped: while state.round < self.chunks + script.depth {
             while state.step < steps.len() {
                 let at = steps.start + state.step;
-                let tile = state.round.wrapping_sub(script.steps[at].lag as usize);
-                if tile < self.tiles {
-                    let bytes = self.bytes[usize::from(tile + 1 == self.tiles)][at];
+                let chunk = state.round.wrapping_sub(script.steps[at].stage as usize);
+                if chunk < self.chunks {
+                    let bytes = self.bytes[usize::from(chunk + 1 == self.chunks)][at];
                     if !self.attempt(rank, &mut state, at, f64::from(bytes)) {
                         break 'stopped;
                     }
@@ -169,7 +169,7 @@ impl World<'_> {
             let is_early = self.events.peek().is_some_and(|Reverse((next, _))| *next < state.clock.to_bits());
             if is_early && is_remote(to) {
                 state.committed = Some(committed);
-                self.schedule(state.clock, rank);
+                self.in_order(state.clock, rank);
                 return false;
             }
             let (depth, latency, overhead) = way(to);
@@ -184,7 +184,7 @@ impl World<'_> {
             link.sending = start + duration;
             link.under_way.push_back((start + latency, *to, duration));
             if link.under_way.len() == 1 {
-                self.schedule(start + latency, self.ranks.len() + host);
+                self.in_order(start + latency, self.ranks.len() + host);
             }
         }
         (state.gathered, state.committed) = (0, None);

@@ -7,7 +7,7 @@ pub(crate) use clock::REMOTE_DEPTH;
 
 use crate::Collective::{self, *};
 use crate::algorithms::planned_as;
-use crate::executor::Tiling;
+use crate::executor::Chunking;
 use crate::selection::{Choice, Method, Model, Problem};
 use crate::{Call, DataType, Result, Topology, error};
 use rayon::prelude::*;
@@ -51,30 +51,32 @@ impl<'a> Simulator<'a> {
         let counts = vec![count; topology.size()];
         let call = Call::new(collective, std::ptr::null(), std::ptr::null_mut(), count, DataType::F32);
         let call = call.with_counts(&counts, &counts);
-        let (tiling, _, seat) = Tiling::with_plan(&call, choice, topology, 0, DataType::F32.size())?;
-        let kept = self.script.take().filter(|script| script.made_for == (choice.method(), seat.pieces));
-        let script = self.script.insert(kept.unwrap_or_else(|| Script::new(collective, choice, seat)));
+        let (chunking, _, participant) =
+            Chunking::with_plan(&call, choice, topology, 0, DataType::F32.size())?;
+        let kept =
+            self.script.take().filter(|script| script.made_for == (choice.method(), participant.pieces));
+        let script = self.script.insert(kept.unwrap_or_else(|| Script::new(collective, choice, participant)));
 
-        let [full, last] = [0, tiling.tiles - 1].map(|tile| script.bytes(&tiling, tile));
-        let run = |tiles, last: &[u32]| {
-            let seconds = clock::run(script, topology, &model, tiles, [&full, last]);
+        let [full, last] = [0, chunking.chunks - 1].map(|chunk| script.bytes(&chunking, chunk));
+        let run = |chunks, last: &[u32]| {
+            let seconds = clock::run(script, topology, &model, chunks, [&full, last]);
             seconds.ok_or_else(|| error!(Unsupported, "{} deadlocks in {collective}", choice.method()))
         };
-        // Only a full pipeline shows what a further tile costs.
+        // Only a full pipeline shows what a further chunk costs.
         let work = script.steps.len() + script.ends.len();
         let affordable = (MAX_WORK / work).max(2 * script.depth.min(4 * MAX_WORK / work)).max(2);
-        let is_extrapolated = tiling.tiles > affordable + affordable / 2;
+        let is_extrapolated = chunking.chunks > affordable + affordable / 2;
         let seconds = if is_extrapolated {
             let (shorter, longer) = (run(affordable / 2, &last)?, run(affordable, &last)?);
             let each = (longer - shorter) / (affordable - affordable / 2) as f64;
             let busiest = script.host_bytes(topology, &full) as f64 / model.bandwidth;
-            longer + (tiling.tiles - affordable) as f64 * each.max(busiest)
+            longer + (chunking.chunks - affordable) as f64 * each.max(busiest)
         } else {
-            run(tiling.tiles, &last)?
+            run(chunking.chunks, &last)?
         };
         let [full, last] = [&full, &last].map(|bytes| script.host_bytes(topology, bytes));
         let (host_bytes, Script { most_steps, most_remote_peers, .. }) =
-            (full * (tiling.tiles - 1) + last, &*script);
+            (full * (chunking.chunks - 1) + last, &*script);
         Ok(Outcome {
             seconds,
             is_extrapolated,

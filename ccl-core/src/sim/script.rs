@@ -1,14 +1,14 @@
 //! The plans of all ranks, packed so that a thousand of them with a step for each peer fit in memory.
 
-use crate::algorithms::Seat;
-use crate::executor::Tiling;
+use crate::algorithms::Participant;
+use crate::executor::Chunking;
 use crate::plan::Place;
 use crate::selection::{Choice, Method, parts};
 use crate::{Collective, Topology};
 use std::ops::Range;
 
 pub struct Step {
-    pub lag: u32,
+    pub stage: u32,
     /// Sources and destinations of all kinds.
     pub operands: u32,
     /// Its places in [`Script::ends`].
@@ -50,30 +50,31 @@ fn append<T>(all: &mut Vec<T>, more: impl Iterator<Item = T>) -> Range<u32> {
 }
 
 impl Script {
-    /// `seat` is any rank's.
-    pub fn new(collective: Collective, choice: Choice, seat: Seat) -> Self {
+    /// `participant` is any rank's.
+    pub fn new(collective: Collective, choice: Choice, participant: Participant) -> Self {
         let (mut steps, mut ranks, mut ends, mut blocks) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
-        let (mut numbers, mut queues) = (vec![None; seat.size * seat.size], 0..);
+        let (mut numbers, mut queues) = (vec![None; participant.size * participant.size], 0..);
         let (mut depth, mut most_remote_peers) = (0, 0);
-        let plans =
-            (0..seat.size).filter_map(|rank| choice.algorithm.plan(collective, Seat { rank, ..seat }));
+        let plans = (0..participant.size)
+            .filter_map(|rank| choice.algorithm.plan(collective, Participant { rank, ..participant }));
         for (rank, plan) in plans.enumerate() {
-            let mut is_remote_peer = vec![false; seat.size];
+            let mut is_remote_peer = vec![false; participant.size];
             let mut end = |peer: usize, from: usize, to: usize| {
-                is_remote_peer[peer] = seat.topology.host_of(peer) != seat.topology.host_of(rank);
-                let number: &mut Option<u32> = &mut numbers[from * seat.size + to];
+                is_remote_peer[peer] =
+                    participant.topology.host_of(peer) != participant.topology.host_of(rank);
+                let number: &mut Option<u32> = &mut numbers[from * participant.size + to];
                 End { queue: *number.get_or_insert_with(|| queues.next().unwrap_or(0)), peer: peer as u32 }
             };
             ranks.push(steps.len()..steps.len() + plan.steps.len());
             for step in &plan.steps {
                 let ranges = step.blocks.ranges().iter().map(|range| range.start as u32..range.end as u32);
                 steps.push(Step {
-                    lag: step.lag as u32,
+                    stage: step.stage as u32,
                     operands: (step.sources.len() + step.destinations.len()) as u32,
                     receives: append(&mut ends, step.senders().map(|from| end(from, from, rank))),
                     sends: append(&mut ends, step.receivers().map(|to| end(to, rank, to))),
                     // Parts are all equally long, so only their number matters.
-                    blocks: match parts(collective, seat.size) {
+                    blocks: match parts(collective, participant.size) {
                         1 => append(&mut blocks, ranges),
                         _ => append(&mut blocks, std::iter::once(0..step.blocks.count() as u32)),
                     },
@@ -82,22 +83,22 @@ impl Script {
             depth = depth.max(plan.depth());
             most_remote_peers = most_remote_peers.max(is_remote_peer.iter().filter(|&&is| is).count());
         }
-        let (made_for, queues) = ((choice.method(), seat.pieces), queues.start as usize);
+        let (made_for, queues) = ((choice.method(), participant.pieces), queues.start as usize);
         let most_steps = ranks.iter().map(Range::len).max().unwrap_or(0);
         Self { made_for, steps, ranks, ends, blocks, queues, depth, most_steps, most_remote_peers }
     }
 
-    /// For each step, the bytes of one operand in a tile.
-    pub fn bytes(&self, tiling: &Tiling, tile: usize) -> Vec<u32> {
+    /// For each step, the bytes of one operand in a chunk.
+    pub fn bytes(&self, chunking: &Chunking, chunk: usize) -> Vec<u32> {
         let mut starts = vec![0];
-        for block in 0..tiling.blocks {
-            starts.push(starts[block] + tiling.locate(Place::Output, block, tile).len() * tiling.width);
+        for block in 0..chunking.blocks {
+            starts.push(starts[block] + chunking.locate(Place::Output, block, chunk).len() * chunking.width);
         }
         let length = |range: &Range<u32>| (starts[range.end as usize] - starts[range.start as usize]) as u32;
         self.steps.iter().map(|step| self.blocks[places(&step.blocks)].iter().map(length).sum()).collect()
     }
 
-    /// The most that one host sends to the others in a tile.
+    /// The most that one host sends to the others in a chunk.
     pub fn host_bytes(&self, topology: &Topology, bytes: &[u32]) -> usize {
         let sent_by = |&rank: &usize| {
             let is_remote = |end: &&End| topology.host_of(end.peer as usize) != topology.host_of(rank);

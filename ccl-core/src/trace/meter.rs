@@ -3,7 +3,7 @@
 
 use super::{format::Record, now, recorder::Recorder};
 use crate::Result;
-use crate::executor::{Brief, Cursor};
+use crate::executor::{Cursor, FastPath};
 use crate::transport::{Delivery, Message, Transport};
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -14,7 +14,7 @@ const UNRECORDED_SHARE: u64 = 128;
 
 /// Between spinning ranks, so many looks for a message take about as long as its way from core to core. They count
 /// as moving, which saves reading the clock in a call that nobody is late to.
-pub const LOOKS_IN_FLIGHT: u32 = 20;
+pub const SPINS_IN_FLIGHT: u32 = 20;
 
 /// What passed through one transport. One thread at a time counts, under the lock of the transport's lane.
 pub struct Meter {
@@ -100,8 +100,8 @@ pub struct Metered {
     pub inner: Box<dyn Transport>,
     pub meter: Arc<Meter>,
     /// How many looks for a message are not waiting yet, and how many there have been.
-    pub looks: u32,
-    pub looked: u32,
+    pub spin_count: u32,
+    pub spun: u32,
 }
 
 #[warn(clippy::missing_trait_methods)]
@@ -115,12 +115,12 @@ impl Transport for Metered {
     }
 
     fn peek(&mut self, peer: usize) -> Result<Option<Message>> {
-        let message = if self.looked < self.looks && self.meter.stuck_since.load(Relaxed) == 0 {
+        let message = if self.spun < self.spin_count && self.meter.stuck_since.load(Relaxed) == 0 {
             self.inner.peek(peer)
         } else {
             self.meter.attempt(|| self.inner.peek(peer), Option::is_some)
         }?;
-        self.looked = if message.is_some() { 0 } else { self.looked.saturating_add(1) };
+        self.spun = if message.is_some() { 0 } else { self.spun.saturating_add(1) };
         Ok(message)
     }
 
@@ -144,11 +144,16 @@ impl Transport for Metered {
         self.inner.cancel();
     }
 
-    /// A brief looks only for as long as a message is in flight, so it has no waiting to time.
-    unsafe fn run_brief(&mut self, brief: &Brief, cursor: &mut Cursor, looks: u32) -> Result<bool> {
+    /// A fast path looks only for as long as a message is in flight, so it has no waiting to time.
+    unsafe fn run_fast_path(
+        &mut self,
+        fast_path: &FastPath,
+        cursor: &mut Cursor,
+        spin_count: u32,
+    ) -> Result<bool> {
         // SAFETY: by the caller's promise.
-        let done = unsafe { self.inner.run_brief(brief, cursor, looks) };
-        brief.sent(cursor).for_each(|(peer, bytes)| self.meter.count(peer, bytes));
+        let done = unsafe { self.inner.run_fast_path(fast_path, cursor, spin_count) };
+        fast_path.sent(cursor).for_each(|(peer, bytes)| self.meter.count(peer, bytes));
         done
     }
 

@@ -1,7 +1,7 @@
 //! What a communicator tells about its calls.
 
 use super::format::{Device, Record, clipped};
-use super::meter::{LOOKS_IN_FLIGHT, Metered};
+use super::meter::{Metered, SPINS_IN_FLIGHT};
 use super::recording::{Order, Recording, Traced};
 use super::{Announcement, now, recorder::Recorder};
 use crate::comm::{Comm, Parts, Task, extent};
@@ -46,9 +46,10 @@ impl Tracer {
         };
         let recorder = Recorder::of(folder.as_ref(), parts.seat.in_process, parts.rank, parts.id);
         let recording = Recording::new(recorder, &parts);
-        let looks = if parts.crowded || !parts.topology.is_one_host() { 0 } else { LOOKS_IN_FLIGHT };
+        let spin_count =
+            if parts.oversubscribed || !parts.topology.is_one_host() { 0 } else { SPINS_IN_FLIGHT };
         let metered = |inner, order: &Order| -> Box<dyn Transport> {
-            Box::new(Metered { inner, meter: order.meter.clone(), looks, looked: 0 })
+            Box::new(Metered { inner, meter: order.meter.clone(), spin_count, spun: 0 })
         };
         parts.collectives = metered(parts.collectives, &recording.collectives);
         parts.point_to_point = metered(parts.point_to_point, &recording.exchanges);

@@ -4,7 +4,7 @@
 use super::call::{DeviceCall, OUTPUT};
 use super::{On, held::Held, relay::Recipe, staging::aligned};
 use crate::{Command, Device, Memory, Place};
-use ccl_core::comm::{Comm, Errand, Request, Ring};
+use ccl_core::comm::{Comm, ProgressHook, Request, Ring};
 use ccl_core::executor::Progress;
 use ccl_core::{Call, Collective, Result};
 use parking_lot::Mutex;
@@ -140,7 +140,7 @@ pub fn start(legs: &[Arc<Leg>], held: Held, pinned: Arc<dyn Memory>) -> Vec<Requ
     let crossing = Arc::new(Mutex::new(Crossing { held, pinned, posted: 0 }));
     let start = |(position, leg): (usize, &Arc<Leg>)| {
         let needs_ring = leg.shortcut == Shortcut::None && leg.pinned_bytes() < leg.bytes();
-        leg.comm.start_errand(Box::new(Passage {
+        leg.comm.start_progress_hook(Box::new(Passage {
             leg: leg.clone(),
             position,
             crossing: crossing.clone(),
@@ -230,7 +230,7 @@ impl Passage {
     }
 }
 
-impl Errand for Passage {
+impl ProgressHook for Passage {
     fn advance(&mut self) -> Result<Progress> {
         let comm = self.leg.comm.clone();
         match comm
@@ -267,7 +267,7 @@ pub struct Replayed {
     pub is_closing: Arc<AtomicBool>,
 }
 
-impl Errand for Replayed {
+impl ProgressHook for Replayed {
     fn advance(&mut self) -> Result<Progress> {
         self.running.retain(|request| request.result().is_none());
         if !self.running.is_empty() {

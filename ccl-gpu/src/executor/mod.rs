@@ -41,9 +41,9 @@ const MAX_STATIONS: usize = 8;
 /// How long a communicator that is dropped waits for its queued calls, and then for streams to leave them.
 const PATIENCE: Duration = Duration::from_secs(2);
 
-/// Errands that serve captured graphs, and run until the communicator ends.
+/// Progress hooks that serve captured graphs, and run until the communicator ends.
 #[derive(Default)]
-struct ReplayErrands {
+struct ReplayProgressHooks {
     requests: Vec<Request>,
     is_closing: Arc<AtomicBool>,
 }
@@ -53,7 +53,7 @@ struct State {
     /// The one that was last used comes last.
     stations: Vec<Station>,
     unfinished: VecDeque<Request>,
-    replays: ReplayErrands,
+    replays: ReplayProgressHooks,
 }
 
 /// The device side of one communicator. It costs nothing before the first call.
@@ -63,12 +63,12 @@ pub struct Engine {
 }
 
 impl State {
-    /// The station for a queue, and the errands that it may add to.
+    /// The station for a queue, and the progress hooks that it may add to.
     unsafe fn station(
         &mut self,
         comm: &Arc<Comm>,
         queue: &CallerQueue,
-    ) -> Result<(&mut Station, &mut ReplayErrands)> {
+    ) -> Result<(&mut Station, &mut ReplayProgressHooks)> {
         let mut found = None;
         for (index, station) in self.stations.iter().enumerate().rev() {
             let owns = match queue {

@@ -1,4 +1,4 @@
-//! Runs the host's own program for a collective on device buffers. Messages pass through a ring of pinned
+//! Runs the host's own schedule for a collective on device buffers. Messages pass through a ring of pinned
 //! memory, and every reduction runs on the device, so the bits are the host's over any transport.
 //!
 //! Copies to and from the device overlap with the transport: a step's sends wait in the ring while later
@@ -9,8 +9,8 @@ use super::{call::DeviceCall, held::Held, turn::Turn};
 use crate::kernel::{Combine, OPERANDS, Source};
 use crate::{Command, Place};
 use ccl_core::comm::Session;
-use ccl_core::executor::program::{Area, BoundStep, Operand};
-use ccl_core::executor::{Program, Progress};
+use ccl_core::executor::schedule::{Area, BoundStep, Operand};
+use ccl_core::executor::{Progress, Schedule};
 use ccl_core::kernel::{self as host, Form};
 use ccl_core::{Op, Result};
 use std::collections::VecDeque;
@@ -33,7 +33,7 @@ struct Flight {
 
 struct Pipeline<'a> {
     call: &'a DeviceCall,
-    program: &'a Program,
+    schedule: &'a Schedule,
     staging: &'a Staging,
     needs: Needs,
     held: &'a mut Held,
@@ -74,16 +74,16 @@ pub async fn fetch_factor(
 pub async fn run(
     turn: &Turn,
     call: &DeviceCall,
-    program: &Program,
+    schedule: &Schedule,
     staging: &Staging,
     held: &mut Held,
 ) -> Result<()> {
-    let needs = Needs::of(program);
+    let needs = Needs::of(schedule);
     let mut pipeline =
-        Pipeline { call, program, staging, needs, held, flights: VecDeque::new(), taken: 0, freed: 0 };
-    for (step, tile) in program.plan.schedule(program.tiling.tiles) {
-        if let Some(step) = program.bind(step, tile) {
-            pipeline.step(turn, &step, tile).await?;
+        Pipeline { call, schedule, staging, needs, held, flights: VecDeque::new(), taken: 0, freed: 0 };
+    for (step, chunk) in schedule.plan.in_order(schedule.chunking.chunks) {
+        if let Some(step) = schedule.bind(step, chunk) {
+            pipeline.step(turn, &step, chunk).await?;
         }
     }
     turn.until(|session| match pipeline.send_and_retire(session)? {
@@ -165,7 +165,7 @@ impl Pipeline<'_> {
         transport.release(peer).map(Break)
     }
 
-    async fn step(&mut self, turn: &Turn, step: &BoundStep, tile: usize) -> Result<()> {
+    async fn step(&mut self, turn: &Turn, step: &BoundStep, chunk: usize) -> Result<()> {
         let [receives, sends] = [&step.sources, &step.destinations]
             .map(|all| all.iter().copied().filter(Operand::is_message).collect::<Vec<_>>());
         // All sends of a step are alike, and a plain move passes on the very message that came.
@@ -186,9 +186,9 @@ impl Pipeline<'_> {
         let message_area = if step.is_copy { pinned } else { device };
         let start_of = |operand: &Operand, is_source: bool| match operand.area {
             area @ (Area::Input | Area::Output) => {
-                self.call.places()[area as usize].at(tile * self.program.stride_bytes)
+                self.call.places()[area as usize].at(chunk * self.schedule.stride_bytes)
             }
-            Area::Scratch => device.at(self.needs.scratch_offset(tile)),
+            Area::Scratch => device.at(self.needs.scratch_offset(chunk)),
             Area::Message | Area::Reply => {
                 let received = receives.iter().position(|from| is_source && from.peer == operand.peer);
                 message_area.at(received.map_or(outgoing, |at| offsets[at]))
@@ -225,7 +225,7 @@ impl Pipeline<'_> {
         if let Some(message) = sends.first().filter(|_| !step.is_copy) {
             commands.extend(Command::copy(device.at(outgoing), pinned.at(outgoing), message.bytes));
         }
-        // SAFETY: the program keeps within the call's buffers, and `Needs` within the staging memory.
+        // SAFETY: the schedule keeps within the call's buffers, and `Needs` within the staging memory.
         let ticket = unsafe { self.held.submit(&commands) }?;
         let (message, sends) = (pinned.at(outgoing), sends.into());
         self.flights.push_back(Flight {
@@ -249,7 +249,7 @@ impl Pipeline<'_> {
         commands: &mut Vec<Command>,
     ) {
         if step.is_copy {
-            let bytes = count * self.program.width(step.result);
+            let bytes = count * self.schedule.width(step.result);
             return commands
                 .extend(targets.into_iter().filter_map(|to| Command::copy(sources[0].place, to, bytes)));
         }

@@ -2,7 +2,7 @@
 //! total and the plan's scratch, in that order.
 
 use crate::{Device, Memory, MemoryKind, Place, kernel::OPERANDS};
-use ccl_core::{Result, executor::Program};
+use ccl_core::{Result, executor::Schedule};
 
 /// How many of its largest steps a call can have under way.
 const LARGE_STEPS_IN_FLIGHT: usize = 6;
@@ -17,24 +17,24 @@ pub fn allocation_for(bytes: usize) -> usize {
     bytes.next_power_of_two().max(64 << 10)
 }
 
-/// The bytes that a program needs. They depend on its tile, and not on the call's size.
+/// The bytes that a schedule needs. They depend on its chunk, and not on the call's size.
 #[derive(Clone, Copy)]
 pub struct Needs {
     /// All messages of one step.
     messages: usize,
     /// The running total of a step that has more sources than the kernel takes.
     carry: usize,
-    /// One copy of the scratch, which tiles take in turn.
+    /// One copy of the scratch, which chunks take in turn.
     scratch: usize,
     scratch_copies: usize,
 }
 
 impl Needs {
-    pub fn of(program: &Program) -> Self {
-        let block = program.tiling.block * program.tiling.partial_width;
-        let (scratch, scratch_copies) = (program.scratch_bytes().iter().sum(), program.scratch_copies);
+    pub fn of(schedule: &Schedule) -> Self {
+        let block = schedule.chunking.block * schedule.chunking.partial_width;
+        let (scratch, scratch_copies) = (schedule.scratch_bytes().iter().sum(), schedule.scratch_copies);
         let mut needs = Self { messages: 0, carry: 0, scratch, scratch_copies };
-        for step in &program.plan.steps {
+        for step in &schedule.plan.steps {
             let (message, sends) = (aligned(step.blocks.count() * block), step.receivers().next().is_some());
             needs.messages = needs.messages.max((step.senders().count() + usize::from(sends)) * message);
             needs.carry = needs.carry.max(if step.sources.len() > OPERANDS { message } else { 0 });
@@ -46,8 +46,8 @@ impl Needs {
         self.messages
     }
 
-    pub fn scratch_offset(self, tile: usize) -> usize {
-        self.messages + self.carry + tile % self.scratch_copies * self.scratch
+    pub fn scratch_offset(self, chunk: usize) -> usize {
+        self.messages + self.carry + chunk % self.scratch_copies * self.scratch
     }
 
     fn ring_bytes(self) -> usize {

@@ -10,7 +10,7 @@ use super::slabs::Slabs;
 use super::staging::{Needs, Staging};
 use super::timing::{Label, Timer};
 use super::turn::{AdvancedBy, Turn, task};
-use super::{ReplayErrands, staged, streams_of};
+use super::{ReplayProgressHooks, staged, streams_of};
 use crate::kernel::Format;
 use crate::{Device, RawQueue};
 use ccl_core::comm::{Comm, Request};
@@ -160,7 +160,7 @@ impl Station {
     pub unsafe fn start_collective(
         &mut self,
         call: DeviceCall,
-        replays: &mut ReplayErrands,
+        replays: &mut ReplayProgressHooks,
     ) -> Result<Request> {
         self.finish_setup(&call)?;
         // SAFETY: by the caller's promise.
@@ -174,7 +174,7 @@ impl Station {
                     }
                     if !std::mem::replace(&mut self.is_watching_replays, true) {
                         let watch = ReplayWatch::new(&self.comm, &on_stream.shared, &replays.is_closing);
-                        replays.requests.push(self.comm.start_errand(Box::new(watch)));
+                        replays.requests.push(self.comm.start_progress_hook(Box::new(watch)));
                     }
                     on_stream.capture(&self.comm, call, stream)
                 }
@@ -218,7 +218,7 @@ impl Station {
             (self.comm.clone(), self.device.clone(), self.side.clone(), self.algorithm.clone());
         // SAFETY: by the caller's promise.
         let held = unsafe {
-            self.hold(&call.queue, call.format(), program.plan.steps.len() * program.tiling.tiles)
+            self.hold(&call.queue, call.format(), program.plan.steps.len() * program.chunking.chunks)
         }?;
         let signature = call.signature();
         // In this order, so that the device has stopped before its memory is let go.
@@ -247,7 +247,7 @@ impl Station {
     pub unsafe fn start_exchanges(
         &mut self,
         mut legs: Vec<Leg>,
-        replays: &mut ReplayErrands,
+        replays: &mut ReplayProgressHooks,
     ) -> Result<Vec<Request>> {
         let (bytes, submissions) = (exchange::lay_out(&mut legs), exchange::submissions(&legs));
         let queue = legs[0].call.queue.clone();
@@ -267,7 +267,7 @@ impl Station {
             let recipe = self.relay(stream, Format::Bytes, submissions, true)?;
             let is_closing = replays.is_closing.clone();
             let replayed = Replayed { legs, recipe, pinned, running: Vec::new(), is_closing };
-            replays.requests.push(self.comm.start_errand(Box::new(replayed)));
+            replays.requests.push(self.comm.start_progress_hook(Box::new(replayed)));
             Ok(recorded)
         }
     }

@@ -175,10 +175,12 @@ impl UniqueId {
                 );
                 let (since, limit) = (Instant::now(), waiter.settings.heartbeat_timeout);
                 socket = waiter.dial(&mut dialer, |dialer| {
-                    // A crowded listener lets connections time out, or resets them.
-                    let crowded = met(dialer, ErrorKind::TimedOut) || met(dialer, ErrorKind::ConnectionReset);
+                    // An oversubscribed listener lets connections time out, or resets them.
+                    let oversubscribed =
+                        met(dialer, ErrorKind::TimedOut) || met(dialer, ErrorKind::ConnectionReset);
                     dialer.failures().all(|failure| failure.is_some())
-                        && (last(dialer) && !crowded || limit.is_some_and(|limit| since.elapsed() > limit))
+                        && (last(dialer) && !oversubscribed
+                            || limit.is_some_and(|limit| since.elapsed() > limit))
                 })?;
             }
         }

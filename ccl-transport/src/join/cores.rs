@@ -1,7 +1,7 @@
 //! How many cores a rank has to itself.
 
 use super::rank_info::RankInfo;
-use ccl_core::{Settings, executor::Crew};
+use ccl_core::{Settings, executor::WorkerPool};
 use rustix::thread::{CpuSet, sched_getaffinity};
 use std::{path::Path, sync::Arc};
 
@@ -18,10 +18,10 @@ pub fn allowed() -> Vec<u64> {
 
 pub struct Cores {
     /// The ranks that compete with this one outnumber their CPUs.
-    pub crowded: bool,
-    /// Those that share its memory are twice as many as their CPUs. Unlike `crowded`, they all agree on this.
+    pub oversubscribed: bool,
+    /// Those that share its memory are twice as many as their CPUs. Unlike `oversubscribed`, they all agree on this.
     pub take_turns: bool,
-    pub crew: Option<Arc<Crew>>,
+    pub worker_pool: Option<Arc<WorkerPool>>,
 }
 
 impl Cores {
@@ -46,9 +46,9 @@ impl Cores {
         let cpus: Vec<_> = listed.iter().copied().cycle().skip(place * each).take(each).collect();
         let workers = settings.worker_count.unwrap_or(if each > 0 { each + 1 } else { own.min(MAX_WORKERS) });
         Self {
-            crowded: rivals.len() > cpus_of(&rivals),
+            oversubscribed: rivals.len() > cpus_of(&rivals),
             take_turns: (1..=sharers.len() / 2).contains(&cpus_of(&sharers)),
-            crew: Crew::new(workers, cpus),
+            worker_pool: WorkerPool::new(workers, cpus),
         }
     }
 }

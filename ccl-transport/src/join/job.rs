@@ -34,7 +34,7 @@ impl Job {
         watch: &dyn Fn() -> Result<()>,
     ) -> Result<Member> {
         let mut topology = Topology::new(ranks.iter().map(|&rank| self.leaders[rank]), shm::message_bytes);
-        topology.takes_turns = topology.is_one_host() && self.cores.take_turns;
+        topology.oversubscribed = topology.is_one_host() && self.cores.take_turns;
         let topology = Arc::new(topology);
         let neighbour = |&other: &usize| match &self.processes[ranks[other]] {
             Some(process) => Ok((other, process.clone())),
@@ -98,8 +98,8 @@ impl Job {
             eventcount,
             collectives,
             point_to_point,
-            crew: self.cores.crew.clone(),
-            crowded: self.cores.crowded,
+            worker_pool: self.cores.worker_pool.clone(),
+            oversubscribed: self.cores.oversubscribed,
             callers_only: network.is_some_and(|it| it.endpoint.limits().callers_only),
         })?;
         Ok(Member { comm, job: self.clone(), ranks, has_shrunk: AtomicBool::new(false) })

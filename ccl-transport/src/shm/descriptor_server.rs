@@ -16,7 +16,7 @@ use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak, mpsc};
 use std::time::Duration;
 
-const NAME_PREFIX: &str = "ccl-rs.keeper.";
+const NAME_PREFIX: &str = "ccl-rs.fd-server.";
 const MAX_ANSWER: usize = 128 << 10;
 const WATCH_EVERY: Duration = Duration::from_millis(20);
 

@@ -77,7 +77,7 @@ pub struct Link {
     pub touched: bool,
     /// Whether the reserved message is in a slot.
     slotted: bool,
-    habits: Habits,
+    history: History,
 }
 
 // SAFETY: the pointers lead into a segment, which any thread may use.
@@ -85,7 +85,7 @@ unsafe impl Send for Link {}
 
 /// What recent messages suggest about the next.
 #[derive(Default)]
-struct Habits {
+struct History {
     /// No message has been received since the last was sent.
     sent_last: bool,
     /// Messages received since one was sent.
@@ -120,7 +120,7 @@ impl Link {
             waker,
             touched: false,
             slotted: false,
-            habits: Habits::default(),
+            history: History::default(),
         }
     }
 
@@ -132,7 +132,7 @@ impl Link {
 
     #[inline(always)]
     pub fn reserve(&mut self, len: usize, reply: bool) -> Option<NonNull<u8>> {
-        let longest = if self.habits.sent_last { usize::MAX } else { MAX_IN_COLD_CELL };
+        let longest = if self.history.sent_last { usize::MAX } else { MAX_IN_COLD_CELL };
         let slotted = self.slotted || len > longest.min(self.outgoing.cell_bytes - CACHE_LINE);
         if !self.end.has_room(self.outgoing.ack(), slotted) {
             return None;
@@ -158,36 +158,37 @@ impl Link {
         self.end.commit(header(self.next_out), len, stamp, slotted);
         self.next_out = self.outgoing.cell(self.end.outgoing_cell());
         each_line(self.next_out, if slotted { 1 } else { data_offset(len) + len }, prefetch_for_writing);
-        (self.habits.sent_last, self.habits.received_in_a_row, self.habits.found_in_a_row) = (true, 0, 0);
+        (self.history.sent_last, self.history.received_in_a_row, self.history.found_in_a_row) = (true, 0, 0);
     }
 
     /// To be called after [`ccl_core::eventcount::before_waking`].
     #[inline(always)]
     pub fn wake(&self) {
-        self.waker.ring();
+        self.waker.wake();
     }
 
     #[inline(always)]
     pub fn peek(&mut self) -> Option<Message> {
         let cell = self.next_in;
-        if self.habits.incoming_bytes <= CACHE_LINE + MAX_IN_COLD_CELL {
-            each_line(cell, self.habits.incoming_bytes, prefetch);
+        if self.history.incoming_bytes <= CACHE_LINE + MAX_IN_COLD_CELL {
+            each_line(cell, self.history.incoming_bytes, prefetch);
         }
         let Some(received) = self.end.peek(header(cell)) else {
-            self.habits.found_in_a_row = 0;
+            self.history.found_in_a_row = 0;
             return None;
         };
         let (data, in_cell) = match received.slot {
             Some(slot) => (self.slot(slot), 1),
-            // SAFETY: within the cell.
             None => {
-                (unsafe { cell.add(data_offset(received.len)) }, data_offset(received.len) + received.len)
+                let offset = data_offset(received.len);
+                // SAFETY: within the cell.
+                (unsafe { cell.add(offset) }, offset + received.len)
             }
         };
-        self.habits.incoming_bytes = in_cell;
+        self.history.incoming_bytes = in_cell;
         if received.len > MAX_IN_COLD_CELL {
             each_line(data, received.len.min(PREFETCH_BYTES), prefetch_bulk);
-            self.habits.peeked = Some((data, received.len));
+            self.history.peeked = Some((data, received.len));
         }
         Some(Message { data, len: received.len, stamp: received.stamp })
     }
@@ -195,9 +196,9 @@ impl Link {
     /// Gives whether the sender has been told.
     #[inline(always)]
     pub fn release(&mut self) -> bool {
-        let Habits { received_in_a_row, found_in_a_row, .. } = self.habits;
+        let History { received_in_a_row, found_in_a_row, .. } = self.history;
         // A reserved slot may be this very one, with a reply in it.
-        if let Some((data, len)) = self.habits.peeked.take()
+        if let Some((data, len)) = self.history.peeked.take()
             && received_in_a_row >= STREAM
             && !self.slotted
             && Processor::here().gains_by_dirtying()
@@ -211,10 +212,10 @@ impl Link {
         if found_in_a_row >= STREAM {
             // A sender that is this far ahead is done with that cell.
             let ahead = self.incoming.cell(self.end.incoming_cell(STREAM as u32 - 1));
-            each_line(ahead, self.habits.incoming_bytes, prefetch_bulk);
+            each_line(ahead, self.history.incoming_bytes, prefetch_bulk);
         }
-        self.habits.sent_last = false;
-        (self.habits.received_in_a_row, self.habits.found_in_a_row) =
+        self.history.sent_last = false;
+        (self.history.received_in_a_row, self.history.found_in_a_row) =
             (received_in_a_row + 1, found_in_a_row + 1);
         told
     }

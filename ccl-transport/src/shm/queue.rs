@@ -20,7 +20,7 @@ const NO_SLOT: u8 = 0xff;
 #[repr(C)]
 pub struct Header {
     /// The message's number from 1 in the upper half, then 24 bits of length and 8 of slot.
-    header: AtomicU64,
+    sequence: AtomicU64,
     stamp: AtomicU64,
     /// The sender's own ack. Ranks that take turns never have to fetch each other's.
     ack: AtomicU64,
@@ -115,7 +115,7 @@ impl End {
 
     /// Acks come two ways, so one may be older than the last.
     #[inline]
-    fn hear(&mut self, word: u64) {
+    fn update_ack(&mut self, word: u64) {
         let ack = Ack::unpack(word);
         if ack.messages.wrapping_sub(self.theirs.messages) <= self.cells {
             self.theirs = ack;
@@ -129,7 +129,7 @@ impl End {
                 && (!slotted || end.sent_slotted.wrapping_sub(end.theirs.slotted) < QUEUE_DEPTH as u8)
         };
         fits(self) || {
-            self.hear(their_ack.load(Acquire));
+            self.update_ack(their_ack.load(Acquire));
             fits(self)
         }
     }
@@ -157,20 +157,20 @@ impl End {
         self.sent = self.sent.wrapping_add(1);
         header.stamp.store(stamp, Relaxed);
         header.ack.store(self.ours.pack(), Relaxed);
-        header.header.store(u64::from(self.sent) << 32 | (len as u64) << 8 | u64::from(slot), Release);
+        header.sequence.store(u64::from(self.sent) << 32 | (len as u64) << 8 | u64::from(slot), Release);
     }
 
     /// `header` is that of the incoming cell.
     #[inline]
     pub fn peek(&mut self, header: &Header) -> Option<Received> {
-        let header = header.header.load(Acquire);
-        if (header >> 32) as u32 != self.ours.messages.wrapping_add(1) {
+        let word = header.sequence.load(Acquire);
+        if (word >> 32) as u32 != self.ours.messages.wrapping_add(1) {
             return None;
         }
-        self.hear(header.ack.load(Relaxed));
-        self.peeked = Some(header as u8).filter(|&slot| slot != NO_SLOT);
+        self.update_ack(header.ack.load(Relaxed));
+        self.peeked = Some(word as u8).filter(|&slot| slot != NO_SLOT);
         Some(Received {
-            len: (header as u32 >> 8) as usize,
+            len: (word as u32 >> 8) as usize,
             stamp: header.stamp.load(Relaxed),
             slot: self.peeked,
         })
@@ -197,4 +197,4 @@ impl End {
     }
 }
 
-const _: () = assert!(QUEUE_DEPTH == 4, "a receipt has four nibbles, and each names one of ten slots");
+const _: () = assert!(QUEUE_DEPTH == 4, "an ack has four nibbles, and each names one of ten slots");

@@ -22,7 +22,7 @@ pub(super) struct Waker(NonNull<Sleepers>, NonNull<EventCount>);
 
 impl Waker {
     #[inline(always)]
-    pub fn ring(self) {
+    pub fn wake(self) {
         // SAFETY: the segment keeps both mapped.
         unsafe { self.0.as_ref().wake(self.1.as_ref()) }
     }
@@ -101,6 +101,6 @@ impl Segment {
 
     /// To be called after [`ccl_core::eventcount::before_waking`].
     pub(super) fn wake(&self, index: usize) {
-        self.waker(index).ring();
+        self.waker(index).wake();
     }
 }

@@ -2,7 +2,7 @@
 
 use super::queue::{End, SLOTS_OF_A_PAIR};
 use super::{Segment, layout::LINE_PAIR, link::Link, link::Ring, pair::Pair};
-use ccl_core::executor::{Brief, Cursor};
+use ccl_core::executor::{Cursor, FastPath};
 use ccl_core::transport::{Message, Transport};
 use ccl_core::{Result, error, eventcount::before_waking, flight_recorder::Lane};
 use std::{ptr::NonNull, sync::Arc};
@@ -140,17 +140,27 @@ impl Transport for Shm {
         Ok(None)
     }
 
-    unsafe fn run_brief(&mut self, brief: &Brief, cursor: &mut Cursor, looks: u32) -> Result<bool> {
+    unsafe fn run_fast_path(
+        &mut self,
+        fast_path: &FastPath,
+        cursor: &mut Cursor,
+        spin_count: u32,
+    ) -> Result<bool> {
         #[inline(never)]
-        unsafe fn with_many(shm: &mut Shm, brief: &Brief, cursor: &mut Cursor, looks: u32) -> Result<bool> {
+        unsafe fn with_many(
+            shm: &mut Shm,
+            fast_path: &FastPath,
+            cursor: &mut Cursor,
+            spin_count: u32,
+        ) -> Result<bool> {
             // SAFETY: by the caller's promise.
-            unsafe { brief.run::<false>(shm, cursor, looks) }
+            unsafe { fast_path.run::<false>(shm, cursor, spin_count) }
         }
         // SAFETY: by the caller's promise.
         unsafe {
-            match brief.only_peer().and_then(|peer| self.links.get_mut(peer)?.as_deref_mut()) {
-                Some(link) => brief.run::<true>(&mut Pair { link, touched: false }, cursor, looks),
-                None => with_many(self, brief, cursor, looks),
+            match fast_path.only_peer().and_then(|peer| self.links.get_mut(peer)?.as_deref_mut()) {
+                Some(link) => fast_path.run::<true>(&mut Pair { link, touched: false }, cursor, spin_count),
+                None => with_many(self, fast_path, cursor, spin_count),
             }
         }
     }

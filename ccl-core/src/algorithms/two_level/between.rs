@@ -1,20 +1,24 @@
 //! The phase between hosts: a flat plan whose ranks are hosts, turned into steps for a stripe's owners.
 
-use super::{Seat, stripes::Stripes};
+use super::{Participant, stripes::Stripes};
 use crate::plan::{Form, Form::*, Place, Place::*, Plan, Step, Value};
 use crate::{Collective, Topology};
 use std::collections::BTreeMap;
 
 /// This host's plan among the hosts, if the algorithm between them serves this collective.
-pub fn plan(collective: Collective, seat: Seat) -> Option<Plan> {
-    let hosts = Topology::new(0..seat.topology.hosts().len(), |_| 0);
-    let flat_seat = Seat::new(&hosts, seat.topology.host_of(seat.rank), seat.topology.host_of(seat.root));
-    seat.between.plan(collective, flat_seat)
+pub fn plan(collective: Collective, participant: Participant) -> Option<Plan> {
+    let hosts = Topology::new(0..participant.topology.hosts().len(), |_| 0);
+    let flat_participant = Participant::new(
+        &hosts,
+        participant.topology.host_of(participant.rank),
+        participant.topology.host_of(participant.root),
+    );
+    participant.between.plan(collective, flat_participant)
 }
 
 /// Adds this rank's share of `flat`, with the two places given for that plan's input and output.
 pub fn embed(plan: &mut Plan, flat: &Plan, stripes: &Stripes, [input, output]: [Place; 2]) {
-    let owned = stripes.owned_by(stripes.seat.rank);
+    let owned = stripes.owned_by(stripes.participant.rank);
     let place = |place| match place {
         Input => input,
         Output => output,
@@ -52,8 +56,8 @@ fn add(plan: &mut Plan, step: &Step, stripes: &Stripes, shared: &[usize]) {
     let blocks = stripes.blocks(shared, &step.blocks);
     if blocks.count() > 0 && !step.destinations.is_empty() {
         let sources = step.sources.iter().map(|from| owner(from.place).holding(from.form));
-        plan.lag = step.lag;
-        plan.fold(blocks, sources, step.result, step.destinations.iter().copied().map(owner));
+        plan.stage = step.stage;
+        plan.reduce(blocks, sources, step.result, step.destinations.iter().copied().map(owner));
     }
 }
 
@@ -61,7 +65,7 @@ fn add(plan: &mut Plan, step: &Step, stripes: &Stripes, shared: &[usize]) {
 fn with_one_peer_each(step: Step) -> Vec<Step> {
     let (mut steps, is_local) = (Vec::new(), |place: &Place| place.peer().is_none());
     let mut add = |sources: Vec<Value>, result: Form, destinations: Vec<Place>| {
-        steps.push(Step { lag: step.lag, blocks: step.blocks.clone(), sources, result, destinations });
+        steps.push(Step { stage: step.stage, blocks: step.blocks.clone(), sources, result, destinations });
     };
     let (mut kept, sent): (Vec<_>, Vec<_>) = step.destinations.iter().copied().partition(is_local);
     let mut sources = step.sources.clone();

@@ -2,13 +2,13 @@
 //! than one rank would. Träff and Hunold, "Decomposing MPI collectives for exploiting multi-lane
 //! communication", 2020.
 //!
-//! The tile is cut into stripes. On each host one rank owns a stripe, and takes it through the flat algorithm
+//! The chunk is cut into stripes. On each host one rank owns a stripe, and takes it through the flat algorithm
 //! with the stripe's owners on the other hosts.
 
 mod between;
 mod stripes;
 
-use super::{ONE_SHOT, Seat};
+use super::{ONE_SHOT, Participant};
 use crate::Collective::{self, *};
 use crate::plan::{Blocks, Form::*, Place::*, Plan};
 use stripes::Stripes;
@@ -16,38 +16,38 @@ use stripes::Stripes;
 pub const COLLECTIVES: [Collective; 5] = [Allreduce, Reduce, Broadcast, Allgather, ReduceScatter];
 
 /// All ranks share the work: there are as many stripes as the largest host has ranks.
-pub fn hierarchical(collective: Collective, seat: Seat) -> Option<Plan> {
-    // An owner of several stripes folds its own part first, where this flat algorithm needs one order on all hosts.
-    let one_each = collective == Allreduce && seat.between == &ONE_SHOT;
-    let [fewest, most] = seat.topology.ranks_per_host();
-    build(collective, seat, if one_each { fewest } else { most })
+pub fn hierarchical(collective: Collective, participant: Participant) -> Option<Plan> {
+    // An owner of several stripes reduces its own part first, where this flat algorithm needs one order on all hosts.
+    let one_each = collective == Allreduce && participant.between == &ONE_SHOT;
+    let [fewest, most] = participant.topology.ranks_per_host();
+    build(collective, participant, if one_each { fewest } else { most })
 }
 
 /// One rank on each host does it all, in the fewest messages.
-pub fn leaders(collective: Collective, seat: Seat) -> Option<Plan> {
-    build(collective, seat, 1)
+pub fn leaders(collective: Collective, participant: Participant) -> Option<Plan> {
+    build(collective, participant, 1)
 }
 
-fn build(collective: Collective, seat: Seat, count: usize) -> Option<Plan> {
-    let flat = between::plan(collective, seat)?;
-    if !seat.topology.shares_hosts() {
+fn build(collective: Collective, participant: Participant, count: usize) -> Option<Plan> {
+    let flat = between::plan(collective, participant)?;
+    if !participant.topology.shares_hosts() {
         return Some(flat);
     }
-    let stripes = Stripes::new(collective, seat, count, flat.shape.blocks);
+    let stripes = Stripes::new(collective, participant, count, flat.shape.blocks);
     let mut plan = Plan::new(stripes.shape(flat.shape));
     match collective {
         Broadcast => scatter_from_root(&mut plan, &stripes),
         Allgather => gather_at_owners(&mut plan, &stripes),
-        _ => fold_at_owners(&mut plan, &stripes),
+        _ => reduce_at_owners(&mut plan, &stripes),
     }
     let has_result = match collective {
-        Reduce => seat.rank == seat.root,
+        Reduce => participant.rank == participant.root,
         ReduceScatter => count >= stripes.neighbours.len(),
         _ => true,
     };
     let input = if collective.reduces() { Scratch } else { Output };
     between::embed(&mut plan, &flat, &stripes, [input, if has_result { Output } else { Scratch }]);
-    plan.lag = flat.depth();
+    plan.stage = flat.depth();
     match collective {
         Reduce => gather_at_root(&mut plan, &stripes),
         ReduceScatter if has_result => {}
@@ -57,25 +57,25 @@ fn build(collective: Collective, seat: Seat, count: usize) -> Option<Plan> {
     Some(plan)
 }
 
-/// Leaves the host's partial result in the owners' scratch, folded in rank order.
-fn fold_at_owners(plan: &mut Plan, stripes: &Stripes) {
-    let (me, mine) = (stripes.seat.rank, stripes.pieces_of(stripes.seat.rank));
+/// Leaves the host's partial result in the owners' scratch, reduced in rank order.
+fn reduce_at_owners(plan: &mut Plan, stripes: &Stripes) {
+    let (me, mine) = (stripes.participant.rank, stripes.pieces_of(stripes.participant.rank));
     let sources = || stripes.neighbours.iter().map(|&rank| if rank == me { Input } else { Peer(rank) }.raw());
-    // A piece is folded a turn after it was sent, so that its senders need not wait for each other.
+    // A piece is reduced a turn after it was sent, so that its senders need not wait for each other.
     for turn in 0..=stripes.turns() {
         for (owner, piece) in stripes.pieces_of_others(turn) {
             plan.copy(piece, Input.raw(), [Peer(owner)]);
         }
         if let Some(piece) = turn.checked_sub(1).and_then(|turn| mine.get(turn)) {
-            plan.fold(piece.clone(), sources(), Partial, [Scratch]);
+            plan.reduce(piece.clone(), sources(), Partial, [Scratch]);
         }
     }
 }
 
 /// Gives all ranks of the host what the owners have in their outputs.
 fn spread_from_owners(plan: &mut Plan, stripes: &Stripes) {
-    let (me, mine) = (stripes.seat.rank, stripes.pieces_of(stripes.seat.rank));
-    let lacks = |rank| stripes.collective != Broadcast || rank != stripes.seat.root;
+    let (me, mine) = (stripes.participant.rank, stripes.pieces_of(stripes.participant.rank));
+    let lacks = |rank| stripes.collective != Broadcast || rank != stripes.participant.root;
     let takers: Vec<_> = stripes.others().filter(|&rank| lacks(rank)).map(Peer).collect();
     for turn in 0..=stripes.turns() {
         if let Some(piece) = mine.get(turn).filter(|_| !takers.is_empty()) {
@@ -91,7 +91,7 @@ fn spread_from_owners(plan: &mut Plan, stripes: &Stripes) {
 
 /// Calls `step` for each piece that passes between the root and another owner on its host, with the other end.
 fn with_root(stripes: &Stripes, mut step: impl FnMut(Blocks, usize)) {
-    let Seat { rank, root, .. } = stripes.seat;
+    let Participant { rank, root, .. } = stripes.participant;
     if rank == root {
         let pieces = (0..stripes.turns()).flat_map(|turn| stripes.pieces_of_others(turn));
         pieces.for_each(|(owner, piece)| step(piece, owner));
@@ -101,7 +101,7 @@ fn with_root(stripes: &Stripes, mut step: impl FnMut(Blocks, usize)) {
 }
 
 fn scatter_from_root(plan: &mut Plan, stripes: &Stripes) {
-    if stripes.seat.rank == stripes.seat.root {
+    if stripes.participant.rank == stripes.participant.root {
         with_root(stripes, |piece, owner| plan.copy(piece, Input.done(), [Peer(owner)]));
         plan.copy(0..plan.shape.blocks, Input.done(), [Output]);
     } else {
@@ -110,7 +110,7 @@ fn scatter_from_root(plan: &mut Plan, stripes: &Stripes) {
 }
 
 fn gather_at_root(plan: &mut Plan, stripes: &Stripes) {
-    if stripes.seat.rank == stripes.seat.root {
+    if stripes.participant.rank == stripes.participant.root {
         with_root(stripes, |piece, owner| plan.copy(piece, Peer(owner).done(), [Output]));
     } else {
         with_root(stripes, |piece, root| plan.copy(piece, Scratch.done(), [Peer(root)]));
@@ -118,7 +118,7 @@ fn gather_at_root(plan: &mut Plan, stripes: &Stripes) {
 }
 
 fn gather_at_owners(plan: &mut Plan, stripes: &Stripes) {
-    let me = stripes.seat.rank;
+    let me = stripes.participant.rank;
     let owner = stripes.owner_of_block(me);
     plan.copy(me, Input.done(), [if owner == me { Output } else { Peer(owner) }]);
     for rank in stripes.others().filter(|&rank| stripes.owner_of_block(rank) == me) {
@@ -127,7 +127,7 @@ fn gather_at_owners(plan: &mut Plan, stripes: &Stripes) {
 }
 
 fn scatter_from_owners(plan: &mut Plan, stripes: &Stripes) {
-    let me = stripes.seat.rank;
+    let me = stripes.participant.rank;
     for rank in stripes.others().filter(|&rank| stripes.owner_of_block(rank) == me) {
         plan.copy(rank, Scratch.done(), [Peer(rank)]);
     }

@@ -1,25 +1,31 @@
 //! Which blocks a stripe has, and who owns it on each host.
 
-use super::Seat;
+use super::Participant;
 use crate::Collective::{self, *};
 use crate::plan::{Blocks, Shape};
 
 pub struct Stripes<'a> {
     pub collective: Collective,
-    pub seat: Seat<'a>,
+    pub participant: Participant<'a>,
     /// The ranks of this host, in order.
     pub neighbours: &'a [usize],
     count: usize,
-    /// The blocks in a tile of the flat plan.
+    /// The blocks in a chunk of the flat plan.
     flat_blocks: usize,
     /// For each neighbour, the messages in which its stripes travel within the host.
     pieces: Vec<Vec<Blocks>>,
 }
 
 impl<'a> Stripes<'a> {
-    pub fn new(collective: Collective, seat: Seat<'a>, count: usize, flat_blocks: usize) -> Self {
-        let neighbours = seat.topology.neighbours(seat.rank);
-        let mut stripes = Self { collective, seat, neighbours, count, flat_blocks, pieces: Vec::new() };
+    pub fn new(
+        collective: Collective,
+        participant: Participant<'a>,
+        count: usize,
+        flat_blocks: usize,
+    ) -> Self {
+        let neighbours = participant.topology.neighbours(participant.rank);
+        let mut stripes =
+            Self { collective, participant, neighbours, count, flat_blocks, pieces: Vec::new() };
         let pieces_of = |&rank: &usize| {
             let blocks: Vec<_> =
                 stripes.blocks(&stripes.owned_by(rank), &(0..flat_blocks).into()).iter().collect();
@@ -37,9 +43,9 @@ impl<'a> Stripes<'a> {
     /// The most blocks of one stripe that a block of the flat plan stands for.
     fn blocks_per_flat_block(&self) -> usize {
         if self.has_parts() {
-            self.seat.topology.ranks_per_host()[1].div_ceil(self.count)
+            self.participant.topology.ranks_per_host()[1].div_ceil(self.count)
         } else {
-            self.seat.pieces.div_ceil(self.flat_blocks)
+            self.participant.pieces.div_ceil(self.flat_blocks)
         }
     }
 
@@ -48,16 +54,16 @@ impl<'a> Stripes<'a> {
     }
 
     fn piece_blocks(&self) -> usize {
-        (self.stripe_blocks() / self.seat.pieces).max(1)
+        (self.stripe_blocks() / self.participant.pieces).max(1)
     }
 
     pub fn shape(&self, flat: Shape) -> Shape {
-        let mut sizes: Vec<_> = self.seat.topology.hosts().iter().map(Vec::len).collect();
+        let mut sizes: Vec<_> = self.participant.topology.hosts().iter().map(Vec::len).collect();
         sizes.sort_unstable();
         // Two owners share no more stripes than the one on the larger host has.
         let shared = sizes.get(1).map_or(1, |&ranks| self.count.div_ceil(ranks));
         Shape {
-            blocks: if self.has_parts() { self.seat.size } else { self.count * self.stripe_blocks() },
+            blocks: if self.has_parts() { self.participant.size } else { self.count * self.stripe_blocks() },
             widest_local: self.piece_blocks(),
             widest_remote: flat.widest_remote * self.blocks_per_flat_block() * shared,
             sends_partials: self.collective.reduces(),
@@ -68,25 +74,25 @@ impl<'a> Stripes<'a> {
 
     /// The owners take turns, beginning with the root on its host, so that a root is its host's leader.
     pub fn owner(&self, host: usize, stripe: usize) -> usize {
-        let ranks = &self.seat.topology.hosts()[host];
-        ranks[(ranks.binary_search(&self.seat.root).unwrap_or(0) + stripe) % ranks.len()]
+        let ranks = &self.participant.topology.hosts()[host];
+        ranks[(ranks.binary_search(&self.participant.root).unwrap_or(0) + stripe) % ranks.len()]
     }
 
     pub fn owned_by(&self, rank: usize) -> Vec<usize> {
-        let host = self.seat.topology.host_of(rank);
+        let host = self.participant.topology.host_of(rank);
         (0..self.count).filter(|&stripe| self.owner(host, stripe) == rank).collect()
     }
 
     /// Who on this host owns the stripe that has a neighbour's part.
     pub fn owner_of_block(&self, neighbour: usize) -> usize {
-        self.owner(self.seat.topology.host_of(neighbour), self.place(neighbour) % self.count)
+        self.owner(self.participant.topology.host_of(neighbour), self.place(neighbour) % self.count)
     }
 
     /// What some blocks of the flat plan stand for in some stripes.
     pub fn blocks(&self, stripes: &[usize], flat: &Blocks) -> Blocks {
         if self.has_parts() {
             let on_host = |host: usize| {
-                let ranks = &self.seat.topology.hosts()[host];
+                let ranks = &self.participant.topology.hosts()[host];
                 stripes.iter().flat_map(move |&stripe| ranks.iter().copied().skip(stripe).step_by(self.count))
             };
             return flat.iter().flat_map(on_host).collect();
@@ -104,7 +110,7 @@ impl<'a> Stripes<'a> {
 
     /// The other ranks of this host, the next one first, so that not all turn to the same one at once.
     pub fn others(&self) -> impl Iterator<Item = usize> {
-        let (before, from_here) = self.neighbours.split_at(self.place(self.seat.rank));
+        let (before, from_here) = self.neighbours.split_at(self.place(self.participant.rank));
         from_here[1..].iter().chain(before).copied()
     }
 

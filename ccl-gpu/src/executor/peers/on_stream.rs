@@ -167,7 +167,7 @@ impl OnStream {
         // The watch comes before the stream can wait, since the driver blocks while the stream's queue is full.
         let stall = Stall::default();
         let watch = Watch { comm: comm.clone(), shared, signature, exchange, number, previous, flags, stall };
-        let request = comm.start_errand(Box::new(watch));
+        let request = comm.start_progress_hook(Box::new(watch));
         self.last_in_page[self.ordinary.page] = Some(request.clone());
         // SAFETY: by the caller's promise; our own memory is kept until the stream is idle.
         let enqueued = unsafe { streams_of(&*self.shared.peers.device)?.enqueue(queue, &orders) };

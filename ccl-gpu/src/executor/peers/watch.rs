@@ -1,9 +1,9 @@
-//! Errands that watch streams which signal each other, and release them when a call cannot end.
+//! Progress hooks that watch streams which signal each other, and release them when a call cannot end.
 
 use super::board::{Board, CANCELLED, Own, Signal};
 use super::{launches::Flags, on_stream::Shared};
 use crate::{executor::wait_for, streams::RELEASED};
-use ccl_core::comm::{Comm, Errand, Request, Stall};
+use ccl_core::comm::{Comm, ProgressHook, Request, Stall};
 use ccl_core::{Error, ErrorExt, Result, error, executor::Progress, signature::Signature};
 use std::sync::atomic::{AtomicBool, Ordering::*};
 use std::{sync::Arc, time::Duration};
@@ -70,7 +70,7 @@ impl Watch {
     }
 }
 
-impl Errand for Watch {
+impl ProgressHook for Watch {
     fn advance(&mut self) -> Result<Progress> {
         let result = self.look().map_err(|error| self.comm.fail(error));
         result.inspect_err(|_| self.shared.release(|| self.shared.finished() >= self.number))
@@ -112,7 +112,7 @@ impl ReplayWatch {
     }
 }
 
-impl Errand for ReplayWatch {
+impl ProgressHook for ReplayWatch {
     fn advance(&mut self) -> Result<Progress> {
         let shared = self.shared.clone();
         let is_replaying = |rank| shared.board.word(Board::own(rank, Own::Replaying)).load(Acquire) != 0;

@@ -16,7 +16,7 @@ pub(super) enum Turn {
 }
 
 #[derive(Default)]
-pub(super) struct Backlog {
+pub(super) struct Pending {
     /// Non-blocking calls that have not ended.
     pub pending: AtomicUsize,
     /// Callers that are driving them, for whom the progress thread stands back.
@@ -24,13 +24,13 @@ pub(super) struct Backlog {
 }
 
 impl Comm {
-    pub(super) fn has_backlog(&self) -> bool {
-        self.backlogs.iter().any(|backlog| backlog.pending.load(SeqCst) > 0)
+    pub(super) fn has_pending(&self) -> bool {
+        self.pending_queues.iter().any(|pending| pending.pending.load(SeqCst) > 0)
     }
 
     /// Leaves whatever is unfinished to the progress thread.
-    pub(super) fn hand_over(self: &Arc<Self>, urgent: bool) {
-        if self.has_backlog()
+    pub(super) fn register(self: &Arc<Self>, urgent: bool) {
+        if self.has_pending()
             && let Err(error) = progress::enlist(self, urgent)
         {
             self.fail(error.blaming(self.rank));
@@ -43,9 +43,9 @@ impl Comm {
         let turn = match lane {
             Lane::Collectives => try_lock(&self.collectives).map(|mut collectives| collectives.drive(self)),
             Lane::PointToPoint => {
-                let errands = self.errands.drive(self);
+                let progress_hooks = self.progress_hooks.drive(self);
                 let exchanges = try_lock(&self.point_to_point).map(|mut exchanges| exchanges.drive(self));
-                Some(errands.max(exchanges.unwrap_or(Turn::Polling)))
+                Some(progress_hooks.max(exchanges.unwrap_or(Turn::Polling)))
             }
         };
         match turn {
@@ -56,8 +56,8 @@ impl Comm {
     }
 
     pub(super) fn drive_until(&self, lane: Lane, finished: impl Fn() -> bool) {
-        let (backlog, mut waiter) = (self.backlog(lane), waiter::Waiter::default());
-        backlog.waiters.fetch_add(1, SeqCst);
+        let (pending, mut waiter) = (self.pending(lane), waiter::Waiter::default());
+        pending.waiters.fetch_add(1, SeqCst);
         while !finished() {
             match self.drive(lane) {
                 Turn::Moved => waiter.reset(),
@@ -65,8 +65,8 @@ impl Comm {
                 turn => waiter.pause(self, turn),
             }
         }
-        backlog.waiters.fetch_sub(1, SeqCst);
-        if backlog.pending.load(SeqCst) > 0 {
+        pending.waiters.fetch_sub(1, SeqCst);
+        if pending.pending.load(SeqCst) > 0 {
             progress::wake();
         }
     }
@@ -77,7 +77,7 @@ impl Comm {
             tracer.done(outcome.traced_as.load(Relaxed), &result);
         }
         // In this order, whoever sees the request end may drop the communicator without aborting it.
-        self.backlog(lane).pending.fetch_sub(1, SeqCst);
+        self.pending(lane).pending.fetch_sub(1, SeqCst);
         outcome.set(result);
         before_waking();
         self.flight_recorder().flags.sleepers.wake(self.eventcount);

@@ -1,9 +1,9 @@
 //! The commonest small calls, compiled to one straight pass: send from the input, then receive into the output.
 //!
-//! A pass that would have to wait long stops at a step of the program, and the executor goes on from there.
+//! A pass that would have to wait long stops at a step of the schedule, and the executor goes on from there.
 
-use super::program::{Area, BoundStep};
-use super::{Cursor, look_for};
+use super::schedule::{Area, BoundStep};
+use super::{Cursor, spin_for};
 use crate::Result;
 use crate::kernel::{self, Form, Reduction, Source, StandardFloatMode};
 use crate::transport::Transport;
@@ -28,8 +28,8 @@ struct Kept {
     bytes: usize,
 }
 
-/// Folds what is received, and the input, into the output.
-struct Fold {
+/// Reduces what is received, and the input, into the output.
+struct Reduce {
     reduction: Reduction,
     /// Where the input comes among the sources, and its offset.
     own: (usize, usize),
@@ -38,35 +38,35 @@ struct Fold {
 }
 
 #[derive(Default)]
-pub struct Brief {
+pub struct FastPath {
     sends: Vec<Move>,
     kept: Option<Kept>,
-    /// The program's steps that those two stand for.
+    /// The schedule's steps that those two stand for.
     sending_steps: usize,
-    /// A step each, unless they are folded.
+    /// A step each, unless they are reduced.
     receives: Vec<Move>,
-    fold: Option<Fold>,
+    reduce: Option<Reduce>,
     only_peer: Option<usize>,
 }
 
-impl Brief {
+impl FastPath {
     /// `None` if the steps have another shape.
     pub(super) fn new(steps: &[BoundStep], reduction: Option<&Reduction>) -> Option<Self> {
         let is_small = |step: &BoundStep| step.sources.iter().all(|from| from.bytes <= MAX_BYTES);
         steps.iter().all(|step| is_small(step) && step.further.is_empty() && step.salt == 0).then_some(())?;
         let is_sending = |step: &&BoundStep| step.is_copy && step.sources[0].area == Area::Input;
-        let mut brief =
+        let mut fast_path =
             Self { sending_steps: steps.iter().take_while(is_sending).count(), ..Self::default() };
-        let (sending, receiving) = steps.split_at(brief.sending_steps);
+        let (sending, receiving) = steps.split_at(fast_path.sending_steps);
         for step in sending {
             let from = step.sources[0].offset;
             for to in &step.destinations {
                 match to.area {
-                    Area::Message if brief.sends.iter().all(|send| send.peer != to.peer) => {
-                        brief.sends.push(Move { peer: to.peer, offset: from, bytes: to.bytes });
+                    Area::Message if fast_path.sends.iter().all(|send| send.peer != to.peer) => {
+                        fast_path.sends.push(Move { peer: to.peer, offset: from, bytes: to.bytes });
                     }
-                    Area::Output if brief.kept.is_none() => {
-                        brief.kept = Some(Kept { from, to: to.offset, bytes: to.bytes });
+                    Area::Output if fast_path.kept.is_none() => {
+                        fast_path.kept = Some(Kept { from, to: to.offset, bytes: to.bytes });
                     }
                     _ => return None,
                 }
@@ -77,23 +77,23 @@ impl Brief {
             (to.area == Area::Output).then_some(())?;
             let messages = step.sources.iter().filter(|from| from.area == Area::Message);
             let moves = messages.map(|from| Move { peer: from.peer, offset: to.offset, bytes: from.bytes });
-            brief.receives.extend(moves);
+            fast_path.receives.extend(moves);
             if step.is_copy && step.receives {
                 continue;
             }
             let own = step.sources.iter().position(|from| from.area == Area::Input)?;
             let is_plain =
                 step.result == Form::Final && step.sources.iter().all(|from| from.form == Form::Raw);
-            let fits = brief.receives.len() + 1 == step.sources.len()
+            let fits = fast_path.receives.len() + 1 == step.sources.len()
                 && (2..=MAX_SOURCES).contains(&step.sources.len());
             (receiving.len() == 1 && is_plain && fits).then_some(())?;
             let (reduction, own) = (reduction?.clone(), (own, step.sources[own].offset));
-            brief.fold = Some(Fold { reduction, own, to: to.offset, count: step.count });
+            fast_path.reduce = Some(Reduce { reduction, own, to: to.offset, count: step.count });
         }
-        let peers = || brief.sends.iter().chain(&brief.receives).map(|message| message.peer);
-        brief.only_peer =
-            peers().min().filter(|&peer| peers().max() == Some(peer) && brief.receives.len() < 2);
-        Some(brief)
+        let peers = || fast_path.sends.iter().chain(&fast_path.receives).map(|message| message.peer);
+        fast_path.only_peer =
+            peers().min().filter(|&peer| peers().max() == Some(peer) && fast_path.receives.len() < 2);
+        Some(fast_path)
     }
 
     /// The one rank that it sends to or receives from, if there is only one.
@@ -119,7 +119,7 @@ impl Brief {
         &self,
         transport: &mut (impl Transport + ?Sized),
         cursor: &mut Cursor,
-        looks: u32,
+        spin_count: u32,
     ) -> Result<bool> {
         let Cursor { input, output, stamp, .. } = *cursor;
         macro_rules! each {
@@ -134,7 +134,7 @@ impl Brief {
         }
         macro_rules! take {
             ($receive:expr) => {
-                match look_for(transport, $receive.peer, looks)? {
+                match spin_for(transport, $receive.peer, spin_count)? {
                     Some(message) if (message.stamp, message.len) == (stamp, $receive.bytes) => {
                         message.data.as_ptr()
                     }
@@ -146,7 +146,7 @@ impl Brief {
         // Nothing is sent until there is room for all, so that the executor can start afresh.
         each!(send in &self.sends => {
             let Some(room) = transport.reserve(send.peer, send.bytes)? else { return Ok(false) };
-            // SAFETY: the program keeps each move within its buffer, and the room has that length.
+            // SAFETY: the schedule keeps each move within its buffer, and the room has that length.
             unsafe { kernel::copy_one(input.wrapping_add(send.offset), room.as_ptr(), send.bytes, false) }
         });
         each!(send in &self.sends => transport.commit(send.peer, send.bytes, stamp)?);
@@ -160,7 +160,7 @@ impl Brief {
         // Looking for the answer any sooner would take away the cache line that the peer is about to write.
         let unflushed = transport.poll()?;
 
-        if let Some(Fold { reduction, own, to, count }) = &self.fold {
+        if let Some(Reduce { reduction, own, to, count }) = &self.reduce {
             // Reading the mode takes longer than a small sum, so it is done while the messages are on their way.
             let mode = StandardFloatMode::enter();
             let mut sources = [Source { data: input.wrapping_add(own.1), form: Form::Raw }; MAX_SOURCES];
@@ -179,7 +179,7 @@ impl Brief {
         } else {
             each!(receive in &self.receives => {
                 let data = take!(receive);
-                // SAFETY: the message has that length, and the program keeps each move within its buffer.
+                // SAFETY: the message has that length, and the schedule keeps each move within its buffer.
                 unsafe { kernel::fetch_one(data, output.wrapping_add(receive.offset), receive.bytes) };
                 transport.release(receive.peer)?;
                 cursor.step += 1

@@ -1,20 +1,20 @@
-//! Cutting buffers into tiles and blocks, so that every message fits and memory does not grow with the call.
+//! Cutting buffers into chunks and blocks, so that every message fits and memory does not grow with the call.
 
-use crate::algorithms::Seat;
+use crate::algorithms::Participant;
 use crate::plan::{Place, Plan, Step};
 use crate::transport::NETWORK_MESSAGE_BYTES;
 use crate::{Call, Collective::*, Result, Topology, error, selection::Choice};
 use std::ops::Range;
 
-/// Bounds a tile whose plan uses scratch, or sends nothing.
-pub(crate) const MAX_TILE_BYTES: usize = 2 << 20;
+/// Bounds a chunk whose plan uses scratch, or sends nothing.
+pub(crate) const MAX_CHUNK_BYTES: usize = 2 << 20;
 
 pub(super) const CACHE_LINE: usize = 64;
 
 /// How one buffer is divided, in elements.
 #[derive(Clone, Debug)]
 pub(super) enum Parts {
-    /// Not at all: a tile is a stretch of so many elements.
+    /// Not at all: a chunk is a stretch of so many elements.
     Whole(usize),
     /// The buffer is this rank's part alone.
     Own,
@@ -24,9 +24,9 @@ pub(super) enum Parts {
     Ragged(Vec<usize>),
 }
 
-/// Where the blocks of each tile lie in the buffers.
+/// Where the blocks of each chunk lie in the buffers.
 #[derive(Clone, Debug)]
-pub struct Tiling {
+pub struct Chunking {
     pub(super) input: Parts,
     pub(super) output: Parts,
     pub blocks: usize,
@@ -34,32 +34,34 @@ pub struct Tiling {
     pub block: usize,
     /// Blocks start on multiples of this.
     grain: usize,
-    pub tiles: usize,
+    pub chunks: usize,
     /// Bytes in an element.
     pub width: usize,
     /// Bytes in a partial element.
     pub partial_width: usize,
 }
 
-impl Tiling {
-    /// A rank's plan for a call, and its tiling.
+impl Chunking {
+    /// A rank's plan for a call, and its chunking.
     pub fn with_plan<'a>(
         call: &Call,
         choice: Choice,
         topology: &'a Topology,
         rank: usize,
         partial_width: usize,
-    ) -> Result<(Self, Plan, Seat<'a>)> {
+    ) -> Result<(Self, Plan, Participant<'a>)> {
         let Choice { algorithm, between, pieces, .. } = choice;
         let (collective, root) = (call.collective, if call.collective.has_root() { call.root } else { 0 });
-        let mut seat = Seat { between, pieces, ..Seat::new(topology, rank, root) };
+        let mut participant = Participant { between, pieces, ..Participant::new(topology, rank, root) };
         loop {
             let unserved = || error!(Unsupported, "{} has no {collective}", algorithm.name);
-            let plan = algorithm.plan(collective, seat).ok_or_else(unserved)?;
+            let plan = algorithm.plan(collective, participant).ok_or_else(unserved)?;
             match Self::new(call, &plan, choice, topology, partial_width) {
                 // Selection counts bytes, and does not know how wide a single element is.
-                Err(_) if !algorithm.is_flat() && seat.pieces < seat.size => seat.pieces *= 2,
-                tiling => return Ok((tiling?, plan, seat)),
+                Err(_) if !algorithm.is_flat() && participant.pieces < participant.size => {
+                    participant.pieces *= 2
+                }
+                chunking => return Ok((chunking?, plan, participant)),
             }
         }
     }
@@ -97,9 +99,9 @@ impl Tiling {
         let limits = [
             topology.shares_hosts().then(|| fitting(local_bytes, shape.widest_local)),
             (!topology.is_one_host()).then(|| fitting(NETWORK_MESSAGE_BYTES, shape.widest_remote)),
-            shape.uses_scratch.then(|| (MAX_TILE_BYTES / (shape.blocks * partial_width)).max(1)),
+            shape.uses_scratch.then(|| (MAX_CHUNK_BYTES / (shape.blocks * partial_width)).max(1)),
         ];
-        let most = limits.into_iter().flatten().min().unwrap_or(MAX_TILE_BYTES / width);
+        let most = limits.into_iter().flatten().min().unwrap_or(MAX_CHUNK_BYTES / width);
         if most == 0 {
             let (name, size) = (choice.algorithm.name, topology.size());
             return Err(error!(
@@ -116,16 +118,16 @@ impl Tiling {
         });
         let longest = longest[0].max(longest[1]).max(1);
         let most = most.min(
-            (choice.tile_bytes / width).div_ceil(shape.blocks).max(1).div_ceil(grain).saturating_mul(grain),
+            (choice.chunk_bytes / width).div_ceil(shape.blocks).max(1).div_ceil(grain).saturating_mul(grain),
         );
         // alltoallv's ranks know different counts, yet must cut them alike.
         let wanted = if call.collective == Alltoallv { most } else { longest.next_multiple_of(grain) };
         let block = wanted.min(most / grain * grain);
-        let tiles = longest.div_ceil(block);
-        Ok(Self { input, output, blocks: shape.blocks, block, grain, tiles, width, partial_width })
+        let chunks = longest.div_ceil(block);
+        Ok(Self { input, output, blocks: shape.blocks, block, grain, chunks, width, partial_width })
     }
 
-    /// The elements that each tile lies further on in a buffer.
+    /// The elements that each chunk lies further on in a buffer.
     pub fn stride(&self) -> usize {
         if matches!(self.input, Parts::Whole(_)) { self.block * self.blocks } else { self.block }
     }
@@ -134,8 +136,8 @@ impl Tiling {
         matches!(self.output, Parts::Ragged(_))
     }
 
-    /// The elements of one block in an area, counted from the tile's start there.
-    pub fn locate(&self, place: Place, block: usize, tile: usize) -> Range<usize> {
+    /// The elements of one block in an area, counted from the chunk's start there.
+    pub fn locate(&self, place: Place, block: usize, chunk: usize) -> Range<usize> {
         let (parts, block) = match place {
             Place::InputAt(block) => (&self.input, block),
             Place::Input => (&self.input, block),
@@ -144,7 +146,7 @@ impl Tiling {
         let other = if matches!(self.input, Parts::Own) { &self.output } else { &self.input };
         let (start, count) = match if matches!(parts, Parts::Own) { other } else { parts } {
             Parts::Whole(count) => {
-                let left = (count - tile * self.stride()).min(self.stride());
+                let left = (count - chunk * self.stride()).min(self.stride());
                 let each = left.div_ceil(self.blocks).next_multiple_of(self.grain);
                 return (block * each).min(left)..((block + 1) * each).min(left);
             }
@@ -159,12 +161,12 @@ impl Tiling {
             (_, Parts::Own) => 0,
             _ => start,
         };
-        start..start + count.saturating_sub(tile * self.block).min(self.block)
+        start..start + count.saturating_sub(chunk * self.block).min(self.block)
     }
 
-    /// The elements that a step works on in a tile.
-    pub fn elements(&self, step: &Step, tile: usize) -> usize {
-        step.blocks.iter().map(|block| self.locate(measure(step), block, tile).len()).sum()
+    /// The elements that a step works on in a chunk.
+    pub fn elements(&self, step: &Step, chunk: usize) -> usize {
+        step.blocks.iter().map(|block| self.locate(measure(step), block, chunk).len()).sum()
     }
 }
 

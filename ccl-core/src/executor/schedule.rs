@@ -1,7 +1,7 @@
 //! A plan bound to a count: every block resolved to byte offsets, so that running it computes nothing.
 
-use super::Brief;
-use super::tiling::{CACHE_LINE, Parts, Tiling, measure};
+use super::FastPath;
+use super::chunking::{CACHE_LINE, Chunking, Parts, measure};
 use crate::algorithms::Algorithm;
 use crate::kernel::{Form, Reduction};
 use crate::plan::{Place, Plan, Step, Value};
@@ -27,7 +27,7 @@ pub enum Area {
 pub struct Operand {
     pub area: Area,
     pub form: Form,
-    /// From the tile's start in the area.
+    /// From the chunk's start in the area.
     pub offset: usize,
     /// For a message: the other rank, and its length.
     pub peer: usize,
@@ -80,15 +80,15 @@ impl BoundStep {
 }
 
 /// Everything about a call but its addresses.
-pub struct Program {
+pub struct Schedule {
     pub algorithm: &'static Algorithm,
     pub plan: Plan,
-    pub tiling: Tiling,
+    pub chunking: Chunking,
     collective: Collective,
     pub(super) reduction: Option<Reduction>,
-    /// For all tiles but the last, and for the last. Ragged calls have none, and bind each step as it comes.
-    pub(super) routines: Option<[Vec<BoundStep>; 2]>,
-    pub(super) brief: Option<Brief>,
+    /// For all chunks but the last, and for the last. Ragged calls have none, and bind each step as it comes.
+    pub(super) bound_steps: Option<[Vec<BoundStep>; 2]>,
+    pub(super) fast_path: Option<FastPath>,
     pub(super) rounds: usize,
     /// The most sources or destinations of a step.
     pub(super) widest_step: usize,
@@ -97,7 +97,7 @@ pub struct Program {
     streams: bool,
 }
 
-impl Program {
+impl Schedule {
     /// `call` must be valid.
     pub fn new(call: &Call, choice: Choice, topology: &Topology, rank: usize) -> Result<Self> {
         let (collective, algorithm) = (call.collective, choice.algorithm);
@@ -106,53 +106,57 @@ impl Program {
             .then(|| Reduction::new(call.dtype, &call.op, topology.size()))
             .transpose()?;
         let partial_width = reduction.as_ref().map_or(1, |reduction| reduction.width(Form::Partial));
-        let (tiling, mut plan, seat) = Tiling::with_plan(call, choice, topology, rank, partial_width)?;
-        if tiling.tiles == 1 {
-            plan.steps.sort_by_key(|step| step.lag);
-            plan.steps.iter_mut().for_each(|step| step.lag = 0);
+        let (chunking, mut plan, participant) =
+            Chunking::with_plan(call, choice, topology, rank, partial_width)?;
+        if chunking.chunks == 1 {
+            plan.steps.sort_by_key(|step| step.stage);
+            plan.steps.iter_mut().for_each(|step| step.stage = 0);
         }
-        let parts = if matches!(tiling.output, Parts::Even(_) | Parts::Ragged(_)) { seat.size } else { 1 };
-        let stride_bytes = tiling.stride() * tiling.width;
-        let streams = (tiling.tiles * stride_bytes).saturating_mul(parts) >= STREAMING_BYTES;
-        let (rounds, scratch_copies) = (tiling.tiles + plan.depth(), plan.scratch_copies());
+        let parts =
+            if matches!(chunking.output, Parts::Even(_) | Parts::Ragged(_)) { participant.size } else { 1 };
+        let stride_bytes = chunking.stride() * chunking.width;
+        let streams = (chunking.chunks * stride_bytes).saturating_mul(parts) >= STREAMING_BYTES;
+        let (rounds, scratch_copies) = (chunking.chunks + plan.depth(), plan.scratch_copies());
         let widest_step =
             plan.steps.iter().map(|step| step.sources.len().max(step.destinations.len())).max().unwrap_or(0);
-        let mut program = Self {
+        let mut schedule = Self {
             algorithm,
             plan,
-            tiling,
+            chunking,
             collective,
             reduction,
-            routines: None,
-            brief: None,
+            bound_steps: None,
+            fast_path: None,
             rounds,
             widest_step,
             scratch_copies,
             stride_bytes,
             streams,
         };
-        if !program.tiling.is_ragged() {
-            let last = program.tiling.tiles - 1;
-            let routines = [if last > 0 { program.routine(0) } else { Vec::new() }, program.routine(last)];
-            program.brief = Brief::new(&routines[1], program.reduction.as_ref()).filter(|_| last == 0);
-            program.routines = Some(routines);
+        if !schedule.chunking.is_ragged() {
+            let last = schedule.chunking.chunks - 1;
+            let bound_steps =
+                [if last > 0 { schedule.bind_chunk(0) } else { Vec::new() }, schedule.bind_chunk(last)];
+            schedule.fast_path =
+                FastPath::new(&bound_steps[1], schedule.reduction.as_ref()).filter(|_| last == 0);
+            schedule.bound_steps = Some(bound_steps);
         }
-        Ok(program)
+        Ok(schedule)
     }
 
-    /// The bytes of one tile's scratch: first for final values, then for partial ones.
+    /// The bytes of one chunk's scratch: first for final values, then for partial ones.
     pub fn scratch_bytes(&self) -> [usize; 2] {
-        let Tiling { blocks, block, width, partial_width, .. } = self.tiling;
+        let Chunking { blocks, block, width, partial_width, .. } = self.chunking;
         [width, partial_width].map(|width| (blocks * block * width).next_multiple_of(CACHE_LINE))
     }
 
     #[inline]
     pub fn width(&self, form: Form) -> usize {
-        if form == Form::Partial { self.tiling.partial_width } else { self.tiling.width }
+        if form == Form::Partial { self.chunking.partial_width } else { self.chunking.width }
     }
 
-    fn routine(&self, tile: usize) -> Vec<BoundStep> {
-        self.plan.steps.iter().filter_map(|step| self.bind(step, tile)).collect()
+    fn bind_chunk(&self, chunk: usize) -> Vec<BoundStep> {
+        self.plan.steps.iter().filter_map(|step| self.bind(step, chunk)).collect()
     }
 
     /// Each rank has a factor of its own, so a pre-multiplied input is partial from the moment it is sent.
@@ -161,11 +165,11 @@ impl Program {
         if scales && form == Form::Raw && place != Place::Input { Form::Partial } else { form }
     }
 
-    /// `step` as it is in `tile`. `None` for a pair of alltoallv that has had its say: it meets in the first
-    /// tile even with nothing to say, and later only with data.
-    pub fn bind(&self, step: &Step, tile: usize) -> Option<BoundStep> {
-        let (elements, pairwise) = (self.tiling.elements(step, tile), self.collective == Alltoallv);
-        if pairwise && tile > 0 && elements == 0 {
+    /// `step` as it is in `chunk`. `None` for a pair of alltoallv that has had its say: it meets in the first
+    /// chunk even with nothing to say, and later only with data.
+    pub fn bind(&self, step: &Step, chunk: usize) -> Option<BoundStep> {
+        let (elements, pairwise) = (self.chunking.elements(step, chunk), self.collective == Alltoallv);
+        if pairwise && chunk > 0 && elements == 0 {
             return None;
         }
         let result = self.form_at(Place::Output, step.result);
@@ -175,7 +179,7 @@ impl Program {
         // The output goes first, as that is the destination that the kernels can stream to.
         values[step.sources.len()..].sort_by_key(|to| to.place != Place::Output);
 
-        let mut further = self.stretches(step, tile, &values);
+        let mut further = self.stretches(step, chunk, &values);
         let first = if further.is_empty() {
             Stretch { count: 0, offsets: vec![0; values.len()] }
         } else {
@@ -222,12 +226,12 @@ impl Program {
     }
 
     /// Joins a step's blocks where they follow each other in all of `values`.
-    fn stretches(&self, step: &Step, tile: usize, values: &[Value]) -> Vec<Stretch> {
+    fn stretches(&self, step: &Step, chunk: usize, values: &[Value]) -> Vec<Stretch> {
         let (mut stretches, mut packed) = (Vec::<Stretch>::new(), 0);
         for block in step.blocks.iter() {
-            let count = self.tiling.locate(measure(step), block, tile).len();
+            let count = self.chunking.locate(measure(step), block, chunk).len();
             let offsets = values.iter().map(|&Value { place, form }| {
-                let start = || self.tiling.locate(place, block, tile).start * self.width(form);
+                let start = || self.chunking.locate(place, block, chunk).start * self.width(form);
                 match place {
                     Place::Peer(_) => packed * self.width(form),
                     Place::Scratch if form == Form::Partial => self.scratch_bytes()[0] + start(),
@@ -254,7 +258,7 @@ impl Program {
 
     /// All that passes between this rank and the one whose block an alltoallv step moves.
     fn pair_bytes(&self, step: &Step) -> usize {
-        let parts = if measure(step) == Place::Input { &self.tiling.input } else { &self.tiling.output };
+        let parts = if measure(step) == Place::Input { &self.chunking.input } else { &self.chunking.output };
         let Parts::Ragged(starts) = parts else { return 0 };
         step.blocks.iter().map(|block| starts[block + 1] - starts[block]).sum()
     }

@@ -1,4 +1,4 @@
-//! Shares a step's copying and folding among the rank's spare cores.
+//! Shares a step's copying and reducing among the rank's spare cores.
 //!
 //! A step takes microseconds, too short to wake a thread for. So workers from a rayon pool stay on a board
 //! while steps keep coming, and claim shares of each. The caller claims too, and never waits for one to wake.
@@ -16,13 +16,13 @@ const LINGER: Duration = Duration::from_micros(200);
 const GRAIN: usize = 64;
 
 /// A rank's workers. Their threads start at the first large call.
-pub struct Crew {
+pub struct WorkerPool {
     helpers: usize,
     cpus: Vec<usize>,
     pool: OnceLock<Option<rayon::ThreadPool>>,
 }
 
-impl Crew {
+impl WorkerPool {
     /// `workers` includes the caller. The others are pinned to `cpus` in turn, if there are any.
     pub fn new(workers: usize, cpus: Vec<usize>) -> Option<Arc<Self>> {
         (workers > 1).then(|| Arc::new(Self { helpers: workers - 1, cpus, pool: OnceLock::new() }))
@@ -88,25 +88,25 @@ impl Board {
     }
 }
 
-/// One executor's use of the crew.
-pub struct Foreman {
-    crew: Arc<Crew>,
+/// One executor's use of the worker pool.
+pub struct PoolHandle {
+    worker_pool: Arc<WorkerPool>,
     board: Arc<Board>,
     addresses: Addresses,
 }
 
-impl Foreman {
-    pub fn new(crew: Arc<Crew>) -> Self {
-        Self { crew, board: Arc::default(), addresses: Addresses::default() }
+impl PoolHandle {
+    pub fn new(worker_pool: Arc<WorkerPool>) -> Self {
+        Self { worker_pool, board: Arc::default(), addresses: Addresses::default() }
     }
 
     /// # Safety
     /// As for [`Work::run`].
     #[inline(never)]
     pub unsafe fn share(&mut self, work: &Work) -> Result<()> {
-        let (board, shares) = (&self.board, work.shares().min(self.crew.helpers + 1));
-        // A call of one tile is over before a worker has woken.
-        let pool = if work.program.tiling.tiles > 1 { self.crew.pool() } else { None };
+        let (board, shares) = (&self.board, work.shares().min(self.worker_pool.helpers + 1));
+        // A call of one chunk is over before a worker has woken.
+        let pool = if work.schedule.chunking.chunks > 1 { self.worker_pool.pool() } else { None };
         // SAFETY: by the caller's promise.
         let Some(pool) = pool else { return unsafe { work.run(None) } };
         for _ in board.present.load(Relaxed)..shares - 1 {

@@ -1,4 +1,4 @@
-//! Background work that takes no turn among the collectives, such as feeding a device's send. Errands are
+//! Background work that takes no turn among the collectives, such as feeding a device's send. Progress hooks are
 //! advanced with the lane of sends and receives.
 
 use super::{Comm, Request, Turn, diagnosis, request::Outcome};
@@ -16,8 +16,8 @@ use std::time::{Duration, Instant};
 const LOOK_EVERY: Duration = Duration::from_millis(50);
 
 /// It must never block, and has to end by itself once its communicator has failed.
-pub trait Errand: Send {
-    /// `Paused` if something was achieved, `Polling` if not. An error only ends the errand.
+pub trait ProgressHook: Send {
+    /// `Paused` if something was achieved, `Polling` if not. An error only ends the progress hook.
     fn advance(&mut self) -> Result<Progress>;
 
     /// What its request gives: for a receive, the rank that sent.
@@ -26,27 +26,27 @@ pub trait Errand: Send {
     }
 }
 
-type Running = (Box<dyn Errand>, Arc<Outcome>);
+type Running = (Box<dyn ProgressHook>, Arc<Outcome>);
 
 #[derive(Default)]
-pub(super) struct Errands {
+pub(super) struct ProgressHooks {
     new: SegQueue<Running>,
     running: Mutex<Vec<Running>>,
 }
 
-impl Errands {
+impl ProgressHooks {
     pub fn drive(&self, comm: &Comm) -> Turn {
         let Some(mut running) = try_lock(&self.running) else { return Turn::Polling };
         running.extend(std::iter::from_fn(|| self.new.pop()));
         let (mut turn, mut ended) = (Turn::Stuck, Vec::new());
-        let finished = running.extract_if(.., |(errand, outcome)| {
-            let progress = errand.advance();
+        let finished = running.extract_if(.., |(progress_hook, outcome)| {
+            let progress = progress_hook.advance();
             turn = turn.max(if progress == Ok(Progress::Polling) { Turn::Polling } else { Turn::Moved });
             let has_ended = matches!(progress, Ok(Progress::Done) | Err(_));
-            ended.extend(has_ended.then(|| (outcome.clone(), progress.map(|_| errand.source()))));
+            ended.extend(has_ended.then(|| (outcome.clone(), progress.map(|_| progress_hook.source()))));
             has_ended
         });
-        // An errand is dropped before its request ends, as a task is.
+        // A progress hook is dropped before its request ends, as a task is.
         finished.for_each(drop);
         ended.into_iter().for_each(|(outcome, result)| comm.finish(Lane::PointToPoint, &outcome, result));
         turn
@@ -54,11 +54,11 @@ impl Errands {
 }
 
 impl Comm {
-    pub fn start_errand(self: &Arc<Self>, errand: Box<dyn Errand>) -> Request {
+    pub fn start_progress_hook(self: &Arc<Self>, progress_hook: Box<dyn ProgressHook>) -> Request {
         let request = Request::new(self.clone(), Lane::PointToPoint);
-        self.backlog(Lane::PointToPoint).pending.fetch_add(1, SeqCst);
-        self.errands.new.push((errand, request.outcome()));
-        self.hand_over(true);
+        self.pending(Lane::PointToPoint).pending.fetch_add(1, SeqCst);
+        self.progress_hooks.new.push((progress_hook, request.outcome()));
+        self.register(true);
         request
     }
 }
