@@ -3,7 +3,7 @@
 use ccl_core::{Result, Settings};
 use ccl_transport::{
     net::{Completion, Network, Posted, Sending, Span, Token},
-    ofi::{self, Ofi, Seat},
+    ofi::{self, Ofi, Placement},
 };
 use std::{ptr::NonNull, time::Instant};
 use test_support::{DEADLINE, Libfabric};
@@ -17,7 +17,7 @@ fn settings_with(variables: &[(&str, &str)]) -> Settings {
 fn open(rank: usize, variables: &[(&str, &str)]) -> Result<Ofi> {
     ofi::open(
         &settings_with(variables),
-        &Seat { number: u64::MAX - rank as u64, local_rank: rank, advertised: None },
+        &Placement { number: u64::MAX - rank as u64, local_rank: rank, advertised: None },
     )
 }
 

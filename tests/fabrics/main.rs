@@ -10,7 +10,7 @@ mod ofi;
 use ccl::Communicator;
 use collective_check::{COLLECTIVES, check};
 
-/// Sizes for an envelope, for one piece, and for several messages.
+/// Sizes for an eager message, for one piece, and for several messages.
 fn check_every_call(comm: &Communicator) {
     for (round, count) in [0, 1, 1000, 5000, 300_007].into_iter().enumerate() {
         COLLECTIVES

@@ -4,7 +4,7 @@ use super::{message::Message, plane::Plane};
 use crate::{
     net::NodeId,
     socket::{Frames, Uninherited},
-    tcp::{Link, Pulse, Purpose, Switchboard, Unreachable},
+    tcp::{Connection, ConnectionManager, Keepalive, Purpose, Unreachable},
 };
 use ccl_core::log;
 use rustix::event::PollFlags;
@@ -21,13 +21,13 @@ pub struct LinkId {
     outgoing: bool,
 }
 
-struct Line {
+struct Link {
     /// `None` while the call is being made.
     socket: Option<Arc<Uninherited>>,
     frames: Frames,
 }
 
-impl Line {
+impl Link {
     fn new() -> Self {
         Self { socket: None, frames: Frames::new(MAX_MESSAGE) }
     }
@@ -38,29 +38,29 @@ impl Line {
 }
 
 #[derive(Default)]
-pub struct Links(HashMap<LinkId, Line>);
+pub struct Links(HashMap<LinkId, Link>);
 
 impl Links {
     /// Sends what the plane has to say, as far as the sockets take it.
-    pub fn send(&mut self, plane: &mut Plane, board: &Switchboard) {
+    pub fn send(&mut self, plane: &mut Plane, manager: &ConnectionManager) {
         while !plane.outbox.is_empty() {
             for (node, message) in std::mem::take(&mut plane.outbox) {
-                if node == board.node {
+                if node == manager.node {
                     plane.receive(node, message, Instant::now());
                     continue;
                 }
                 let outgoing = !matches!(message, Message::Answer(..));
                 if outgoing {
-                    self.call(node, board);
+                    self.connect(node, manager);
                 }
-                if let (Some(line), Ok(bytes)) =
+                if let (Some(link), Ok(bytes)) =
                     (self.0.get_mut(&LinkId { node, outgoing }), postcard::to_stdvec(&message))
                 {
-                    line.frames.queue(Frames::encode(&bytes));
-                    if let Some(socket) = &line.socket
-                        && !matches!(line.frames.flush(socket), Ok(true))
+                    link.frames.queue(Frames::encode(&bytes));
+                    if let Some(socket) = &link.socket
+                        && !matches!(link.frames.flush(socket), Ok(true))
                     {
-                        board.ring();
+                        manager.wake();
                     }
                 }
             }
@@ -68,21 +68,21 @@ impl Links {
     }
 
     /// Makes a link to a process unless there is one, and tells whether it is up.
-    pub fn call(&mut self, node: NodeId, board: &Switchboard) -> bool {
-        let line = self.0.entry(LinkId { node, outgoing: true }).or_insert_with(|| {
-            board.call(node, Purpose::Control);
-            Line::new()
+    pub fn connect(&mut self, node: NodeId, manager: &ConnectionManager) -> bool {
+        let link = self.0.entry(LinkId { node, outgoing: true }).or_insert_with(|| {
+            manager.connect(node, Purpose::Control);
+            Link::new()
         });
-        line.socket.is_some()
+        link.socket.is_some()
     }
 
-    pub fn add(&mut self, Link { node, outgoing, socket, .. }: Link, plane: &mut Plane) {
+    pub fn add(&mut self, Connection { node, outgoing, socket, .. }: Connection, plane: &mut Plane) {
         // A caller that calls again has given up its last link.
-        let waiting = self.0.remove(&LinkId { node, outgoing }).filter(|line| line.socket.is_none());
+        let waiting = self.0.remove(&LinkId { node, outgoing }).filter(|link| link.socket.is_none());
         match socket {
             Ok(socket) => {
-                let line = Line { socket: Some(Arc::new(socket)), ..waiting.unwrap_or_else(Line::new) };
-                self.0.insert(LinkId { node, outgoing }, line);
+                let link = Link { socket: Some(Arc::new(socket)), ..waiting.unwrap_or_else(Link::new) };
+                self.0.insert(LinkId { node, outgoing }, link);
             }
             Err(why) => plane.lose(node, why, Instant::now()),
         }
@@ -90,18 +90,23 @@ impl Links {
 
     pub fn interests(&self) -> Vec<(LinkId, Arc<Uninherited>, PollFlags)> {
         // An asker gets its next answer once it has taken the last.
-        let interest = |outgoing: bool, line: &Line| match line.is_flushed() || outgoing {
-            true => line.frames.interest(),
+        let interest = |outgoing: bool, link: &Link| match link.is_flushed() || outgoing {
+            true => link.frames.interest(),
             false => PollFlags::OUT,
         };
         self.0
             .iter()
-            .filter_map(|(&id, line)| Some((id, line.socket.clone()?, interest(id.outgoing, line))))
+            .filter_map(|(&id, link)| Some((id, link.socket.clone()?, interest(id.outgoing, link))))
             .collect()
     }
 
-    pub fn serve(&mut self, id @ LinkId { node, outgoing }: LinkId, plane: &mut Plane, board: &Switchboard) {
-        let Some(Line { socket: Some(socket), frames }) = self.0.get_mut(&id) else { return };
+    pub fn serve(
+        &mut self,
+        id @ LinkId { node, outgoing }: LinkId,
+        plane: &mut Plane,
+        manager: &ConnectionManager,
+    ) {
+        let Some(Link { socket: Some(socket), frames }) = self.0.get_mut(&id) else { return };
         // A failure shows again in reading, after whatever the peer said last.
         let _ = frames.flush(&*socket);
         let cause = loop {
@@ -119,19 +124,19 @@ impl Links {
         } else if outgoing {
             // A firewall can reset a connection too. Only a new call tells.
             plane.reset(node);
-            self.call(node, board);
+            self.connect(node, manager);
         }
     }
 
     /// Closes our links that are idle, or whose hosts have been silent for too long.
-    pub fn check(&mut self, plane: &mut Plane, pulse: Pulse) {
+    pub fn check(&mut self, plane: &mut Plane, keepalive: Keepalive) {
         let now = Instant::now();
         plane.forget_idle(now);
-        self.0.retain(|&LinkId { node, outgoing }, line| {
-            let Some(socket) = line.socket.as_ref().filter(|_| outgoing) else { return true };
-            match Pulse::silence(socket).and_then(|silence| pulse.verdict(silence)) {
+        self.0.retain(|&LinkId { node, outgoing }, link| {
+            let Some(socket) = link.socket.as_ref().filter(|_| outgoing) else { return true };
+            match Keepalive::silence(socket).and_then(|silence| keepalive.verdict(silence)) {
                 Some(verdict) => plane.lose(node, Unreachable::Silent(verdict), now),
-                None if plane.wants(node) || !line.is_flushed() => return true,
+                None if plane.wants(node) || !link.is_flushed() => return true,
                 None => plane.reset(node),
             }
             false
@@ -140,6 +145,6 @@ impl Links {
 
     /// Whether nothing waits to go out on our link to a process.
     pub fn is_flushed(&self, node: NodeId) -> bool {
-        self.0.get(&LinkId { node, outgoing: true }).is_none_or(Line::is_flushed)
+        self.0.get(&LinkId { node, outgoing: true }).is_none_or(Link::is_flushed)
     }
 }

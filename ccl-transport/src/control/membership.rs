@@ -1,9 +1,9 @@
 //! One rank's view of the ranks on other hosts.
 
 use super::{
-    Node, SeatId,
+    Node, RankId,
     agreement::{Agreement, Ballot, Decision, End, View},
-    plane::{Plane, Witness},
+    plane::{Plane, RankState},
 };
 use crate::{
     net::{Endpoint, NodeId},
@@ -31,7 +31,7 @@ const NAP: Duration = Duration::from_millis(1);
 
 /// Whether a rank still takes part.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Standing {
+pub enum RemoteStatus {
     Present,
     Left,
     Lost(Unreachable),
@@ -40,7 +40,7 @@ pub enum Standing {
 pub struct RemoteMembership {
     node: Arc<Node>,
     endpoint: Arc<Endpoint>,
-    id: SeatId,
+    id: RankId,
     nodes: Arc<[NodeId]>,
     /// That of the last round, whose dropped ranks stay dropped.
     decision: Mutex<Option<Decision>>,
@@ -52,21 +52,21 @@ impl RemoteMembership {
     pub fn new(
         node: Arc<Node>,
         endpoint: Arc<Endpoint>,
-        id: SeatId,
+        id: RankId,
         nodes: Arc<[NodeId]>,
-        witness: Arc<dyn Witness>,
+        state: Arc<dyn RankState>,
     ) -> Self {
         let weak = Arc::downgrade(&endpoint);
         let sent = Arc::new(move |to| weak.upgrade().map_or(0, |endpoint| endpoint.sent_to(to)));
-        node.with_plane(|plane| plane.join(id, nodes.clone(), witness, sent, Instant::now()));
+        node.with_plane(|plane| plane.join(id, nodes.clone(), state, sent, Instant::now()));
         Self { node, endpoint, id, nodes, decision: Mutex::new(None), is_revoked: Once::new() }
     }
 
     /// A rank's standing and flight recorder, as last heard. It stays present until all that it sent is here.
-    pub fn observe(&self, rank: usize) -> (Standing, Option<Vec<u8>>) {
+    pub fn observe(&self, rank: usize) -> (RemoteStatus, Option<Vec<u8>>) {
         let now = Instant::now();
         let (flight_recorder, departure) = self.node.with_plane(|plane| {
-            let Some((watch, lost)) = plane.observe(SeatId { rank, ..self.id }, now) else {
+            let Some((watch, lost)) = plane.observe(RankId { rank, ..self.id }, now) else {
                 return (None, None);
             };
             let left = watch.status.as_ref().and_then(|status| status.left_after);
@@ -74,8 +74,8 @@ impl RemoteMembership {
             let current =
                 watch.status.as_ref().filter(|_| left.is_some() || now - watch.answered < UNRESPONSIVE);
             let departure = match (left, lost) {
-                (Some(_), _) => Some((Standing::Left, left, watch.changed)),
-                (None, lost) => lost.map(|(why, since)| (Standing::Lost(why.clone()), None, *since)),
+                (Some(_), _) => Some((RemoteStatus::Left, left, watch.changed)),
+                (None, lost) => lost.map(|(why, since)| (RemoteStatus::Lost(why.clone()), None, *since)),
             };
             (
                 current
@@ -84,14 +84,18 @@ impl RemoteMembership {
                 departure,
             )
         });
-        let Some((standing, sent, since)) = departure else { return (Standing::Present, flight_recorder) };
-        let delay = match (&standing, self.endpoint.expects_more(self.nodes[rank], sent)) {
-            (Standing::Lost(Unreachable::Silent(_)), _) | (Standing::Left, Some(false)) => Duration::ZERO,
+        let Some((remote_status, sent, since)) = departure else {
+            return (RemoteStatus::Present, flight_recorder);
+        };
+        let delay = match (&remote_status, self.endpoint.expects_more(self.nodes[rank], sent)) {
+            (RemoteStatus::Lost(Unreachable::Silent(_)), _) | (RemoteStatus::Left, Some(false)) => {
+                Duration::ZERO
+            }
             (_, Some(true)) => MAX_DRAIN,
             (_, Some(false)) => CAUSE_HEAD_START,
             (_, None) => DATA_HEAD_START,
         };
-        (if since.elapsed() >= delay { standing } else { Standing::Present }, flight_recorder)
+        (if since.elapsed() >= delay { remote_status } else { RemoteStatus::Present }, flight_recorder)
     }
 
     /// Passes on this rank's failure, whoever found it. The first call waits briefly for the news to leave.
@@ -124,7 +128,7 @@ impl RemoteMembership {
         &self,
         round: usize,
         value: u64,
-        patience: Option<Duration>,
+        timeout: Option<Duration>,
         watch: &mut dyn FnMut() -> Result<()>,
     ) -> Result<Vec<Option<u64>>> {
         let mut last = lock(&self.decision);
@@ -133,7 +137,7 @@ impl RemoteMembership {
         let mut agreement = Agreement::new(me, value, electorate.collect());
         let end = loop {
             let (now, carry_on) = (Instant::now(), watch());
-            let overdue = patience.is_some_and(|patience| now - began >= patience);
+            let overdue = timeout.is_some_and(|timeout| now - began >= timeout);
             self.node.with_plane(|plane| {
                 match carry_on {
                     Ok(()) => agreement.advance(&mut |rank| self.view(plane, rank, round, overdue)),
@@ -170,7 +174,7 @@ impl RemoteMembership {
 
     fn view(&self, plane: &mut Plane, rank: usize, round: usize, overdue: bool) -> View {
         let now = Instant::now();
-        let Some((watch, lost)) = plane.observe(SeatId { rank, ..self.id }, now) else {
+        let Some((watch, lost)) = plane.observe(RankId { rank, ..self.id }, now) else {
             return View::Unknown;
         };
         let ballots = watch.status.as_ref().map_or(&[][..], |status| &status.ballots);
@@ -193,7 +197,7 @@ impl RemoteMembership {
         };
         let unresponsive = watch.unanswered_since.is_some_and(|since| now - since >= UNRESPONSIVE);
         // A vanished host's ranks would otherwise take a heartbeat timeout each.
-        let host = |node| self.node.board.addresses(node).first().map(|address| address.ip());
+        let host = |node| self.node.manager.addresses(node).first().map(|address| address.ip());
         if unresponsive && (overdue || plane.silent().any(|node| host(node) == host(self.nodes[rank]))) {
             return View::Silent;
         }

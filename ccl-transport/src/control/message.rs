@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 /// One rank of one communicator.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct SeatId {
+pub struct RankId {
     pub communicator: u128,
     pub rank: usize,
 }
@@ -24,8 +24,8 @@ pub struct Status {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Message {
-    Ask(SeatId),
+    Ask(RankId),
     /// It also comes unasked, when a rank that was asked before fails or leaves.
-    Answer(SeatId, Status),
-    Fail(SeatId, Error),
+    Answer(RankId, Status),
+    Fail(RankId, Error),
 }

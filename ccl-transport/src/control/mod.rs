@@ -11,7 +11,7 @@ mod message;
 mod node;
 mod plane;
 
-pub(crate) use membership::{RemoteMembership, Standing};
-pub(crate) use message::SeatId;
+pub(crate) use membership::{RemoteMembership, RemoteStatus};
+pub(crate) use message::RankId;
 pub use node::Node;
-pub(crate) use plane::Witness;
+pub(crate) use plane::RankState;

@@ -4,7 +4,7 @@ use super::{links::Links, plane::Plane};
 use crate::{
     net::{Endpoint, NodeId},
     socket::{pause, wait},
-    tcp::{Operator, Pulse, Switchboard, Unreachable},
+    tcp::{ConnectionManager, Connector, Keepalive, Unreachable},
 };
 use ccl_core::{Result, sync::lock, thread};
 use rustix::event::PollFd;
@@ -14,8 +14,8 @@ use std::{
 };
 
 /// How often a network that no rank polls is polled for them: while nothing comes, and while something does.
-const TEND_IDLE: Duration = Duration::from_millis(40);
-const TEND_BUSY: Duration = Duration::from_millis(1);
+const DRIVE_IDLE: Duration = Duration::from_millis(40);
+const DRIVE_BUSY: Duration = Duration::from_millis(1);
 
 #[derive(Default)]
 pub(super) struct Shared {
@@ -26,26 +26,26 @@ pub(super) struct Shared {
 
 /// It lives as long as the process, so that a closed port always means a death.
 pub struct Node {
-    pub board: Arc<Switchboard>,
+    pub manager: Arc<ConnectionManager>,
     shared: Mutex<Shared>,
 }
 
 impl Node {
     pub fn start(heartbeat_timeout: Option<Duration>) -> Result<Arc<Self>> {
-        let node = Arc::new(Self { board: Arc::new(Switchboard::new()?), shared: Mutex::default() });
+        let node = Arc::new(Self { manager: Arc::new(ConnectionManager::new()?), shared: Mutex::default() });
         let own = node.clone();
-        thread::spawn("ccl-control", move || own.run(Pulse::new(heartbeat_timeout)))?;
+        thread::spawn("ccl-control", move || own.run(Keepalive::new(heartbeat_timeout)))?;
         Ok(node)
     }
 
     /// Has the thread keep an endpoint's messages moving while the program is busy with something else.
-    pub fn tend(&self, endpoint: &Arc<Endpoint>) {
+    pub fn drive(&self, endpoint: &Arc<Endpoint>) {
         self.lock().endpoints.push(Arc::downgrade(endpoint));
-        self.board.ring();
+        self.manager.wake();
     }
 
     /// Calls a process, and says why if it cannot be reached. `watch` is called while it waits.
-    pub(crate) fn greet(
+    pub(crate) fn check_reachable(
         &self,
         node: NodeId,
         watch: &mut dyn FnMut() -> Result<()>,
@@ -55,7 +55,7 @@ impl Node {
         loop {
             let mut shared = self.lock();
             let lost = shared.plane.want(node, Instant::now()).cloned();
-            if lost.is_some() || node == self.board.node || shared.links.call(node, &self.board) {
+            if lost.is_some() || node == self.manager.node || shared.links.connect(node, &self.manager) {
                 return Ok(lost);
             }
             drop(shared);
@@ -68,7 +68,7 @@ impl Node {
     pub(super) fn with_plane<T>(&self, work: impl FnOnce(&mut Plane) -> T) -> T {
         let Shared { plane, links, .. } = &mut *self.lock();
         let result = work(plane);
-        links.send(plane, &self.board);
+        links.send(plane, &self.manager);
         result
     }
 
@@ -76,40 +76,40 @@ impl Node {
         lock(&self.shared)
     }
 
-    fn run(&self, pulse: Pulse) {
-        let mut operator = Operator::new(self.board.clone(), pulse);
-        let (mut checked, mut tended, mut tend_after) = (Instant::now(), Instant::now(), TEND_IDLE);
+    fn run(&self, keepalive: Keepalive) {
+        let mut connector = Connector::new(self.manager.clone(), keepalive);
+        let (mut checked, mut driven, mut drive_after) = (Instant::now(), Instant::now(), DRIVE_IDLE);
         loop {
             let links = self.lock().links.interests();
-            let (mut sockets, patience) = operator.interests();
+            let (mut sockets, timeout) = connector.interests();
             let operators = sockets.len();
             sockets.extend(links.iter().map(|(_, socket, interest)| PollFd::new(socket, *interest)));
-            wait(&mut sockets, Some(patience.min(tend_after.saturating_sub(tended.elapsed()))));
+            wait(&mut sockets, Some(timeout.min(drive_after.saturating_sub(driven.elapsed()))));
             let polled = links.iter().map(|&(link, ..)| link).zip(&sockets[operators..]);
             let ready: Vec<_> =
                 polled.filter_map(|(link, socket)| (!socket.revents().is_empty()).then_some(link)).collect();
             drop(sockets);
             drop(links);
 
-            let outcome = operator.advance();
+            let outcome = connector.advance();
             let mut shared = self.lock();
             let Shared { plane, links, endpoints } = &mut *shared;
-            ready.into_iter().for_each(|link| links.serve(link, plane, &self.board));
-            outcome.control_links.into_iter().for_each(|link| links.add(link, plane));
-            if checked.elapsed() >= Pulse::CHECK_EVERY {
+            ready.into_iter().for_each(|link| links.serve(link, plane, &self.manager));
+            outcome.control.into_iter().for_each(|link| links.add(link, plane));
+            if checked.elapsed() >= Keepalive::CHECK_EVERY {
                 checked = Instant::now();
-                links.check(plane, pulse);
+                links.check(plane, keepalive);
                 endpoints.retain(|endpoint| endpoint.strong_count() > 0);
             }
-            links.send(plane, &self.board);
+            links.send(plane, &self.manager);
 
-            if outcome.delivered || tended.elapsed() >= tend_after {
+            if outcome.delivered || driven.elapsed() >= drive_after {
                 let endpoints: Vec<_> = endpoints.iter().filter_map(Weak::upgrade).collect();
                 drop(shared);
-                let since = if outcome.delivered { Instant::now() } else { tended };
-                let busy = endpoints.iter().filter(|endpoint| endpoint.tend(since)).count() > 0;
-                tend_after = if busy { TEND_BUSY } else { TEND_IDLE.min(2 * tend_after) };
-                tended = Instant::now();
+                let since = if outcome.delivered { Instant::now() } else { driven };
+                let busy = endpoints.iter().filter(|endpoint| endpoint.drive(since)).count() > 0;
+                drive_after = if busy { DRIVE_BUSY } else { DRIVE_IDLE.min(2 * drive_after) };
+                driven = Instant::now();
             }
         }
     }

@@ -1,7 +1,7 @@
 //! What a process asks, answers and remembers. It is told the time, and leaves its messages in an outbox.
 
 use super::agreement::Ballot;
-use super::message::{Message, SeatId, Status};
+use super::message::{Message, RankId, Status};
 use crate::{net::NodeId, tcp::Unreachable};
 use ccl_core::Error;
 use std::{
@@ -11,14 +11,14 @@ use std::{
 };
 
 /// A rank is asked again after a quarter of the time for which its answer has not changed, within these.
-const ASK_AGAIN: (Duration, Duration) = (Duration::from_millis(2), Duration::from_millis(400));
+const POLL_INTERVAL: (Duration, Duration) = (Duration::from_millis(2), Duration::from_millis(400));
 /// A process that nobody has asked about for this long needs no link.
 const IDLE: Duration = Duration::from_secs(5);
 /// How many ranks that have left are remembered, and failures for ranks that are not here yet.
 const REMEMBERED: usize = 1024;
 
 /// What the control thread needs of a rank of this process.
-pub trait Witness: Send + Sync {
+pub trait RankState: Send + Sync {
     /// Its flight recorder, encoded.
     fn flight_recorder(&self) -> Vec<u8>;
 
@@ -32,7 +32,7 @@ pub trait Witness: Send + Sync {
 pub type Counter = Arc<dyn Fn(NodeId) -> u64 + Send + Sync>;
 
 /// What this process has heard of a rank.
-pub struct Watch {
+pub struct RemoteRank {
     pub status: Option<Status>,
     /// When the question that is still open was asked.
     pub unanswered_since: Option<Instant>,
@@ -44,21 +44,21 @@ pub struct Watch {
 /// A communicator that has ranks in this process.
 struct Group {
     nodes: Arc<[NodeId]>,
-    seats: HashMap<usize, Seat>,
-    watches: HashMap<usize, Watch>,
+    locals: HashMap<usize, LocalRank>,
+    remotes: HashMap<usize, RemoteRank>,
 }
 
-struct Seat {
-    witness: Arc<dyn Witness>,
+struct LocalRank {
+    state: Arc<dyn RankState>,
     sent: Counter,
     ballots: Vec<Ballot>,
     askers: BTreeSet<NodeId>,
     is_revoked: bool,
 }
 
-impl Seat {
+impl LocalRank {
     fn status(&self) -> Status {
-        let (flight_recorder, failure) = (self.witness.flight_recorder(), self.witness.failure());
+        let (flight_recorder, failure) = (self.state.flight_recorder(), self.state.failure());
         Status { flight_recorder, failure, ballots: self.ballots.clone(), left_after: None }
     }
 }
@@ -70,8 +70,8 @@ pub struct Plane {
     wanted: HashMap<NodeId, Instant>,
     lost: HashMap<NodeId, (Unreachable, Instant)>,
     groups: HashMap<u128, Group>,
-    departed: VecDeque<(SeatId, Status, Counter)>,
-    early_failures: VecDeque<(SeatId, Error)>,
+    departed: VecDeque<(RankId, Status, Counter)>,
+    early_failures: VecDeque<(RankId, Error)>,
 }
 
 fn remember<T>(memory: &mut VecDeque<T>, item: T) {
@@ -90,52 +90,58 @@ fn ranks_ahead(rank: usize, size: usize) -> impl Iterator<Item = usize> {
 impl Plane {
     pub fn join(
         &mut self,
-        id: SeatId,
+        id: RankId,
         nodes: Arc<[NodeId]>,
-        witness: Arc<dyn Witness>,
+        state: Arc<dyn RankState>,
         sent: Counter,
         now: Instant,
     ) {
         let group = self.groups.entry(id.communicator).or_insert(Group {
             nodes,
-            seats: HashMap::new(),
-            watches: HashMap::new(),
+            locals: HashMap::new(),
+            remotes: HashMap::new(),
         });
-        let seat = Seat { witness, sent, ballots: Vec::new(), askers: BTreeSet::new(), is_revoked: false };
-        group.seats.insert(id.rank, seat);
+        let local =
+            LocalRank { state, sent, ballots: Vec::new(), askers: BTreeSet::new(), is_revoked: false };
+        group.locals.insert(id.rank, local);
         if let Some((_, error)) = self.early_failures.iter().find(|early| early.0 == id).cloned() {
             self.fail(id, &error, now);
         }
     }
 
-    pub fn leave(&mut self, id: SeatId) {
+    pub fn leave(&mut self, id: RankId) {
         let Some(group) = self.groups.get_mut(&id.communicator) else { return };
-        let Some(seat) = group.seats.remove(&id.rank) else { return };
-        if group.seats.is_empty() {
+        let Some(local) = group.locals.remove(&id.rank) else { return };
+        if group.locals.is_empty() {
             self.groups.remove(&id.communicator);
         }
-        remember(&mut self.departed, (id, seat.status(), seat.sent));
-        seat.askers.into_iter().for_each(|asker| self.answer(asker, id));
+        remember(&mut self.departed, (id, local.status(), local.sent));
+        local.askers.into_iter().for_each(|asker| self.answer(asker, id));
     }
 
     /// Publishes a rank's ballot for a round.
-    pub fn vote(&mut self, id: SeatId, round: usize, ballot: &Ballot, now: Instant) {
-        let Some(Group { seats, watches, .. }) = self.groups.get_mut(&id.communicator) else { return };
-        if let Some(seat) = seats.get_mut(&id.rank).filter(|seat| seat.ballots.get(round) != Some(ballot)) {
-            seat.ballots.truncate(round);
-            seat.ballots.push(ballot.clone());
-            watches.values_mut().for_each(|watch| watch.changed = now);
+    pub fn vote(&mut self, id: RankId, round: usize, ballot: &Ballot, now: Instant) {
+        let Some(Group { locals, remotes, .. }) = self.groups.get_mut(&id.communicator) else { return };
+        if let Some(local) = locals.get_mut(&id.rank).filter(|local| local.ballots.get(round) != Some(ballot))
+        {
+            local.ballots.truncate(round);
+            local.ballots.push(ballot.clone());
+            remotes.values_mut().for_each(|watch| watch.changed = now);
         }
     }
 
     /// What is known of a rank, and since when its process is lost. It is asked again if that is due.
-    pub fn observe(&mut self, id: SeatId, now: Instant) -> Option<(&Watch, Option<&(Unreachable, Instant)>)> {
+    pub fn observe(
+        &mut self,
+        id: RankId,
+        now: Instant,
+    ) -> Option<(&RemoteRank, Option<&(Unreachable, Instant)>)> {
         let group = self.groups.get_mut(&id.communicator)?;
         let node = *group.nodes.get(id.rank)?;
         self.wanted.insert(node, now);
-        let fresh = Watch { status: None, unanswered_since: None, answered: now, changed: now };
-        let (watch, lost) = (group.watches.entry(id.rank).or_insert(fresh), self.lost.get(&node));
-        let pause = ((now - watch.changed) / 4).clamp(ASK_AGAIN.0, ASK_AGAIN.1);
+        let fresh = RemoteRank { status: None, unanswered_since: None, answered: now, changed: now };
+        let (watch, lost) = (group.remotes.entry(id.rank).or_insert(fresh), self.lost.get(&node));
+        let pause = ((now - watch.changed) / 4).clamp(POLL_INTERVAL.0, POLL_INTERVAL.1);
         let due = watch
             .status
             .as_ref()
@@ -148,23 +154,23 @@ impl Plane {
     }
 
     /// Fails a rank of this process, and has it tell the ranks ahead, and those that have asked about it.
-    pub fn fail(&mut self, id: SeatId, error: &Error, now: Instant) {
-        let Some(Group { nodes, seats, .. }) = self.groups.get_mut(&id.communicator) else { return };
-        let Some(seat) = seats.get_mut(&id.rank).filter(|seat| !seat.is_revoked) else { return };
-        seat.is_revoked = true;
-        seat.witness.fail(error);
-        let first = seat.witness.failure().unwrap_or_else(|| error.clone());
+    pub fn fail(&mut self, id: RankId, error: &Error, now: Instant) {
+        let Some(Group { nodes, locals, .. }) = self.groups.get_mut(&id.communicator) else { return };
+        let Some(local) = locals.get_mut(&id.rank).filter(|local| !local.is_revoked) else { return };
+        local.is_revoked = true;
+        local.state.fail(error);
+        let first = local.state.failure().unwrap_or_else(|| error.clone());
         for rank in ranks_ahead(id.rank, nodes.len()) {
             if !self.lost.contains_key(&nodes[rank]) {
                 self.wanted.insert(nodes[rank], now);
-                self.outbox.push((nodes[rank], Message::Fail(SeatId { rank, ..id }, first.clone())));
+                self.outbox.push((nodes[rank], Message::Fail(RankId { rank, ..id }, first.clone())));
             }
         }
-        seat.askers.clone().into_iter().for_each(|asker| self.answer(asker, id));
+        local.askers.clone().into_iter().for_each(|asker| self.answer(asker, id));
     }
 
     /// The processes to which a rank passes a failure, and which are not known to be lost.
-    pub fn next_to_hear(&self, id: SeatId) -> Vec<NodeId> {
+    pub fn next_to_hear(&self, id: RankId) -> Vec<NodeId> {
         let nodes = self.groups.get(&id.communicator).map_or(&[][..], |group| &group.nodes);
         let ahead = ranks_ahead(id.rank, nodes.len()).map(|rank| nodes[rank]);
         ahead.filter(|node| !self.lost.contains_key(node)).collect()
@@ -173,33 +179,33 @@ impl Plane {
     pub fn receive(&mut self, from: NodeId, message: Message, now: Instant) {
         match message {
             Message::Ask(id) => self.answer(from, id),
-            Message::Fail(id, error) if self.seat(id).is_some() => self.fail(id, &error, now),
+            Message::Fail(id, error) if self.local(id).is_some() => self.fail(id, &error, now),
             Message::Fail(id, error) => remember(&mut self.early_failures, (id, error)),
             Message::Answer(id, status) => {
                 let group = self.groups.get_mut(&id.communicator);
                 let Some(group) = group.filter(|it| it.nodes.get(id.rank) == Some(&from)) else { return };
-                let Some(watch) = group.watches.get_mut(&id.rank) else { return };
+                let Some(watch) = group.remotes.get_mut(&id.rank) else { return };
                 let failure = status.failure.clone();
                 (watch.answered, watch.unanswered_since) = (now, None);
                 if watch.status.as_ref() != Some(&status) {
                     (watch.status, watch.changed) = (Some(status), now);
                 }
                 if let Some(error) = failure {
-                    let ranks: Vec<_> = group.seats.keys().copied().collect();
-                    ranks.into_iter().for_each(|rank| self.fail(SeatId { rank, ..id }, &error, now));
+                    let ranks: Vec<_> = group.locals.keys().copied().collect();
+                    ranks.into_iter().for_each(|rank| self.fail(RankId { rank, ..id }, &error, now));
                 }
             }
         }
     }
 
-    fn seat(&mut self, id: SeatId) -> Option<&mut Seat> {
-        self.groups.get_mut(&id.communicator)?.seats.get_mut(&id.rank)
+    fn local(&mut self, id: RankId) -> Option<&mut LocalRank> {
+        self.groups.get_mut(&id.communicator)?.locals.get_mut(&id.rank)
     }
 
-    fn answer(&mut self, asker: NodeId, id: SeatId) {
-        let status = if let Some(seat) = self.seat(id) {
-            seat.askers.insert(asker);
-            seat.status()
+    fn answer(&mut self, asker: NodeId, id: RankId) {
+        let status = if let Some(local) = self.local(id) {
+            local.askers.insert(asker);
+            local.status()
         } else if let Some((_, last, sent)) = self.departed.iter().rfind(|departed| departed.0 == id) {
             Status { left_after: Some(sent(asker)), ..last.clone() }
         } else {
@@ -225,8 +231,8 @@ impl Plane {
 
     /// The link to a process is gone, and with it the questions that were open.
     pub fn reset(&mut self, node: NodeId) {
-        for Group { nodes, watches, .. } in self.groups.values_mut() {
-            watches
+        for Group { nodes, remotes, .. } in self.groups.values_mut() {
+            remotes
                 .iter_mut()
                 .filter(|(rank, _)| nodes[**rank] == node)
                 .for_each(|(_, it)| it.unanswered_since = None);

@@ -3,7 +3,7 @@
 use super::meeting::{Patience, own_fault};
 use super::membership::{Local, WideMembership};
 use super::{Member, cores::Cores, mixed::Mixed, network::Connection, rank_info::RankInfo};
-use crate::control::{RemoteMembership, SeatId};
+use crate::control::{RankId, RemoteMembership};
 use crate::shm::{self, DescriptorServer, HostMembership, Process, Segment, Shm};
 use ccl_core::comm::{Comm, Parts};
 use ccl_core::{ErrorExt, Result, Settings, Topology, error, flight_recorder::Lane, trace};
@@ -78,7 +78,7 @@ impl Job {
             None => Arc::new(host),
             Some(Connection { node, endpoint, .. }) => {
                 let (local, seat) =
-                    (Arc::new(Local { host, rank }), SeatId { communicator: id.into(), rank });
+                    (Arc::new(Local { host, rank }), RankId { communicator: id.into(), rank });
                 let remote =
                     RemoteMembership::new(node.clone(), endpoint.clone(), seat, nodes.into(), local.clone());
                 Arc::new(WideMembership { local, remote })

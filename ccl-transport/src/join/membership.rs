@@ -1,6 +1,6 @@
 //! The membership of a communicator on several hosts: shared memory for neighbours, the control plane for the rest.
 
-use crate::control::{RemoteMembership, Standing, Witness};
+use crate::control::{RankState, RemoteMembership, RemoteStatus};
 use crate::{shm::HostMembership, tcp::Unreachable};
 use ccl_core::membership::{Identity, Liveness, Membership, PeerStatus};
 use ccl_core::{Error, Result, flight_recorder::FlightRecorder};
@@ -12,7 +12,7 @@ pub struct Local {
     pub rank: usize,
 }
 
-impl Witness for Local {
+impl RankState for Local {
     fn flight_recorder(&self) -> Vec<u8> {
         let snapshot = self.host.flight_recorder(self.rank).map(FlightRecorder::snapshot);
         snapshot.and_then(|snapshot| postcard::to_stdvec(&snapshot).ok()).unwrap_or_default()
@@ -41,12 +41,12 @@ impl Membership for WideMembership {
         if self.flight_recorder(rank).is_some() {
             return self.local.host.observe(rank);
         }
-        let (standing, flight_recorder) = self.remote.observe(rank);
-        let liveness = match standing {
-            Standing::Present => Liveness::Alive,
-            Standing::Left => Liveness::Left,
-            Standing::Lost(Unreachable::Ended(_)) => Liveness::Dead,
-            Standing::Lost(Unreachable::Silent(_)) => Liveness::Unreachable,
+        let (status, flight_recorder) = self.remote.observe(rank);
+        let liveness = match status {
+            RemoteStatus::Present => Liveness::Alive,
+            RemoteStatus::Left => Liveness::Left,
+            RemoteStatus::Lost(Unreachable::Ended(_)) => Liveness::Dead,
+            RemoteStatus::Lost(Unreachable::Silent(_)) => Liveness::Unreachable,
         };
         PeerStatus {
             liveness,
@@ -56,7 +56,7 @@ impl Membership for WideMembership {
 
     fn evidence(&self, rank: usize) -> Option<String> {
         match self.flight_recorder(rank).is_none().then(|| self.remote.observe(rank))? {
-            (Standing::Lost(why), _) => Some(why.to_string()),
+            (RemoteStatus::Lost(why), _) => Some(why.to_string()),
             _ => None,
         }
     }

@@ -1,13 +1,13 @@
 //! The transport of a rank that has neighbours in shared memory and others across a network.
 
-use crate::{net::Channel, shm::Shm};
+use crate::{net::NetTransport, shm::Shm};
 use ccl_core::transport::{Delivery, Message, Transport};
 use ccl_core::{Result, Topology};
 use std::{ptr::NonNull, sync::Arc};
 
 pub struct Mixed {
     pub near: Shm,
-    pub far: Channel,
+    pub far: NetTransport,
     pub topology: Arc<Topology>,
     pub host: usize,
 }

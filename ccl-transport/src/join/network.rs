@@ -38,14 +38,15 @@ pub fn connect(
     let rendezvous = &meeting.rendezvous;
     let (rank, advertised, key) = (rendezvous.rank(), rendezvous.local_address(), rendezvous.job_key());
     let node = own_node(settings);
-    let contact = node.clone().and_then(|node| node.board.listen_for(advertised, key.clone(), settings));
+    let contact = node.clone().and_then(|node| node.manager.listen_for(advertised, key.clone(), settings));
     let (contacts, node) = (meeting.share(contact)?, node?);
     let (network, reason) = choose(meeting, settings)?;
 
     let local_rank =
         rank_infos[..rank].iter().filter(|it| it.identity.host == rank_infos[rank].identity.host).count();
-    let seat = ofi::Seat { number: rank_infos[0].nonce.wrapping_add(rank as u64), local_rank, advertised };
-    let endpoint = own_endpoint(&node, network, &seat, settings);
+    let placement =
+        ofi::Placement { number: rank_infos[0].nonce.wrapping_add(rank as u64), local_rank, advertised };
+    let endpoint = own_endpoint(&node, network, &placement, settings);
     if network == Network::Tcp && local_rank == 0 {
         warn_of_idle_fabric(&reason);
     }
@@ -54,7 +55,7 @@ pub fn connect(
 
     let learn = |(rank, (contact, address)): (usize, (&Contact, &Vec<u8>))| {
         let known =
-            node.board.introduce(contact, &key).and_then(|()| endpoint.add_peer(contact.node, address));
+            node.manager.add_contact(contact, &key).and_then(|()| endpoint.add_peer(contact.node, address));
         let blame = |error: Error| error.within(format_args!("start-up: rank {rank}")).blaming(rank);
         Ok((contact.node, known.map_err(blame)?))
     };
@@ -65,7 +66,9 @@ pub fn connect(
         let processes = contacts.iter().zip(&addresses).enumerate().map(learn).collect::<Result<_>>()?;
         // Connections are made on demand, but a firewall or a wrong interface should show now.
         let other = counterpart(rank, leaders);
-        let Some(why) = node.greet(contacts[other].node, &mut || meeting.patience.check(&[other]))? else {
+        let Some(why) =
+            node.check_reachable(contacts[other].node, &mut || meeting.patience.check(&[other]))?
+        else {
             return Ok(processes);
         };
         let who = &rank_infos[other].identity;
@@ -123,25 +126,35 @@ fn own_node(settings: &Settings) -> Result<Arc<Node>> {
     Ok(opened.node.insert(node).clone())
 }
 
-fn own_endpoint(node: &Node, kind: Network, seat: &ofi::Seat, settings: &Settings) -> Result<Arc<Endpoint>> {
+fn own_endpoint(
+    node: &Node,
+    kind: Network,
+    placement: &ofi::Placement,
+    settings: &Settings,
+) -> Result<Arc<Endpoint>> {
     let mut opened = lock(OPENED.get());
     if let Some((_, endpoint)) = opened.endpoints.iter().find(|opened| opened.0 == kind) {
         return Ok(endpoint.clone());
     }
-    let endpoint = open(node, kind, seat, settings).and_then(|it| Endpoint::new(node.board.node, it));
+    let endpoint = open(node, kind, placement, settings).and_then(|it| Endpoint::new(node.manager.node, it));
     let endpoint = endpoint.map_err(|error| match (settings.network, kind) {
         (None, Network::Ofi) => error.within("ofi is the default here, and CCL_ATL_TRANSPORT=tcp avoids it"),
         _ => error,
     })?;
-    node.tend(&endpoint);
+    node.drive(&endpoint);
     opened.endpoints.push((kind, endpoint.clone()));
     Ok(endpoint)
 }
 
-fn open(node: &Node, kind: Network, seat: &ofi::Seat, settings: &Settings) -> Result<Box<dyn net::Network>> {
+fn open(
+    node: &Node,
+    kind: Network,
+    placement: &ofi::Placement,
+    settings: &Settings,
+) -> Result<Box<dyn net::Network>> {
     match kind {
-        Network::Tcp => Ok(Box::new(Tcp::new(node.board.clone())?)),
-        Network::Ofi => Ok(Box::new(ofi::open(settings, seat)?)),
+        Network::Tcp => Ok(Box::new(Tcp::new(node.manager.clone())?)),
+        Network::Ofi => Ok(Box::new(ofi::open(settings, placement)?)),
         Network::Mpi => Ok(Box::new(mpi::open(settings)?)),
     }
 }

@@ -9,7 +9,7 @@ use ccl_core::{Result, Settings, error, transport::NETWORK_MESSAGE_BYTES};
 use serde::{Deserialize, Serialize};
 use std::ffi::c_int;
 
-const ENVELOPE_BYTES: usize = HEADER + (64 << 10);
+const EAGER_BYTES: usize = HEADER + (64 << 10);
 /// Over TCP, Open MPI holds a message of 64 KiB or more until its receiver answers.
 const OPEN_MPI_EAGER_BYTES: usize = 60 << 10;
 
@@ -74,7 +74,7 @@ impl Network for Mpi {
         let longest =
             if self.session.title.starts_with("Open MPI") { OPEN_MPI_EAGER_BYTES } else { usize::MAX };
         Limits {
-            envelope_bytes: ENVELOPE_BYTES.min(longest),
+            eager_bytes: EAGER_BYTES.min(longest),
             piece_bytes: NETWORK_MESSAGE_BYTES.min(longest),
             // The least that the standard allows.
             max_tag: 32767,

@@ -1,14 +1,14 @@
 //! A process's one door to a network.
 
-use super::{Channel, Limits, Network, NodeId, Peer, header::Seat, state::State};
+use super::{Limits, NetTransport, Network, NodeId, Peer, header::TransportId, state::State};
 use ccl_core::{Result, fork::Generation, sync::lock};
 use std::{
     sync::{Arc, Mutex, MutexGuard},
     time::Instant,
 };
 
-/// A body is announced in one sweep, passed over in the next, and staged in the third.
-const SWEEPS_TO_STAGE: usize = 3;
+/// A body is announced in one full poll, passed over in the next, and staged in the third.
+const POLLS_TO_STAGE: usize = 3;
 
 /// What all communicators of a process share.
 pub struct Endpoint {
@@ -33,7 +33,7 @@ impl Endpoint {
     }
 
     pub fn address(&self) -> Vec<u8> {
-        self.lock().traffic.network.address()
+        self.lock().transfers.network.address()
     }
 
     /// Learns of a process, which must happen before that process sends. Adding one again changes nothing.
@@ -43,21 +43,21 @@ impl Endpoint {
 
     /// The transport of `rank` in a communicator whose ranks live in `peers`. No `id` is ever used again, and
     /// `lane` tells a communicator's transports apart.
-    pub fn transport(self: &Arc<Self>, id: u128, lane: u32, rank: usize, peers: Arc<[Peer]>) -> Channel {
-        let seat = Seat { communicator: bytemuck::cast(id), lane, rank: rank as u32 };
-        Channel::new(self.clone(), seat, peers)
+    pub fn transport(self: &Arc<Self>, id: u128, lane: u32, rank: usize, peers: Arc<[Peer]>) -> NetTransport {
+        let owner = TransportId { communicator: bytemuck::cast(id), lane, rank: rank as u32 };
+        NetTransport::new(self.clone(), owner, peers)
     }
 
     /// Moves messages while the program is busy with something else, and tells whether any are under way.
-    pub fn tend(&self, unless_polled_since: Instant) -> bool {
+    pub fn drive(&self, unless_polled_since: Instant) -> bool {
         let Ok(mut state) = self.state.try_lock() else { return false };
-        if self.limits.callers_only || state.swept > unless_polled_since {
+        if self.limits.callers_only || state.polled_at > unless_polled_since {
             return false;
         }
         let arrived = |state: &State| state.peers.iter().map(|counts| counts.arrived).sum::<u64>();
         let before = arrived(&state);
         // A failure sticks, and the next caller gets it.
-        (0..SWEEPS_TO_STAGE).try_for_each(|_| state.sweep()).is_ok() && arrived(&state) != before
+        (0..POLLS_TO_STAGE).try_for_each(|_| state.poll_all()).is_ok() && arrived(&state) != before
     }
 
     /// How many messages this process has sent to that one.
@@ -71,7 +71,7 @@ impl Endpoint {
     pub fn expects_more(&self, node: NodeId, sent: Option<u64>) -> Option<bool> {
         let state = self.lock();
         let peer = *state.numbers.get(&node)?;
-        let open = state.traffic.network.may_deliver(peer);
+        let open = state.transfers.network.may_deliver(peer);
         sent.map_or(open, |sent| Some(state.peers[peer].arrived < sent && open != Some(false)))
     }
 

@@ -1,6 +1,6 @@
-//! The start of every envelope.
+//! The start of every eager message.
 
-use super::{ENVELOPE, Limits, NodeId};
+use super::{EAGER_TAG, Limits, NodeId};
 use bytemuck::{Pod, Zeroable};
 use ccl_core::transport::NETWORK_MESSAGE_BYTES;
 
@@ -9,13 +9,13 @@ pub const HEADER: usize = size_of::<Header>();
 const _: () = assert!(HEADER == 64 && cfg!(target_endian = "little"));
 
 pub const MESSAGE: u32 = 1;
-/// An envelope that only returns credit.
+/// An eager message that only returns credit.
 pub const CREDIT: u32 = 2;
 
 /// One rank's end of one transport.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
 #[repr(C)]
-pub struct Seat {
+pub struct TransportId {
     pub communicator: [u64; 2],
     pub lane: u32,
     pub rank: u32,
@@ -25,27 +25,27 @@ pub struct Seat {
 #[repr(C)]
 pub struct Header {
     pub sender: NodeId,
-    pub to: Seat,
+    pub to: TransportId,
     pub stamp: u64,
     pub from: u32,
     pub kind: u32,
     pub sequence: u32,
     pub len: u32,
-    /// The tag of the body's first piece, or `ENVELOPE` if the payload is right here.
+    /// The tag of the body's first piece, or `EAGER_TAG` if the payload is right here.
     pub tag: u32,
     /// All the credit that the sender has ever returned on this queue, so a late header does no harm.
     pub credit: u32,
 }
 
 impl Header {
-    /// The header of a well-formed envelope.
-    pub fn parse(envelope: &[u8], limits: &Limits) -> Option<Self> {
-        let (header, payload) = envelope.split_at_checked(HEADER)?;
+    /// The header of a well-formed eager message.
+    pub fn parse(eager: &[u8], limits: &Limits) -> Option<Self> {
+        let (header, payload) = eager.split_at_checked(HEADER)?;
         let header: Self = bytemuck::pod_read_unaligned(header);
         let len = header.len as usize;
         let sound = match (header.kind, header.tag) {
             (CREDIT, _) => payload.is_empty(),
-            (MESSAGE, ENVELOPE) => payload.len() == len,
+            (MESSAGE, EAGER_TAG) => payload.len() == len,
             (MESSAGE, tag) => {
                 payload.is_empty()
                     && (1..=NETWORK_MESSAGE_BYTES).contains(&len)
@@ -62,7 +62,7 @@ impl Limits {
         len.div_ceil(self.piece_bytes) as u32
     }
 
-    pub(super) fn fits_envelope(&self, len: usize) -> bool {
-        HEADER + len <= self.envelope_bytes
+    pub(super) fn is_eager(&self, len: usize) -> bool {
+        HEADER + len <= self.eager_bytes
     }
 }

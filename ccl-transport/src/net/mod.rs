@@ -4,19 +4,19 @@
 //! has arrived, for any communicator, and flow control bounds how much that can be. So a communicator that
 //! nobody reads holds up no other.
 
-mod channel;
 mod endpoint;
 mod header;
 mod network;
 mod pool;
 mod queue;
 mod state;
-mod traffic;
+mod transfers;
+mod transport;
 
-pub(crate) use channel::Channel;
 pub use endpoint::Endpoint;
 pub(crate) use header::HEADER;
-pub use network::{Completion, ENVELOPE, Limits, Loss, Network, Peer, Posted, Region, Sending, Span, Token};
+pub use network::{Completion, EAGER_TAG, Limits, Loss, Network, Peer, Posted, Region, Sending, Span, Token};
+pub(crate) use transport::NetTransport;
 
 /// A random number that stands for one process.
 pub type NodeId = u64;

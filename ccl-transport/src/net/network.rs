@@ -1,15 +1,15 @@
 //! What a network has to do: move tagged messages between processes, in any order, without blocking.
 //!
-//! There are two kinds of message. An *envelope* has the tag [`ENVELOPE`], and is taken by one of several
+//! There are two kinds of message. An *eager message* has the tag [`EAGER_TAG`], and is taken by one of several
 //! receives that are always posted for any source. It holds a small payload, or announces a *body*, which
 //! follows in pieces with tags of their own. A piece may arrive before its receive is posted; that happens
-//! within a few polls of its envelope's completion, so it may wait wherever it is.
+//! within a few polls of its eager message's completion, so it may wait wherever it is.
 
 use ccl_core::{Error, Result};
 use std::{ptr::NonNull, time::Instant};
 
-/// The tag of every envelope, and of nothing else.
-pub const ENVELOPE: u32 = 0;
+/// The tag of every eager message, and of nothing else.
+pub const EAGER_TAG: u32 = 0;
 
 /// Another process, or this one, numbered from 0 in the order of [`Network::add_peer`].
 pub type Peer = usize;
@@ -23,8 +23,8 @@ pub type Region = usize;
 /// What a network can do. The first three are the same for all ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limits {
-    /// The longest envelope, its 64-byte header included: 128 bytes or more, best the eager limit.
-    pub envelope_bytes: usize,
+    /// The longest eager message, its 64-byte header included: 128 bytes or more, best the eager limit.
+    pub eager_bytes: usize,
     /// The longest piece of a body. Consecutive pieces have consecutive tags, to stripe by.
     pub piece_bytes: usize,
     /// The largest tag: 32,767 or more.
@@ -51,8 +51,8 @@ pub enum Sending {
     /// Another send to this peer follows at once.
     More,
     /// Flow control, which the peer may never read because it has finished.
-    Aside,
-    /// A whole message from a sender so far ahead that an `Aside` may come back.
+    Credit,
+    /// A whole message from a sender so far ahead that a `Credit` may come back.
     Ahead,
 }
 
@@ -118,7 +118,7 @@ pub trait Network: Send {
     /// The span stays valid and unchanged until the send completes or is cancelled.
     unsafe fn send(&mut self, to: Peer, tag: u32, span: Span, how: Sending, token: Token) -> Result<Posted>;
 
-    /// Starts a receive: of an envelope from anyone, or of a piece of exactly this length from one peer.
+    /// Starts a receive: of an eager message from anyone, or of a piece of exactly this length from one peer.
     ///
     /// # Safety
     /// The span stays valid, and is not touched, until the receive completes or is cancelled.

@@ -15,7 +15,7 @@ const MAX_IDLE_BYTES: usize = 32 << 20;
 /// training step, since registering a buffer again is slow.
 const MAX_IDLE: Duration = Duration::from_secs(10);
 /// The clock is read once in so many returns.
-const RETURNS_A_LOOK: u32 = 256;
+const RETURNS_PER_TRIM: u32 = 256;
 
 /// Room for a header and a payload.
 pub struct Buffer {
@@ -57,7 +57,7 @@ impl Drop for Buffer {
 
 /// The idle buffers of one capacity.
 #[derive(Default)]
-struct Shelf {
+struct SizeClass {
     buffers: Vec<Buffer>,
     /// So many at the bottom have not been lent since the last trim.
     unused: usize,
@@ -66,7 +66,7 @@ struct Shelf {
 #[derive(Default)]
 pub struct Pool {
     /// By the logarithm of the capacity.
-    idle: [Shelf; 32],
+    idle: [SizeClass; 32],
     idle_bytes: usize,
     returns: u32,
     trimmed_at: Option<Instant>,
@@ -75,7 +75,7 @@ pub struct Pool {
 impl Pool {
     pub fn take(&mut self, payload: usize, network: &mut dyn Network) -> Result<Buffer> {
         let capacity = payload.max(MIN_SIZE).next_power_of_two();
-        if let Some(buffer) = self.unshelve(capacity) {
+        if let Some(buffer) = self.pop(capacity) {
             return Ok(buffer);
         }
         let mut buffer = Buffer::new(capacity)?;
@@ -85,24 +85,24 @@ impl Pool {
 
     pub fn give(&mut self, buffer: Buffer, network: &mut dyn Network) {
         self.returns = self.returns.wrapping_add(1);
-        if self.returns.is_multiple_of(RETURNS_A_LOOK) {
+        if self.returns.is_multiple_of(RETURNS_PER_TRIM) {
             self.trim(Instant::now(), |buffer| network.deregister(buffer.region));
         }
         if self.idle_bytes + buffer.capacity() > MAX_IDLE_BYTES {
             return network.deregister(buffer.region);
         }
-        self.shelve(buffer);
+        self.push(buffer);
     }
 
-    fn unshelve(&mut self, capacity: usize) -> Option<Buffer> {
-        let shelf = &mut self.idle[capacity.ilog2() as usize];
-        let buffer = shelf.buffers.pop()?;
-        shelf.unused = shelf.unused.min(shelf.buffers.len());
+    fn pop(&mut self, capacity: usize) -> Option<Buffer> {
+        let class = &mut self.idle[capacity.ilog2() as usize];
+        let buffer = class.buffers.pop()?;
+        class.unused = class.unused.min(class.buffers.len());
         self.idle_bytes -= capacity;
         Some(buffer)
     }
 
-    fn shelve(&mut self, buffer: Buffer) {
+    fn push(&mut self, buffer: Buffer) {
         self.idle_bytes += buffer.capacity();
         self.idle[buffer.capacity().ilog2() as usize].buffers.push(buffer);
     }
@@ -112,12 +112,12 @@ impl Pool {
             return;
         }
         self.trimmed_at = Some(now);
-        for shelf in &mut self.idle {
-            for buffer in shelf.buffers.drain(..shelf.unused) {
+        for class in &mut self.idle {
+            for buffer in class.buffers.drain(..class.unused) {
                 self.idle_bytes -= buffer.capacity();
                 release(buffer);
             }
-            shelf.unused = shelf.buffers.len();
+            class.unused = class.buffers.len();
         }
     }
 }
@@ -135,11 +135,11 @@ mod tests {
             capacities
         };
         for capacity in [1024, 1024, 1024, 4096] {
-            pool.shelve(Buffer::new(capacity).unwrap());
+            pool.push(Buffer::new(capacity).unwrap());
         }
         assert_eq!(freed_after(&mut pool, Duration::ZERO), []);
-        for buffer in [1024, 1024].map(|capacity| pool.unshelve(capacity).unwrap()) {
-            pool.shelve(buffer);
+        for buffer in [1024, 1024].map(|capacity| pool.pop(capacity).unwrap()) {
+            pool.push(buffer);
         }
         assert_eq!(freed_after(&mut pool, MAX_IDLE / 2), []);
         assert_eq!(freed_after(&mut pool, MAX_IDLE), [1024, 4096]);

@@ -45,7 +45,7 @@ pub struct Queue {
     spent: u32,
     refunded: u32,
     /// From the oldest message that has not been released, with gaps where one was overtaken.
-    inbox: VecDeque<Option<Inbound>>,
+    received: VecDeque<Option<Inbound>>,
     released: u32,
     earned: u32,
     reported: u32,
@@ -91,27 +91,27 @@ impl Queue {
     /// The place of a message, unless no sender that keeps the rules could have given it this number.
     pub fn slot(&mut self, sequence: u32) -> Option<&mut Option<Inbound>> {
         let place = sequence.wrapping_sub(self.released) as usize;
-        if (self.inbox.len()..WINDOW as usize).contains(&place) {
-            self.inbox.resize_with(place + 1, || None);
+        if (self.received.len()..WINDOW as usize).contains(&place) {
+            self.received.resize_with(place + 1, || None);
         }
-        self.inbox.get_mut(place)
+        self.received.get_mut(place)
     }
 
     pub fn oldest(&self) -> Option<&Inbound> {
-        self.inbox.front()?.as_ref()
+        self.received.front()?.as_ref()
     }
 
     /// Takes the oldest message, if it is all there.
     pub fn release(&mut self) -> Option<Inbound> {
         self.oldest().filter(|oldest| matches!(oldest.payload, Payload::Staged(_) | Payload::Delivered))?;
-        let oldest = self.inbox.pop_front()??;
+        let oldest = self.received.pop_front()??;
         self.released = self.released.wrapping_add(1);
         self.earned = self.earned.wrapping_add(cost(oldest.len));
         Some(oldest)
     }
 
     pub fn into_buffers(self) -> impl Iterator<Item = Buffer> {
-        let staged = self.inbox.into_iter().flatten().filter_map(|message| match message.payload {
+        let staged = self.received.into_iter().flatten().filter_map(|message| match message.payload {
             Payload::Staged(buffer) => Some(buffer),
             _ => None,
         });
@@ -139,7 +139,7 @@ mod tests {
         let (mut sender, mut receiver, mut random) = (start(), start(), SmallRng::seed_from_u64(1));
         for _ in 0..100_000 {
             let len = [0, 1, CREDIT_BYTES + 1, NETWORK_MESSAGE_BYTES][random.random_range(0..4)];
-            assert!(sender.can_send(len) || receiver.inbox.len() >= QUEUE_DEPTH);
+            assert!(sender.can_send(len) || receiver.received.len() >= QUEUE_DEPTH);
             if sender.can_send(len) && random.random_bool(0.5) {
                 let message = Inbound { len, stamp: 0, payload: Payload::Delivered };
                 assert!(receiver.slot(sender.spend(len)).unwrap().replace(message).is_none());

@@ -1,31 +1,33 @@
 //! The `ofi` network: libfabric's tagged messages on reliable, unconnected endpoints.
 //!
-//! A tag holds a process's number above the adapter's tag: the receiver's for an envelope, the sender's for a
+//! A tag holds a process's number above the adapter's tag: the receiver's for an eager message, the sender's for a
 //! piece. So no provider needs to match by source or keep any order.
 
 mod abi;
 mod library;
 mod nic;
 mod objects;
-mod offer;
+mod provider;
 mod rails;
 mod retry;
 
 pub use nic::rdma_devices;
 
-use crate::net::{Completion, ENVELOPE, HEADER, Limits, Network, Peer, Posted, Region, Sending, Span, Token};
+use crate::net::{
+    Completion, EAGER_TAG, HEADER, Limits, Network, Peer, Posted, Region, Sending, Span, Token,
+};
 use ccl_core::{Result, Settings, error, log, settings::Multirail, transport::NETWORK_MESSAGE_BYTES};
 use objects::Domain;
-use offer::Offer;
+use provider::ProviderInfo;
 use rails::{Destination, Rails, Route};
 use retry::Retry;
 use serde::{Deserialize, Serialize};
 use std::{collections::HashMap, mem::ManuallyDrop, net::IpAddr, ptr::NonNull};
 
 /// What most providers send without a rendezvous.
-const ENVELOPE_BYTES: usize = 16 << 10;
+const EAGER_BYTES: usize = 16 << 10;
 /// On the `tcp` provider each further message costs system calls.
-const TCP_ENVELOPE_BYTES: usize = HEADER + (64 << 10);
+const TCP_EAGER_BYTES: usize = HEADER + (64 << 10);
 const STRIPE_BYTES: usize = 128 << 10;
 /// The size from which skipping a copy pays, and from which it also pays for a registration.
 const DIRECT_FROM: usize = 128 << 10;
@@ -41,7 +43,7 @@ const MIN_BITS: u32 = 36;
 
 /// Where a process stands in the job that opens the network.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Seat {
+pub struct Placement {
     /// A random number of the job plus the rank, so that its low bits differ between the job's ranks.
     pub number: u64,
     pub local_rank: usize,
@@ -54,7 +56,7 @@ pub struct Seat {
 struct Protocol {
     provider: String,
     address_format: u32,
-    envelope_bytes: usize,
+    eager_bytes: usize,
     piece_bytes: usize,
     /// The bits of a tag that hold the adapter's tag, and those above that hold a process's number.
     tag_bits: u32,
@@ -62,11 +64,11 @@ struct Protocol {
 }
 
 impl Protocol {
-    fn of(settings: &Settings, offers: &[Offer]) -> Result<Self> {
-        let provider = offers[0].provider();
-        let longest = offers.iter().map(|offer| offer.endpoint().max_msg_size).min().unwrap_or(0);
+    fn of(settings: &Settings, providers: &[ProviderInfo]) -> Result<Self> {
+        let provider = providers[0].provider();
+        let longest = providers.iter().map(|provider| provider.endpoint().max_msg_size).min().unwrap_or(0);
         // A provider that gives no format has all 64 bits.
-        let bits = 64 - offers[0].endpoint().mem_tag_format.leading_zeros() % 64;
+        let bits = 64 - providers[0].endpoint().mem_tag_format.leading_zeros() % 64;
         if longest < MIN_MESSAGE || bits < MIN_BITS {
             return Err(error!(
                 Unsupported,
@@ -75,12 +77,12 @@ impl Protocol {
             ));
         }
         let piece = if settings.multirail == Multirail::None { NETWORK_MESSAGE_BYTES } else { STRIPE_BYTES };
-        let envelope = if provider == "tcp" { TCP_ENVELOPE_BYTES } else { ENVELOPE_BYTES };
+        let eager = if provider == "tcp" { TCP_EAGER_BYTES } else { EAGER_BYTES };
         let tag_bits = bits.saturating_sub(NUMBER_BITS).max(MIN_TAG_BITS);
         Ok(Self {
             provider,
-            address_format: offers[0].info().addr_format,
-            envelope_bytes: longest.min(envelope),
+            address_format: providers[0].info().addr_format,
+            eager_bytes: longest.min(eager),
             piece_bytes: longest.min(piece),
             tag_bits,
             number_bits: bits - tag_bits,
@@ -117,11 +119,11 @@ pub struct Ofi {
 
 /// The provider and NICs that this process would use, in words.
 pub fn survey(settings: &Settings) -> Result<String> {
-    let offers = offer::offers(settings)?;
-    let mut names: Vec<_> = offers.iter().map(|offer| offer.nic().name).collect();
+    let providers = provider::providers(settings)?;
+    let mut names: Vec<_> = providers.iter().map(|provider| provider.nic().name).collect();
     names.sort();
     names.dedup();
-    Ok(format!("{} offers {} on {}", offers[0].library, offers[0].provider(), names.join(", ")))
+    Ok(format!("{} offers {} on {}", providers[0].library, providers[0].provider(), names.join(", ")))
 }
 
 /// The provider of a real fabric, which makes `ofi` the default, or why there is none.
@@ -130,7 +132,7 @@ pub fn real_fabric(settings: &Settings) -> Result<String> {
     if rdma_devices().is_empty() && settings.environment.get("FI_PROVIDER").is_none() {
         return Err(error!(Unsupported, "the host has no RDMA device"));
     }
-    let Some(best) = offer::offers(settings)?.into_iter().find(|offer| !offer.nic().down) else {
+    let Some(best) = provider::providers(settings)?.into_iter().find(|provider| !provider.nic().down) else {
         return Err(error!(Unsupported, "the links of all NICs are down"));
     };
     if !best.is_real_fabric() {
@@ -139,26 +141,26 @@ pub fn real_fabric(settings: &Settings) -> Result<String> {
     Ok(best.provider())
 }
 
-pub fn open(settings: &Settings, seat: &Seat) -> Result<Ofi> {
-    let offers = offer::offers(settings)?;
+pub fn open(settings: &Settings, placement: &Placement) -> Result<Ofi> {
+    let providers = provider::providers(settings)?;
     let _inside = library::enter()?;
-    let nics: Vec<_> = offers.iter().map(Offer::nic).collect();
-    let chosen = nic::choose(settings, &nics, seat)?;
-    let mut offers: Vec<_> = offers.into_iter().map(Some).collect();
-    let offers: Vec<_> = chosen.iter().filter_map(|&at| offers[at].take()).collect();
-    let protocol = Protocol::of(settings, &offers)?;
+    let nics: Vec<_> = providers.iter().map(ProviderInfo::nic).collect();
+    let chosen = nic::choose(settings, &nics, placement)?;
+    let mut providers: Vec<_> = providers.into_iter().map(Some).collect();
+    let providers: Vec<_> = chosen.iter().filter_map(|&at| providers[at].take()).collect();
+    let protocol = Protocol::of(settings, &providers)?;
     let names: Vec<_> = chosen.iter().map(|&at| nics[at].name.as_str()).collect();
-    log!(Info, "{}: provider {} on {}", offers[0].library, protocol.provider, names.join(", "));
+    log!(Info, "{}: provider {} on {}", providers[0].library, protocol.provider, names.join(", "));
 
-    let is_real_fabric = offers[0].is_real_fabric();
+    let is_real_fabric = providers[0].is_real_fabric();
     let keeps_credit_apart = !is_real_fabric && protocol.provider.ends_with(";ofi_rxm");
-    let domains = offers.into_iter().map(Domain::open).collect::<Result<Vec<_>>>()?;
+    let domains = providers.into_iter().map(Domain::open).collect::<Result<Vec<_>>>()?;
     // Software copies anyway, and waiting for each message's acknowledgement costs more than staging.
     // Also, the shm provider's receivers read the sender's memory even after its endpoint has closed.
     let direct_from = is_real_fabric
         .then(|| if domains[0].needs_registration() { REGISTERED_DIRECT_FROM } else { DIRECT_FROM });
     let (rails, names) = Rails::open(domains)?;
-    let own = Address { number: seat.number & ((1 << protocol.number_bits) - 1), protocol, names };
+    let own = Address { number: placement.number & ((1 << protocol.number_bits) - 1), protocol, names };
     let (peers, peer_by_number) = Default::default();
     Ok(Ofi {
         rails: ManuallyDrop::new(rails),
@@ -188,9 +190,9 @@ impl Network for Ofi {
     }
 
     fn limits(&self) -> Limits {
-        let Protocol { envelope_bytes, piece_bytes, tag_bits, .. } = self.own.protocol;
+        let Protocol { eager_bytes, piece_bytes, tag_bits, .. } = self.own.protocol;
         let direct_from = self.direct_from;
-        Limits { envelope_bytes, piece_bytes, max_tag: (1 << tag_bits) - 1, direct_from, callers_only: false }
+        Limits { eager_bytes, piece_bytes, max_tag: (1 << tag_bits) - 1, direct_from, callers_only: false }
     }
 
     fn address(&self) -> Vec<u8> {
@@ -234,16 +236,16 @@ impl Network for Ofi {
     }
 
     unsafe fn send(&mut self, to: Peer, tag: u32, span: Span, how: Sending, token: Token) -> Result<Posted> {
-        let number = if tag == ENVELOPE { self.peers[to].number } else { self.own.number };
+        let number = if tag == EAGER_TAG { self.peers[to].number } else { self.own.number };
         // A NIC acknowledges for nothing, but software would double a small message's cost. The kernel has it by
         // then, and sends it even after an exit, unless something comes back that resets the connection.
-        let is_safe_unconfirmed = !self.is_real_fabric && tag == ENVELOPE && how != Sending::Ahead;
+        let is_safe_unconfirmed = !self.is_real_fabric && tag == EAGER_TAG && how != Sending::Ahead;
         let completion =
             if is_safe_unconfirmed { abi::FI_INJECT_COMPLETE } else { abi::FI_TRANSMIT_COMPLETE };
         // What has no region leaves through the second endpoint.
-        let is_apart = how == Sending::Aside && self.keeps_credit_apart;
+        let is_apart = how == Sending::Credit && self.keeps_credit_apart;
         let span = Span { region: span.region.filter(|_| !is_apart), ..span };
-        let (rail, is_piece, tag) = (self.rail(to, tag), tag != ENVELOPE, self.tag(number, tag));
+        let (rail, is_piece, tag) = (self.rail(to, tag), tag != EAGER_TAG, self.tag(number, tag));
         let Remote { names, retry, .. } = &mut self.peers[to];
         let route =
             Route { rail, tag, is_piece, to: Some(Destination { peer: to, name: &names[rail], completion }) };

@@ -1,6 +1,6 @@
 //! Which NICs a rank takes.
 
-use super::Seat;
+use super::Placement;
 use crate::socket;
 use ccl_core::{
     Result, Settings, error,
@@ -43,7 +43,7 @@ pub fn rdma_devices() -> Vec<String> {
 }
 
 /// Indices into `nics`: the one that this rank takes, or those that it stripes over, ordered by name.
-pub fn choose(settings: &Settings, nics: &[Nic], seat: &Seat) -> Result<Vec<usize>> {
+pub fn choose(settings: &Settings, nics: &[Nic], placement: &Placement) -> Result<Vec<usize>> {
     let allowed =
         |nic: &Nic| !nic.down && settings.nic_names.as_ref().is_none_or(|names| is_named(names, &nic.name));
     let mut usable: Vec<_> = (0..nics.len()).filter(|&at| allowed(&nics[at])).collect();
@@ -57,12 +57,12 @@ pub fn choose(settings: &Settings, nics: &[Nic], seat: &Seat) -> Result<Vec<usiz
         return Err(error!(Setting, "no NIC is up{limit}: libfabric offers {names}"));
     }
     if nics[usable[0]].ip.is_some() {
-        usable = reachable(settings, nics, usable, seat.advertised)?;
+        usable = reachable(settings, nics, usable, placement.advertised)?;
     }
     usable.sort_by_key(|&at| &nics[at].name);
     usable.dedup_by_key(|at| &nics[*at].name);
     let rated = usable.into_iter().map(|at| (at, nics[at].nearness().unwrap_or(0))).collect();
-    Ok(nearest(rated, settings.multirail, seat.local_rank))
+    Ok(nearest(rated, settings.multirail, placement.local_rank))
 }
 
 /// Every host has IP interfaces that lead nowhere: keeps those that TCP would use, or more to stripe over.
@@ -135,7 +135,7 @@ mod tests {
         let chosen = |names: &str| {
             let settings =
                 Settings::new([("CCL_MNIC", "global"), ("CCL_MNIC_NAME", names)].into_iter().collect())?;
-            choose(&settings, &nics, &Seat::default())
+            choose(&settings, &nics, &Placement::default())
         };
         assert_eq!(chosen(""), Ok(vec![4, 1, 0]));
         assert_eq!(chosen(" MLX* , ^mlx5_1,"), Ok(vec![1]));

@@ -3,7 +3,7 @@
 use super::{
     abi,
     library::{Library, text},
-    offer::Offer,
+    provider::ProviderInfo,
 };
 use crate::net::{Peer, Span};
 use ccl_core::{Result, error};
@@ -64,31 +64,31 @@ impl Registration {
 pub struct Domain {
     domain: Owned<abi::Domain>,
     _fabric: Owned<abi::Fabric>,
-    pub offer: Offer,
+    pub provider: ProviderInfo,
     next_key: u32,
 }
 
 impl Domain {
-    pub fn open(offer: Offer) -> Result<Self> {
-        let library = offer.library;
+    pub fn open(provider: ProviderInfo) -> Result<Self> {
+        let library = provider.library;
         // SAFETY: the attributes are those that libfabric offered.
         let fabric = Owned::open(library, "open the fabric", |fabric| unsafe {
-            (library.fabric)(offer.info().fabric_attr, fabric, ptr::null_mut())
+            (library.fabric)(provider.info().fabric_attr, fabric, ptr::null_mut())
         })?;
         // SAFETY: the fabric is open, and of this offer.
-        let domain = Owned::open(library, &format!("open {}", offer.nic().name), |domain| unsafe {
-            ((*(*fabric.get()).ops).domain)(fabric.get(), offer.as_ptr(), domain, ptr::null_mut())
+        let domain = Owned::open(library, &format!("open {}", provider.nic().name), |domain| unsafe {
+            ((*(*fabric.get()).ops).domain)(fabric.get(), provider.as_ptr(), domain, ptr::null_mut())
         })?;
-        Ok(Self { domain, _fabric: fabric, offer, next_key: 0 })
+        Ok(Self { domain, _fabric: fabric, provider, next_key: 0 })
     }
 
     /// Whether a registration belongs to one endpoint, and has to be closed before it.
     pub fn binds_registrations(&self) -> bool {
-        self.offer.domain().mr_mode & abi::FI_MR_ENDPOINT != 0
+        self.provider.domain().mr_mode & abi::FI_MR_ENDPOINT != 0
     }
 
     pub fn needs_registration(&self) -> bool {
-        self.offer.domain().mr_mode & abi::FI_MR_LOCAL != 0
+        self.provider.domain().mr_mode & abi::FI_MR_LOCAL != 0
     }
 
     /// Registers memory for `endpoint`, if the provider needs that.
@@ -96,7 +96,7 @@ impl Domain {
         if !self.needs_registration() {
             return Ok(None);
         }
-        let (library, domain) = (self.offer.library, self.domain.get());
+        let (library, domain) = (self.provider.library, self.domain.get());
         // Unless the provider picks keys, ours must differ, and may have only 32 bits.
         self.next_key = self.next_key.wrapping_add(1);
         let (data, key) = (span.data.as_ptr(), self.next_key.into());
@@ -113,8 +113,8 @@ impl Domain {
 
     /// Opens an endpoint, which must be dropped before the domain.
     pub fn endpoint(&self) -> Result<Endpoint> {
-        let (library, domain, room) = (self.offer.library, self.domain.get(), self.offer.queue_sizes());
-        let mut av_attr = abi::AvAttr { kind: self.offer.domain().av_type, ..Default::default() };
+        let (library, domain, room) = (self.provider.library, self.domain.get(), self.provider.queue_sizes());
+        let mut av_attr = abi::AvAttr { kind: self.provider.domain().av_type, ..Default::default() };
         let size = room[0].saturating_add(room[1]);
         let mut cq_attr = abi::CqAttr { size, format: abi::FI_CQ_FORMAT_MSG, ..Default::default() };
         // SAFETY: the domain is open, and the attributes are valid.
@@ -128,7 +128,7 @@ impl Domain {
                     (ops.cq_open)(domain, &mut cq_attr, cq, none)
                 })?,
                 Owned::open(library, "open an endpoint", |ep| {
-                    (ops.endpoint)(domain, self.offer.as_ptr(), ep, none)
+                    (ops.endpoint)(domain, self.provider.as_ptr(), ep, none)
                 })?,
             )
         };

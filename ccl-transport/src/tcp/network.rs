@@ -1,8 +1,8 @@
 //! The [`Network`] over TCP.
 
 use super::{
-    Link, Purpose, Switchboard, Unreachable,
-    stream::{ENVELOPE_BYTES, Inbox, Outbox, Receive, Receives},
+    Connection, ConnectionManager, Purpose, Unreachable,
+    stream::{EAGER_BYTES, Reader, Receive, Receives, Writer},
 };
 use crate::net::{Completion, Limits, Loss, Network, NodeId, Peer, Posted, Sending, Span, Token};
 use crate::socket::{Fence, Uninherited};
@@ -12,45 +12,45 @@ use std::{collections::HashMap, io, mem::MaybeUninit, os::fd::AsFd, sync::Arc};
 
 /// A peer's connections, as indices. Each direction has the one for data, and one aside.
 const DATA: usize = 0;
-const ASIDE: usize = 1;
-/// A sweep simply reads this many connections. Being in the epoll set slows each packet's arrival.
+const CREDIT: usize = 1;
+/// A full poll simply reads this many connections. Being in the epoll set slows each packet's arrival.
 const MAX_UNWATCHED: usize = 4;
 
 #[derive(Default)]
 struct Sender {
     socket: Option<Arc<Uninherited>>,
-    outbox: Outbox,
-    calling: bool,
+    writer: Writer,
+    connecting: bool,
 }
 
 struct Receiver {
     socket: Arc<Uninherited>,
-    inbox: Inbox,
+    reader: Reader,
 }
 
 /// Everything about one peer that has been used.
 #[derive(Default)]
-struct Line {
+struct PeerState {
     senders: [Sender; 2],
     receivers: [Option<Receiver>; 2],
     pieces: Vec<Receive>,
     loss: Option<Loss>,
-    /// Whether it is in `Tcp::behind`.
+    /// Whether it is in `Tcp::pending`.
     listed: bool,
 }
 
 pub struct Tcp {
-    board: Arc<Switchboard>,
+    manager: Arc<ConnectionManager>,
     epoll: Uninherited,
     /// The receivers that are not in the epoll set.
     unwatched: Vec<(Peer, usize)>,
     /// Whether the set has ever been needed.
     watching: bool,
-    lines: Vec<(NodeId, Option<Box<Line>>)>,
+    states: Vec<(NodeId, Option<Box<PeerState>>)>,
     peers: HashMap<NodeId, Peer>,
-    envelopes: Vec<Receive>,
+    eager_receives: Vec<Receive>,
     /// Peers with work that no new byte announces: something to send, or a message that lacked a receive.
-    behind: Vec<Peer>,
+    pending: Vec<Peer>,
     completions: Vec<Completion>,
 }
 
@@ -58,147 +58,148 @@ pub struct Tcp {
 unsafe impl Send for Tcp {}
 
 impl Tcp {
-    /// A switchboard serves one of these. Peers have to be introduced to it as well.
-    pub fn new(board: Arc<Switchboard>) -> Result<Self> {
+    /// A connection manager serves one of these. Peers have to be introduced to it as well.
+    pub fn new(manager: Arc<ConnectionManager>) -> Result<Self> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(Error::system("make an epoll set"))?;
         Ok(Self {
-            board,
+            manager,
             epoll: Fence::raise().keep(epoll),
             unwatched: Vec::new(),
             watching: false,
-            lines: Vec::new(),
+            states: Vec::new(),
             peers: HashMap::new(),
-            envelopes: Vec::new(),
-            behind: Vec::new(),
+            eager_receives: Vec::new(),
+            pending: Vec::new(),
             completions: Vec::new(),
         })
     }
 
-    fn line(&mut self, peer: Peer) -> &mut Line {
-        self.lines[peer].1.get_or_insert_default()
+    fn state(&mut self, peer: Peer) -> &mut PeerState {
+        self.states[peer].1.get_or_insert_default()
     }
 
     /// A process that calls itself holds both ends, so it uses the one-way connection for everything.
-    fn usual_way(&self, peer: Peer) -> usize {
-        if self.lines[peer].0 == self.board.node { ASIDE } else { DATA }
+    fn data_slot(&self, peer: Peer) -> usize {
+        if self.states[peer].0 == self.manager.node { CREDIT } else { DATA }
     }
 
-    fn connect(&mut self, Link { node, purpose, outgoing, socket }: Link) {
+    fn connect(&mut self, Connection { node, purpose, outgoing, socket }: Connection) {
         let Some(&peer) = self.peers.get(&node) else { return };
-        let way = if purpose == Purpose::Data { DATA } else { ASIDE };
+        let slot = if purpose == Purpose::Data { DATA } else { CREDIT };
         let socket = match socket {
             Ok(socket) => Arc::new(socket),
             // A process that has ended needs no credit, and its data may still be on the way.
             Err(Unreachable::Ended(cause)) => {
-                return self.stop_sending(peer, way, &error!(System, "{cause}"));
+                return self.stop_sending(peer, slot, &error!(System, "{cause}"));
             }
             Err(Unreachable::Silent(cause)) => {
                 let cause = error!(System, "{cause}");
-                self.stop_sending(peer, way, &cause);
-                return self.line(peer).loss = Some(Loss::now(cause));
+                self.stop_sending(peer, slot, &cause);
+                return self.state(peer).loss = Some(Loss::now(cause));
             }
         };
-        if way == DATA || !outgoing {
-            if self.line(peer).receivers[way].is_some() {
-                self.hang_up(peer, way, io::ErrorKind::ConnectionReset.into());
+        if slot == DATA || !outgoing {
+            if self.state(peer).receivers[slot].is_some() {
+                self.disconnect(peer, slot, io::ErrorKind::ConnectionReset.into());
             }
-            if let Err(cause) = self.watch(peer, way, &socket) {
-                return self.hang_up(peer, way, cause.into());
+            if let Err(cause) = self.watch(peer, slot, &socket) {
+                return self.disconnect(peer, slot, cause.into());
             }
-            self.line(peer).receivers[way] = Some(Receiver { socket: socket.clone(), inbox: Inbox::new() });
+            self.state(peer).receivers[slot] =
+                Some(Receiver { socket: socket.clone(), reader: Reader::new() });
         }
-        if way == DATA || outgoing {
-            let sender = &mut self.line(peer).senders[way];
-            (sender.socket, sender.calling) = (Some(socket), false);
-            self.write(peer, way);
+        if slot == DATA || outgoing {
+            let sender = &mut self.state(peer).senders[slot];
+            (sender.socket, sender.connecting) = (Some(socket), false);
+            self.write(peer, slot);
         }
     }
 
-    /// Has sweeps read a connection.
-    fn watch(&mut self, peer: Peer, way: usize, socket: &Uninherited) -> rustix::io::Result<()> {
+    /// Has full polls read a connection.
+    fn watch(&mut self, peer: Peer, slot: usize, socket: &Uninherited) -> rustix::io::Result<()> {
         if self.unwatched.len() < MAX_UNWATCHED {
-            self.unwatched.push((peer, way));
+            self.unwatched.push((peer, slot));
             return Ok(());
         }
         self.watching = true;
         epoll::add(
             &self.epoll,
             socket,
-            epoll::EventData::new_u64((2 * peer + way) as u64),
+            epoll::EventData::new_u64((2 * peer + slot) as u64),
             epoll::EventFlags::IN,
         )
     }
 
-    fn stop_sending(&mut self, peer: Peer, way: usize, cause: &Error) {
-        std::mem::take(&mut self.line(peer).senders[way]).outbox.fail(cause, &mut self.completions);
+    fn stop_sending(&mut self, peer: Peer, slot: usize, cause: &Error) {
+        std::mem::take(&mut self.state(peer).senders[slot]).writer.fail(cause, &mut self.completions);
     }
 
     /// Ends a connection that has nothing more to read. The next send makes a new one.
-    fn hang_up(&mut self, peer: Peer, way: usize, cause: io::Error) {
-        let carries_data = way == self.usual_way(peer);
+    fn disconnect(&mut self, peer: Peer, slot: usize, cause: io::Error) {
+        let carries_data = slot == self.data_slot(peer);
         let ended = cause.kind() == io::ErrorKind::UnexpectedEof;
         let cause = error!(System, "{cause}");
-        let line = self.lines[peer].1.get_or_insert_default();
-        if let Some(Receiver { socket, inbox }) = line.receivers[way].take() {
+        let state = self.states[peer].1.get_or_insert_default();
+        if let Some(Receiver { socket, reader }) = state.receivers[slot].take() {
             let _ = epoll::delete(&self.epoll, &socket);
-            self.unwatched.retain(|&other| other != (peer, way));
-            let pieces = if carries_data { std::mem::take(&mut line.pieces) } else { Vec::new() };
-            let failed = pieces.into_iter().chain(inbox.filling.map(|(receive, _)| receive));
+            self.unwatched.retain(|&other| other != (peer, slot));
+            let pieces = if carries_data { std::mem::take(&mut state.pieces) } else { Vec::new() };
+            let failed = pieces.into_iter().chain(reader.filling.map(|(receive, _)| receive));
             self.completions
                 .extend(failed.map(|it| Completion { token: it.token, outcome: Err(cause.clone()) }));
         }
         if carries_data || !ended {
-            line.loss = Some(Loss::now(cause.clone()));
+            state.loss = Some(Loss::now(cause.clone()));
         }
-        if way == DATA {
-            self.stop_sending(peer, way, &cause);
+        if slot == DATA {
+            self.stop_sending(peer, slot, &cause);
         }
     }
 
-    fn write(&mut self, peer: Peer, way: usize) {
-        let Some(line) = &mut self.lines[peer].1 else { return };
-        let Sender { socket: Some(socket), outbox, .. } = &mut line.senders[way] else { return };
-        match outbox.flush(socket.as_fd(), &mut self.completions) {
-            Ok(()) if outbox.is_empty() => {}
-            Ok(()) => self.fall_behind(peer),
+    fn write(&mut self, peer: Peer, slot: usize) {
+        let Some(state) = &mut self.states[peer].1 else { return };
+        let Sender { socket: Some(socket), writer, .. } = &mut state.senders[slot] else { return };
+        match writer.flush(socket.as_fd(), &mut self.completions) {
+            Ok(()) if writer.is_empty() => {}
+            Ok(()) => self.mark_pending(peer),
             // What the peer sent before it went is still there to be read.
-            Err(cause) if way == DATA => outbox.fail(&error!(System, "{cause}"), &mut self.completions),
-            Err(cause) => self.stop_sending(peer, way, &error!(System, "{cause}")),
+            Err(cause) if slot == DATA => writer.fail(&error!(System, "{cause}"), &mut self.completions),
+            Err(cause) => self.stop_sending(peer, slot, &error!(System, "{cause}")),
         }
     }
 
-    fn read(&mut self, peer: Peer, way: usize) {
-        let Some(line) = &mut self.lines[peer].1 else { return };
-        let Some(Receiver { socket, inbox }) = &mut line.receivers[way] else { return };
-        let receives = Receives { envelopes: &mut self.envelopes, pieces: &mut line.pieces };
-        match inbox.read(socket.as_fd(), receives, &mut self.completions) {
-            Ok(()) if inbox.stalled => self.fall_behind(peer),
+    fn read(&mut self, peer: Peer, slot: usize) {
+        let Some(state) = &mut self.states[peer].1 else { return };
+        let Some(Receiver { socket, reader }) = &mut state.receivers[slot] else { return };
+        let receives = Receives { eager_receives: &mut self.eager_receives, pieces: &mut state.pieces };
+        match reader.read(socket.as_fd(), receives, &mut self.completions) {
+            Ok(()) if reader.stalled => self.mark_pending(peer),
             Ok(()) => {}
-            Err(cause) => self.hang_up(peer, way, cause),
+            Err(cause) => self.disconnect(peer, slot, cause),
         }
     }
 
-    fn fall_behind(&mut self, peer: Peer) {
-        if !std::mem::replace(&mut self.line(peer).listed, true) {
-            self.behind.push(peer);
+    fn mark_pending(&mut self, peer: Peer) {
+        if !std::mem::replace(&mut self.state(peer).listed, true) {
+            self.pending.push(peer);
         }
     }
 
-    fn sweep(&mut self) -> Result<()> {
-        for _ in 0..self.behind.len() {
-            let peer = self.behind.remove(0);
-            self.line(peer).listed = false;
-            for way in [DATA, ASIDE] {
-                self.write(peer, way);
-                if self.line(peer).receivers[way].as_ref().is_some_and(|receiver| receiver.inbox.stalled) {
-                    self.read(peer, way);
+    fn poll_all(&mut self) -> Result<()> {
+        for _ in 0..self.pending.len() {
+            let peer = self.pending.remove(0);
+            self.state(peer).listed = false;
+            for slot in [DATA, CREDIT] {
+                self.write(peer, slot);
+                if self.state(peer).receivers[slot].as_ref().is_some_and(|receiver| receiver.reader.stalled) {
+                    self.read(peer, slot);
                 }
             }
         }
         // Backwards, since a read may take its connection off the list.
         for place in (0..self.unwatched.len()).rev() {
-            let (peer, way) = self.unwatched[place];
-            self.read(peer, way);
+            let (peer, slot) = self.unwatched[place];
+            self.read(peer, slot);
         }
         if !self.watching {
             return Ok(());
@@ -220,7 +221,7 @@ impl Network for Tcp {
 
     fn limits(&self) -> Limits {
         Limits {
-            envelope_bytes: ENVELOPE_BYTES,
+            eager_bytes: EAGER_BYTES,
             piece_bytes: NETWORK_MESSAGE_BYTES,
             max_tag: u32::MAX,
             direct_from: Some(0),
@@ -229,27 +230,28 @@ impl Network for Tcp {
     }
 
     fn address(&self) -> Vec<u8> {
-        self.board.node.to_le_bytes().into()
+        self.manager.node.to_le_bytes().into()
     }
 
     fn add_peer(&mut self, address: &[u8]) -> Result<()> {
         let node = address.try_into().map_err(|_| error!(Startup, "its address is not one for tcp"))?;
-        self.peers.insert(NodeId::from_le_bytes(node), self.lines.len());
-        self.lines.push((NodeId::from_le_bytes(node), None));
+        self.peers.insert(NodeId::from_le_bytes(node), self.states.len());
+        self.states.push((NodeId::from_le_bytes(node), None));
         Ok(())
     }
 
     unsafe fn send(&mut self, to: Peer, tag: u32, span: Span, how: Sending, token: Token) -> Result<Posted> {
-        let way = if how == Sending::Aside { ASIDE } else { self.usual_way(to) };
-        let sender = &mut self.line(to).senders[way];
-        let copied = sender.outbox.push(tag, span, token, how == Sending::More);
-        if sender.socket.is_none() && !std::mem::replace(&mut sender.calling, true) {
-            self.board.call(self.lines[to].0, if way == DATA { Purpose::Data } else { Purpose::Aside });
+        let slot = if how == Sending::Credit { CREDIT } else { self.data_slot(to) };
+        let sender = &mut self.state(to).senders[slot];
+        let copied = sender.writer.push(tag, span, token, how == Sending::More);
+        if sender.socket.is_none() && !std::mem::replace(&mut sender.connecting, true) {
+            self.manager
+                .connect(self.states[to].0, if slot == DATA { Purpose::Data } else { Purpose::Credit });
         }
         if how == Sending::More {
             return Ok(if copied { Posted::Done } else { Posted::Pending });
         }
-        self.write(to, way);
+        self.write(to, slot);
         let own = self.completions.pop_if(|last| last.token == token);
         own.map_or(Ok(Posted::Pending), |own| own.outcome.map(|_| Posted::Done))
     }
@@ -257,41 +259,44 @@ impl Network for Tcp {
     unsafe fn receive(&mut self, from: Option<Peer>, tag: u32, span: Span, token: Token) -> Result<Posted> {
         let receive = Receive { token, tag, data: Some(span.data), len: span.len };
         match from {
-            Some(peer) => self.line(peer).pieces.push(receive),
-            None => self.envelopes.push(receive),
+            Some(peer) => self.state(peer).pieces.push(receive),
+            None => self.eager_receives.push(receive),
         }
         Ok(Posted::Pending)
     }
 
     fn poll(&mut self, only: Option<Peer>, completions: &mut Vec<Completion>) -> Result<()> {
-        self.board.collect().into_iter().for_each(|link| self.connect(link));
-        match only.map(|peer| (peer, self.usual_way(peer))) {
-            Some((peer, way)) => {
-                self.write(peer, way);
-                self.read(peer, way);
+        self.manager.collect().into_iter().for_each(|connection| self.connect(connection));
+        match only.map(|peer| (peer, self.data_slot(peer))) {
+            Some((peer, slot)) => {
+                self.write(peer, slot);
+                self.read(peer, slot);
             }
-            None => self.sweep()?,
+            None => self.poll_all()?,
         }
         completions.append(&mut self.completions);
         Ok(())
     }
 
     fn cancel(&mut self, token: Token) {
-        for line in self.lines.iter_mut().filter_map(|(_, line)| line.as_deref_mut()) {
-            line.senders.iter_mut().for_each(|sender| sender.outbox.cancel(token));
-            let filling =
-                line.receivers.iter_mut().flatten().filter_map(|it| Some(&mut it.inbox.filling.as_mut()?.0));
-            filling.chain(&mut line.pieces).filter(|it| it.token == token).for_each(|it| it.data = None);
+        for state in self.states.iter_mut().filter_map(|(_, state)| state.as_deref_mut()) {
+            state.senders.iter_mut().for_each(|sender| sender.writer.cancel(token));
+            let filling = state
+                .receivers
+                .iter_mut()
+                .flatten()
+                .filter_map(|it| Some(&mut it.reader.filling.as_mut()?.0));
+            filling.chain(&mut state.pieces).filter(|it| it.token == token).for_each(|it| it.data = None);
         }
     }
 
     fn may_deliver(&self, from: Peer) -> Option<bool> {
-        let (node, line) = &self.lines[from];
-        let open = line.as_ref().is_some_and(|line| line.receivers[self.usual_way(from)].is_some());
-        Some(open || self.board.desk().mail.iter().any(|link| link.node == *node))
+        let (node, state) = &self.states[from];
+        let open = state.as_ref().is_some_and(|state| state.receivers[self.data_slot(from)].is_some());
+        Some(open || self.manager.requests().established.iter().any(|connection| connection.node == *node))
     }
 
     fn loss(&self, peer: Peer) -> Option<&Loss> {
-        self.lines[peer].1.as_ref()?.loss.as_ref()
+        self.states[peer].1.as_ref()?.loss.as_ref()
     }
 }

@@ -1,23 +1,23 @@
 //! For `ccl doctor`: whether this process gets through to others.
 
-use super::{Contact, Link, Operator, Pulse, Purpose, Switchboard};
+use super::{Connection, ConnectionManager, Connector, Contact, Keepalive, Purpose};
 use crate::socket::{JobKey, wait};
 use ccl_core::Result;
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 const PROBES_AT_ONCE: usize = 64;
-const PROBE_PATIENCE: Duration = Duration::from_secs(5);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Calls other processes only to see whether they answer.
 pub struct Prober {
-    pub board: Arc<Switchboard>,
-    operator: Operator,
+    pub manager: Arc<ConnectionManager>,
+    connector: Connector,
 }
 
 impl Prober {
     pub fn new() -> Result<Self> {
-        let board = Arc::new(Switchboard::new()?);
-        Ok(Self { operator: Operator::new(board.clone(), Pulse::new(Some(PROBE_PATIENCE))), board })
+        let manager = Arc::new(ConnectionManager::new()?);
+        Ok(Self { connector: Connector::new(manager.clone(), Keepalive::new(Some(PROBE_TIMEOUT))), manager })
     }
 
     /// The places in `contacts` of those that cannot be reached, each with the reason.
@@ -25,9 +25,9 @@ impl Prober {
         let (mut failures, mut open, mut untried) = (Vec::new(), HashMap::new(), contacts.iter().enumerate());
         loop {
             for (place, contact) in untried.by_ref().take(PROBES_AT_ONCE - open.len()) {
-                match self.board.introduce(contact, key) {
+                match self.manager.add_contact(contact, key) {
                     Ok(()) => {
-                        self.board.call(contact.node, Purpose::Control);
+                        self.manager.connect(contact.node, Purpose::Control);
                         open.insert(contact.node, place);
                     }
                     Err(cause) => failures.push((place, cause.to_string())),
@@ -37,8 +37,10 @@ impl Prober {
                 failures.sort();
                 return failures;
             }
-            for link in self.answer(Pulse::CHECK_EVERY).into_iter().filter(|link| link.outgoing) {
-                if let (Some(place), Err(why)) = (open.remove(&link.node), link.socket) {
+            for connection in
+                self.answer(Keepalive::CHECK_EVERY).into_iter().filter(|connection| connection.outgoing)
+            {
+                if let (Some(place), Err(why)) = (open.remove(&connection.node), connection.socket) {
                     failures.push((place, why.to_string()));
                 }
             }
@@ -46,9 +48,9 @@ impl Prober {
     }
 
     /// Waits no longer than `limit` for something to do, and does it. Others' probes need this to be called.
-    pub fn answer(&mut self, limit: Duration) -> Vec<Link> {
-        let (mut sockets, patience) = self.operator.interests();
-        wait(&mut sockets, Some(patience.min(limit)));
-        self.operator.advance().control_links
+    pub fn answer(&mut self, limit: Duration) -> Vec<Connection> {
+        let (mut sockets, timeout) = self.connector.interests();
+        wait(&mut sockets, Some(timeout.min(limit)));
+        self.connector.advance().control
     }
 }

@@ -12,9 +12,9 @@ pub fn on_each_libfabric(case: fn()) {
 /// Each rank has endpoints of its own, as a process would.
 pub fn libfabric(size: usize) -> World {
     let open = |local_rank| {
-        let seat = ofi::Seat { number: local_rank as u64, local_rank, advertised: None };
-        let network = ofi::open(Settings::global().unwrap(), &seat).unwrap();
-        (seat.number, Endpoint::new(seat.number, Box::new(network)).unwrap())
+        let placement = ofi::Placement { number: local_rank as u64, local_rank, advertised: None };
+        let network = ofi::open(Settings::global().unwrap(), &placement).unwrap();
+        (placement.number, Endpoint::new(placement.number, Box::new(network)).unwrap())
     };
     World::over((0..size).map(open).collect())
 }

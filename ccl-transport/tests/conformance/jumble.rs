@@ -4,7 +4,7 @@
 use crate::{World, cases};
 use ccl_core::Result;
 use ccl_transport::net::{
-    Completion, ENVELOPE, Endpoint, Limits, Network, Peer, Posted, Region, Sending, Span, Token,
+    Completion, EAGER_TAG, Endpoint, Limits, Network, Peer, Posted, Region, Sending, Span, Token,
 };
 use rand::{Rng, SeedableRng, rngs::SmallRng};
 use std::{
@@ -14,7 +14,7 @@ use std::{
 };
 
 const LIMITS: Limits = Limits {
-    envelope_bytes: 256,
+    eager_bytes: 256,
     piece_bytes: 100_000,
     max_tag: 61,
     direct_from: Some(1000),
@@ -44,7 +44,7 @@ struct Ether {
     sends: Vec<Operation>,
     receives: Vec<Operation>,
     completions: Vec<Vec<Completion>>,
-    /// Whether envelopes from process 0 are damaged.
+    /// Whether eager messages from process 0 are damaged.
     noisy: bool,
 }
 
@@ -67,7 +67,7 @@ impl Jumble {
         );
         assert!(
             tag <= LIMITS.max_tag
-                && span.len <= if tag == ENVELOPE { LIMITS.envelope_bytes } else { LIMITS.piece_bytes }
+                && span.len <= if tag == EAGER_TAG { LIMITS.eager_bytes } else { LIMITS.piece_bytes }
         );
         Operation { ends, tag, span, token: Some(token), own: Vec::new() }
     }
@@ -106,7 +106,7 @@ impl Network for Jumble {
         if random.random_ratio(1, 4) {
             return Ok(Posted::Busy);
         }
-        if tag == ENVELOPE && (*noisy || random.random()) {
+        if tag == EAGER_TAG && (*noisy || random.random()) {
             send.detach();
             send.token = None;
             if *noisy && self.own == 0 {

@@ -1,20 +1,20 @@
-//! Fuzzes the envelopes that every network hands to the endpoint.
+//! Fuzzes the eager messages that every network hands to the endpoint.
 
 use ccl_core::{Result, transport::Transport};
 use ccl_transport::net::{Completion, Endpoint, Limits, Network, Peer, Posted, Sending, Span, Token};
 use rand::{Rng, SeedableRng, rngs::SmallRng};
 
-const ENVELOPE_BYTES: usize = 256;
+const EAGER_BYTES: usize = 256;
 const NODE: u64 = 7;
 const COMMUNICATOR: u32 = 9;
 const STAMP: u64 = 5;
 const FILLING: u8 = 0x5a;
 
-/// Delivers envelopes from rank 1 to rank 0, some of whose words are damaged, and fills any body that is asked for.
+/// Delivers eager messages from rank 1 to rank 0, some of whose words are damaged, and fills any body that is asked for.
 struct Babbler {
     random: SmallRng,
     sequence: u32,
-    envelopes: Vec<(Span, Token)>,
+    eager_receives: Vec<(Span, Token)>,
     done: Vec<Completion>,
 }
 
@@ -22,9 +22,8 @@ struct Babbler {
 unsafe impl Send for Babbler {}
 
 impl Babbler {
-    fn envelope(&mut self) -> Vec<u8> {
-        let (len, has_body) =
-            (self.random.random_range(1..=ENVELOPE_BYTES - 64), self.random.random::<bool>());
+    fn eager(&mut self) -> Vec<u8> {
+        let (len, has_body) = (self.random.random_range(1..=EAGER_BYTES - 64), self.random.random::<bool>());
         let mut words = [0; 16];
         (words[0], words[2], words[8]) = (NODE as u32, COMMUNICATOR, STAMP as u32);
         words[10..15].copy_from_slice(&[1, 1, self.sequence, len as u32, has_body.into()]);
@@ -50,8 +49,8 @@ impl Network for Babbler {
     }
 
     fn limits(&self) -> Limits {
-        let (envelope_bytes, piece_bytes) = (ENVELOPE_BYTES, 100_000);
-        Limits { envelope_bytes, piece_bytes, max_tag: 32_767, direct_from: None, callers_only: false }
+        let (eager_bytes, piece_bytes) = (EAGER_BYTES, 100_000);
+        Limits { eager_bytes, piece_bytes, max_tag: 32_767, direct_from: None, callers_only: false }
     }
 
     fn address(&self) -> Vec<u8> {
@@ -72,15 +71,15 @@ impl Network for Babbler {
             unsafe { span.data.write_bytes(FILLING, span.len) };
             self.done.push(Completion { token, outcome: Ok(span.len) });
         } else {
-            self.envelopes.push((span, token));
+            self.eager_receives.push((span, token));
         }
         Ok(Posted::Pending)
     }
 
     fn poll(&mut self, _: Option<Peer>, completions: &mut Vec<Completion>) -> Result<()> {
-        let (span, token) = self.envelopes.pop().expect("junk has used up the receives");
-        let bytes = self.envelope();
-        // SAFETY: the span is lent, and has room for the longest envelope.
+        let (span, token) = self.eager_receives.pop().expect("junk has used up the receives");
+        let bytes = self.eager();
+        // SAFETY: the span is lent, and has room for the longest eager message.
         unsafe { span.data.as_ptr().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
         completions.extend(self.done.drain(..).chain([Completion { token, outcome: Ok(bytes.len()) }]));
         Ok(())
@@ -94,7 +93,7 @@ fn damaged_envelopes_never_give_bytes_that_were_not_sent() {
     let mut delivered = 0;
     for seed in 0..200 {
         let random = SmallRng::seed_from_u64(seed);
-        let network = Babbler { random, sequence: 0, envelopes: Vec::new(), done: Vec::new() };
+        let network = Babbler { random, sequence: 0, eager_receives: Vec::new(), done: Vec::new() };
         let endpoint = Endpoint::new(1, Box::new(network)).unwrap();
         let peers = [1, NODE].map(|node| endpoint.add_peer(node, &[]).unwrap());
         let mut channel = endpoint.transport(COMMUNICATOR.into(), 0, 0, peers.into());

@@ -19,15 +19,15 @@ const KEY: JobKey = JobKey([7; 32]);
 /// Each node stands for a process.
 fn nodes(count: usize) -> (Vec<(NodeId, Arc<Endpoint>)>, Vec<Contact>) {
     let nodes: Vec<_> = (0..count).map(|_| Node::start(None).unwrap()).collect();
-    let listen = |node: &Arc<Node>| node.board.listen(&[Ipv4Addr::LOCALHOST.into()], None, &KEY).unwrap();
+    let listen = |node: &Arc<Node>| node.manager.listen(&[Ipv4Addr::LOCALHOST.into()], None, &KEY).unwrap();
     let contacts: Vec<_> = nodes.iter().map(listen).collect();
     let open = |node: &Arc<Node>| {
-        contacts.iter().for_each(|contact| node.board.introduce(contact, &KEY).unwrap());
-        assert!(node.board.introduce(&contacts[0], &JobKey::NONE).is_err());
+        contacts.iter().for_each(|contact| node.manager.add_contact(contact, &KEY).unwrap());
+        assert!(node.manager.add_contact(&contacts[0], &JobKey::NONE).is_err());
         let endpoint =
-            Endpoint::new(node.board.node, Box::new(Tcp::new(node.board.clone()).unwrap())).unwrap();
-        node.tend(&endpoint);
-        (node.board.node, endpoint)
+            Endpoint::new(node.manager.node, Box::new(Tcp::new(node.manager.clone()).unwrap())).unwrap();
+        node.drive(&endpoint);
+        (node.manager.node, endpoint)
     };
     (nodes.iter().map(open).collect(), contacts)
 }

@@ -5,14 +5,14 @@ use ccl_core::error;
 use rand::{Rng, SeedableRng, rngs::SmallRng};
 use std::sync::OnceLock;
 
-fn seat(rank: usize) -> SeatId {
-    SeatId { communicator: 9, rank }
+fn rank_id(rank: usize) -> RankId {
+    RankId { communicator: 9, rank }
 }
 
 #[derive(Default)]
 struct Rank(OnceLock<Error>);
 
-impl Witness for Rank {
+impl RankState for Rank {
     fn flight_recorder(&self) -> Vec<u8> {
         vec![1]
     }
@@ -44,7 +44,13 @@ impl Job {
 
     fn join(&mut self, rank: usize) {
         let nodes = (0..self.planes.len() as NodeId).collect();
-        self.planes[rank].join(seat(rank), nodes, self.ranks[rank].clone(), Arc::new(|to| 10 + to), self.now);
+        self.planes[rank].join(
+            rank_id(rank),
+            nodes,
+            self.ranks[rank].clone(),
+            Arc::new(|to| 10 + to),
+            self.now,
+        );
     }
 
     /// Delivers until nothing is left, and counts the messages.
@@ -62,7 +68,7 @@ impl Job {
     }
 
     fn status(&mut self, asker: usize, rank: usize) -> Option<Status> {
-        self.planes[asker].observe(seat(rank), self.now).unwrap().0.status.clone()
+        self.planes[asker].observe(rank_id(rank), self.now).unwrap().0.status.clone()
     }
 }
 
@@ -71,7 +77,7 @@ fn a_failure_gets_round_the_dead_over_few_links_and_waits_for_the_late() {
     let mut job = Job::new(256, &[77]);
     job.deaf = vec![6, 7, 9, 13];
     let error = error!(Aborted, "rank 5 aborted");
-    job.planes[5].fail(seat(5), &error, job.now);
+    job.planes[5].fail(rank_id(5), &error, job.now);
     job.settle();
     job.join(77);
     for rank in (0..256).filter(|rank| !job.deaf.contains(rank)) {
@@ -112,7 +118,7 @@ fn leaving_is_told_to_past_askers_and_remembered_for_later_ones() {
     let mut job = Job::new(3, &[]);
     job.status(0, 1);
     job.settle();
-    job.planes[1].leave(seat(1));
+    job.planes[1].leave(rank_id(1));
     job.status(2, 1);
     job.settle();
     for asker in [0, 2] {
@@ -126,16 +132,17 @@ fn a_silent_host_gets_another_chance_once_nobody_waits_for_it() {
     let mut job = Job::new(2, &[]);
     job.status(0, 1);
     job.planes[0].lose(1, Unreachable::Silent("cut".into()), job.now);
-    assert!(job.planes[0].observe(seat(1), job.now + IDLE).unwrap().1.is_some());
+    assert!(job.planes[0].observe(rank_id(1), job.now + IDLE).unwrap().1.is_some());
     job.planes[0].forget_idle(job.now + 2 * IDLE);
-    assert!(job.planes[0].observe(seat(1), job.now + 2 * IDLE).unwrap().1.is_none());
+    assert!(job.planes[0].observe(rank_id(1), job.now + 2 * IDLE).unwrap().1.is_none());
 }
 
 #[test]
 fn damaged_messages_are_refused_or_harmless() {
     let error = error!(Aborted, "no");
     let status = Status { flight_recorder: vec![1; 9], failure: Some(error.clone()), ..Status::default() };
-    let messages = [Message::Ask(seat(0)), Message::Answer(seat(1), status), Message::Fail(seat(0), error)];
+    let messages =
+        [Message::Ask(rank_id(0)), Message::Answer(rank_id(1), status), Message::Fail(rank_id(0), error)];
     let (mut random, mut understood) = (SmallRng::seed_from_u64(3), 0);
     let mut job = Job::new(2, &[]);
     job.status(0, 1);

@@ -4,15 +4,15 @@
 //! leave through a second endpoint, which receives nothing and whose name no peer needs: closing that one
 //! leaves the network whole for the survivors of a failure.
 
-use super::{LENDING, MAIN, Operation, Rails, Standing};
+use super::{MAIN, Operation, OperationState, Rails, ZERO_COPY};
 use crate::net::Token;
 use ccl_core::{Error, error};
 use std::time::{Duration, Instant};
 
 /// How long a cancelled send may take to end by itself before its endpoint is closed.
-const SEND_PATIENCE: Duration = Duration::from_millis(200);
+const SEND_TIMEOUT: Duration = Duration::from_millis(200);
 /// The same for a receive, where closing ends the whole network.
-const RECEIVE_PATIENCE: Duration = Duration::from_secs(5);
+const RECEIVE_TIMEOUT: Duration = Duration::from_secs(5);
 
 impl Rails {
     pub fn cancel(&mut self, token: Token) {
@@ -20,17 +20,17 @@ impl Rails {
             return;
         };
         if endpoint == MAIN {
-            self.recall(token, Standing::Fixed);
+            self.cancel_receive(token, OperationState::Fixed);
         }
-        let deadline = Instant::now() + if endpoint == LENDING { SEND_PATIENCE } else { RECEIVE_PATIENCE };
+        let deadline = Instant::now() + if endpoint == ZERO_COPY { SEND_TIMEOUT } else { RECEIVE_TIMEOUT };
         while self.progress().is_ok() && self.operations[token].is_some() {
             if Instant::now() < deadline {
                 std::thread::yield_now();
-            } else if endpoint == LENDING {
+            } else if endpoint == ZERO_COPY {
                 let cause = error!(System, "the send was dropped together with that of a failed call");
-                return self.close(rail, LENDING, &cause);
+                return self.close(rail, ZERO_COPY, &cause);
             } else {
-                return self.shut(error!(
+                return self.close_all(error!(
                     System,
                     "libfabric was closed to take back a buffer from a peer that stopped in mid-transfer"
                 ));
@@ -59,9 +59,9 @@ impl Rails {
     }
 
     /// Ends the network, so that nothing touches lent memory any more.
-    pub(super) fn shut(&mut self, cause: Error) {
+    pub(super) fn close_all(&mut self, cause: Error) {
         for rail in 0..self.rails.len() {
-            [LENDING, MAIN].into_iter().for_each(|endpoint| self.close(rail, endpoint, &cause));
+            [ZERO_COPY, MAIN].into_iter().for_each(|endpoint| self.close(rail, endpoint, &cause));
         }
         self.failure = Some(cause);
     }
@@ -69,7 +69,7 @@ impl Rails {
 
 impl Drop for Rails {
     fn drop(&mut self) {
-        self.shut(error!(System, "libfabric was closed"));
+        self.close_all(error!(System, "libfabric was closed"));
         // SAFETY: each is a leaked box, which no endpoint is left to use.
         self.contexts.drain(..).for_each(|context| drop(unsafe { Box::from_raw(context.as_ptr()) }));
     }

@@ -1,7 +1,7 @@
 //! The pending operations of a process, over its NICs.
 
 mod closing;
-mod turns;
+mod rotation;
 
 use super::{
     abi,
@@ -17,14 +17,14 @@ use std::{
 
 /// A rail's endpoints, as indices. Sends from memory with no region have their own: see [`closing`].
 const MAIN: usize = 0;
-const LENDING: usize = 1;
+const ZERO_COPY: usize = 1;
 
 struct Rail {
-    /// The main endpoint, and the lending one once it is needed.
+    /// The main endpoint, and the zero-copy one once it is needed.
     endpoints: [Option<Endpoint>; 2],
     /// By [`Region`].
     regions: Vec<Option<Registration>>,
-    pending_loans: usize,
+    pending_zero_copy: usize,
     domain: Domain,
 }
 
@@ -32,7 +32,7 @@ impl Rail {
     /// Counts an operation as gone from the provider.
     fn retire(&mut self, operation: &Operation) {
         self.endpoints[operation.endpoint].iter_mut().for_each(|it| it.retire(operation.transfer.direction));
-        self.pending_loans -= usize::from(operation.endpoint == LENDING);
+        self.pending_zero_copy -= usize::from(operation.endpoint == ZERO_COPY);
     }
 }
 
@@ -44,7 +44,7 @@ struct Context {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Standing {
+enum OperationState {
     /// It stays with the provider until it ends.
     Fixed,
     /// A staged receive of a piece, which can be asked to make room.
@@ -59,7 +59,7 @@ struct Operation {
     rail: usize,
     endpoint: usize,
     transfer: Transfer,
-    standing: Standing,
+    state: OperationState,
     /// Of the caller's memory.
     registration: Option<Registration>,
 }
@@ -90,7 +90,7 @@ pub struct Rails {
     free_regions: Vec<Region>,
     parked: VecDeque<Token>,
     /// When the present turn began, if receives are waiting for room.
-    turn: Option<Instant>,
+    rotated_at: Option<Instant>,
     events: Vec<Event>,
     finished: Vec<Completion>,
     failure: Option<Error>,
@@ -106,7 +106,12 @@ impl Rails {
         for domain in domains {
             let main = domain.endpoint()?;
             names.push(main.name()?);
-            rails.push(Rail { endpoints: [Some(main), None], regions: Vec::new(), pending_loans: 0, domain });
+            rails.push(Rail {
+                endpoints: [Some(main), None],
+                regions: Vec::new(),
+                pending_zero_copy: 0,
+                domain,
+            });
         }
         let rails = Self {
             rails,
@@ -115,7 +120,7 @@ impl Rails {
             region_count: 0,
             free_regions: Vec::new(),
             parked: VecDeque::new(),
-            turn: None,
+            rotated_at: None,
             events: Vec::new(),
             finished: Vec::new(),
             failure: None,
@@ -172,7 +177,7 @@ impl Rails {
         if direction == Direction::Receive && route.is_piece {
             self.forget(route.tag);
         }
-        let which = if direction == Direction::Send && span.region.is_none() { LENDING } else { MAIN };
+        let which = if direction == Direction::Send && span.region.is_none() { ZERO_COPY } else { MAIN };
         let rail = &mut self.rails[route.rail];
         let endpoint = match &mut rail.endpoints[which] {
             Some(endpoint) => endpoint,
@@ -180,7 +185,7 @@ impl Rails {
         };
         if endpoint.room(direction) == 0 {
             if direction == Direction::Receive {
-                self.turn.get_or_insert_with(Instant::now);
+                self.rotated_at.get_or_insert_with(Instant::now);
             }
             return Ok(Posted::Busy);
         }
@@ -201,17 +206,17 @@ impl Rails {
         let transfer = Transfer { direction, span, descriptor, address, tag: route.tag, flags, context };
         // SAFETY: the span by the caller; the registration and the context are kept until the operation ends.
         if !unsafe { endpoint.post(transfer) }? {
-            if which == LENDING && rail.pending_loans == 0 {
+            if which == ZERO_COPY && rail.pending_zero_copy == 0 {
                 // It is connecting, and polls pass over it while it has nothing pending.
                 endpoint.poll(&mut self.events)?;
             }
             return Ok(Posted::Busy);
         }
-        rail.pending_loans += usize::from(which == LENDING);
+        rail.pending_zero_copy += usize::from(which == ZERO_COPY);
         let is_movable = direction == Direction::Receive && route.is_piece && span.region.is_some();
-        let standing = if is_movable { Standing::Movable } else { Standing::Fixed };
+        let state = if is_movable { OperationState::Movable } else { OperationState::Fixed };
         self.operations[token] =
-            Some(Operation { rail: route.rail, endpoint: which, transfer, standing, registration });
+            Some(Operation { rail: route.rail, endpoint: which, transfer, state, registration });
         Ok(Posted::Pending)
     }
 
@@ -224,7 +229,7 @@ impl Rails {
     fn progress(&mut self) -> Result<()> {
         self.check()?;
         let polled = self.rails.iter_mut().try_for_each(|rail| {
-            let busy = if rail.pending_loans > 0 { LENDING } else { MAIN };
+            let busy = if rail.pending_zero_copy > 0 { ZERO_COPY } else { MAIN };
             rail.endpoints[..=busy]
                 .iter_mut()
                 .flatten()
@@ -241,23 +246,23 @@ impl Rails {
             let Some(token) = token else { continue };
             let was_cancelled = outcome.as_ref().is_err_and(|cause| cause.kind() == ErrorKind::Aborted);
             match &mut self.operations[token] {
-                Some(operation) if was_cancelled && operation.standing == Standing::Leaving => {
+                Some(operation) if was_cancelled && operation.state == OperationState::Leaving => {
                     self.rails[operation.rail].retire(operation);
-                    operation.standing = Standing::Parked;
+                    operation.state = OperationState::Parked;
                     self.parked.push_back(token);
                 }
                 _ => self.finish(token, outcome),
             }
         }
         self.events = events;
-        self.take_turns();
-        polled.inspect_err(|cause| self.shut(cause.clone()))
+        self.rotate();
+        polled.inspect_err(|cause| self.close_all(cause.clone()))
     }
 
     fn finish(&mut self, token: Token, outcome: Result<usize>) {
         let Some(operation) = self.operations[token].take() else { return };
-        match operation.standing {
-            Standing::Parked => self.parked.retain(|&parked| parked != token),
+        match operation.state {
+            OperationState::Parked => self.parked.retain(|&parked| parked != token),
             _ => self.rails[operation.rail].retire(&operation),
         }
         self.finished.push(Completion { token, outcome });

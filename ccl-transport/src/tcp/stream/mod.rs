@@ -2,11 +2,11 @@
 //!
 //! The system calls are raw, since libc's wrappers are cancellation points, which costs two atomic operations a call.
 
-mod inbox;
-mod outbox;
+mod reader;
+mod writer;
 
-pub use inbox::{Inbox, Receive, Receives};
-pub use outbox::Outbox;
+pub use reader::{Reader, Receive, Receives};
+pub use writer::Writer;
 
 use crate::net::HEADER;
 use libc::{iovec, msghdr, syscall};
@@ -17,7 +17,7 @@ use std::{
     os::fd::{AsRawFd, BorrowedFd},
 };
 
-pub const ENVELOPE_BYTES: usize = HEADER + (16 << 10);
+pub const EAGER_BYTES: usize = HEADER + (16 << 10);
 const PREFIX: usize = 2 * size_of::<u32>();
 /// Up to this length, joining the parts of a write here costs less than having the kernel gather them.
 const JOINED: usize = 2 << 10;
@@ -38,7 +38,7 @@ fn message(parts: &mut [iovec]) -> msghdr {
 fn send_parts(socket: BorrowedFd, parts: &mut [iovec]) -> io::Result<Option<usize>> {
     let socket = c_long::from(socket.as_raw_fd());
     if parts.iter().map(|part| part.iov_len).sum::<usize>() > JOINED {
-        // SAFETY: the parts are the outbox's own memory, or are lent until their sends complete.
+        // SAFETY: the parts are the writer's own memory, or are lent until their sends complete.
         return moved(unsafe { syscall(libc::SYS_sendmsg, socket, &message(parts), FLAGS) });
     }
     let (mut room, mut len) = (MaybeUninit::<[u8; JOINED]>::uninit(), 0);
@@ -56,7 +56,7 @@ fn send_parts(socket: BorrowedFd, parts: &mut [iovec]) -> io::Result<Option<usiz
 /// Reads with one system call. `None` means that the socket is empty.
 fn receive_parts(socket: BorrowedFd, parts: &mut [iovec]) -> io::Result<Option<usize>> {
     let socket = c_long::from(socket.as_raw_fd());
-    // SAFETY: the parts are the inbox's own memory, or are lent until their receives complete.
+    // SAFETY: the parts are the reader's own memory, or are lent until their receives complete.
     moved(unsafe {
         match parts {
             [only] => syscall(libc::SYS_recvfrom, socket, only.iov_base, only.iov_len, FLAGS, 0usize, 0usize),

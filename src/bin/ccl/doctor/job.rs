@@ -51,7 +51,7 @@ fn meet(settings: &Settings, mut own: Vec<Finding>) -> Result<Vec<Finding>> {
     let (mut job, prober) = (bootstrap::from_launcher(settings)?, &mut Prober::new()?);
     let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
     let hosts = exchange(&mut *job, prober, settings, &host)?;
-    let card = prober.board.listen_for(job.local_address(), job.job_key(), settings);
+    let card = prober.manager.listen_for(job.local_address(), job.job_key(), settings);
     let cards: Vec<Result<Contact>> = exchange(&mut *job, prober, settings, &card)?;
     let listening = cards.into_iter().enumerate().filter_map(|(rank, card)| Some((rank, card.ok()?)));
     let (ranks, cards): (Vec<_>, Vec<_>) = listening.unzip();

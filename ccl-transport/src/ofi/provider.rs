@@ -14,13 +14,13 @@ use std::{
 /// Providers that need no special hardware, best first.
 const SOFTWARE: [&str; 6] = ["tcp", "net", "sockets", "udp", "shm", "sm2"];
 
-/// An `fi_info` list that we own. After [`offers`] it has one entry: one provider on one NIC.
-pub struct Offer {
+/// An `fi_info` list that we own. After [`providers`] it has one entry: one provider on one NIC.
+pub struct ProviderInfo {
     pub library: &'static Library,
     info: NonNull<abi::Info>,
 }
 
-impl Offer {
+impl ProviderInfo {
     /// # Safety
     /// `info` is null, which gives an empty entry, or valid.
     unsafe fn copy(library: &'static Library, info: *const abi::Info) -> Result<Self> {
@@ -114,7 +114,7 @@ impl Offer {
     }
 }
 
-impl Drop for Offer {
+impl Drop for ProviderInfo {
     fn drop(&mut self) {
         // SAFETY: libfabric allocated it, and we own it.
         unsafe { (self.library.freeinfo)(self.as_ptr()) }
@@ -122,10 +122,10 @@ impl Drop for Offer {
 }
 
 /// What we need, and the demands of a provider that we can meet. One that makes others is not offered.
-fn hints(library: &'static Library) -> Result<Offer> {
+fn hints(library: &'static Library) -> Result<ProviderInfo> {
     // SAFETY: a copy of null is an entry of zeros with all its attributes, which nothing else refers to yet.
     unsafe {
-        let hints = Offer::copy(library, ptr::null())?;
+        let hints = ProviderInfo::copy(library, ptr::null())?;
         let info = &mut *hints.as_ptr();
         info.caps = abi::FI_TAGGED | abi::FI_SEND | abi::FI_RECV;
         info.mode = abi::FI_CONTEXT | abi::FI_CONTEXT2 | abi::FI_ASYNC_IOV | abi::FI_RX_CQ_DATA;
@@ -145,7 +145,7 @@ fn hints(library: &'static Library) -> Result<Offer> {
 }
 
 /// The offers of the best provider, in libfabric's order. There is at least one.
-pub fn offers(settings: &Settings) -> Result<Vec<Offer>> {
+pub fn providers(settings: &Settings) -> Result<Vec<ProviderInfo>> {
     let library = Library::get(settings)?;
     let _inside = enter()?;
     let (hints, mut first) = (hints(library)?, ptr::null_mut());
@@ -156,17 +156,18 @@ pub fn offers(settings: &Settings) -> Result<Vec<Offer>> {
     if code != -abi::FI_ENODATA {
         library.check(code, "list its providers")?;
     }
-    let list = NonNull::new(first).map(|info| Offer { library, info });
+    let list = NonNull::new(first).map(|info| ProviderInfo { library, info });
     let mut all = Vec::new();
-    let mut entry = list.as_ref().map_or(ptr::null_mut(), Offer::as_ptr);
+    let mut entry = list.as_ref().map_or(ptr::null_mut(), ProviderInfo::as_ptr);
     while !entry.is_null() {
         // SAFETY: `list` keeps every entry alive.
         unsafe {
-            all.push(Offer::copy(library, entry)?);
+            all.push(ProviderInfo::copy(library, entry)?);
             entry = (*entry).next;
         }
     }
-    let Some(best) = all.iter().min_by_key(|offer| offer.software_rank()).map(Offer::provider) else {
+    let Some(best) = all.iter().min_by_key(|provider| provider.software_rank()).map(ProviderInfo::provider)
+    else {
         let limit = settings.environment.get("FI_PROVIDER").map(|names| format!(" with FI_PROVIDER={names}"));
         return Err(error!(
             Unsupported,
@@ -175,6 +176,6 @@ pub fn offers(settings: &Settings) -> Result<Vec<Offer>> {
             limit.unwrap_or_default()
         ));
     };
-    all.retain(|offer| offer.provider() == best);
+    all.retain(|provider| provider.provider() == best);
     Ok(all)
 }

@@ -23,13 +23,13 @@ struct Outgoing {
 
 /// Messages that wait for a connection, or for room in it.
 #[derive(Default)]
-pub struct Outbox {
+pub struct Writer {
     messages: VecDeque<Outgoing>,
     /// How much of the first is gone.
     sent: usize,
 }
 
-impl Outbox {
+impl Writer {
     pub fn is_empty(&self) -> bool {
         self.messages.is_empty()
     }

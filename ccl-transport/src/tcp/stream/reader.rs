@@ -1,7 +1,7 @@
 //! The reading end of a stream.
 
-use super::{ENVELOPE_BYTES, PREFIX, part, receive_parts};
-use crate::net::{Completion, ENVELOPE, Token};
+use super::{EAGER_BYTES, PREFIX, part, receive_parts};
+use crate::net::{Completion, EAGER_TAG, Token};
 use crate::socket::closed;
 use ccl_core::transport::NETWORK_MESSAGE_BYTES;
 use std::{io, os::fd::BorrowedFd, ptr::NonNull};
@@ -18,12 +18,12 @@ pub struct Receive {
 
 /// The receives that a stream may use.
 pub struct Receives<'a> {
-    pub envelopes: &'a mut Vec<Receive>,
+    pub eager_receives: &'a mut Vec<Receive>,
     pub pieces: &'a mut Vec<Receive>,
 }
 
 /// Small messages come through its buffer, many to a read; a long body goes round it.
-pub struct Inbox {
+pub struct Reader {
     buffer: Box<[u8]>,
     start: usize,
     end: usize,
@@ -33,10 +33,10 @@ pub struct Inbox {
     pub stalled: bool,
 }
 
-impl Inbox {
+impl Reader {
     pub fn new() -> Self {
         Self {
-            buffer: vec![0; 2 * (PREFIX + ENVELOPE_BYTES)].into(),
+            buffer: vec![0; 2 * (PREFIX + EAGER_BYTES)].into(),
             start: 0,
             end: 0,
             filling: None,
@@ -112,14 +112,15 @@ impl Inbox {
                 io::Error::new(io::ErrorKind::InvalidData, cause)
             };
             let receive = match tag {
-                _ if len > if tag == ENVELOPE { ENVELOPE_BYTES } else { NETWORK_MESSAGE_BYTES } => {
+                _ if len > if tag == EAGER_TAG { EAGER_BYTES } else { NETWORK_MESSAGE_BYTES } => {
                     return Err(junk());
                 }
-                // Envelope receives are shared by all peers, so none is held for a slow one.
-                ENVELOPE if rest.len() < len => return Ok(()),
-                ENVELOPE => {
-                    receives.envelopes.pop().map(|receive| Receive { len: len.min(receive.len), ..receive })
-                }
+                // Eager message receives are shared by all peers, so none is held for a slow one.
+                EAGER_TAG if rest.len() < len => return Ok(()),
+                EAGER_TAG => receives
+                    .eager_receives
+                    .pop()
+                    .map(|receive| Receive { len: len.min(receive.len), ..receive }),
                 _ => match receives.pieces.iter().position(|piece| piece.tag == tag) {
                     Some(place) if receives.pieces[place].len != len => return Err(junk()),
                     place => place.map(|place| receives.pieces.swap_remove(place)),
@@ -149,19 +150,19 @@ mod tests {
         for seed in 0..600 {
             let mut random = SmallRng::seed_from_u64(seed);
             let (mut wire, mut sent, mut rooms) = (Vec::new(), Vec::new(), Vec::new());
-            let (mut envelopes, mut pieces) = (Vec::new(), Vec::new());
+            let (mut eager_receives, mut pieces) = (Vec::new(), Vec::new());
             let mut prefixes = Vec::new();
             for token in 0..6 {
-                let tag = if random.random() { ENVELOPE } else { token as u32 + 1 };
+                let tag = if random.random() { EAGER_TAG } else { token as u32 + 1 };
                 let len = random.random_range(
-                    0..=[9, ENVELOPE_BYTES, 3 * ENVELOPE_BYTES][token % if tag == 0 { 2 } else { 3 }],
+                    0..=[9, EAGER_BYTES, 3 * EAGER_BYTES][token % if tag == 0 { 2 } else { 3 }],
                 );
-                let room = if tag == ENVELOPE { ENVELOPE_BYTES } else { len };
+                let room = if tag == EAGER_TAG { EAGER_BYTES } else { len };
                 rooms.push(vec![GUARD; room + 8]);
                 let receive =
                     Receive { token, tag, data: NonNull::new(rooms[token].as_mut_ptr()), len: room };
-                if tag == ENVELOPE {
-                    envelopes.insert(0, receive)
+                if tag == EAGER_TAG {
+                    eager_receives.insert(0, receive)
                 } else {
                     pieces.push(receive)
                 }
@@ -173,15 +174,15 @@ mod tests {
             if damaged {
                 wire[prefixes[random.random_range(0..6)] + random.random_range(0..PREFIX)] = random.random();
             }
-            let ((mut near, far), mut inbox, mut done) =
-                (UnixStream::pair().unwrap(), Inbox::new(), Vec::new());
+            let ((mut near, far), mut reader, mut done) =
+                (UnixStream::pair().unwrap(), Reader::new(), Vec::new());
             let mut rest = &wire[..];
-            while !rest.is_empty() && !inbox.stalled {
+            while !rest.is_empty() && !reader.stalled {
                 let longest = [5, 40_000][random.random_range(0..2)];
                 near.write_all(rest.split_off(..random.random_range(1..=longest).min(rest.len())).unwrap())
                     .unwrap();
-                let receives = Receives { envelopes: &mut envelopes, pieces: &mut pieces };
-                if let Err(cause) = inbox.read(far.as_fd(), receives, &mut done) {
+                let receives = Receives { eager_receives: &mut eager_receives, pieces: &mut pieces };
+                if let Err(cause) = reader.read(far.as_fd(), receives, &mut done) {
                     assert!(damaged && cause.kind() == io::ErrorKind::InvalidData, "seed {seed}: {cause}");
                     refused += 1;
                     break;

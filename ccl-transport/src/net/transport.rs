@@ -2,10 +2,10 @@
 
 use super::{
     Endpoint, Peer,
-    header::Seat,
+    header::TransportId,
     queue::{Inbound, Payload},
     state::State,
-    traffic::Route,
+    transfers::Route,
 };
 use ccl_core::{
     ErrorExt, Result, error,
@@ -19,34 +19,34 @@ use std::{
 };
 
 /// A waiter polls the peer that it waits for all the time, and the others this often.
-const SWEEP_EVERY: Duration = Duration::from_micros(100);
+const POLL_ALL_EVERY: Duration = Duration::from_micros(100);
 /// A broken connection is most often a death, which the membership reports sooner and better.
 const MEMBERSHIP_HEAD_START: Duration = Duration::from_secs(3);
 /// A longer gap between two polls means that the process did not run, and so neither did the membership.
 const MAX_GAP: Duration = Duration::from_millis(100);
 
-pub struct Channel {
+pub struct NetTransport {
     endpoint: Arc<Endpoint>,
-    seat: Seat,
+    owner: TransportId,
     peers: Arc<[Peer]>,
     opened: Instant,
     /// For how long the caller has polled a broken way, and when it last did.
-    polled_in_vain: Cell<(Duration, Instant)>,
+    failed_polling: Cell<(Duration, Instant)>,
     /// Whether a message has come or gone since the last poll, so that the caller is not stuck.
     moving: bool,
-    /// Whether the network may be behind with what this seat sent.
+    /// Whether the network may be behind with what this transport sent.
     sending: bool,
 }
 
-impl Channel {
-    pub(super) fn new(endpoint: Arc<Endpoint>, seat: Seat, peers: Arc<[Peer]>) -> Self {
+impl NetTransport {
+    pub(super) fn new(endpoint: Arc<Endpoint>, owner: TransportId, peers: Arc<[Peer]>) -> Self {
         let opened = Instant::now();
-        let polled_in_vain = Cell::new((Duration::ZERO, opened));
-        Self { endpoint, seat, peers, opened, polled_in_vain, moving: false, sending: false }
+        let failed_polling = Cell::new((Duration::ZERO, opened));
+        Self { endpoint, owner, peers, opened, failed_polling, moving: false, sending: false }
     }
 
     fn route(&self, rank: usize) -> Route {
-        Route { seat: self.seat, rank: rank as u32, peer: self.peers[rank] }
+        Route { owner: self.owner, rank: rank as u32, peer: self.peers[rank] }
     }
 
     /// A forked child must leave the endpoint alone: its lock may be held by a thread that is not there.
@@ -54,20 +54,20 @@ impl Channel {
         self.endpoint.made_in.is_inherited()
     }
 
-    fn count_poll_in_vain(&self) -> Duration {
-        let ((so_far, last), now) = (self.polled_in_vain.get(), Instant::now());
+    fn count_failed_poll(&self) -> Duration {
+        let ((so_far, last), now) = (self.failed_polling.get(), Instant::now());
         let total = so_far + (now - last).min(MAX_GAP);
-        self.polled_in_vain.set((total, now));
+        self.failed_polling.set((total, now));
         total
     }
 
     /// Gives `nothing` to a caller that has to wait, unless it would wait for ever.
     fn stuck<T>(&self, state: &mut State, route: Route, nothing: T) -> Result<T> {
         let own = state.queue(route).loss.clone();
-        let shared = state.traffic.network.loss(route.peer).filter(|loss| loss.when > self.opened);
+        let shared = state.transfers.network.loss(route.peer).filter(|loss| loss.when > self.opened);
         match own.as_ref().or(shared) {
-            Some(loss) if self.count_poll_in_vain() > MEMBERSHIP_HEAD_START => {
-                let Route { rank, seat: Seat { rank: me, .. }, .. } = route;
+            Some(loss) if self.count_failed_poll() > MEMBERSHIP_HEAD_START => {
+                let Route { rank, owner: TransportId { rank: me, .. }, .. } = route;
                 let network = self.endpoint.name();
                 Err(error!(RankLost, "rank {me} cannot reach rank {rank} over {network}: {}", loss.cause)
                     .blaming(rank as usize))
@@ -81,7 +81,7 @@ impl Channel {
             return Err(error!(InvalidArgument, "a message of {len} bytes is too long for a network"));
         }
         if !state.queue(route).can_send(len) {
-            state.sweep()?;
+            state.poll_all()?;
         }
         if state.queue(route).can_send(len) { Ok(true) } else { self.stuck(state, route, false) }
     }
@@ -111,7 +111,7 @@ impl Channel {
             queue.release().ok_or_else(|| error!(InvalidUsage, "there is no message to release"))?;
         let owes_credit = queue.owes_credit();
         if let Payload::Staged(buffer) = message.payload {
-            state.traffic.recycle([buffer]);
+            state.transfers.recycle([buffer]);
         }
         if owes_credit {
             state.send_credit(route)?;
@@ -120,12 +120,12 @@ impl Channel {
     }
 
     fn unsent(&self, state: &State) -> Option<u32> {
-        let queues = state.mailboxes.get(&self.seat)?;
+        let queues = state.queues.get(&self.owner)?;
         queues.iter().find(|(_, queue)| queue.unsent > 0).map(|(&rank, _)| rank)
     }
 }
 
-impl Transport for Channel {
+impl Transport for NetTransport {
     fn reserve(&mut self, peer: usize, len: usize) -> Result<Option<NonNull<u8>>> {
         let (route, mut state) = (self.route(peer), self.endpoint.lock());
         if !self.has_credit(&mut state, route, len)? {
@@ -134,8 +134,8 @@ impl Transport for Channel {
         let room = match state.queue(route).room.take() {
             Some(room) if room.capacity() >= len => room,
             too_small => {
-                state.traffic.recycle(too_small);
-                state.traffic.take_buffer(len)?
+                state.transfers.recycle(too_small);
+                state.transfers.take_buffer(len)?
             }
         };
         Ok(Some(state.queue(route).room.insert(room).payload()))
@@ -173,8 +173,8 @@ impl Transport for Channel {
             return Ok(None);
         }
         let mut state = self.endpoint.lock();
-        if self.sending || state.swept.elapsed() >= SWEEP_EVERY {
-            state.sweep()?;
+        if self.sending || state.polled_at.elapsed() >= POLL_ALL_EVERY {
+            state.poll_all()?;
         }
         // Credit holds up no call: a network may refuse it for ever once the peer has gone.
         let behind = self.sending.then(|| self.unsent(&state));
@@ -187,8 +187,8 @@ impl Transport for Channel {
 
     fn any_waiting(&mut self, first: usize) -> Result<Option<usize>> {
         let mut state = self.endpoint.lock();
-        state.sweep()?;
-        let Some(queues) = state.mailboxes.get(&self.seat) else { return Ok(None) };
+        state.poll_all()?;
+        let Some(queues) = state.queues.get(&self.owner) else { return Ok(None) };
         let mut round = queues.range(first as u32..).chain(queues.range(..first as u32));
         let waiting =
             round.find(|&(&rank, queue)| (rank as usize) < self.peers.len() && queue.oldest().is_some());
@@ -197,13 +197,13 @@ impl Transport for Channel {
 
     fn cancel(&mut self) {
         if !self.is_inherited() {
-            self.endpoint.lock().traffic.withdraw(self.seat);
+            self.endpoint.lock().transfers.cancel(self.owner);
         }
     }
 
     fn prefers_direct(&self, _peer: usize, len: usize) -> bool {
         let limits = self.endpoint.limits();
-        limits.direct_from.is_some_and(|from| len >= from) && !limits.fits_envelope(len)
+        limits.direct_from.is_some_and(|from| len >= from) && !limits.is_eager(len)
     }
 
     unsafe fn send_direct(&mut self, peer: usize, data: *const u8, len: usize, stamp: u64) -> Result<bool> {
@@ -211,7 +211,7 @@ impl Transport for Channel {
         if state.queue(route).sending_directly {
             state.advance(Some(route.peer))?;
         } else if self.has_credit(&mut state, route, len)? {
-            let header = state.traffic.take_buffer(0)?;
+            let header = state.transfers.take_buffer(0)?;
             let direct = NonNull::new(data.cast_mut()).filter(|_| len > 0);
             state.queue(route).sending_directly = true;
             state.send(route, len, stamp, header, direct)?;
@@ -256,12 +256,12 @@ impl Transport for Channel {
     }
 }
 
-impl Drop for Channel {
+impl Drop for NetTransport {
     fn drop(&mut self) {
         if !self.is_inherited() {
             let mut state = self.endpoint.lock();
-            state.traffic.withdraw(self.seat);
-            state.close(self.seat);
+            state.transfers.cancel(self.owner);
+            state.close(self.owner);
         }
     }
 }

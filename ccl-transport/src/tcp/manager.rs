@@ -1,4 +1,4 @@
-//! What the ranks' threads share with the operator: who lives where, which calls to make, and the results.
+//! What the ranks' threads share with the connector: who lives where, which calls to make, and the results.
 
 use super::Contact;
 use crate::{
@@ -29,7 +29,7 @@ pub enum Purpose {
     Data,
     /// One way, for credit. A process that exits with unread bytes on a connection resets it and loses what it
     /// had yet to send there, so nothing that it may leave unread goes with its data.
-    Aside,
+    Credit,
     /// The caller's questions, and their answers.
     Control,
 }
@@ -50,7 +50,7 @@ impl fmt::Display for Unreachable {
 }
 
 /// A connection, or the news that there will be none.
-pub struct Link {
+pub struct Connection {
     pub node: NodeId,
     pub purpose: Purpose,
     pub outgoing: bool,
@@ -58,30 +58,30 @@ pub struct Link {
 }
 
 #[derive(Default)]
-pub(super) struct Desk {
-    pub book: HashMap<NodeId, (Vec<SocketAddr>, JobKey)>,
+pub(super) struct Requests {
+    pub address_book: HashMap<NodeId, (Vec<SocketAddr>, JobKey)>,
     pub new_listeners: Vec<Uninherited>,
     pub calls: Vec<(NodeId, Purpose)>,
     /// Links for the data network to pick up.
-    pub mail: Vec<Link>,
+    pub established: Vec<Connection>,
     listening: Vec<SocketAddr>,
 }
 
-pub struct Switchboard {
+pub struct ConnectionManager {
     pub node: NodeId,
     pub(super) secret: JobKey,
     pub(super) waker: Uninherited,
-    has_mail: AtomicBool,
-    desk: Mutex<Desk>,
+    has_established: AtomicBool,
+    requests: Mutex<Requests>,
 }
 
-impl Switchboard {
+impl ConnectionManager {
     pub fn new() -> Result<Self> {
         let (node, secret) = (NodeId::from_le_bytes(random()?), JobKey::random()?);
         let waker = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
             .map_err(Error::system("make an eventfd"))?;
         let waker = Fence::raise().keep(waker);
-        Ok(Self { node, secret, waker, has_mail: AtomicBool::new(false), desk: Mutex::default() })
+        Ok(Self { node, secret, waker, has_established: AtomicBool::new(false), requests: Mutex::default() })
     }
 
     /// Listens where the settings say, or else on the address by which a job's rendezvous was reached.
@@ -111,70 +111,70 @@ impl Switchboard {
         ports: Option<&RangeInclusive<usize>>,
         key: &JobKey,
     ) -> Result<Contact> {
-        let mut desk = self.desk();
+        let mut requests = self.requests();
         for &ip in ips {
-            if desk.listening.iter().all(|address| address.ip() != ip) {
+            if requests.listening.iter().all(|address| address.ip() != ip) {
                 let same_port =
-                    desk.listening.first().and_then(|first| listen_at(Some(ip), first.port()).ok());
+                    requests.listening.first().and_then(|first| listen_at(Some(ip), first.port()).ok());
                 let listener = same_port.map_or_else(|| listen_in_range(Some(ip), ports), Ok)?;
-                desk.listening.extend(local_address(&listener));
-                desk.new_listeners.push(listener);
+                requests.listening.extend(local_address(&listener));
+                requests.new_listeners.push(listener);
             }
         }
-        self.ring();
-        let address = |&ip: &IpAddr| desk.listening.iter().find(|address| address.ip() == ip).copied();
+        self.wake();
+        let address = |&ip: &IpAddr| requests.listening.iter().find(|address| address.ip() == ip).copied();
         Ok(Contact::new(self.node, ips.iter().filter_map(address).collect(), &self.secret, key))
     }
 
     /// Notes how to reach a process of the job that has this key.
-    pub fn introduce(&self, contact: &Contact, key: &JobKey) -> Result<()> {
+    pub fn add_contact(&self, contact: &Contact, key: &JobKey) -> Result<()> {
         let secret = contact.open(key)?;
-        self.desk().book.insert(contact.node, (contact.addresses.clone(), secret));
+        self.requests().address_book.insert(contact.node, (contact.addresses.clone(), secret));
         Ok(())
     }
 
     /// Where a process listens.
     pub(crate) fn addresses(&self, node: NodeId) -> Vec<SocketAddr> {
-        self.desk().book.get(&node).map(|(addresses, _)| addresses.clone()).unwrap_or_default()
+        self.requests().address_book.get(&node).map(|(addresses, _)| addresses.clone()).unwrap_or_default()
     }
 
     /// Asks for a connection.
-    pub(crate) fn call(&self, node: NodeId, purpose: Purpose) {
-        let mut desk = self.desk();
-        if !desk.mail.iter().any(|link| link.answers(node, purpose)) {
-            desk.calls.push((node, purpose));
-            self.ring();
+    pub(crate) fn connect(&self, node: NodeId, purpose: Purpose) {
+        let mut requests = self.requests();
+        if !requests.established.iter().any(|connection| connection.answers(node, purpose)) {
+            requests.calls.push((node, purpose));
+            self.wake();
         }
     }
 
     /// Wakes the control thread.
-    pub(crate) fn ring(&self) {
+    pub(crate) fn wake(&self) {
         // It fails only when it has been rung beyond counting.
         let _ = rustix::io::write(&self.waker, &1u64.to_ne_bytes());
     }
 
-    pub(super) fn deliver(&self, link: Link) {
-        let mut desk = self.desk();
-        desk.calls.retain(|&(node, purpose)| !link.answers(node, purpose));
-        desk.mail.push(link);
-        self.has_mail.store(true, Ordering::Release);
+    pub(super) fn deliver(&self, connection: Connection) {
+        let mut requests = self.requests();
+        requests.calls.retain(|&(node, purpose)| !connection.answers(node, purpose));
+        requests.established.push(connection);
+        self.has_established.store(true, Ordering::Release);
     }
 
-    pub(super) fn collect(&self) -> Vec<Link> {
-        if !self.has_mail.load(Ordering::Acquire) {
+    pub(super) fn collect(&self) -> Vec<Connection> {
+        if !self.has_established.load(Ordering::Acquire) {
             return Vec::new();
         }
-        let mut desk = self.desk();
-        self.has_mail.store(false, Ordering::Relaxed);
-        std::mem::take(&mut desk.mail)
+        let mut requests = self.requests();
+        self.has_established.store(false, Ordering::Relaxed);
+        std::mem::take(&mut requests.established)
     }
 
-    pub(super) fn desk(&self) -> MutexGuard<'_, Desk> {
-        lock(&self.desk)
+    pub(super) fn requests(&self) -> MutexGuard<'_, Requests> {
+        lock(&self.requests)
     }
 }
 
-impl Link {
+impl Connection {
     /// Whether this makes a call needless.
     fn answers(&self, node: NodeId, purpose: Purpose) -> bool {
         (self.node, self.purpose) == (node, purpose) && (self.outgoing || purpose == Purpose::Data)

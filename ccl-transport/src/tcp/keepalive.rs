@@ -13,9 +13,9 @@ const ESTABLISHED: u8 = 1;
 
 /// How long a host may be silent, if there is a limit.
 #[derive(Clone, Copy)]
-pub struct Pulse(Option<Duration>);
+pub struct Keepalive(Option<Duration>);
 
-impl Pulse {
+impl Keepalive {
     /// How often silences should be measured.
     pub const CHECK_EVERY: Duration = Duration::from_millis(500);
 

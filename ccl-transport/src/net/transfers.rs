@@ -1,8 +1,8 @@
 //! The messages that the network is working on, each cut into operations.
 
 use super::{
-    Completion, ENVELOPE, Limits, Network, Peer, Posted, Sending, Span, Token,
-    header::{HEADER, Header, Seat},
+    Completion, EAGER_TAG, Limits, Network, Peer, Posted, Sending, Span, Token,
+    header::{HEADER, Header, TransportId},
     pool::{Buffer, Pool},
 };
 use bytemuck::Zeroable;
@@ -14,13 +14,13 @@ use std::{
 };
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Job {
-    /// Waits for an envelope from anyone.
-    Listen,
+pub enum TransferKind {
+    /// Waits for an eager message from anyone.
+    ReceiveEager,
     Send,
     Credit,
     /// Receives the body of this message, whose first piece has this tag.
-    Fetch {
+    ReceiveBody {
         sequence: u32,
         tag: u32,
     },
@@ -29,7 +29,7 @@ pub enum Job {
 /// The two ends of a queue.
 #[derive(Clone, Copy, Zeroable)]
 pub struct Route {
-    pub seat: Seat,
+    pub owner: TransportId,
     /// The rank at the other end.
     pub rank: u32,
     /// That rank's process.
@@ -38,9 +38,9 @@ pub struct Route {
 
 /// One message on its way.
 pub struct Transfer {
-    pub job: Job,
+    pub kind: TransferKind,
     pub route: Route,
-    /// The payload's length, or that of an envelope received.
+    /// The payload's length, or that of an eager message received.
     pub len: usize,
     pub buffer: Option<Buffer>,
     pub failure: Option<Error>,
@@ -48,8 +48,8 @@ pub struct Transfer {
 }
 
 impl Transfer {
-    pub fn new(job: Job, route: Route, len: usize) -> Self {
-        Self { job, route, len, buffer: None, failure: None, unfinished: 0 }
+    pub fn new(kind: TransferKind, route: Route, len: usize) -> Self {
+        Self { kind, route, len, buffer: None, failure: None, unfinished: 0 }
     }
 }
 
@@ -63,27 +63,27 @@ struct Operation {
     substitute: Option<Buffer>,
 }
 
-pub struct Traffic {
+pub struct Transfers {
     /// First, so that it is dropped before the buffers that it may be using.
     pub network: Box<dyn Network>,
     pub limits: Limits,
-    pub transfers: Slab<Transfer>,
+    pub open: Slab<Transfer>,
     /// Transfers whose operations are all over.
     pub finished: VecDeque<Transfer>,
     pool: Pool,
     operations: Slab<Operation>,
     /// What the network was too busy for: sends by peer, so that a dead one delays no other, and receives.
-    /// Each stays in order, or pieces could fill the network while their envelope waits here.
+    /// Each stays in order, or pieces could fill the network while their eager message waits here.
     backlog: BTreeMap<Option<Peer>, VecDeque<Token>>,
     completions: Vec<Completion>,
 }
 
-impl Traffic {
+impl Transfers {
     pub fn new(network: Box<dyn Network>) -> Self {
         Self {
             limits: network.limits(),
             network,
-            transfers: Slab::new(),
+            open: Slab::new(),
             finished: VecDeque::new(),
             pool: Pool::default(),
             operations: Slab::new(),
@@ -100,13 +100,13 @@ impl Traffic {
         buffers.into_iter().for_each(|buffer| self.pool.give(buffer, &mut *self.network));
     }
 
-    pub fn listen(&mut self) -> Result<()> {
-        let buffer = self.take_buffer(self.limits.envelope_bytes - HEADER)?;
-        let span = buffer.span(0, self.limits.envelope_bytes);
-        let listener = Transfer::new(Job::Listen, Route::zeroed(), 0);
-        let transfer = self.transfers.insert(Transfer { buffer: Some(buffer), unfinished: 1, ..listener });
+    pub fn post_eager_receive(&mut self) -> Result<()> {
+        let buffer = self.take_buffer(self.limits.eager_bytes - HEADER)?;
+        let span = buffer.span(0, self.limits.eager_bytes);
+        let receive = Transfer::new(TransferKind::ReceiveEager, Route::zeroed(), 0);
+        let transfer = self.open.insert(Transfer { buffer: Some(buffer), unfinished: 1, ..receive });
         let finished = self.finished.len();
-        self.start(transfer, ENVELOPE, span, Sending::Plain);
+        self.start(transfer, EAGER_TAG, span, Sending::Plain);
         // A network that refuses this at once would refuse it for ever.
         self.finished.get(finished).and_then(|refused| refused.failure.clone()).map_or(Ok(()), Err)
     }
@@ -120,20 +120,20 @@ impl Traffic {
         direct: Option<NonNull<u8>>,
         is_ahead: bool,
     ) {
-        let inline = header.tag == ENVELOPE;
-        let envelope = buffer.span(0, HEADER + if inline { transfer.len } else { 0 });
+        let inline = header.tag == EAGER_TAG;
+        let eager = buffer.span(0, HEADER + if inline { transfer.len } else { 0 });
         // SAFETY: every buffer begins with aligned room for a header.
-        unsafe { envelope.data.cast().write(*header) };
-        let how = match transfer.job {
-            Job::Credit => Sending::Aside,
+        unsafe { eager.data.cast().write(*header) };
+        let how = match transfer.kind {
+            TransferKind::Credit => Sending::Credit,
             _ if inline && is_ahead => Sending::Ahead,
             _ if inline => Sending::Plain,
             _ => Sending::More,
         };
         transfer.buffer = Some(buffer);
         transfer.unfinished = 1 + if inline { 0 } else { self.limits.pieces(transfer.len) };
-        let transfer = self.transfers.insert(transfer);
-        self.start(transfer, ENVELOPE, envelope, how);
+        let transfer = self.open.insert(transfer);
+        self.start(transfer, EAGER_TAG, eager, how);
         if !inline {
             self.start_pieces(transfer, header.tag, direct);
         }
@@ -141,18 +141,18 @@ impl Traffic {
 
     /// Receives a body that was announced, into `direct` or else a new buffer.
     pub fn fetch(&mut self, index: usize, direct: Option<NonNull<u8>>) -> Result<()> {
-        let Transfer { job: Job::Fetch { tag, .. }, len, .. } = self.transfers[index] else {
+        let Transfer { kind: TransferKind::ReceiveBody { tag, .. }, len, .. } = self.open[index] else {
             return Ok(());
         };
         let buffer = direct.is_none().then(|| self.take_buffer(len)).transpose()?;
-        let transfer = &mut self.transfers[index];
+        let transfer = &mut self.open[index];
         (transfer.buffer, transfer.unfinished) = (buffer, self.limits.pieces(len));
         self.start_pieces(index, tag, direct);
         Ok(())
     }
 
     fn start_pieces(&mut self, transfer: usize, first_tag: u32, direct: Option<NonNull<u8>>) {
-        let Transfer { len, ref buffer, .. } = self.transfers[transfer];
+        let Transfer { len, ref buffer, .. } = self.open[transfer];
         let lent = direct.map(|data| Span { data, len, region: None });
         let Some(body) = lent.or_else(|| Some(buffer.as_ref()?.span(HEADER, len))) else { return };
         for (piece, offset) in (0..len).step_by(self.limits.piece_bytes).enumerate() {
@@ -165,26 +165,27 @@ impl Traffic {
     }
 
     fn start(&mut self, transfer: usize, tag: u32, span: Span, how: Sending) {
-        let whole = &self.transfers[transfer];
-        let line = matches!(whole.job, Job::Send | Job::Credit).then_some(whole.route.peer);
+        let whole = &self.open[transfer];
+        let queue =
+            matches!(whole.kind, TransferKind::Send | TransferKind::Credit).then_some(whole.route.peer);
         let token =
             self.operations.insert(Operation { transfer, tag, span, how, posted: false, substitute: None });
-        if self.backlog.contains_key(&line) || !self.post(token) {
-            self.backlog.entry(line).or_default().push_back(token);
+        if self.backlog.contains_key(&queue) || !self.post(token) {
+            self.backlog.entry(queue).or_default().push_back(token);
         }
     }
 
     /// Whether the network took the operation.
     fn post(&mut self, token: Token) -> bool {
         let Operation { transfer, tag, span, how, .. } = self.operations[token];
-        let Transfer { job, route: Route { peer, .. }, .. } = self.transfers[transfer];
+        let Transfer { kind, route: Route { peer, .. }, .. } = self.open[transfer];
         // SAFETY: a transfer keeps its buffer until its operations are over, and the caller's memory is lent
-        // until then or until `withdraw`.
+        // until then or until `cancel`.
         let posted = unsafe {
-            match job {
-                Job::Listen => self.network.receive(None, tag, span, token),
-                Job::Fetch { .. } => self.network.receive(Some(peer), tag, span, token),
-                Job::Send | Job::Credit => self.network.send(peer, tag, span, how, token),
+            match kind {
+                TransferKind::ReceiveEager => self.network.receive(None, tag, span, token),
+                TransferKind::ReceiveBody { .. } => self.network.receive(Some(peer), tag, span, token),
+                TransferKind::Send | TransferKind::Credit => self.network.send(peer, tag, span, how, token),
             }
         };
         match posted {
@@ -201,18 +202,18 @@ impl Traffic {
             return;
         };
         self.recycle(substitute);
-        let transfer = &mut self.transfers[index];
-        match (outcome, transfer.job) {
+        let transfer = &mut self.open[index];
+        match (outcome, transfer.kind) {
             (Err(cause), _) => transfer.failure = Some(cause),
-            (Ok(len), Job::Listen) => transfer.len = len.min(span.len),
-            (Ok(len), Job::Fetch { .. }) if len != span.len => {
+            (Ok(len), TransferKind::ReceiveEager) => transfer.len = len.min(span.len),
+            (Ok(len), TransferKind::ReceiveBody { .. }) if len != span.len => {
                 transfer.failure = Some(error!(System, "{len} bytes came where {} were announced", span.len));
             }
             _ => {}
         }
         transfer.unfinished -= 1;
         if transfer.unfinished == 0 {
-            self.finished.push_back(self.transfers.remove(index));
+            self.finished.push_back(self.open.remove(index));
         }
     }
 
@@ -223,27 +224,27 @@ impl Traffic {
         self.completions = completions;
         if !self.backlog.is_empty() {
             let mut backlog = std::mem::take(&mut self.backlog);
-            backlog.retain(|_, line| {
-                while line.front().is_some_and(|&token| self.post(token)) {
-                    line.pop_front();
+            backlog.retain(|_, queue| {
+                while queue.front().is_some_and(|&token| self.post(token)) {
+                    queue.pop_front();
                 }
-                !line.is_empty()
+                !queue.is_empty()
             });
             self.backlog = backlog;
         }
         polled
     }
 
-    /// Takes back all of the caller's memory from the transfers of `seat`. They still run to their end, since
+    /// Takes back all of the caller's memory from the transfers of `owner`. They still run to their end, since
     /// half a message would upset the other communicators on the same connection.
-    pub fn withdraw(&mut self, seat: Seat) {
+    pub fn cancel(&mut self, owner: TransportId) {
         let lent = |(token, operation): (Token, &Operation)| {
-            (operation.span.region.is_none() && self.transfers[operation.transfer].route.seat == seat)
+            (operation.span.region.is_none() && self.open[operation.transfer].route.owner == owner)
                 .then_some(token)
         };
         for token in self.operations.iter().filter_map(lent).collect::<Vec<_>>() {
             let Operation { transfer, span, posted, .. } = self.operations[token];
-            self.transfers[transfer].failure = Some(error!(Aborted, "the call was given up"));
+            self.open[transfer].failure = Some(error!(Aborted, "the call was given up"));
             if posted {
                 self.network.cancel(token);
                 // It is no longer the caller's, so it is not cancelled twice.
@@ -255,7 +256,7 @@ impl Traffic {
                 operation.span = substitute.span(HEADER, span.len);
                 operation.substitute = Some(substitute);
             } else {
-                self.backlog.values_mut().for_each(|line| line.retain(|&waiting| waiting != token));
+                self.backlog.values_mut().for_each(|queue| queue.retain(|&waiting| waiting != token));
                 self.complete(token, Ok(span.len));
             }
         }
