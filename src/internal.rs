@@ -38,5 +38,5 @@ pub fn join_address(options: &Options, address: &str, rank: usize, size: usize) 
 
 /// For oneCCL's key-value store: sets a value where `id` was made, or gives it, empty if there is none.
 pub fn note(id: &UniqueId, key: &str, value: Option<&[u8]>) -> Result<Vec<u8>> {
-    id.0.note(key, value, Settings::global()?)
+    id.0.access_kvs(key, value, Settings::global()?)
 }

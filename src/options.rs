@@ -139,10 +139,10 @@ impl Options {
             return Err(error!(InvalidArgument, "size is {size}, but must be from 1 to {MAX_LOCAL_RANKS}"));
         }
         let results = thread::scope(|scope| {
-            let start = |seat: Box<dyn Rendezvous + Send>| {
-                let thread = thread::Builder::new().name(format!("rank {}", seat.rank()));
+            let start = |client: Box<dyn Rendezvous + Send>| {
+                let thread = thread::Builder::new().name(format!("rank {}", client.rank()));
                 thread
-                    .spawn_scoped(scope, || body(self.join(|_| Ok(seat))?))
+                    .spawn_scoped(scope, || body(self.join(|_| Ok(client))?))
                     .map_err(Error::system("start a new thread"))
             };
             let threads: Vec<_> = bootstrap::threads(size).into_iter().map(start).collect();

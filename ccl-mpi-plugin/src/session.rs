@@ -3,7 +3,7 @@
 use crate::{
     abi::{self, Code},
     check,
-    traffic::Traffic,
+    requests::Requests,
 };
 use mpi::{Threading, ffi};
 use std::{
@@ -14,7 +14,7 @@ use std::{
 
 struct Session {
     level: Threading,
-    traffic: Traffic,
+    requests: Requests,
 }
 
 /// `None` before the start, and from `MPI_Finalize` on.
@@ -65,14 +65,14 @@ pub fn start() -> Result<Threading, Code> {
         check(ffi::MPI_Comm_create_keyval(Some(do_not_copy), Some(finalizing), &mut key, ptr::null_mut()))?;
         check(ffi::MPI_Comm_set_attr(ffi::RSMPI_COMM_SELF, key, ptr::null_mut()))?;
     }
-    *session = Some(Session { level, traffic: Traffic::default() });
+    *session = Some(Session { level, requests: Requests::default() });
     Ok(level)
 }
 
 /// Runs `action` if this thread may call MPI now.
-pub fn with(action: impl FnOnce(&mut Traffic) -> Result<(), Code>) -> Code {
+pub fn with(action: impl FnOnce(&mut Requests) -> Result<(), Code>) -> Code {
     let Some(session) = &mut *lock() else { return abi::FINALIZED };
-    check_thread(session.level).and_then(|()| action(&mut session.traffic)).err().unwrap_or(0)
+    check_thread(session.level).and_then(|()| action(&mut session.requests)).err().unwrap_or(0)
 }
 
 unsafe extern "C" fn do_not_copy(
@@ -91,7 +91,7 @@ unsafe extern "C" fn do_not_copy(
 extern "C" fn finalizing(_: ffi::MPI_Comm, _: c_int, _: *mut c_void, _: *mut c_void) -> c_int {
     let session = lock().take();
     // A failure here would end the program's MPI_Finalize, which has nothing to do with it.
-    let _ = session.map(|session| session.traffic.finish());
+    let _ = session.map(|session| session.requests.finish());
     0
 }
 

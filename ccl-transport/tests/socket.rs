@@ -1,6 +1,6 @@
 //! The handshake, frames and listeners, on loopback.
 
-use ccl_transport::socket::{self, Address, Dialer, Frames, Gate, JobKey, Uninherited};
+use ccl_transport::socket::{self, Acceptor, Address, Dialer, Frames, JobKey, Uninherited};
 use rand::{Rng, SeedableRng, rngs::SmallRng};
 use std::{
     io::{ErrorKind, Write},
@@ -17,9 +17,9 @@ fn listener() -> (Uninherited, SocketAddr) {
     (listener, address)
 }
 
-fn gate() -> (Gate, SocketAddr) {
+fn acceptor() -> (Acceptor, SocketAddr) {
     let (listener, address) = listener();
-    (Gate::new(vec![listener], KEY), address)
+    (Acceptor::new(vec![listener], KEY), address)
 }
 
 fn until<T>(mut step: impl FnMut() -> Option<T>) -> T {
@@ -34,21 +34,21 @@ fn until<T>(mut step: impl FnMut() -> Option<T>) -> T {
 }
 
 /// Returns the client's end and the server's.
-fn connect(gate: &mut Gate, addresses: &[SocketAddr]) -> (OwnedFd, OwnedFd) {
+fn connect(acceptor: &mut Acceptor, addresses: &[SocketAddr]) -> (OwnedFd, OwnedFd) {
     let mut dialer = Dialer::new(addresses.iter().copied().map(Address::Tcp), KEY);
-    let mut admitted = Vec::new();
+    let mut accepted = Vec::new();
     let client = until(|| {
-        admitted.extend(gate.admit().unwrap());
+        accepted.extend(acceptor.accept().unwrap());
         dialer.advance()
     });
-    assert_eq!(admitted.len(), 1);
-    (client, admitted.remove(0))
+    assert_eq!(accepted.len(), 1);
+    (client, accepted.remove(0))
 }
 
 #[test]
 fn frames_follow_the_proof() {
-    let (mut gate, address) = gate();
-    let (client, server) = connect(&mut gate, &[address]);
+    let (mut acceptor, address) = acceptor();
+    let (client, server) = connect(&mut acceptor, &[address]);
     let (mut out, mut into) = (Frames::new(0), Frames::new(5_000_000));
     for length in [0, 1, 65_536, 5_000_000, 3] {
         let body: Vec<_> = (0..length).map(|at| (at % 251) as u8).collect();
@@ -63,10 +63,10 @@ fn frames_follow_the_proof() {
 
 #[test]
 fn a_wrong_key_is_refused_and_told_so() {
-    let (mut gate, address) = gate();
+    let (mut acceptor, address) = acceptor();
     let mut dialer = Dialer::new([Address::Tcp(address)], JobKey::NONE);
     until(|| {
-        assert!(gate.admit().unwrap().is_empty() && dialer.advance().is_none());
+        assert!(acceptor.accept().unwrap().is_empty() && dialer.advance().is_none());
         dialer.failures().find(|&kind| kind == Some(ErrorKind::PermissionDenied))
     });
     assert_eq!(dialer.to_string(), format!("{address}: the two ends have different job keys"));
@@ -74,21 +74,21 @@ fn a_wrong_key_is_refused_and_told_so() {
 
 #[test]
 fn idle_strays_and_a_silent_address_hold_nobody_up() {
-    let (mut gate, address) = gate();
+    let (mut acceptor, address) = acceptor();
     let _idle: Vec<_> = (0..100).map(|_| TcpStream::connect(address).unwrap()).collect();
     let (_silent, silent_address) = listener();
-    connect(&mut gate, &[silent_address, address]);
+    connect(&mut acceptor, &[silent_address, address]);
 }
 
 #[test]
 fn a_recorded_handshake_holds_no_key_and_cannot_be_replayed() {
-    let (mut gate, address) = gate();
+    let (mut acceptor, address) = acceptor();
     let relay = TcpListener::bind("127.0.0.1:0").unwrap();
     let mut dialer = Dialer::new([Address::Tcp(relay.local_addr().unwrap())], KEY);
     assert!(dialer.advance().is_none());
     let ends = [relay.accept().unwrap().0, TcpStream::connect(address).unwrap()];
     let mut recorded = [Vec::new(), Vec::new()];
-    let mut admitted = Vec::new();
+    let mut accepted = Vec::new();
     until(|| {
         for from in 0..2 {
             let mut bytes = [0; 256];
@@ -96,7 +96,7 @@ fn a_recorded_handshake_holds_no_key_and_cannot_be_replayed() {
             (&ends[1 - from]).write_all(&bytes[..length]).unwrap();
             recorded[from].extend_from_slice(&bytes[..length]);
         }
-        admitted.extend(gate.admit().unwrap());
+        accepted.extend(acceptor.accept().unwrap());
         dialer.advance()
     });
     assert!(!recorded.concat().windows(8).any(|window| window == &KEY.0[..8]));
@@ -104,7 +104,7 @@ fn a_recorded_handshake_holds_no_key_and_cannot_be_replayed() {
     let mut replay = TcpStream::connect(address).unwrap();
     replay.write_all(&recorded[0]).unwrap();
     until(|| {
-        assert!(gate.admit().unwrap().is_empty());
+        assert!(acceptor.accept().unwrap().is_empty());
         socket::receive_some(&replay, &mut [0; 256]).err()
     });
 }
@@ -112,14 +112,14 @@ fn a_recorded_handshake_holds_no_key_and_cannot_be_replayed() {
 #[test]
 fn random_junk_never_gets_in() {
     let mut random = SmallRng::seed_from_u64(1);
-    let (mut gate, address) = gate();
+    let (mut acceptor, address) = acceptor();
     for round in 0..300 {
         let mut junk = if round % 2 == 0 { b"ccl-rs?\n".to_vec() } else { Vec::new() };
         junk.extend((0..random.random_range(0..100)).map(|_| random.random::<u8>()));
         TcpStream::connect(address).unwrap().write_all(&junk).unwrap();
-        assert!(gate.admit().unwrap().is_empty());
+        assert!(acceptor.accept().unwrap().is_empty());
     }
-    connect(&mut gate, &[address]);
+    connect(&mut acceptor, &[address]);
 }
 
 #[test]

@@ -1,23 +1,23 @@
 //! How ranks first find each other, apart from what carries their data afterwards.
 //!
-//! Processes always meet at a hub, to which each holds a connection, so a rank that dies is missed at once and
-//! one that is late is known by name. Launchers and stores only tell the ranks where that hub is.
+//! Processes always meet at a root, to which each holds a connection, so a rank that dies is missed at once and
+//! one that is late is known by name. Launchers and stores only tell the ranks where that root is.
 
-mod approach;
-mod board;
-mod hub;
+mod client;
+mod connect;
+mod kvs;
 mod launcher;
-mod meetings;
 mod mpi;
-mod notes;
-mod seat;
+mod root;
+mod sessions;
 mod threads;
 mod unique_id;
+mod user_kvs;
 mod wire;
 
 pub use crate::socket::JobKey;
-pub use board::from_store;
-pub use launcher::{Launcher, Usher, from_address, from_launcher, launcher};
+pub use kvs::from_store;
+pub use launcher::{Launcher, LauncherRoot, from_address, from_launcher, launcher};
 pub use mpi::from_mpi;
 pub use threads::threads;
 pub use unique_id::{UniqueId, from_unique_id};
@@ -25,7 +25,7 @@ pub use unique_id::{UniqueId, from_unique_id};
 use ccl_core::Result;
 use std::net::IpAddr;
 
-/// One rank's seat at the meeting that makes a communicator. It is dropped once that is made.
+/// One rank's client at the session that makes a communicator. It is dropped once that is made.
 pub trait Rendezvous {
     fn rank(&self) -> usize;
 
@@ -44,7 +44,7 @@ pub trait Rendezvous {
     /// The key that came with the launcher, the unique id or `CCL_JOB_KEY`. Known after an exchange.
     fn job_key(&self) -> Option<JobKey>;
 
-    /// This host's address on the way to the meeting place, which is the one to advertise. It is loopback
+    /// This host's address on the way to the session place, which is the one to advertise. It is loopback
     /// only if no rank came from another host. Known after an exchange.
     fn local_address(&self) -> Option<IpAddr>;
 }

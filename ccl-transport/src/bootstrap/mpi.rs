@@ -1,30 +1,30 @@
-//! Meeting through an MPI communicator, over which rank 0 passes its notice.
+//! Start-up through an MPI communicator, over which rank 0 broadcasts the root's id.
 
 use super::{
     Rendezvous, UniqueId,
-    approach::Waiter,
-    board::{Board, from_board},
+    connect::Waiter,
+    kvs::{Kvs, from_kvs},
 };
 use crate::mpi::Communicator;
 use ccl_core::{Result, Settings, settings::Network};
 
-impl Board for Communicator {
-    fn share(&mut self, notice: Option<&str>, waiter: &mut Waiter) -> Result<Vec<u8>> {
-        let mut text = notice.unwrap_or_default().as_bytes().to_vec();
+impl Kvs for Communicator {
+    fn broadcast(&mut self, root_id: Option<&str>, waiter: &mut Waiter) -> Result<Vec<u8>> {
+        let mut text = root_id.unwrap_or_default().as_bytes().to_vec();
         text.resize(UniqueId::TEXT_BYTES, 0);
         // MPI does not say who is missing.
         waiter.missing.clear();
-        let mut merge = self.merge(&text)?;
-        let notice = waiter.poll("the other ranks of the MPI communicator", |_| merge.test())?;
+        let mut bitwise_or = self.bitwise_or(&text)?;
+        let root_id = waiter.poll("the other ranks of the MPI communicator", |_| bitwise_or.test())?;
         if waiter.settings.network == Some(Network::Mpi) {
-            self.link()?;
+            self.create_comm()?;
         }
-        Ok(notice)
+        Ok(root_id)
     }
 }
 
-/// This process's seat among the ranks of an MPI communicator. The first exchange is a collective call on it.
+/// This process's client among the ranks of an MPI communicator. The first exchange is a collective call on it.
 pub fn from_mpi(communicator: Communicator, settings: &Settings) -> Result<Box<dyn Rendezvous>> {
     let (rank, size) = (communicator.rank(), communicator.size());
-    from_board(communicator, rank, size, settings)
+    from_kvs(communicator, rank, size, settings)
 }

@@ -1,6 +1,6 @@
 //! Threads of one process as ranks.
 
-use super::{JobKey, Rendezvous, approach::Watch};
+use super::{JobKey, Rendezvous, connect::Watch};
 use ccl_core::{Error, ErrorExt, Result, error, membership::Identity, sync::lock};
 use std::{
     net::{IpAddr, Ipv4Addr},
@@ -22,20 +22,20 @@ struct State {
     failure: Option<Error>,
 }
 
-struct Seat {
+struct Client {
     rank: usize,
     size: usize,
     table: Arc<Table>,
 }
 
-/// A seat for each of `size` threads, in rank order. One that is dropped fails those that still need it.
+/// A client for each of `size` threads, in rank order. One that is dropped fails those that still need it.
 pub fn threads(size: usize) -> Vec<Box<dyn Rendezvous + Send>> {
     let state = Mutex::new(State { given: vec![None; size], ..State::default() });
     let table = Arc::new(Table { state, changed: Condvar::new(), key: JobKey::random().ok() });
-    (0..size).map(|rank| Box::new(Seat { rank, size, table: table.clone() }) as _).collect()
+    (0..size).map(|rank| Box::new(Client { rank, size, table: table.clone() }) as _).collect()
 }
 
-/// The seat of a job of one rank.
+/// The client of a job of one rank.
 pub fn alone() -> Box<dyn Rendezvous> {
     threads(1).remove(0)
 }
@@ -47,7 +47,7 @@ impl Table {
     }
 }
 
-impl Rendezvous for Seat {
+impl Rendezvous for Client {
     fn rank(&self) -> usize {
         self.rank
     }
@@ -93,7 +93,7 @@ impl Rendezvous for Seat {
     }
 }
 
-impl Drop for Seat {
+impl Drop for Client {
     fn drop(&mut self) {
         let error = error!(RankLost, "rank {} ({}) left during start-up", self.rank, Identity::own());
         self.table.fail(error.blaming(self.rank));

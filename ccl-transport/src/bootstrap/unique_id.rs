@@ -1,11 +1,11 @@
-//! An invitation to a hub that fits in 128 bytes.
+//! The address and key of a bootstrap root, in 128 bytes.
 
 use super::{
     Rendezvous,
-    approach::{Arrival, Waiter},
-    hub::Hub,
-    seat::seat,
-    wire::{MeetingId, PROTOCOL},
+    client::client,
+    connect::{Connection, Waiter},
+    root::Root,
+    wire::{PROTOCOL, SessionId},
 };
 use crate::socket::{self, Address, Dialer, JobKey, Uninherited, random};
 use ccl_core::{
@@ -32,9 +32,9 @@ pub struct UniqueId(Fields);
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 struct Fields {
     key: [u8; 32],
-    meeting: MeetingId,
-    /// Names the hub's Unix socket.
-    hub: u64,
+    session: SessionId,
+    /// Names the root's Unix socket.
+    root: u64,
     pid: u32,
     port: u16,
     addresses: Vec<IpAddr>,
@@ -53,7 +53,7 @@ impl UniqueId {
             Some(first) => first,
             none => none.insert(Self::serve(Settings::global()?)?),
         };
-        Ok(Self(Fields { meeting: random()?, ..first.0.clone() }))
+        Ok(Self(Fields { session: random()?, ..first.0.clone() }))
     }
 
     /// The form in which an id travels.
@@ -93,8 +93,8 @@ impl UniqueId {
         Self::from_bytes(&hex::decode(text).unwrap_or_default())
     }
 
-    pub(super) fn meeting(&self) -> MeetingId {
-        self.0.meeting
+    pub(super) fn session(&self) -> SessionId {
+        self.0.session
     }
 
     pub(super) fn key(&self) -> JobKey {
@@ -103,8 +103,8 @@ impl UniqueId {
 
     /// A new id and its listener, for ranks on this host.
     pub(super) fn listen_locally() -> Result<(Self, Uninherited)> {
-        let (key, meeting, hub) = (random()?, random()?, u64::from_le_bytes(random()?));
-        let id = Self(Fields { key, meeting, hub, pid: std::process::id(), port: 0, addresses: Vec::new() });
+        let (key, session, root) = (random()?, random()?, u64::from_le_bytes(random()?));
+        let id = Self(Fields { key, session, root, pid: std::process::id(), port: 0, addresses: Vec::new() });
         let listener =
             socket::listen_locally(&id.local_name()).map_err(Error::system("listen on a Unix socket"))?;
         Ok((id, listener))
@@ -136,26 +136,26 @@ impl UniqueId {
 
     fn serve(settings: &Settings) -> Result<Self> {
         let (id, listeners) = Self::listen(settings)?;
-        let mut hub = Hub::new(listeners, id.key(), settings)?;
-        thread::spawn("ccl-hub", move || {
+        let mut root = Root::new(listeners, id.key(), settings)?;
+        thread::spawn("ccl-root", move || {
             loop {
-                hub.turn(&[], None);
+                root.poll(&[], None);
             }
         })?;
         Ok(id)
     }
 
     fn local_name(&self) -> String {
-        format!("ccl-rs/hub/{:016x}", self.0.hub)
+        format!("ccl-rs/root/{:016x}", self.0.root)
     }
 
-    /// Connects to the hub, which is known to have been listening and to belong to `host_rank`.
-    pub(super) fn approach(
+    /// Connects to the root, which is known to have been listening and to belong to `root_rank`.
+    pub(super) fn connect(
         &self,
         key: JobKey,
-        host_rank: Option<usize>,
+        root_rank: Option<usize>,
         waiter: &mut Waiter,
-    ) -> Result<Arrival> {
+    ) -> Result<Connection> {
         let met = |dialer: &Dialer, kind| dialer.failures().any(|failure| failure == Some(kind));
         let last = |dialer: &Dialer| {
             met(dialer, ErrorKind::ConnectionRefused) || met(dialer, ErrorKind::PermissionDenied)
@@ -185,10 +185,10 @@ impl UniqueId {
             }
         }
         if let Some(socket) = socket {
-            return Ok(Arrival::guest(socket, self.0.meeting, Some(key), host_rank));
+            return Ok(Connection::remote(socket, self.0.session, Some(key), root_rank));
         }
         let maker =
-            host_rank.map_or("the process where the ranks meet".into(), |rank| format!("rank {rank}"));
+            root_rank.map_or("the process where the ranks meet".into(), |rank| format!("rank {rank}"));
         let maker = format!("{maker} (host {host}, pid {})", self.0.pid);
         let error = if met(&dialer, ErrorKind::PermissionDenied) {
             error!(
@@ -203,7 +203,7 @@ impl UniqueId {
         } else {
             error!(Startup, "cannot reach {maker}; CCL_KVS_IFACE chooses its interface (tried {dialer})")
         };
-        Err(host_rank.into_iter().fold(error, Error::blaming))
+        Err(root_rank.into_iter().fold(error, Error::blaming))
     }
 }
 
@@ -218,7 +218,7 @@ impl fmt::Debug for UniqueId {
     }
 }
 
-/// The seat of `rank` among the `size` ranks that hold `id`.
+/// The client of `rank` among the `size` ranks that hold `id`.
 pub fn from_unique_id(
     id: &UniqueId,
     rank: usize,
@@ -226,5 +226,5 @@ pub fn from_unique_id(
     settings: &Settings,
 ) -> Result<Box<dyn Rendezvous>> {
     let id = id.clone();
-    seat(rank, size, settings, move |waiter| id.approach(id.key(), None, waiter))
+    client(rank, size, settings, move |waiter| id.connect(id.key(), None, waiter))
 }

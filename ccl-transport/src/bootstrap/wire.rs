@@ -1,4 +1,4 @@
-//! What a rank and the hub say to each other once both have proved the key.
+//! What a rank and the root say to each other once both have proved the key.
 
 use crate::{process::ProcessId, socket::Frames};
 use ccl_core::{Error, Result, error};
@@ -14,25 +14,25 @@ pub const MAX_BYTES: usize = 1 << 20;
 pub const MAX_REQUEST: usize = MAX_BYTES + 64;
 pub const MAX_REPLY: usize = 1 << 30;
 
-pub type MeetingId = [u8; 16];
+pub type SessionId = [u8; 16];
 
 /// The first variant, here and in [`Reply`], is the same in every version.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
     Hello {
         protocol: u32,
-        meeting: MeetingId,
+        session: SessionId,
         rank: usize,
     },
     Join {
         size: usize,
         who: ProcessId,
     },
-    Give(Vec<u8>),
-    GiveUp(Error),
+    Contribute(Vec<u8>),
+    Abort(Error),
     /// Sets a value, or asks for it. It needs no greeting.
-    Note {
-        meeting: MeetingId,
+    Kvs {
+        session: SessionId,
         key: String,
         value: Option<Vec<u8>>,
     },
@@ -41,13 +41,13 @@ pub enum Request {
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub enum Reply {
     OtherProtocol(u32),
-    /// The hub's process, and its rank if it has joined: the one to name if the connection ends.
-    Host(ProcessId, Option<usize>),
+    /// The root's process, and its rank if it has joined: the one to name if the connection ends.
+    Root(ProcessId, Option<usize>),
     Missing(Vec<usize>),
-    /// Every rank's bytes, and an address at which another host reached the hub.
+    /// Every rank's bytes, and an address at which another host reached the root.
     Values(Vec<Vec<u8>>, Option<IpAddr>),
     Failed(Error),
-    Note(Vec<u8>),
+    Kvs(Vec<u8>),
 }
 
 pub fn encode(message: &impl Serialize) -> Arc<[u8]> {

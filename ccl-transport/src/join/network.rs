@@ -61,7 +61,7 @@ pub fn connect(
     };
     let mut reach = || {
         if network == Network::Mpi {
-            mpi::link(settings, addresses.iter().map(Vec::as_slice))?;
+            mpi::create_comm(settings, addresses.iter().map(Vec::as_slice))?;
         }
         let processes = contacts.iter().zip(&addresses).enumerate().map(learn).collect::<Result<_>>()?;
         // Connections are made on demand, but a firewall or a wrong interface should show now.

@@ -16,12 +16,12 @@ pub const WRONG_THREAD: Code = -2;
 pub const BAD_COMMUNICATOR: Code = -3;
 
 /// The source of a receive that takes the next message with tag 0, from anyone.
-pub const ANYONE: c_int = -1;
+pub const ANY_SOURCE: c_int = -1;
 
 /// This process's place in a communicator.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
-pub struct Place {
+pub struct CommInfo {
     pub communicator: c_int,
     pub rank: c_int,
     pub size: c_int,
@@ -29,7 +29,7 @@ pub struct Place {
 
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
-pub struct Ended {
+pub struct Completion {
     pub token: usize,
     pub len: usize,
     pub code: Code,
@@ -39,12 +39,12 @@ pub struct Ended {
 pub struct Table {
     pub version: u32,
     /// Initialises MPI unless the program has, and says whether any thread may call it. All else comes later.
-    pub start: extern "C" fn(world: &mut Place, any_thread: &mut bool) -> Code,
+    pub start: extern "C" fn(world: &mut CommInfo, any_thread: &mut bool) -> Code,
     /// Fills in the rank and size.
-    pub locate: unsafe extern "C" fn(place: &mut Place) -> Code,
+    pub query: unsafe extern "C" fn(info: &mut CommInfo) -> Code,
     /// Starts to OR all ranks' bytes, for `test`. They are lent until that is done.
-    pub merge: unsafe extern "C" fn(
-        place: &Place,
+    pub bitwise_or: unsafe extern "C" fn(
+        info: &CommInfo,
         mine: *const u8,
         all: *mut u8,
         len: c_int,
@@ -52,14 +52,14 @@ pub struct Table {
     ) -> Code,
     pub test: unsafe extern "C" fn(request: &mut usize, done: &mut bool) -> Code,
     /// Lets these processes, sorted, send to each other. Each of them calls it.
-    pub link: unsafe extern "C" fn(ranks: *const c_int, count: usize) -> Code,
+    pub create_comm: unsafe extern "C" fn(ranks: *const c_int, count: usize) -> Code,
     /// The same for the ranks of a communicator, as a collective call on it.
-    pub adopt: unsafe extern "C" fn(place: &Place) -> Code,
+    pub split_from: unsafe extern "C" fn(info: &CommInfo) -> Code,
     pub send: unsafe extern "C" fn(to: c_int, tag: c_int, data: *mut u8, len: c_int, token: usize) -> Code,
     pub receive:
         unsafe extern "C" fn(from: c_int, tag: c_int, data: *mut u8, len: c_int, token: usize) -> Code,
     /// Makes progress. The list of what ended lasts until the next poll.
-    pub poll: extern "C" fn(ended: &mut *const Ended, count: &mut usize) -> Code,
+    pub poll: extern "C" fn(completions: &mut *const Completion, count: &mut usize) -> Code,
     /// Ends all sends and receives, so that their memory can be freed.
     pub release: extern "C" fn() -> Code,
     /// Writes MPI's words for a positive code, and returns their length.

@@ -6,13 +6,13 @@ use std::ffi::c_int;
 
 pub struct Communicator {
     session: &'static Session,
-    place: abi::Place,
+    info: abi::CommInfo,
 }
 
 impl Communicator {
     /// `MPI_COMM_WORLD`. This initialises MPI unless the program has.
     pub(crate) fn world(settings: &Settings) -> Result<Self> {
-        Session::get(settings).map(|session| Self { session, place: session.world })
+        Session::get(settings).map(|session| Self { session, info: session.world })
     }
 
     /// # Safety
@@ -21,53 +21,53 @@ impl Communicator {
         if !library::is_initialised() {
             return Err(error!(InvalidUsage, "there is no MPI communicator to wrap before MPI_Init"));
         }
-        let (session, mut place) =
-            (Session::get(settings)?, abi::Place { communicator: handle, rank: 0, size: 0 });
+        let (session, mut info) =
+            (Session::get(settings)?, abi::CommInfo { communicator: handle, rank: 0, size: 0 });
         // SAFETY: by the caller.
-        session.check(unsafe { (session.plugin.locate)(&mut place) }, "use the communicator")?;
-        Ok(Self { session, place })
+        session.check(unsafe { (session.plugin.query)(&mut info) }, "use the communicator")?;
+        Ok(Self { session, info })
     }
 
     pub(crate) fn rank(&self) -> usize {
-        self.place.rank as usize
+        self.info.rank as usize
     }
 
     pub(crate) fn size(&self) -> usize {
-        self.place.size as usize
+        self.info.size as usize
     }
 
     /// Starts to OR a few bytes, as many on each rank. It ends only once all ranks have come.
-    pub(crate) fn merge(&self, mine: &[u8]) -> Result<Merge> {
+    pub(crate) fn bitwise_or(&self, mine: &[u8]) -> Result<BitwiseOr> {
         let (session, mut bytes, mut request) = (self.session, mine.repeat(2), 0);
         let (from, to) = bytes.split_at_mut(mine.len());
         // SAFETY: the communicator has been located, and the bytes are freed only once the request is done.
         let code = unsafe {
-            (session.plugin.merge)(
-                &self.place,
+            (session.plugin.bitwise_or)(
+                &self.info,
                 from.as_ptr(),
                 to.as_mut_ptr(),
                 mine.len() as c_int,
                 &mut request,
             )
         };
-        session.check(code, "meet").map(|()| Merge { session, request, bytes: Some(bytes) })
+        session.check(code, "meet").map(|()| BitwiseOr { session, request, bytes: Some(bytes) })
     }
 
-    /// Collective, and blocking: does what [`link`](super::link) would, which then needs no call on `MPI_COMM_WORLD`.
-    pub(crate) fn link(&self) -> Result<()> {
+    /// Collective, and blocking: does what [`create_comm`](super::link) would, which then needs no call on `MPI_COMM_WORLD`.
+    pub(crate) fn create_comm(&self) -> Result<()> {
         // SAFETY: the communicator has been located.
-        self.session.check(unsafe { (self.session.plugin.adopt)(&self.place) }, "make a communicator")
+        self.session.check(unsafe { (self.session.plugin.split_from)(&self.info) }, "make a communicator")
     }
 }
 
-pub struct Merge {
+pub struct BitwiseOr {
     session: &'static Session,
     request: usize,
     /// This rank's, and then the result.
     bytes: Option<Vec<u8>>,
 }
 
-impl Merge {
+impl BitwiseOr {
     pub fn test(&mut self) -> Result<Option<Vec<u8>>> {
         let mut done = false;
         // SAFETY: the plug-in made the request.
@@ -77,7 +77,7 @@ impl Merge {
     }
 }
 
-impl Drop for Merge {
+impl Drop for BitwiseOr {
     fn drop(&mut self) {
         // A collective cannot be cancelled, so MPI keeps the memory.
         std::mem::forget(self.bytes.take());

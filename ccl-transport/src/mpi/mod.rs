@@ -1,4 +1,4 @@
-//! MPI, as a network and as a meeting place. Every call goes through a plug-in built for the library's ABI.
+//! MPI, as a network and as a way to start. Every call goes through a plug-in built for the library's ABI.
 
 mod abi;
 mod communicator;
@@ -7,7 +7,7 @@ mod network;
 
 pub use communicator::Communicator;
 pub(crate) use library::is_loaded;
-pub use network::{link, open};
+pub use network::{create_comm, open};
 
 use ccl_core::{
     Error, ErrorExt, Result, Settings,
@@ -40,7 +40,7 @@ extern "C" fn leave_all() {
 struct Session {
     title: String,
     plugin: &'static abi::Table,
-    world: abi::Place,
+    world: abi::CommInfo,
     any_thread: bool,
     process: Generation,
 }

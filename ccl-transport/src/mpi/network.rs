@@ -36,16 +36,16 @@ pub struct Mpi {
     world_ranks: Vec<c_int>,
 }
 
-/// Initialises MPI unless the program has. Nothing can be sent before [`link`].
+/// Initialises MPI unless the program has. Nothing can be sent before [`create_comm`].
 pub fn open(settings: &Settings) -> Result<Mpi> {
     let session = Session::get(settings)?;
-    let abi::Place { rank, size, .. } = session.world;
+    let abi::CommInfo { rank, size, .. } = session.world;
     let own = Address { world_rank: rank, world_size: size, process: socket::random()? };
     Ok(Mpi { session, own, world_ranks: Vec::new() })
 }
 
 /// Lets the processes with these addresses reach each other. Each of them calls it, with the same addresses.
-pub fn link<'a>(settings: &Settings, addresses: impl IntoIterator<Item = &'a [u8]>) -> Result<()> {
+pub fn create_comm<'a>(settings: &Settings, addresses: impl IntoIterator<Item = &'a [u8]>) -> Result<()> {
     let session = Session::get(settings)?;
     let mut addresses = addresses.into_iter().map(Address::parse).collect::<Result<Vec<_>>>()?;
     addresses.sort();
@@ -62,7 +62,7 @@ pub fn link<'a>(settings: &Settings, addresses: impl IntoIterator<Item = &'a [u8
     }
     let ranks: Vec<_> = addresses.iter().map(|address| address.world_rank).collect();
     // SAFETY: there are so many.
-    session.check(unsafe { (session.plugin.link)(ranks.as_ptr(), ranks.len()) }, "make a communicator")
+    session.check(unsafe { (session.plugin.create_comm)(ranks.as_ptr(), ranks.len()) }, "make a communicator")
 }
 
 impl Network for Mpi {
@@ -102,7 +102,7 @@ impl Network for Mpi {
     }
 
     unsafe fn receive(&mut self, from: Option<Peer>, tag: u32, span: Span, token: Token) -> Result<Posted> {
-        let from = from.map_or(abi::ANYONE, |peer| self.world_ranks[peer]);
+        let from = from.map_or(abi::ANY_SOURCE, |peer| self.world_ranks[peer]);
         let (data, len) = (span.data.as_ptr(), span.len as c_int);
         // SAFETY: by the caller.
         match unsafe { (self.session.plugin.receive)(from, tag as c_int, data, len, token) } {
@@ -119,7 +119,7 @@ impl Network for Mpi {
             code => self.session.check(code, "make progress")?,
         }
         // SAFETY: the plug-in's list lasts until the next poll.
-        for &abi::Ended { token, len, code } in unsafe { std::slice::from_raw_parts(ended, count) } {
+        for &abi::Completion { token, len, code } in unsafe { std::slice::from_raw_parts(ended, count) } {
             completions.push(Completion {
                 token,
                 outcome: self.session.check(code, "end a transfer").map(|()| len),

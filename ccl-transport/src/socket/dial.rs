@@ -1,9 +1,9 @@
 //! The connecting end: it tries a peer's addresses, backing off, until one proves the key.
 
 use super::{
-    JobKey, family,
+    JobKey, disable_loopback_pacing, family,
     handshake::{Handshake, Role},
-    random, spare_loopback, stream_socket,
+    random, stream_socket,
 };
 use rustix::{
     event::{PollFd, PollFlags},
@@ -51,7 +51,7 @@ impl Address {
         };
         let socket = stream_socket(family)?;
         if let Self::Tcp(address) = self {
-            spare_loopback(&socket, *address);
+            disable_loopback_pacing(&socket, *address);
         }
         match connect(&socket, &address) {
             Ok(()) | Err(Errno::INPROGRESS | Errno::INTR) => Ok(socket),
@@ -111,13 +111,13 @@ impl Dialer {
     }
 
     /// How long that wait may last.
-    pub fn patience(&self) -> Duration {
+    pub fn timeout(&self) -> Duration {
         let due = self.attempts.iter().map(|attempt| attempt.due).min();
         due.map_or(UNANSWERED.1, |due| due.saturating_duration_since(Instant::now()))
     }
 
     /// Whether the last attempts all failed because this process may open no more descriptors.
-    pub fn is_starved(&self) -> bool {
+    pub fn is_out_of_descriptors(&self) -> bool {
         self.attempts
             .iter()
             .all(|attempt| attempt.failure.as_ref().and_then(Errno::from_io_error) == Some(Errno::MFILE))

@@ -1,6 +1,6 @@
 //! Non-blocking listeners, which a forked child does not keep open.
 
-use super::{Fence, Uninherited, family, random, spare_loopback, stream_socket};
+use super::{ForkLock, Uninherited, disable_loopback_pacing, family, random, stream_socket};
 use ccl_core::{Result, error, log};
 use rustix::{
     io::Errno,
@@ -18,8 +18,8 @@ use std::{
 const BACKLOG: i32 = i32::MAX;
 
 fn uninherited_socket(family: AddressFamily) -> io::Result<Uninherited> {
-    let mut fence = Fence::raise();
-    stream_socket(family).map(|socket| fence.keep(socket))
+    let mut fork_lock = ForkLock::acquire();
+    stream_socket(family).map(|socket| fork_lock.keep(socket))
 }
 
 /// Listens on `port` of one address, or with `None` of all this host's, IPv4 and IPv6.
@@ -34,7 +34,7 @@ pub fn listen_at(ip: Option<IpAddr>, port: u16) -> io::Result<Uninherited> {
     if ip.is_none() {
         net::sockopt::set_ipv6_v6only(&socket, false)?;
     }
-    spare_loopback(&socket, address);
+    disable_loopback_pacing(&socket, address);
     net::bind(&socket, &address)?;
     net::listen(&socket, BACKLOG)?;
     Ok(socket)

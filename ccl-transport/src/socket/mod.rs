@@ -1,26 +1,26 @@
 //! Non-blocking stream sockets that prove the job's key, for start-up and for TCP alike.
 //!
-//! A [`Dialer`] at one end and a [`Gate`] at the other each yield a connection that has proved the key, and of
+//! A [`Dialer`] at one end and a [`Acceptor`] at the other each yield a connection that has proved the key, and of
 //! which not a byte beyond the proof has been read. Nothing here blocks except [`wait`].
 
+mod acceptor;
 mod dial;
 mod frames;
-mod gate;
 mod handshake;
 mod interface;
 mod key;
 mod listen;
 mod uninherited;
 
+pub use acceptor::Acceptor;
 pub(crate) use dial::pause;
 pub use dial::{Address, Dialer};
 pub use frames::Frames;
-pub use gate::Gate;
 pub use interface::{Interface, choose_interfaces, interfaces};
 pub use key::{JobKey, random};
 pub use listen::{listen_at, listen_in_range, reserve_port};
 pub(crate) use listen::{listen_locally, warn_without_key};
-pub(crate) use uninherited::Fence;
+pub(crate) use uninherited::ForkLock;
 pub use uninherited::Uninherited;
 
 use rustix::{
@@ -50,7 +50,7 @@ fn stream_socket(family: AddressFamily) -> io::Result<OwnedFd> {
 
 /// Loopback has no congestion, yet the system's algorithm may pace its packets and model the path, as BBR does.
 /// Other connections keep the administrator's choice. Accepted sockets inherit this.
-fn spare_loopback(socket: impl AsFd, address: SocketAddr) {
+fn disable_loopback_pacing(socket: impl AsFd, address: SocketAddr) {
     if address.ip().is_loopback() {
         // Where this one is not allowed, the default works too.
         let _ = net::sockopt::set_tcp_congestion(socket, "reno");
@@ -99,7 +99,7 @@ pub fn local_address(socket: impl AsFd) -> Option<SocketAddr> {
 }
 
 /// Has the kernel end a TCP connection whose other host has been silent for about `limit`.
-pub(crate) fn notice_silence(socket: impl AsFd, limit: Option<Duration>) {
+pub(crate) fn set_keepalive(socket: impl AsFd, limit: Option<Duration>) {
     let Some(limit) = limit else { return };
     let interval = (limit / 4).clamp(Duration::from_secs(1), Duration::from_secs(60));
     // A Unix socket refuses these, and has no other host.

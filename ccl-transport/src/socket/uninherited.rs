@@ -20,13 +20,13 @@ struct Descriptors {
 static DESCRIPTORS: Mutex<Descriptors> =
     Mutex::new(Descriptors { kept: BTreeSet::new(), passing: BTreeSet::new() });
 
-thread_local!(static FORKING: Cell<Option<Fence>> = const { Cell::new(None) });
+thread_local!(static FORKING: Cell<Option<ForkLock>> = const { Cell::new(None) });
 
 /// While this exists no fork happens, so a descriptor can be opened and listed in one step.
-pub struct Fence(MutexGuard<'static, Descriptors>);
+pub struct ForkLock(MutexGuard<'static, Descriptors>);
 
-impl Fence {
-    pub fn raise() -> Self {
+impl ForkLock {
+    pub fn acquire() -> Self {
         static HANDLERS: Once = Once::new();
         HANDLERS.call_once(|| {
             // SAFETY: the handlers are plain functions, and the child's only closes descriptors and frees memory.
@@ -35,25 +35,25 @@ impl Fence {
         Self(lock(&DESCRIPTORS))
     }
 
-    /// The result must not be dropped while a fence is up.
+    /// The result must not be dropped while the lock is held.
     pub fn keep(&mut self, descriptor: OwnedFd) -> Uninherited {
         self.0.kept.insert(descriptor.as_raw_fd());
         Uninherited { descriptor: ManuallyDrop::new(descriptor), made_in: Generation::current() }
     }
 
-    /// Lists descriptors that their owner opens and closes only behind a fence.
+    /// Lists descriptors that their owner opens and closes only under the lock.
     pub fn list(&mut self, descriptors: impl Iterator<Item = impl AsFd>) {
         self.0.passing.extend(descriptors.map(|descriptor| descriptor.as_fd().as_raw_fd()));
     }
 
     /// Undoes [`list`](Self::list), before the owner may close them.
-    pub fn strike_off(&mut self, descriptors: impl Iterator<Item = impl AsFd>) {
+    pub fn unlist(&mut self, descriptors: impl Iterator<Item = impl AsFd>) {
         descriptors.for_each(|descriptor| _ = self.0.passing.remove(&descriptor.as_fd().as_raw_fd()));
     }
 }
 
 extern "C" fn before() {
-    let _ = FORKING.try_with(|forking| forking.set(Some(Fence::raise())));
+    let _ = FORKING.try_with(|forking| forking.set(Some(ForkLock::acquire())));
 }
 
 extern "C" fn in_parent() {
@@ -61,7 +61,7 @@ extern "C" fn in_parent() {
 }
 
 extern "C" fn in_child() {
-    let Ok(Some(Fence(mut listed))) = FORKING.try_with(Cell::take) else { return };
+    let Ok(Some(ForkLock(mut listed))) = FORKING.try_with(Cell::take) else { return };
     for &number in listed.kept.union(&listed.passing) {
         // SAFETY: its owner is a thread that the child lacks, or an `Uninherited`, which leaves it alone here.
         unsafe { libc::close(number) };
@@ -85,8 +85,8 @@ impl AsFd for Uninherited {
 impl Drop for Uninherited {
     fn drop(&mut self) {
         if !self.made_in.is_inherited() {
-            let mut fence = Fence::raise();
-            fence.0.kept.remove(&self.descriptor.as_raw_fd());
+            let mut fork_lock = ForkLock::acquire();
+            fork_lock.0.kept.remove(&self.descriptor.as_raw_fd());
             // SAFETY: it is not used again.
             unsafe { ManuallyDrop::drop(&mut self.descriptor) };
         }

@@ -4,7 +4,7 @@
 use super::{Connection, ConnectionManager, Keepalive, Purpose, Unreachable};
 use crate::{
     net::NodeId,
-    socket::{Address, Dialer, Fence, Frames, Gate, Uninherited},
+    socket::{Acceptor, Address, Dialer, ForkLock, Frames, Uninherited},
 };
 use ccl_core::log;
 use rustix::event::{PollFd, PollFlags};
@@ -54,7 +54,7 @@ pub struct Outcome {
 pub struct Connector {
     manager: Arc<ConnectionManager>,
     keepalive: Keepalive,
-    gate: Gate,
+    acceptor: Acceptor,
     /// When the gate last failed.
     paused_since: Option<Instant>,
     calls: Vec<Outgoing>,
@@ -64,11 +64,11 @@ pub struct Connector {
 
 impl Connector {
     pub fn new(manager: Arc<ConnectionManager>, keepalive: Keepalive) -> Self {
-        let gate = Gate::new(Vec::new(), manager.secret.clone());
+        let acceptor = Acceptor::new(Vec::new(), manager.secret.clone());
         Self {
             manager,
             keepalive,
-            gate,
+            acceptor,
             paused_since: None,
             calls: Vec::new(),
             accepted: Vec::new(),
@@ -83,13 +83,13 @@ impl Connector {
         if self.is_paused() {
             timeout = ACCEPT_PAUSE;
         } else {
-            sockets.extend(self.gate.poll_fds());
+            sockets.extend(self.acceptor.poll_fds());
         }
         for call in &self.calls {
             match &call.stage {
                 Stage::Dialing(dialer) => {
                     sockets.extend(dialer.poll_fds());
-                    timeout = timeout.min(dialer.patience());
+                    timeout = timeout.min(dialer.timeout());
                 }
                 Stage::Requesting(socket, frames) => sockets.push(PollFd::new(socket, frames.interest())),
             }
@@ -106,7 +106,7 @@ impl Connector {
         let (listeners, wanted) =
             (std::mem::take(&mut requests.new_listeners), std::mem::take(&mut requests.calls));
         drop(requests);
-        listeners.into_iter().for_each(|listener| self.gate.add(listener));
+        listeners.into_iter().for_each(|listener| self.acceptor.add(listener));
         for (node, purpose) in wanted {
             if !self.calls.iter().any(|call| (call.node, call.purpose) == (node, purpose)) {
                 self.calls.push(Outgoing {
@@ -180,13 +180,13 @@ impl Connector {
         if self.is_paused() {
             return;
         }
-        let mut fence = Fence::raise();
-        fence.strike_off(self.gate.poll_fds());
-        let admitted = self.gate.admit();
-        fence.list(self.gate.poll_fds());
+        let mut fork_lock = ForkLock::acquire();
+        fork_lock.unlist(self.acceptor.poll_fds());
+        let admitted = self.acceptor.accept();
+        fork_lock.list(self.acceptor.poll_fds());
         match admitted {
             Ok(sockets) => self.accepted.extend(sockets.into_iter().map(|socket| Incoming {
-                socket: fence.keep(socket),
+                socket: fork_lock.keep(socket),
                 frames: Frames::new(MAX_REQUEST),
                 request: None,
             })),
@@ -241,10 +241,10 @@ impl Outgoing {
     /// Whether the call was accepted, once it has been answered.
     fn advance(&mut self, caller: NodeId, keepalive: Keepalive) -> io::Result<Option<bool>> {
         if let Stage::Dialing(dialer) = &mut self.stage {
-            let mut fence = Fence::raise();
-            fence.strike_off(dialer.poll_fds());
+            let mut fork_lock = ForkLock::acquire();
+            fork_lock.unlist(dialer.poll_fds());
             let Some(socket) = dialer.advance() else {
-                fence.list(dialer.poll_fds());
+                fork_lock.list(dialer.poll_fds());
                 return Ok(None);
             };
             keepalive.start(&socket);
@@ -252,7 +252,7 @@ impl Outgoing {
             frames.queue(Frames::encode(
                 &postcard::to_stdvec(&(caller, self.purpose)).map_err(io::Error::other)?,
             ));
-            self.stage = Stage::Requesting(fence.keep(socket), frames);
+            self.stage = Stage::Requesting(fork_lock.keep(socket), frames);
         }
         let Stage::Requesting(socket, frames) = &mut self.stage else { return Ok(None) };
         frames.flush(&*socket)?;
@@ -284,8 +284,8 @@ impl Outgoing {
 
     fn abandon(self) {
         if let Stage::Dialing(dialer) = self.stage {
-            let mut fence = Fence::raise();
-            fence.strike_off(dialer.poll_fds());
+            let mut fork_lock = ForkLock::acquire();
+            fork_lock.unlist(dialer.poll_fds());
             drop(dialer);
         }
     }

@@ -3,7 +3,7 @@
 use super::Contact;
 use crate::{
     net::NodeId,
-    socket::{self, Fence, JobKey, Uninherited, listen_at, listen_in_range, local_address, random},
+    socket::{self, ForkLock, JobKey, Uninherited, listen_at, listen_in_range, local_address, random},
 };
 use ccl_core::{Error, ErrorExt, Result, Settings, sync::lock};
 use rustix::event::{EventfdFlags, eventfd};
@@ -80,7 +80,7 @@ impl ConnectionManager {
         let (node, secret) = (NodeId::from_le_bytes(random()?), JobKey::random()?);
         let waker = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
             .map_err(Error::system("make an eventfd"))?;
-        let waker = Fence::raise().keep(waker);
+        let waker = ForkLock::acquire().keep(waker);
         Ok(Self { node, secret, waker, has_established: AtomicBool::new(false), requests: Mutex::default() })
     }
 

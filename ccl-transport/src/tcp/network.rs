@@ -5,7 +5,7 @@ use super::{
     stream::{EAGER_BYTES, Reader, Receive, Receives, Writer},
 };
 use crate::net::{Completion, Limits, Loss, Network, NodeId, Peer, Posted, Sending, Span, Token};
-use crate::socket::{Fence, Uninherited};
+use crate::socket::{ForkLock, Uninherited};
 use ccl_core::{Error, ErrorExt, Result, error, transport::NETWORK_MESSAGE_BYTES};
 use rustix::event::{Timespec, epoll};
 use std::{collections::HashMap, io, mem::MaybeUninit, os::fd::AsFd, sync::Arc};
@@ -63,7 +63,7 @@ impl Tcp {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(Error::system("make an epoll set"))?;
         Ok(Self {
             manager,
-            epoll: Fence::raise().keep(epoll),
+            epoll: ForkLock::acquire().keep(epoll),
             unwatched: Vec::new(),
             watching: false,
             states: Vec::new(),

@@ -28,9 +28,9 @@ fn signs_of_a_launcher_never_make_a_job_of_one() {
         assert!(error.contains(missing), "{variables}: {error}");
     }
     for variables in ["", "SLURM_NTASKS=1", "WORLD_SIZE=1", "MASTER_ADDR=localhost"] {
-        let seat = from_launcher(&from_text(variables)).unwrap();
-        assert_eq!((seat.rank(), seat.size()), (0, 1));
-        meet(Ok(seat)).unwrap();
+        let client = from_launcher(&from_text(variables)).unwrap();
+        assert_eq!((client.rank(), client.size()), (0, 1));
+        meet(Ok(client)).unwrap();
     }
 }
 

@@ -1,8 +1,8 @@
 //! How ranks find each other, before there is a communicator.
 
 mod launchers;
-mod meetings;
 mod ports;
+mod sessions;
 mod unique_ids;
 
 use ccl_core::{Error, ErrorKind, Result, Settings};
@@ -30,15 +30,15 @@ fn patient() -> impl FnMut(&[usize]) -> Result<()> {
 }
 
 /// Exchanges twice, and returns the key.
-fn meet(seat: Result<Box<dyn Rendezvous>>) -> Result<Option<[u8; 32]>> {
-    let mut seat = seat?;
+fn meet(client: Result<Box<dyn Rendezvous>>) -> Result<Option<[u8; 32]>> {
+    let mut client = client?;
     for round in 0..2 {
         let value = |rank: usize| format!("{round} {rank}").repeat(1 + rank % 3).into_bytes();
-        let values = seat.exchange(&value(seat.rank()), &mut patient())?;
-        assert!(values.into_iter().eq((0..seat.size()).map(value)));
+        let values = client.exchange(&value(client.rank()), &mut patient())?;
+        assert!(values.into_iter().eq((0..client.size()).map(value)));
     }
-    assert!(seat.local_address().unwrap().is_loopback());
-    Ok(seat.job_key().map(|key| key.0))
+    assert!(client.local_address().unwrap().is_loopback());
+    Ok(client.job_key().map(|key| key.0))
 }
 
 fn together<T: Send>(count: usize, body: impl Fn(usize) -> T + Sync) -> Vec<T> {

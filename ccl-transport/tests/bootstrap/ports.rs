@@ -58,7 +58,7 @@ fn junk_and_oversized_frames_behind_the_proof_cost_only_their_connection() {
             let socket = loop {
                 match dialer.advance() {
                     Some(socket) => break socket,
-                    None => socket::wait(&mut dialer.poll_fds().collect::<Vec<_>>(), Some(dialer.patience())),
+                    None => socket::wait(&mut dialer.poll_fds().collect::<Vec<_>>(), Some(dialer.timeout())),
                 }
             };
             let mut stream = TcpStream::from(socket);
@@ -112,8 +112,8 @@ fn junk_from_torchruns_store_is_an_error() {
 #[test]
 fn a_taken_port_and_an_absent_rank_0_are_named() {
     in_loopback_namespace(|| {
-        let give_up = &mut |missing: &[usize]| Err(error!(Timeout, "missing {missing:?}"));
-        let absent = plain(1, 2, &[]).unwrap().exchange(&[], give_up);
+        let abort = &mut |missing: &[usize]| Err(error!(Timeout, "missing {missing:?}"));
+        let absent = plain(1, 2, &[]).unwrap().exchange(&[], abort);
         assert_error(absent, ErrorKind::Timeout, &["missing [0]", "127.0.0.1:29500: Connection refused"]);
         let _taken = TcpListener::bind(format!("127.0.0.1:{PORT}")).unwrap();
         assert_error(meet(plain(0, 2, &[])), ErrorKind::Startup, &["127.0.0.1:29500", "in use"]);
@@ -121,7 +121,7 @@ fn a_taken_port_and_an_absent_rank_0_are_named() {
 }
 
 #[test]
-fn a_child_forked_during_a_meeting_does_not_keep_the_port() {
+fn a_child_forked_during_a_session_does_not_keep_the_port() {
     in_loopback_namespace(|| {
         let (mut parent_end, mut child_end) = UnixStream::pair().unwrap();
         let mut fork_and_give_up = |_: &[usize]| {

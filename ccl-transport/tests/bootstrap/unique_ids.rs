@@ -43,7 +43,7 @@ fn ids_cost_nothing_that_lasts() {
         let names = std::fs::read_dir("/proc/self/task")
             .unwrap()
             .flat_map(|task| std::fs::read_to_string(task?.path().join("comm")));
-        assert_eq!(names.filter(|name| name.starts_with("ccl-hub")).count(), 1);
+        assert_eq!(names.filter(|name| name.starts_with("ccl-root")).count(), 1);
     });
 }
 

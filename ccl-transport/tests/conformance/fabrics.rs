@@ -27,7 +27,7 @@ pub fn on_each_mpi(case: fn()) {
 pub fn mpi(size: usize) -> World {
     let settings = Settings::global().unwrap();
     let endpoint = Endpoint::new(1, Box::new(mpi::open(settings).unwrap())).unwrap();
-    mpi::link(settings, [&endpoint.address()[..]]).unwrap();
+    mpi::create_comm(settings, [&endpoint.address()[..]]).unwrap();
     // As in a job, it is still there when MPI is finalised.
     std::mem::forget(endpoint.clone());
     World::over(vec![(1, endpoint); size])

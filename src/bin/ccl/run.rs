@@ -7,7 +7,7 @@ mod signals;
 use super::Outcome;
 use bind::Bind;
 use ccl_core::{Error, ErrorExt, Settings};
-use ccl_transport::{bootstrap::Usher, socket};
+use ccl_transport::{bootstrap::LauncherRoot, socket};
 use rank::{End, Rank};
 use rustix::process::{Resource, Rlimit, Signal, getpid, getrlimit, kill_process, setrlimit};
 use signals::Signals;
@@ -56,7 +56,7 @@ pub fn run(Args { ranks, bind, keep_going, command }: Args) -> Outcome {
     let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
     let signals = Signals::catch().map_err(Error::system("catch signals"))?;
     let mut job =
-        Job { usher: Usher::new(Settings::global()?)?, ranks: Vec::new(), failure: None, ending: None };
+        Job { root: LauncherRoot::new(Settings::global()?)?, ranks: Vec::new(), failure: None, ending: None };
     let (_reservation, port) = socket::reserve_port().map_err(Error::system("find a free port"))?;
     let shares = bind.shares(size);
     for rank in 0..size {
@@ -64,7 +64,7 @@ pub fn run(Args { ranks, bind, keep_going, command }: Args) -> Outcome {
         command.args(arguments).stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() });
         command.env("LOCAL_RANK", rank.to_string()).env("LOCAL_WORLD_SIZE", size.to_string());
         command.env("MASTER_ADDR", "127.0.0.1").env("MASTER_PORT", port.to_string());
-        job.usher.invite(&mut command, rank, size);
+        job.root.set_variables(&mut command, rank, size);
         match Rank::start(rank, command, shares.get(rank), signals.former_mask(), files) {
             Ok(rank) => job.ranks.push(rank),
             Err(cause) => {
@@ -78,7 +78,7 @@ pub fn run(Args { ranks, bind, keep_going, command }: Args) -> Outcome {
 }
 
 struct Job {
-    usher: Usher,
+    root: LauncherRoot,
     ranks: Vec<Rank>,
     /// The one that decides the exit code.
     failure: Option<End>,
@@ -91,7 +91,7 @@ impl Job {
         let mut interrupted: Option<Instant> = None;
         while self.ranks.iter().any(Rank::is_running) {
             // The limit is for a host process whose other threads take our SIGCHLD.
-            self.usher.serve(signals, Some(Duration::from_millis(100)));
+            self.root.serve(signals, Some(Duration::from_millis(100)));
             let mut first_child = None;
             while let Some((signal, sender)) = signals.next() {
                 match signal {
@@ -124,7 +124,7 @@ impl Job {
         ends.sort_by_key(|end| (!end.is_sudden(), Some(end.pid) != first_child));
         let ended_by_us = self.ending.is_some_and(|(_, step)| step > 0);
         for end in ends {
-            self.usher.exited(end.rank, end.pid, end);
+            self.root.exited(end.rank, end.pid, end);
             if end.code() == 0 || ended_by_us {
                 continue;
             }

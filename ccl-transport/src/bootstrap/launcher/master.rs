@@ -1,14 +1,13 @@
-//! Meeting at an agreed host and port, where rank 0 listens.
+//! Session at an agreed host and port, where rank 0 listens.
 
 use super::Variables;
 use crate::{
     bootstrap::{
-        JobKey, Rendezvous,
-        approach::{Arrival, Waiter},
-        hub::Hub,
-        seat,
+        JobKey, Rendezvous, client,
+        connect::{Connection, Waiter},
+        root::Root,
         threads::alone,
-        wire::MeetingId,
+        wire::SessionId,
     },
     socket::{self, Address, Dialer, Uninherited},
 };
@@ -23,10 +22,10 @@ use std::{
 };
 
 const LOOPBACK: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
-/// Rank 0 opens a new hub for each meeting, so they need no ids.
-const ONLY_MEETING: MeetingId = [0; 16];
+/// Rank 0 opens a new root for each session, so they need no ids.
+const ONLY_SESSION: SessionId = [0; 16];
 /// How long rank 0 asks whoever has its port whether that is another rank 0.
-const INQUIRY: Duration = Duration::from_millis(500);
+const PROBE_TIME: Duration = Duration::from_millis(500);
 /// A host's name may be registered only when it starts, or move when it restarts.
 const RESOLVE_AGAIN: Duration = Duration::from_secs(5);
 
@@ -43,14 +42,14 @@ impl fmt::Display for Master {
     }
 }
 
-pub fn seat((rank, size): (usize, usize), settings: &Settings) -> Result<Box<dyn Rendezvous>> {
+pub fn client((rank, size): (usize, usize), settings: &Settings) -> Result<Box<dyn Rendezvous>> {
     if size == 1 {
         return Ok(alone());
     }
-    Master::new(Variables(&settings.environment))?.seat((rank, size), "", settings)
+    Master::new(Variables(&settings.environment))?.client((rank, size), "", settings)
 }
 
-/// The seat of `rank` among the `size` ranks that meet at `host:port`, whatever launched them.
+/// The client of `rank` among the `size` ranks that meet at `host:port`, whatever launched them.
 pub fn from_address(
     address: &str,
     rank: usize,
@@ -63,7 +62,7 @@ pub fn from_address(
     });
     let master =
         master.ok_or_else(|| error!(InvalidArgument, "the address {address:?} is not a host and a port"))?;
-    master.seat((rank, size), "", settings)
+    master.client((rank, size), "", settings)
 }
 
 impl Master {
@@ -81,7 +80,7 @@ impl Master {
     }
 
     /// Ranks whose `job` differs are kept apart even without a key.
-    pub fn seat(
+    pub fn client(
         self,
         (rank, size): (usize, usize),
         job: &str,
@@ -89,24 +88,24 @@ impl Master {
     ) -> Result<Box<dyn Rendezvous>> {
         let secret = JobKey::from_settings(settings);
         let key = secret.clone().unwrap_or(JobKey::NONE).derive(job.as_bytes());
-        seat::seat(rank, size, settings, move |waiter| {
+        client::client(rank, size, settings, move |waiter| {
             let keyed = secret.map(|_| key.clone());
             let socket = if rank == 0 {
                 match self.listen(keyed.is_some()) {
                     Ok(listeners) => {
-                        return Arrival::host(
-                            Hub::new(listeners, key, waiter.settings)?,
-                            ONLY_MEETING,
+                        return Connection::with_root(
+                            Root::new(listeners, key, waiter.settings)?,
+                            ONLY_SESSION,
                             keyed,
                         );
                     }
-                    Err(cause) => self.inquire(&cause, key, waiter)?,
+                    Err(cause) => self.join_other_root(&cause, key, waiter)?,
                 }
             } else {
                 waiter.missing = vec![0];
                 self.dial(&key, waiter)?
             };
-            Ok(Arrival::guest(socket, ONLY_MEETING, keyed, Some(0)))
+            Ok(Connection::remote(socket, ONLY_SESSION, keyed, Some(0)))
         })
     }
 
@@ -148,15 +147,16 @@ impl Master {
     }
 
     /// If another rank 0 has the port, joining it lets every rank know.
-    fn inquire(&self, cause: &io::Error, key: JobKey, waiter: &mut Waiter) -> Result<OwnedFd> {
+    fn join_other_root(&self, cause: &io::Error, key: JobKey, waiter: &mut Waiter) -> Result<OwnedFd> {
         let mut socket = None;
         if cause.kind() == ErrorKind::AddrInUse {
             let mut dialer =
                 Dialer::new(LOOPBACK.map(|ip| Address::Tcp(SocketAddr::new(ip, self.port))), key);
             let since = Instant::now();
-            let hopeless =
-                |dialer: &Dialer| since.elapsed() > INQUIRY || dialer.failures().all(|kind| kind.is_some());
-            socket = waiter.dial(&mut dialer, hopeless)?;
+            let should_stop = |dialer: &Dialer| {
+                since.elapsed() > PROBE_TIME || dialer.failures().all(|kind| kind.is_some())
+            };
+            socket = waiter.dial(&mut dialer, should_stop)?;
         }
         socket.ok_or_else(|| {
             error!(Startup, "rank 0 cannot listen on {self}: {cause}; set MASTER_PORT to a free port")

@@ -1,16 +1,16 @@
 //! Which launcher started this process, and the way to the other ranks that it offers.
 
+mod ccl_run;
 mod master;
 mod pmi;
 mod pmix;
 mod slurm;
 mod torch;
-mod usher;
 
+pub use ccl_run::LauncherRoot;
 pub use master::from_address;
-pub use usher::Usher;
 
-use super::{Rendezvous, board::from_board, from_mpi, threads::alone, wire::MAX_RANKS};
+use super::{Rendezvous, from_mpi, kvs::from_kvs, threads::alone, wire::MAX_RANKS};
 use crate::mpi;
 use ccl_core::{
     ErrorExt, Result, Settings, error, log,
@@ -70,7 +70,7 @@ pub fn launcher(settings: &Settings) -> Option<Launcher> {
     // `ccl run` hides outer launchers from its ranks, so any other that shows is inside it.
     let signs =
         [(Launcher::Torchrun, agent_store)].into_iter().chain(mpi.into_iter().filter(|_| !spawned)).chain([
-            (Launcher::CclRun, any(&[usher::VARIABLE]) && !redirected),
+            (Launcher::CclRun, any(&[ccl_run::VARIABLE]) && !redirected),
             (
                 Launcher::Variables,
                 any(&["RANK", "WORLD_SIZE"]) && (spawned || !slurm::in_step(variables) || any(&["RANK"])),
@@ -83,45 +83,45 @@ pub fn launcher(settings: &Settings) -> Option<Launcher> {
     signs.into_iter().find_map(|(launcher, sign)| sign.then_some(launcher))
 }
 
-/// This process's seat in the job that launched it, or in a job of one if nothing did. Each call is a new meeting.
+/// This process's client in the job that launched it, or in a job of one if nothing did. Each call is a new session.
 pub fn from_launcher(settings: &Settings) -> Result<Box<dyn Rendezvous>> {
     let Some(launcher) = launcher(settings) else { return Ok(alone()) };
     log!(Info, "started by {launcher}");
     let variables = Variables(&settings.environment);
-    let seat = || match launcher {
-        Launcher::CclRun => usher::seat(settings),
+    let client = || match launcher {
+        Launcher::CclRun => ccl_run::client(settings),
         Launcher::Torchrun => {
-            let (rank, size) = variables.place("RANK", "WORLD_SIZE")?;
-            from_board(torch::AgentStore::new(rank, variables)?, rank, size, settings)
+            let (rank, size) = variables.rank_and_size("RANK", "WORLD_SIZE")?;
+            from_kvs(torch::AgentStore::new(rank, variables)?, rank, size, settings)
         }
         Launcher::OpenMpi | Launcher::Pmi | Launcher::Pmix if mpi::is_in_use(settings) => {
             from_mpi(mpi::Communicator::world(settings)?, settings)
         }
         Launcher::OpenMpi | Launcher::Pmix if variables.has("PMIX_RANK") => {
-            let board = pmix::Pmix::connect(variables)?;
-            let (rank, size) = board.place()?;
-            from_board(board, rank, size, settings)
+            let kvs = pmix::Pmix::connect(variables)?;
+            let (rank, size) = kvs.rank_and_size()?;
+            from_kvs(kvs, rank, size, settings)
         }
         Launcher::OpenMpi | Launcher::Pmix => {
-            let place = variables.place("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")?;
-            master::seat(place, settings).map_err(|error| error.within("PMIX_RANK is not set"))
+            let rank_and_size = variables.rank_and_size("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")?;
+            master::client(rank_and_size, settings).map_err(|error| error.within("PMIX_RANK is not set"))
         }
         // Slurm's server cannot be borrowed: it takes one `init` from a process, which a loaded MPI may yet send.
         Launcher::Pmi if slurm::in_step(variables) && !pmi::is_hydra(variables) && mpi::is_loaded() => {
-            slurm::seat(settings)
+            slurm::client(settings)
         }
         Launcher::Pmi if variables.has("PMI_FD") => {
-            let (rank, size) = variables.place("PMI_RANK", "PMI_SIZE")?;
-            from_board(pmi::Pmi::new(variables)?, rank, size, settings)
+            let (rank, size) = variables.rank_and_size("PMI_RANK", "PMI_SIZE")?;
+            from_kvs(pmi::Pmi::new(variables)?, rank, size, settings)
         }
         Launcher::Pmi => variables
-            .place("PMI_RANK", "PMI_SIZE")
-            .and_then(|place| master::seat(place, settings))
+            .rank_and_size("PMI_RANK", "PMI_SIZE")
+            .and_then(|rank_and_size| master::client(rank_and_size, settings))
             .map_err(|error| error.within("PMI_FD is not set")),
-        Launcher::Slurm => slurm::seat(settings),
-        Launcher::Variables => master::seat(variables.place("RANK", "WORLD_SIZE")?, settings),
+        Launcher::Slurm => slurm::client(settings),
+        Launcher::Variables => master::client(variables.rank_and_size("RANK", "WORLD_SIZE")?, settings),
     };
-    seat().map_err(|error| error.within(format_args!("cannot join the job started by {launcher}")))
+    client().map_err(|error| error.within(format_args!("cannot join the job started by {launcher}")))
 }
 
 /// A launcher's variables, with errors that say which is missing or wrong.
@@ -151,7 +151,7 @@ impl<'a> Variables<'a> {
     }
 
     /// The rank and the world size.
-    fn place(self, rank: &str, size: &str) -> Result<(usize, usize)> {
+    fn rank_and_size(self, rank: &str, size: &str) -> Result<(usize, usize)> {
         let count = self.number(size, 1..=MAX_RANKS)?;
         if count == 1 && !self.has(rank) {
             return Ok((0, 1));

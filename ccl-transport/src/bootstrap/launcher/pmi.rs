@@ -5,7 +5,7 @@
 
 use super::Variables;
 use crate::{
-    bootstrap::{approach::Waiter, board::Board},
+    bootstrap::{connect::Waiter, kvs::Kvs},
     socket,
 };
 use ccl_core::{Result, error, sync::lock};
@@ -25,19 +25,19 @@ const MAX_LINE: usize = 8192;
 
 /// Who borrowed which socket.
 #[derive(PartialEq)]
-struct Loan {
+struct PmiSocket {
     pid: u32,
     descriptor: RawFd,
     inode: u64,
 }
 
-static LOAN: OnceLock<Loan> = OnceLock::new();
-static STATE: Mutex<State> = Mutex::new(State { job: String::new(), meetings: 0, unanswered: false });
+static PMI_SOCKET: OnceLock<PmiSocket> = OnceLock::new();
+static STATE: Mutex<State> = Mutex::new(State { job: String::new(), sessions: 0, unanswered: false });
 
 struct State {
     /// The name of the job's key-value space.
     job: String,
-    meetings: u64,
+    sessions: u64,
     /// Whether a wait for an answer was given up, so that the next line would be the wrong one.
     unanswered: bool,
 }
@@ -60,7 +60,7 @@ impl Pmi {
     }
 }
 
-impl Loan {
+impl PmiSocket {
     /// What is open under `descriptor` now, if that is a Unix socket.
     fn of(descriptor: RawFd) -> Option<(Self, BorrowedFd<'static>)> {
         // SAFETY: the launcher opened it for this process; the calls below find out if it has been closed.
@@ -70,10 +70,11 @@ impl Loan {
     }
 }
 
-impl Board for Pmi {
-    fn share(&mut self, notice: Option<&str>, waiter: &mut Waiter) -> Result<Vec<u8>> {
-        let loan = Loan::of(self.descriptor).filter(|(now, _)| LOAN.get().is_none_or(|first| first == now));
-        let Some((loan, socket)) = loan else {
+impl Kvs for Pmi {
+    fn broadcast(&mut self, root_id: Option<&str>, waiter: &mut Waiter) -> Result<Vec<u8>> {
+        let pmi_socket = PmiSocket::of(self.descriptor)
+            .filter(|(now, _)| PMI_SOCKET.get().is_none_or(|first| first == now));
+        let Some((pmi_socket, socket)) = pmi_socket else {
             return Err(error!(
                 Startup,
                 "PMI_FD={} is not this process's connection to the launcher: MPI_Finalize has closed it, or the \
@@ -82,29 +83,29 @@ impl Board for Pmi {
             ));
         };
         let mut state = lock(&STATE);
-        if LOAN.set(loan).is_ok() {
+        if PMI_SOCKET.set(pmi_socket).is_ok() {
             // SAFETY: the handler lives as long as this library, and does not unwind.
             unsafe { libc::atexit(finalize) };
-            state.demand(socket, "init pmi_version=1 pmi_subversion=1", "cmd", waiter)?;
-            state.job = state.demand(socket, "get_my_kvsname", "kvsname", waiter)?;
+            state.expect(socket, "init pmi_version=1 pmi_subversion=1", "cmd", waiter)?;
+            state.job = state.expect(socket, "get_my_kvsname", "kvsname", waiter)?;
         }
-        state.meetings += 1;
-        let (job, key) = (state.job.clone(), format!("ccl-rs-{}", state.meetings));
+        state.sessions += 1;
+        let (job, key) = (state.job.clone(), format!("ccl-rs-{}", state.sessions));
         let posted = if self.publishes {
-            if let Some(notice) = notice {
-                let publish = format!("publish_name service={key}-{job} port={notice}");
-                state.demand(socket, &publish, "cmd", waiter)?;
+            if let Some(root_id) = root_id {
+                let publish = format!("publish_name service={key}-{job} port={root_id}");
+                state.expect(socket, &publish, "cmd", waiter)?;
             }
             let lookup = format!("lookup_name service={key}-{job}");
             waiter.poll(PEER, |waiter| Ok(field(&state.ask(socket, &lookup, waiter)?, "port")))?
         } else {
-            if let Some(notice) = notice {
-                let put = format!("put kvsname={job} key={key} value={notice}");
-                state.demand(socket, &put, "cmd", waiter)?;
+            if let Some(root_id) = root_id {
+                let put = format!("put kvsname={job} key={key} value={root_id}");
+                state.expect(socket, &put, "cmd", waiter)?;
             }
             waiter.missing.clear();
-            state.demand(socket, "barrier_in", "cmd", waiter)?;
-            state.demand(socket, &format!("get kvsname={job} key={key}"), "value", waiter)?
+            state.expect(socket, "barrier_in", "cmd", waiter)?;
+            state.expect(socket, &format!("get kvsname={job} key={key}"), "value", waiter)?
         };
         Ok(posted.into_bytes())
     }
@@ -130,7 +131,7 @@ impl State {
     }
 
     /// The field `name` of an answer that has to be a success.
-    fn demand(
+    fn expect(
         &mut self,
         socket: BorrowedFd,
         command: &str,
@@ -155,8 +156,8 @@ fn field(answer: &str, name: &str) -> Option<String> {
 
 /// A launcher ends the whole job when a rank that has spoken to it exits without this.
 extern "C" fn finalize() {
-    let Some(first) = LOAN.get() else { return };
-    if let Some((_, socket)) = Loan::of(first.descriptor).filter(|(now, _)| now == first)
+    let Some(first) = PMI_SOCKET.get() else { return };
+    if let Some((_, socket)) = PmiSocket::of(first.descriptor).filter(|(now, _)| now == first)
         && STATE.try_lock().is_ok_and(|state| !state.unanswered)
         && socket::send_some(socket, b"cmd=finalize\n").is_ok()
     {

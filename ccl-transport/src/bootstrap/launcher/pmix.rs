@@ -1,9 +1,9 @@
 //! A client of PMIx, through the launcher's own `libpmix`, loaded at run time.
 //!
-//! The library counts its users, so the program's own Open MPI can start before or after a meeting.
+//! The library counts its users, so the program's own Open MPI can start before or after a session.
 
 use super::Variables;
-use crate::bootstrap::{approach::Waiter, board::Board};
+use crate::bootstrap::{connect::Waiter, kvs::Kvs};
 use crate::process::ancestors;
 use ccl_core::{Result, error};
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
@@ -85,18 +85,18 @@ pub struct Pmix {
     describe: unsafe extern "C" fn(c_int) -> *const c_char,
 }
 
-static MEETINGS: AtomicU64 = AtomicU64::new(0);
+static SESSIONS: AtomicU64 = AtomicU64::new(0);
 /// The process that keeps a connection until it exits, and how it then ends it.
 static KEPT: OnceLock<(u32, Finalize)> = OnceLock::new();
 
-impl Board for Pmix {
-    fn share(&mut self, notice: Option<&str>, waiter: &mut Waiter) -> Result<Vec<u8>> {
-        let meeting = MEETINGS.fetch_add(1, Ordering::Relaxed);
+impl Kvs for Pmix {
+    fn broadcast(&mut self, root_id: Option<&str>, waiter: &mut Waiter) -> Result<Vec<u8>> {
+        let session = SESSIONS.fetch_add(1, Ordering::Relaxed);
         let job = CStr::from_bytes_until_nul(&self.me.namespace).unwrap_or_default().to_string_lossy();
-        let key = CString::new(format!("ccl-rs.{meeting}.{job}")).unwrap_or_default();
-        let notice = notice.and_then(|notice| CString::new(notice).ok());
+        let key = CString::new(format!("ccl-rs.{session}.{job}")).unwrap_or_default();
+        let root_id = root_id.and_then(|root_id| CString::new(root_id).ok());
         let value =
-            notice.as_ref().map(|notice| Value { kind: STRING, data: Data { string: notice.as_ptr() } });
+            root_id.as_ref().map(|root_id| Value { kind: STRING, data: Data { string: root_id.as_ptr() } });
         let posted = if self.publishes {
             if let Some(value) = value {
                 // SAFETY: one valid entry, which the library copies.
@@ -173,7 +173,7 @@ impl Pmix {
     }
 
     /// This process's rank, and the world size.
-    pub fn place(&self) -> Result<(usize, usize)> {
+    pub fn rank_and_size(&self) -> Result<(usize, usize)> {
         match self.get(ALL_RANKS, c"pmix.job.size")? {
             // SAFETY: the kind tells which field is set.
             Value { kind: UINT32, data } => Ok((self.me.rank as usize, unsafe { data.number } as usize)),

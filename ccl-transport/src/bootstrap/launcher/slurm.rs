@@ -12,7 +12,7 @@ pub fn in_step(variables: Variables) -> bool {
     variables.number("SLURM_STEP_ID", 0..=0xffff_ffef).is_ok()
 }
 
-pub fn seat(settings: &Settings) -> Result<Box<dyn Rendezvous>> {
+pub fn client(settings: &Settings) -> Result<Box<dyn Rendezvous>> {
     let variables = Variables(&settings.environment);
     let tasks = if variables.has("SLURM_STEP_NUM_TASKS") { "SLURM_STEP_NUM_TASKS" } else { "SLURM_NTASKS" };
     let no_way = |missing: ccl_core::Error| {
@@ -24,14 +24,14 @@ pub fn seat(settings: &Settings) -> Result<Box<dyn Rendezvous>> {
         )
     };
     variables.require(&["SLURM_PROCID"]).map_err(no_way)?;
-    let place @ (_, size) = variables.place("SLURM_PROCID", tasks)?;
+    let rank_and_size @ (_, size) = variables.rank_and_size("SLURM_PROCID", tasks)?;
     if size == 1 {
         return Ok(alone());
     }
     let job =
         ["SLURM_JOB_ID", "SLURM_STEP_ID"].map(|name| variables.0.get(name).unwrap_or_default()).join(".");
     if variables.has("MASTER_ADDR") && variables.has("MASTER_PORT") {
-        return Master::new(variables)?.seat(place, &job, settings);
+        return Master::new(variables)?.client(rank_and_size, &job, settings);
     }
     variables.require(&["SLURM_STEP_NODELIST", "SLURM_STEP_ID"]).map_err(no_way)?;
     if !in_step(variables) {
@@ -50,7 +50,7 @@ pub fn seat(settings: &Settings) -> Result<Box<dyn Rendezvous>> {
         let JobKey([low, high, ..]) = JobKey::NONE.derive(job.as_bytes());
         ports.start() + usize::from(u16::from_le_bytes([low, high])) % ports.clone().count()
     };
-    Master { host, port: port as u16 }.seat(place, &job, settings)
+    Master { host, port: port as u16 }.client(rank_and_size, &job, settings)
 }
 
 /// `rack[3-4]n[07,09],login` starts with `rack3n07`.

@@ -5,7 +5,7 @@
 
 use super::{Variables, master::Master};
 use crate::{
-    bootstrap::{UniqueId, approach::Waiter, board::Board},
+    bootstrap::{UniqueId, connect::Waiter, kvs::Kvs},
     socket::Address,
 };
 use ccl_core::{Result, error};
@@ -87,8 +87,8 @@ fn string(text: &str) -> Vec<u8> {
     [&(text.len() as u64).to_ne_bytes(), text.as_bytes()].concat()
 }
 
-impl Board for AgentStore {
-    fn share(&mut self, notice: Option<&str>, waiter: &mut Waiter) -> Result<Vec<u8>> {
+impl Kvs for AgentStore {
+    fn broadcast(&mut self, root_id: Option<&str>, waiter: &mut Waiter) -> Result<Vec<u8>> {
         let socket = self.connect(waiter)?;
         let peer = format!("torchrun's store at {}", self.master);
         let mut ask = |kind: u8, arguments: &[&[u8]], answer: &mut [u8]| {
@@ -97,12 +97,12 @@ impl Board for AgentStore {
         };
         let mut number = [0; 8];
         ask(VALIDATE, &[&VALIDATION_NUMBER.to_ne_bytes()], &mut [])?;
-        // The store counts a rank's meetings, since a script may run several programs in turn.
+        // The store counts a rank's sessions, since a script may run several programs in turn.
         let counter = string(&format!("{}/meetings of {}", self.prefix, self.rank));
         ask(ADD, &[&counter, &1_i64.to_ne_bytes()], &mut number)?;
         let key = string(&format!("{}/hub {}", self.prefix, i64::from_ne_bytes(number)));
-        if let Some(notice) = notice {
-            ask(SET, &[&key, &string(notice)], &mut [])?;
+        if let Some(root_id) = root_id {
+            ask(SET, &[&key, &string(root_id)], &mut [])?;
         }
         ask(WAIT, &[&1_u64.to_ne_bytes(), &key], &mut [0])?;
         ask(GET, &[&key], &mut number)?;

@@ -14,7 +14,7 @@ use std::{collections::BTreeMap, ffi::c_int, mem::zeroed};
 /// Tells our `MPI_Comm_create_group` from one of the program's.
 const CREATION_TAG: c_int = 0x4343;
 
-pub struct Link {
+pub struct PrivateComm {
     pub communicator: MPI_Comm,
     /// Sorted.
     world_ranks: Vec<c_int>,
@@ -23,35 +23,35 @@ pub struct Link {
     pub received: u64,
 }
 
-/// A link, and a rank there.
+/// A communicator, and a rank there.
 #[derive(Clone, Copy)]
 pub struct Route {
-    pub link: usize,
+    pub comm: usize,
     pub rank: c_int,
 }
 
 #[derive(Default)]
-pub struct Links {
+pub struct Communicators {
     /// The oldest first.
-    pub all: Vec<Link>,
+    pub all: Vec<PrivateComm>,
     /// By world rank.
     routes: BTreeMap<c_int, Route>,
 }
 
 /// Every method needs MPI to be initialised, as a session ensures.
-impl Links {
-    /// All of these processes took part in making a link that holds them, so they all give the same answer.
+impl Communicators {
+    /// All of these processes took part in making a communicator that holds them, so they all give the same answer.
     fn covers(&self, world_ranks: &[c_int]) -> bool {
         self.all
             .iter()
-            .any(|link| world_ranks.iter().all(|rank| link.world_ranks.binary_search(rank).is_ok()))
+            .any(|comm| world_ranks.iter().all(|rank| comm.world_ranks.binary_search(rank).is_ok()))
     }
 
-    pub fn link(&mut self, world_ranks: &[c_int]) -> Result<(), Code> {
+    pub fn create_comm(&mut self, world_ranks: &[c_int]) -> Result<(), Code> {
         let world = SimpleCommunicator::world();
         if world_ranks.len() == world.size() as usize {
             // SAFETY: the handle is MPI's own.
-            return unsafe { self.adopt(world.as_raw()) };
+            return unsafe { self.split_from(world.as_raw()) };
         }
         if self.covers(world_ranks) {
             return Ok(());
@@ -66,7 +66,7 @@ impl Links {
 
     /// # Safety
     /// `parent` is an intracommunicator.
-    pub unsafe fn adopt(&mut self, parent: MPI_Comm) -> Result<(), Code> {
+    pub unsafe fn split_from(&mut self, parent: MPI_Comm) -> Result<(), Code> {
         let world = SimpleCommunicator::world();
         // SAFETY: each handle is used after the call that makes it has succeeded, and the lists are equally long.
         let mut world_ranks = unsafe {
@@ -100,10 +100,10 @@ impl Links {
         // SAFETY: it has just been made.
         check(unsafe { ffi::MPI_Comm_set_errhandler(communicator, ffi::RSMPI_ERRORS_RETURN) })?;
         for (rank, &world_rank) in (0..).zip(&world_ranks) {
-            self.routes.entry(world_rank).or_insert(Route { link: self.all.len(), rank });
+            self.routes.entry(world_rank).or_insert(Route { comm: self.all.len(), rank });
         }
         let sent = vec![0; world_ranks.len()];
-        self.all.push(Link { communicator, world_ranks, sent, received: 0 });
+        self.all.push(PrivateComm { communicator, world_ranks, sent, received: 0 });
         Ok(())
     }
 

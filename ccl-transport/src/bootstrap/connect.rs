@@ -1,7 +1,7 @@
-//! A rank's way to the hub, and its waiting on the way.
+//! A rank's way to the root, and its waiting on the way.
 
-use super::{hub::Hub, wire::MeetingId};
-use crate::socket::{self, Dialer, Fence, JobKey, Uninherited};
+use super::{root::Root, wire::SessionId};
+use crate::socket::{self, Dialer, ForkLock, JobKey, Uninherited};
 use ccl_core::{Error, ErrorExt, Result, Settings, error, log};
 use rustix::event::{PollFd, PollFlags};
 use std::{
@@ -13,32 +13,37 @@ use std::{
 /// As [`Rendezvous::exchange`](super::Rendezvous::exchange) takes it.
 pub type Watch<'a> = &'a mut dyn FnMut(&[usize]) -> Result<()>;
 
-/// What a seat runs at its first exchange.
-pub type Approach = Box<dyn FnOnce(&mut Waiter) -> Result<Arrival>>;
+/// What a client runs at its first exchange.
+pub type Connect = Box<dyn FnOnce(&mut Waiter) -> Result<Connection>>;
 
-/// A connection to the hub.
-pub struct Arrival {
+/// A connection to the root.
+pub struct Connection {
     pub socket: Uninherited,
-    pub meeting: MeetingId,
+    pub session: SessionId,
     /// What the connection proved.
     pub key: Option<JobKey>,
-    /// The rank whose process holds the hub, where the way there tells it.
-    pub host_rank: Option<usize>,
-    /// The hub, if this rank has to turn it.
-    pub hub: Option<Hub>,
+    /// The rank whose process holds the root, where the way there tells it.
+    pub root_rank: Option<usize>,
+    /// The root, if this rank has to poll it.
+    pub root: Option<Root>,
     /// Called while the first exchange takes long, to look for a reason.
-    pub suspicion: Option<Box<dyn FnMut() -> Result<()>>>,
+    pub poll_kvs: Option<Box<dyn FnMut() -> Result<()>>>,
 }
 
-impl Arrival {
-    pub fn guest(socket: OwnedFd, meeting: MeetingId, key: Option<JobKey>, host_rank: Option<usize>) -> Self {
-        let socket = Fence::raise().keep(socket);
-        Self { socket, meeting, key, host_rank, hub: None, suspicion: None }
+impl Connection {
+    pub fn remote(
+        socket: OwnedFd,
+        session: SessionId,
+        key: Option<JobKey>,
+        root_rank: Option<usize>,
+    ) -> Self {
+        let socket = ForkLock::acquire().keep(socket);
+        Self { socket, session, key, root_rank, root: None, poll_kvs: None }
     }
 
-    pub fn host(mut hub: Hub, meeting: MeetingId, key: Option<JobKey>) -> Result<Self> {
-        let guest = Self::guest(hub.connect()?, meeting, key, Some(0));
-        Ok(Self { hub: Some(hub), ..guest })
+    pub fn with_root(mut root: Root, session: SessionId, key: Option<JobKey>) -> Result<Self> {
+        let client = Self::remote(root.connect()?, session, key, Some(0));
+        Ok(Self { root: Some(root), ..client })
     }
 }
 
@@ -57,7 +62,7 @@ pub struct Waiter<'a> {
 
 impl<'a> Waiter<'a> {
     pub fn new(settings: &'a Settings, size: usize, watch: Watch<'a>) -> Self {
-        // Many ranks may share few cores with the hub that they wait for.
+        // Many ranks may share few cores with the root that they wait for.
         let interval = Duration::from_millis((size as u64 / 2).clamp(25, 500));
         let now = Instant::now();
         Self { settings, missing: Vec::new(), watch, interval, since: now, watched: now, warned: false }
@@ -133,21 +138,21 @@ impl<'a> Waiter<'a> {
         }
     }
 
-    /// Dials until it is connected, or until `hopeless`, which gives `None`.
+    /// Dials until it is connected, or until `should_stop`, which gives `None`.
     pub fn dial(
         &mut self,
         dialer: &mut Dialer,
-        hopeless: impl Fn(&Dialer) -> bool,
+        should_stop: impl Fn(&Dialer) -> bool,
     ) -> Result<Option<OwnedFd>> {
         loop {
             let socket = dialer.advance();
-            if socket.is_some() || hopeless(dialer) {
+            if socket.is_some() || should_stop(dialer) {
                 return Ok(socket);
             }
-            if dialer.is_starved() {
+            if dialer.is_out_of_descriptors() {
                 return Err(error!(System, "cannot connect to {dialer}; raise ulimit -n"));
             }
-            self.wait(&mut dialer.poll_fds().collect::<Vec<_>>(), dialer.patience(), &dialer)?;
+            self.wait(&mut dialer.poll_fds().collect::<Vec<_>>(), dialer.timeout(), &dialer)?;
         }
     }
 }

@@ -1,17 +1,17 @@
 //! Sends and receives, and their end.
 
 use crate::{
-    abi::{self, Code, Ended},
+    abi::{self, Code, Completion},
     check,
-    links::{Link, Links, Route},
+    communicators::{Communicators, PrivateComm, Route},
 };
 use mpi::ffi::{self, MPI_Request, MPI_Status};
 use std::{ffi::c_int, mem::zeroed};
 
 /// The tag of every receive from anyone, and of no other.
-const ENVELOPE: c_int = 0;
-/// Receives from anyone that are posted ahead on the oldest link, which saves a probe and a copy.
-const LISTENERS: usize = 4;
+const HEADER_TAG: c_int = 0;
+/// Receives from anyone that are posted ahead on the oldest communicator, which saves a probe and a copy.
+const PREPOSTED_RECEIVES: usize = 4;
 
 pub struct Buffer {
     pub data: *mut u8,
@@ -21,31 +21,31 @@ pub struct Buffer {
 
 struct Operation {
     token: usize,
-    /// For a receive: its link.
+    /// For a receive: its communicator.
     receiving: Option<usize>,
     /// A receive that may still wait for its message, and so can be cancelled.
     unmatched: bool,
-    /// It is one of the [`LISTENERS`].
-    listens: bool,
+    /// It is one of the [`PREPOSTED_RECEIVES`].
+    is_preposted: bool,
 }
 
 #[derive(Default)]
-pub struct Traffic {
-    pub links: Links,
+pub struct Requests {
+    pub communicators: Communicators,
     /// Receives from anyone. Most wait here, since one that is posted listens to one communicator only.
     spare: Vec<Buffer>,
-    requests: Vec<MPI_Request>,
+    handles: Vec<MPI_Request>,
     operations: Vec<Operation>,
     indices: Vec<c_int>,
     statuses: Vec<MPI_Status>,
-    ended: Vec<Ended>,
+    completions: Vec<Completion>,
 }
 
 // SAFETY: handles and lent buffers belong to no thread; the session checks MPI's thread level.
-unsafe impl Send for Traffic {}
+unsafe impl Send for Requests {}
 
 /// Every method needs MPI to be initialised, as a session ensures.
-impl Traffic {
+impl Requests {
     fn begin(
         &mut self,
         operation: Operation,
@@ -54,7 +54,7 @@ impl Traffic {
         // SAFETY: a constant of the MPI.
         let mut request = unsafe { ffi::RSMPI_REQUEST_NULL };
         check(call(&mut request))?;
-        self.requests.push(request);
+        self.handles.push(request);
         self.operations.push(operation);
         Ok(())
     }
@@ -62,50 +62,51 @@ impl Traffic {
     /// # Safety
     /// The buffer is lent until its token has ended.
     pub unsafe fn send(&mut self, to: c_int, tag: c_int, buffer: Buffer) -> Result<(), Code> {
-        let (Route { link, rank }, Buffer { data, len, token }) = (self.links.route(to)?, buffer);
-        let communicator = self.links.all[link].communicator;
-        let operation = Operation { token, receiving: None, unmatched: false, listens: false };
+        let (Route { comm, rank }, Buffer { data, len, token }) = (self.communicators.route(to)?, buffer);
+        let communicator = self.communicators.all[comm].communicator;
+        let operation = Operation { token, receiving: None, unmatched: false, is_preposted: false };
         // SAFETY: by the caller.
         self.begin(operation, |request| unsafe {
             ffi::MPI_Isend(data.cast(), len, ffi::RSMPI_UINT8_T, rank, tag, communicator, request)
         })?;
-        self.links.all[link].sent[rank as usize] += 1;
+        self.communicators.all[comm].sent[rank as usize] += 1;
         Ok(())
     }
 
     /// # Safety
     /// The buffer is lent until its token has ended.
     pub unsafe fn receive(&mut self, from: c_int, tag: c_int, buffer: Buffer) -> Result<(), Code> {
-        if from == abi::ANYONE {
+        if from == abi::ANY_SOURCE {
             self.spare.push(buffer);
             return Ok(());
         }
         // SAFETY: by the caller.
-        unsafe { self.post_receive(self.links.route(from)?, tag, buffer) }
+        unsafe { self.post_receive(self.communicators.route(from)?, tag, buffer) }
     }
 
     /// # Safety
     /// The buffer is lent until its token has ended.
     unsafe fn post_receive(
         &mut self,
-        Route { link, rank }: Route,
+        Route { comm, rank }: Route,
         tag: c_int,
         buffer: Buffer,
     ) -> Result<(), Code> {
-        let (Buffer { data, len, token }, communicator) = (buffer, self.links.all[link].communicator);
-        let operation = Operation { token, receiving: Some(link), unmatched: true, listens: tag == ENVELOPE };
+        let (Buffer { data, len, token }, communicator) = (buffer, self.communicators.all[comm].communicator);
+        let operation =
+            Operation { token, receiving: Some(comm), unmatched: true, is_preposted: tag == HEADER_TAG };
         // SAFETY: by the caller.
         self.begin(operation, |request| unsafe {
             ffi::MPI_Irecv(data.cast(), len, ffi::RSMPI_UINT8_T, rank, tag, communicator, request)
         })
     }
 
-    /// Claims a message that has arrived on a link, and gives its length.
-    fn probe(&self, link: usize, tag: c_int) -> Result<Option<(ffi::MPI_Message, c_int)>, Code> {
+    /// Claims a message that has arrived on a communicator, and gives its length.
+    fn probe(&self, comm: usize, tag: c_int) -> Result<Option<(ffi::MPI_Message, c_int)>, Code> {
         // SAFETY: the communicator is ours, and the rest is written by the call.
         unsafe {
             let (mut found, mut message, mut status) = (0, zeroed(), zeroed());
-            let communicator = self.links.all[link].communicator;
+            let communicator = self.communicators.all[comm].communicator;
             check(ffi::MPI_Improbe(
                 ffi::RSMPI_ANY_SOURCE,
                 tag,
@@ -118,23 +119,25 @@ impl Traffic {
         }
     }
 
-    pub fn poll(&mut self) -> Result<&[Ended], Code> {
-        for _ in self.operations.iter().filter(|operation| operation.listens).count()..LISTENERS {
-            if !self.links.all.is_empty()
+    pub fn poll(&mut self) -> Result<&[Completion], Code> {
+        for _ in self.operations.iter().filter(|operation| operation.is_preposted).count()..PREPOSTED_RECEIVES
+        {
+            if !self.communicators.all.is_empty()
                 && let Some(buffer) = self.spare.pop()
             {
                 // SAFETY: the buffer was lent to `receive`.
                 unsafe {
-                    self.post_receive(Route { link: 0, rank: ffi::RSMPI_ANY_SOURCE }, ENVELOPE, buffer)
+                    self.post_receive(Route { comm: 0, rank: ffi::RSMPI_ANY_SOURCE }, HEADER_TAG, buffer)
                 }?;
             }
         }
-        for link in 1..self.links.all.len() {
+        for comm in 1..self.communicators.all.len() {
             if !self.spare.is_empty()
-                && let Some((mut message, _)) = self.probe(link, ENVELOPE)?
+                && let Some((mut message, _)) = self.probe(comm, HEADER_TAG)?
                 && let Some(Buffer { data, len, token }) = self.spare.pop()
             {
-                let operation = Operation { token, receiving: Some(link), unmatched: false, listens: false };
+                let operation =
+                    Operation { token, receiving: Some(comm), unmatched: false, is_preposted: false };
                 // SAFETY: the buffer was lent to `receive`.
                 self.begin(operation, |request| unsafe {
                     ffi::MPI_Imrecv(data.cast(), len, ffi::RSMPI_UINT8_T, &mut message, request)
@@ -142,13 +145,13 @@ impl Traffic {
             }
         }
         self.reap()?;
-        Ok(&self.ended)
+        Ok(&self.completions)
     }
 
-    /// Replaces `ended` with the operations that have ended since.
+    /// Replaces `completions` with the operations that have ended since.
     fn reap(&mut self) -> Result<(), Code> {
-        self.ended.clear();
-        let (pending, mut count) = (self.requests.len(), 0);
+        self.completions.clear();
+        let (pending, mut count) = (self.handles.len(), 0);
         if pending == 0 {
             return Ok(());
         }
@@ -158,7 +161,7 @@ impl Traffic {
         let (indices, statuses) = (self.indices.as_mut_ptr(), self.statuses.as_mut_ptr());
         // SAFETY: all three arrays have this length.
         let code = unsafe {
-            ffi::MPI_Testsome(pending as c_int, self.requests.as_mut_ptr(), &mut count, indices, statuses)
+            ffi::MPI_Testsome(pending as c_int, self.handles.as_mut_ptr(), &mut count, indices, statuses)
         };
         if code != 0 && class(code) != ffi::MPI_ERR_IN_STATUS as c_int {
             return Err(code);
@@ -167,15 +170,19 @@ impl Traffic {
         for (&index, status) in done.iter().zip(&self.statuses) {
             let Operation { token, receiving, .. } = self.operations[index as usize];
             let mut len = 0;
-            if let Some(link) = receiving.filter(|_| !was_cancelled(status)) {
-                self.links.all[link].received += 1;
+            if let Some(comm) = receiving.filter(|_| !was_cancelled(status)) {
+                self.communicators.all[comm].received += 1;
                 len = length(status) as usize;
             }
-            self.ended.push(Ended { token, len, code: if code == 0 { 0 } else { status.MPI_ERROR } });
+            self.completions.push(Completion {
+                token,
+                len,
+                code: if code == 0 { 0 } else { status.MPI_ERROR },
+            });
         }
         done.sort_unstable();
         for &index in done.iter().rev() {
-            self.requests.remove(index as usize);
+            self.handles.remove(index as usize);
             self.operations.remove(index as usize);
         }
         Ok(())
@@ -183,7 +190,7 @@ impl Traffic {
 
     fn cancel_receives(&mut self) -> Result<(), Code> {
         self.spare.clear();
-        let pairs = self.requests.iter_mut().zip(&self.operations);
+        let pairs = self.handles.iter_mut().zip(&self.operations);
         // SAFETY: the request is pending.
         pairs
             .filter(|pair| pair.1.unmatched)
@@ -192,7 +199,7 @@ impl Traffic {
 
     pub fn release(&mut self) -> Result<(), Code> {
         self.cancel_receives()?;
-        while !self.requests.is_empty() {
+        while !self.handles.is_empty() {
             self.reap()?;
             std::thread::yield_now();
         }
@@ -202,8 +209,8 @@ impl Traffic {
     /// Receives every message that was sent and never read, as `MPI_Finalize` requires. All ranks call it.
     pub fn finish(mut self) -> Result<(), Code> {
         self.cancel_receives()?;
-        for link in 0..self.links.all.len() {
-            let (Link { communicator, sent, .. }, mut due) = (&self.links.all[link], 0u64);
+        for comm in 0..self.communicators.all.len() {
+            let (PrivateComm { communicator, sent, .. }, mut due) = (&self.communicators.all[comm], 0u64);
             // SAFETY: there is a count for each rank, and room for one sum.
             check(unsafe {
                 let (sent, due) = (sent.as_ptr().cast(), (&raw mut due).cast());
@@ -216,10 +223,10 @@ impl Traffic {
                     *communicator,
                 )
             })?;
-            while self.links.all[link].received < due {
+            while self.communicators.all[comm].received < due {
                 self.reap()?;
                 // SAFETY: a constant of the MPI.
-                let Some((mut message, len)) = self.probe(link, unsafe { ffi::RSMPI_ANY_TAG })? else {
+                let Some((mut message, len)) = self.probe(comm, unsafe { ffi::RSMPI_ANY_TAG })? else {
                     continue;
                 };
                 let mut sink = vec![0u8; len as usize];
@@ -233,14 +240,14 @@ impl Traffic {
                         ffi::RSMPI_STATUS_IGNORE,
                     )
                 })?;
-                self.links.all[link].received += 1;
+                self.communicators.all[comm].received += 1;
             }
         }
         self.operations.iter_mut().for_each(|operation| operation.unmatched = false);
         self.release()?;
         // SAFETY: nothing is pending on it.
-        let free = |link: &mut Link| check(unsafe { ffi::MPI_Comm_free(&mut link.communicator) });
-        self.links.all.iter_mut().try_for_each(free)
+        let free = |comm: &mut PrivateComm| check(unsafe { ffi::MPI_Comm_free(&mut comm.communicator) });
+        self.communicators.all.iter_mut().try_for_each(free)
     }
 }
 

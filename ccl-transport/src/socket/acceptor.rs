@@ -23,20 +23,20 @@ const MAX_WAITING: usize = 64;
 const GRACE: Duration = Duration::from_secs(1);
 const MAX_STAY: Duration = Duration::from_secs(30);
 
-struct Visitor {
+struct Pending {
     socket: OwnedFd,
     handshake: Handshake,
     since: Instant,
 }
 
 /// Listeners, and the connections to them that have yet to prove the key.
-pub struct Gate {
+pub struct Acceptor {
     listeners: Vec<Uninherited>,
     key: JobKey,
-    waiting: VecDeque<Visitor>,
+    waiting: VecDeque<Pending>,
 }
 
-impl Gate {
+impl Acceptor {
     pub fn new(listeners: Vec<Uninherited>, key: JobKey) -> Self {
         Self { listeners, key, waiting: VecDeque::new() }
     }
@@ -47,10 +47,10 @@ impl Gate {
 
     /// The connections that have proved the key since the last call. An error means that this process can
     /// accept no more, as when it is out of descriptors.
-    pub fn admit(&mut self) -> io::Result<Vec<OwnedFd>> {
-        let mut admitted = Vec::new();
-        for visitor in std::mem::take(&mut self.waiting) {
-            self.examine(visitor, &mut admitted);
+    pub fn accept(&mut self) -> io::Result<Vec<OwnedFd>> {
+        let mut accepted = Vec::new();
+        for pending in std::mem::take(&mut self.waiting) {
+            self.advance(pending, &mut accepted);
         }
         for listener in 0..self.listeners.len() {
             // Bounded, so that a flood of connections cannot keep the caller here.
@@ -63,7 +63,7 @@ impl Gate {
                     Err(cause @ (Errno::MFILE | Errno::NFILE | Errno::NOBUFS | Errno::NOMEM)) => {
                         if self.evict() {
                             continue;
-                        } else if admitted.is_empty() && self.waiting.is_empty() {
+                        } else if accepted.is_empty() && self.waiting.is_empty() {
                             return Err(cause.into());
                         }
                         break;
@@ -74,51 +74,51 @@ impl Gate {
                 if self.waiting.len() >= MAX_WAITING {
                     self.evict();
                 }
-                let visitor =
-                    Visitor { socket, handshake: Handshake::new(Role::Server)?, since: Instant::now() };
-                self.examine(visitor, &mut admitted);
+                let pending =
+                    Pending { socket, handshake: Handshake::new(Role::Server)?, since: Instant::now() };
+                self.advance(pending, &mut accepted);
             }
         }
-        Ok(admitted)
+        Ok(accepted)
     }
 
-    /// What to wait for before the next [`admit`](Self::admit).
+    /// What to wait for before the next [`accept`](Self::admit).
     pub fn poll_fds(&self) -> impl Iterator<Item = PollFd<'_>> {
         let listeners = if self.has_room() { &self.listeners[..] } else { &[] };
-        let visitors = self.waiting.iter().map(|visitor| visitor.socket.as_fd());
+        let pending = self.waiting.iter().map(|pending| pending.socket.as_fd());
         listeners
             .iter()
             .map(AsFd::as_fd)
-            .chain(visitors)
+            .chain(pending)
             .map(|socket| PollFd::from_borrowed_fd(socket, PollFlags::IN))
     }
 
     /// How long that wait may last, if there is a limit.
-    pub fn patience(&self) -> Option<Duration> {
+    pub fn timeout(&self) -> Option<Duration> {
         (!self.waiting.is_empty()).then_some(GRACE)
     }
 
-    fn examine(&mut self, mut visitor: Visitor, admitted: &mut Vec<OwnedFd>) {
-        match visitor.handshake.advance(&visitor.socket, &self.key) {
-            Ok(true) => admitted.push(visitor.socket),
-            Ok(false) if visitor.since.elapsed() < MAX_STAY => self.waiting.push_back(visitor),
+    fn advance(&mut self, mut pending: Pending, accepted: &mut Vec<OwnedFd>) {
+        match pending.handshake.advance(&pending.socket, &self.key) {
+            Ok(true) => accepted.push(pending.socket),
+            Ok(false) if pending.since.elapsed() < MAX_STAY => self.waiting.push_back(pending),
             Ok(false) => log!(Debug, "dropped a connection that stayed silent"),
             Err(cause) => log!(Debug, "dropped a connection: {cause}"),
         }
     }
 
     fn has_room(&self) -> bool {
-        self.waiting.len() < MAX_WAITING || self.idler().is_some()
+        self.waiting.len() < MAX_WAITING || self.evictable().is_some()
     }
 
-    fn idler(&self) -> Option<usize> {
+    fn evictable(&self) -> Option<usize> {
         self.waiting
             .iter()
-            .position(|visitor| !visitor.handshake.heard_hello() || visitor.since.elapsed() > GRACE)
+            .position(|pending| !pending.handshake.heard_hello() || pending.since.elapsed() > GRACE)
     }
 
     /// A rank that was only slow dials again.
     fn evict(&mut self) -> bool {
-        self.idler().and_then(|idler| self.waiting.remove(idler)).is_some()
+        self.evictable().and_then(|evictable| self.waiting.remove(evictable)).is_some()
     }
 }

@@ -1,7 +1,7 @@
 //! `ccl run`'s side of start-up, and its ranks' way to it.
 
 use super::Variables;
-use crate::bootstrap::{Rendezvous, UniqueId, hub::Hub, seat};
+use crate::bootstrap::{Rendezvous, UniqueId, client, root::Root};
 use ccl_core::{ErrorExt, Result, Settings, error, membership::Identity};
 use rustix::event::{PollFd, PollFlags};
 use std::{fmt::Display, os::fd::AsFd, process::Command, time::Duration};
@@ -12,23 +12,23 @@ pub const VARIABLE: &str = "CCLRUN_ID";
 const OUTER: &str = "TORCHELASTIC_USE_AGENT_STORE OMPI_COMM_WORLD_RANK OMPI_COMM_WORLD_SIZE PMI_FD PMI_PORT \
     PMI_RANK PMI_SIZE PMIX_RANK";
 
-/// The hub of a launcher whose ranks are all on its host.
-pub struct Usher {
+/// The root of a launcher whose ranks are all on its host.
+pub struct LauncherRoot {
     id: UniqueId,
-    hub: Hub,
+    root: Root,
 }
 
-impl Usher {
+impl LauncherRoot {
     pub fn new(settings: &Settings) -> Result<Self> {
         let (id, listener) = UniqueId::listen_locally()?;
-        let mut hub = Hub::new(vec![listener], id.key(), settings)?;
+        let mut root = Root::new(vec![listener], id.key(), settings)?;
         // A rank may be a script that runs several programs in turn.
-        hub.meetings.reusable = true;
-        Ok(Self { id, hub })
+        root.sessions.reusable = true;
+        Ok(Self { id, root })
     }
 
     /// Gives `command` the variables that lead it here.
-    pub fn invite(&self, command: &mut Command, rank: usize, size: usize) {
+    pub fn set_variables(&self, command: &mut Command, rank: usize, size: usize) {
         for name in OUTER.split_whitespace() {
             command.env_remove(name);
         }
@@ -40,21 +40,21 @@ impl Usher {
 
     /// Serves the ranks until something has happened: perhaps `wake` is readable, or `limit` has passed.
     pub fn serve(&mut self, wake: impl AsFd, limit: Option<Duration>) {
-        self.hub.turn(&[PollFd::new(&wake, PollFlags::IN)], limit);
+        self.root.poll(&[PollFd::new(&wake, PollFlags::IN)], limit);
     }
 
     /// Fails the ranks that wait for this one, now or later. `how` is a phrase such as "exited with code 3".
     pub fn exited(&mut self, rank: usize, pid: u32, how: impl Display) {
         let who = Identity { pid, ..Identity::own() };
         let error = error!(RankLost, "rank {rank} ({who}) {how} before the ranks had met");
-        self.hub.meetings.exited(rank, error.blaming(rank));
+        self.root.sessions.exited(rank, error.blaming(rank));
     }
 }
 
-pub fn seat(settings: &Settings) -> Result<Box<dyn Rendezvous>> {
+pub fn client(settings: &Settings) -> Result<Box<dyn Rendezvous>> {
     let variables = Variables(&settings.environment);
-    let (rank, size) = variables.place("RANK", "WORLD_SIZE")?;
+    let (rank, size) = variables.rank_and_size("RANK", "WORLD_SIZE")?;
     let id =
         UniqueId::from_text(variables.text(VARIABLE)?.as_bytes()).map_err(|error| error.within(VARIABLE))?;
-    seat::seat(rank, size, settings, move |waiter| id.approach(id.key(), None, waiter))
+    client::client(rank, size, settings, move |waiter| id.connect(id.key(), None, waiter))
 }

@@ -1,4 +1,4 @@
-//! Meetings from every source, and what each rank hears when one goes wrong.
+//! Sessions from every source, and what each rank hears when one goes wrong.
 
 use crate::{assert_error, meet, patient, plain, settings, together};
 use ccl_core::{ErrorKind, Result, Store, error};
@@ -109,15 +109,15 @@ fn a_rank_that_joins_twice_is_named() {
 fn a_second_rank_0_is_named_through_a_store() {
     in_loopback_namespace(|| {
         let store = Arc::new(MapStore::default());
-        let seat = || from_store(store.clone(), 0, 2, &settings(&[])).unwrap();
-        let mut second = Some(seat());
+        let client = || from_store(store.clone(), 0, 2, &settings(&[])).unwrap();
+        let mut second = Some(client());
         let mut overtake = |_: &[usize]| {
             if let Some(mut second) = second.take() {
                 second.exchange(&[], &mut |_| Err(error!(Timeout, "enough"))).unwrap_err();
             }
             Ok(())
         };
-        assert_error(seat().exchange(&[], &mut overtake), ErrorKind::Mismatch, &["rank 0 joined twice"]);
+        assert_error(client().exchange(&[], &mut overtake), ErrorKind::Mismatch, &["rank 0 joined twice"]);
     });
 }
 
@@ -161,17 +161,17 @@ fn a_rank_that_comes_just_after_a_failure_hears_its_cause() {
 #[test]
 fn each_killed_rank_is_named_with_host_and_pid() {
     if let Ok(victim) = std::env::var("VICTIM") {
-        let mut seat = plain(victim.parse().unwrap(), 3, &[]).unwrap();
-        seat.exchange(&[], &mut patient()).unwrap();
+        let mut client = plain(victim.parse().unwrap(), 3, &[]).unwrap();
+        client.exchange(&[], &mut patient()).unwrap();
         rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::KILL).unwrap();
     }
     in_loopback_namespace(|| {
         for victim in 0..3 {
             let process = Process::spawn(this_test().env("VICTIM", victim.to_string()));
             let results = together(2, |index| {
-                let mut seat = plain((victim + 1 + index) % 3, 3, &[])?;
-                seat.exchange(&[], &mut patient()).unwrap();
-                seat.exchange(&[], &mut patient())
+                let mut client = plain((victim + 1 + index) % 3, 3, &[])?;
+                client.exchange(&[], &mut patient()).unwrap();
+                client.exchange(&[], &mut patient())
             });
             for result in results {
                 let parts = [&*format!("rank {victim} (host "), &format!("pid {})", process.id())];
@@ -183,10 +183,10 @@ fn each_killed_rank_is_named_with_host_and_pid() {
 
 #[test]
 fn threads_meet_and_miss_a_dropped_seat() {
-    let seats = Mutex::new(threads(4));
-    let take = || seats.lock().unwrap().pop().unwrap();
+    let clients = Mutex::new(threads(4));
+    let take = || clients.lock().unwrap().pop().unwrap();
     together(4, |_| meet(Ok(take())).unwrap());
-    let mut seats = threads(2);
-    seats.pop();
-    assert_eq!(assert_error(meet(Ok(seats.remove(0))), ErrorKind::RankLost, &["rank 1"]).rank(), Some(1));
+    let mut clients = threads(2);
+    clients.pop();
+    assert_eq!(assert_error(meet(Ok(clients.remove(0))), ErrorKind::RankLost, &["rank 1"]).rank(), Some(1));
 }

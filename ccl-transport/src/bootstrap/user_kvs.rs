@@ -1,9 +1,9 @@
-//! Values that the holders of a unique id leave for each other at its hub: oneCCL's key-value store.
+//! Values that the holders of a unique id leave for each other at its root: oneCCL's key-value store.
 
 use super::{
     UniqueId,
-    approach::Waiter,
-    wire::{self, MAX_BYTES, MAX_REQUEST, MeetingId, Reply, Request},
+    connect::Waiter,
+    wire::{self, MAX_BYTES, MAX_REQUEST, Reply, Request, SessionId},
 };
 use crate::socket::{self, Frames};
 use ccl_core::{Result, Settings, error};
@@ -16,30 +16,30 @@ const MAX_KEPT_BYTES: usize = 256 << 20;
 const ENTRY_BYTES: usize = 128;
 
 #[derive(Default)]
-pub struct Notes {
-    values: HashMap<(MeetingId, String), Vec<u8>>,
+pub struct UserKvs {
+    values: HashMap<(SessionId, String), Vec<u8>>,
     bytes: usize,
 }
 
-impl Notes {
-    pub fn answer(&mut self, meeting: MeetingId, key: String, value: Option<Vec<u8>>) -> Reply {
-        let place = (meeting, key);
-        let old = self.values.get(&place);
-        let Some(value) = value else { return Reply::Note(old.cloned().unwrap_or_default()) };
-        let cost = |value: &Vec<u8>| ENTRY_BYTES + place.1.len() + value.len();
+impl UserKvs {
+    pub fn answer(&mut self, session: SessionId, key: String, value: Option<Vec<u8>>) -> Reply {
+        let entry = (session, key);
+        let old = self.values.get(&entry);
+        let Some(value) = value else { return Reply::Kvs(old.cloned().unwrap_or_default()) };
+        let cost = |value: &Vec<u8>| ENTRY_BYTES + entry.1.len() + value.len();
         let bytes = self.bytes - old.map_or(0, cost) + cost(&value);
         if bytes > MAX_KEPT_BYTES {
             return Reply::Failed(error!(InvalidUsage, "the store is full: it holds {MAX_KEPT_BYTES} bytes"));
         }
         self.bytes = bytes;
-        self.values.insert(place, value);
-        Reply::Note(Vec::new())
+        self.values.insert(entry, value);
+        Reply::Kvs(Vec::new())
     }
 }
 
 impl UniqueId {
     /// With a `value`, leaves it under `key`. Without, gives what is there, which is empty if nothing is.
-    pub fn note(&self, key: &str, value: Option<&[u8]>, settings: &Settings) -> Result<Vec<u8>> {
+    pub fn access_kvs(&self, key: &str, value: Option<&[u8]>, settings: &Settings) -> Result<Vec<u8>> {
         let bytes = key.len() + value.map_or(0, <[u8]>::len);
         if bytes > MAX_BYTES {
             return Err(error!(
@@ -56,15 +56,15 @@ impl UniqueId {
             _ => Ok(()),
         };
         let mut waiter = Waiter::new(settings, 1, &mut watch);
-        let socket = self.approach(self.key(), None, &mut waiter)?.socket;
-        socket::notice_silence(&socket, settings.heartbeat_timeout);
-        let (meeting, key, value) = (self.meeting(), key.to_owned(), value.map(<[u8]>::to_vec));
+        let socket = self.connect(self.key(), None, &mut waiter)?.socket;
+        socket::set_keepalive(&socket, settings.heartbeat_timeout);
+        let (session, key, value) = (self.session(), key.to_owned(), value.map(<[u8]>::to_vec));
         let mut frames = Frames::new(MAX_REQUEST);
-        frames.queue(wire::encode(&Request::Note { meeting, key, value }));
+        frames.queue(wire::encode(&Request::Kvs { session, key, value }));
         loop {
             let frame = frames.flush(&socket).and_then(|_| frames.receive(&socket));
             match frame.and_then(|frame| frame.map(|frame| wire::decode(&frame)).transpose()) {
-                Ok(Some(Reply::Note(value))) => return Ok(value),
+                Ok(Some(Reply::Kvs(value))) => return Ok(value),
                 Ok(Some(Reply::Failed(error))) => return Err(error),
                 Ok(_) => waiter.wait(&mut [PollFd::new(&socket, frames.interest())], Duration::MAX, MAKER)?,
                 Err(cause) => return Err(error!(RankLost, "{MAKER} is gone: {cause}")),

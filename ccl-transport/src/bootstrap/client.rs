@@ -1,0 +1,203 @@
+//! A rank's side of a session at a root.
+
+use super::{
+    Rendezvous,
+    connect::{Connect, Connection, Waiter, Watch},
+    wire::{self, MAX_BYTES, MAX_REPLY, PROTOCOL, Reply, Request, check_rank},
+};
+use crate::process::ProcessId;
+use crate::socket::{self, Frames, JobKey};
+use ccl_core::{Error, ErrorExt, ErrorKind, Result, Settings, error};
+use rustix::event::PollFd;
+use std::{
+    io,
+    net::{IpAddr, Ipv4Addr},
+    time::{Duration, Instant},
+};
+
+/// How long a rank that holds the root stays after a failure, to tell the ranks that have yet to come.
+const LINGER: Duration = Duration::from_secs(2);
+const POLL_KVS_EVERY: Duration = Duration::from_millis(500);
+
+enum State {
+    Unconnected(Connect),
+    Joined(Box<Joined>),
+    Failed(Error),
+}
+
+struct Client {
+    rank: usize,
+    size: usize,
+    settings: Settings,
+    state: State,
+}
+
+/// A client that `connect` leads to when it is first used.
+pub fn client(
+    rank: usize,
+    size: usize,
+    settings: &Settings,
+    connect: impl FnOnce(&mut Waiter) -> Result<Connection> + 'static,
+) -> Result<Box<dyn Rendezvous>> {
+    check_rank(rank, size)?;
+    Ok(Box::new(Client {
+        rank,
+        size,
+        settings: settings.clone(),
+        state: State::Unconnected(Box::new(connect)),
+    }))
+}
+
+impl Client {
+    fn joined(&self) -> Option<&Joined> {
+        if let State::Joined(joined) = &self.state { Some(joined) } else { None }
+    }
+
+    fn round(&self, state: State, mine: &[u8], watch: Watch) -> Result<(Box<Joined>, Vec<Vec<u8>>)> {
+        if mine.len() > MAX_BYTES {
+            return Err(error!(InvalidArgument, "a rank can exchange {MAX_BYTES} bytes, not {}", mine.len()));
+        }
+        let mut waiter = Waiter::new(&self.settings, self.size, watch);
+        let mut joined = match state {
+            State::Unconnected(connect) => Box::new(Joined::open(connect(&mut waiter)?, self)?),
+            State::Joined(joined) => joined,
+            State::Failed(error) => return Err(error),
+        };
+        waiter.missing.clear();
+        joined.frames.queue(wire::encode(&Request::Contribute(mine.to_vec())));
+        let values = joined.collect(&mut waiter, self).inspect_err(|error| joined.abort(error))?;
+        joined.connection.poll_kvs = None;
+        Ok((joined, values))
+    }
+}
+
+impl Rendezvous for Client {
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    fn size(&self) -> usize {
+        self.size
+    }
+
+    fn exchange(&mut self, mine: &[u8], watch: Watch) -> Result<Vec<Vec<u8>>> {
+        let interrupted = State::Failed(error!(InvalidUsage, "an earlier exchange was interrupted"));
+        let state = std::mem::replace(&mut self.state, interrupted);
+        let round = self.round(state, mine, watch);
+        let (joined, values) = round.inspect_err(|error| self.state = State::Failed(error.clone()))?;
+        self.state = State::Joined(joined);
+        Ok(values)
+    }
+
+    fn job_key(&self) -> Option<JobKey> {
+        let connection = &self.joined()?.connection;
+        // One root's key serves many sessions, whose ranks are not to reach each other.
+        connection.key.as_ref().map(|key| key.derive(&connection.session))
+    }
+
+    fn local_address(&self) -> Option<IpAddr> {
+        let joined = self.joined()?;
+        let own = socket::local_address(&joined.connection.socket).map(|address| address.ip());
+        // A rank on the root's host is reached where the root was.
+        own.filter(|ip| !ip.is_loopback())
+            .or(joined.root_address)
+            .or(own)
+            .or(Some(Ipv4Addr::LOCALHOST.into()))
+    }
+}
+
+struct Joined {
+    connection: Connection,
+    frames: Frames,
+    root_process: Option<ProcessId>,
+    root_address: Option<IpAddr>,
+}
+
+impl Joined {
+    fn open(connection: Connection, client: &Client) -> Result<Self> {
+        socket::set_keepalive(&connection.socket, client.settings.heartbeat_timeout);
+        let mut frames = Frames::new(MAX_REPLY);
+        frames.queue(wire::encode(&Request::Hello {
+            protocol: PROTOCOL,
+            session: connection.session,
+            rank: client.rank,
+        }));
+        frames.queue(wire::encode(&Request::Join { size: client.size, who: ProcessId::own()? }));
+        Ok(Self { connection, frames, root_process: None, root_address: None })
+    }
+
+    fn collect(&mut self, waiter: &mut Waiter, client: &Client) -> Result<Vec<Vec<u8>>> {
+        let mut polled = Instant::now();
+        loop {
+            // If sending fails, what the root said before it went is still to be read.
+            let _ = self.frames.flush(&self.connection.socket);
+            match self.receive().map_err(|cause| self.lost(&cause))? {
+                Some(Reply::Values(values, address)) if values.len() == client.size => {
+                    self.root_address = address;
+                    return Ok(values);
+                }
+                Some(Reply::Values(..) | Reply::Kvs(_)) => {
+                    return Err(self.lost(&io::Error::other("its answer made no sense")));
+                }
+                Some(Reply::Root(who, rank)) => {
+                    self.root_process = Some(who);
+                    self.connection.root_rank = self.connection.root_rank.or(rank);
+                }
+                Some(Reply::Missing(ranks)) => {
+                    waiter.missing =
+                        ranks.into_iter().filter(|&rank| rank < client.size && rank != client.rank).collect();
+                }
+                Some(Reply::Failed(error)) => return Err(error),
+                Some(Reply::OtherProtocol(theirs)) => {
+                    return Err(error!(
+                        Mismatch,
+                        "the protocol version is {PROTOCOL} on rank {} but {theirs} where the ranks meet; \
+                         use one version of ccl-rs on all ranks",
+                        client.rank
+                    ));
+                }
+                None => {
+                    if let Some(poll_kvs) = &mut self.connection.poll_kvs
+                        && polled.elapsed() > POLL_KVS_EVERY
+                    {
+                        poll_kvs()?;
+                        polled = Instant::now();
+                    }
+                    let limit = Some(waiter.tick()?);
+                    let mut socket = [PollFd::new(&self.connection.socket, self.frames.interest())];
+                    match &mut self.connection.root {
+                        Some(root) => root.poll(&socket, limit),
+                        None => socket::wait(&mut socket, limit),
+                    }
+                }
+            }
+        }
+    }
+
+    fn receive(&mut self) -> io::Result<Option<Reply>> {
+        self.frames.receive(&self.connection.socket)?.map(|frame| wire::decode(&frame)).transpose()
+    }
+
+    fn lost(&self, cause: &io::Error) -> Error {
+        let who = self.root_process.as_ref().map(|who| format!(" ({who})")).unwrap_or_default();
+        match self.connection.root_rank {
+            Some(rank) => {
+                error!(RankLost, "rank {rank}{who} died or left during start-up: {cause}").blaming(rank)
+            }
+            None => error!(RankLost, "the process where the ranks meet{who} is gone: {cause}"),
+        }
+    }
+
+    /// Passes the cause on to the other ranks.
+    fn abort(&mut self, error: &Error) {
+        self.frames.queue(wire::encode(&Request::Abort(error.clone())));
+        let _ = self.frames.flush(&self.connection.socket);
+        let Some(root) = &mut self.connection.root else { return };
+        root.poll(&[], Some(Duration::ZERO));
+        let end = Instant::now() + LINGER;
+        let more_may_come = !matches!(error.kind(), ErrorKind::Timeout | ErrorKind::Aborted);
+        while more_may_come && root.sessions.has_unnotified() && Instant::now() < end {
+            root.poll(&[], Some(end.saturating_duration_since(Instant::now())));
+        }
+    }
+}
