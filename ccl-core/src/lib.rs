@@ -6,6 +6,7 @@ pub mod algorithms;
 #[warn(missing_docs)]
 mod call;
 pub mod comm;
+mod deadline;
 #[warn(missing_docs)]
 mod dtype;
 #[warn(missing_docs)]
@@ -34,6 +35,7 @@ pub mod trace;
 pub mod transport;
 
 pub use call::{Call, Collective};
+pub use deadline::Deadline;
 pub use dtype::{DataType, Element, F8E4M3, F8E5M2};
 pub use error::{Error, ErrorExt, ErrorKind, Result};
 pub use op::{CustomOp, Op, op_code};

@@ -2,6 +2,7 @@
 
 use crate::{failed, named, outcomes};
 use ccl::{ErrorKind::Timeout, Op};
+use rustix::process::Signal;
 use std::process::Command;
 use std::sync::Barrier;
 use std::time::{Duration, Instant};
@@ -90,4 +91,44 @@ fn all_late_ranks_of_the_host_are_listed() {
         failed(&results[0], Timeout, "it has made no call; ranks [2, 3] have not come either").rank(),
         Some(1)
     );
+}
+
+/// Rank 0 is already waiting, at start-up, in a collective, in a receive and in `shrink`, when both are stopped.
+#[test]
+fn time_during_which_the_job_was_stopped_does_not_count() {
+    const TIMEOUT: Duration = Duration::from_secs(4);
+    const WAITS: [&str; 4] = ["start-up", "barrier", "recv", "shrink"];
+    if let Some(rank) = rank() {
+        let arrive = |wait| {
+            if std::env::var("STOP_IN").unwrap() == wait {
+                println!("at {wait}");
+                if rank == 1 {
+                    rustix::process::kill_process(rustix::process::getpid(), Signal::STOP).unwrap();
+                }
+            }
+        };
+        arrive("start-up");
+        let comm = ccl::Options::new().timeout(Some(TIMEOUT)).init().unwrap();
+        arrive("barrier");
+        comm.barrier().unwrap();
+        arrive("recv");
+        comm.send(&[1u8], 1 - rank, 0).and_then(|()| comm.recv(&mut [0u8], 1 - rank, 0)).unwrap();
+        // Either rank's shrink may end the other's barrier.
+        let _ = comm.barrier();
+        arrive("shrink");
+        return assert_eq!(comm.shrink().unwrap().survivors, [0, 1]);
+    }
+    let jobs = WAITS.map(|wait| {
+        let mut ranks = start_ranks(2, |_, command| _ = command.env("STOP_IN", wait));
+        ranks.iter_mut().for_each(|rank| rank.wait_for_output(&format!("at {wait}")));
+        std::thread::sleep(Duration::from_millis(100));
+        ranks[0].signal(libc::SIGSTOP);
+        ranks
+    });
+    std::thread::sleep(TIMEOUT + Duration::from_millis(500));
+    for rank in 0..2 {
+        jobs.iter().for_each(|ranks| ranks[rank].signal(libc::SIGCONT));
+        std::thread::sleep(Duration::from_millis(200));
+    }
+    test_support::succeed(jobs.into_iter().flatten());
 }

@@ -5,8 +5,8 @@ use crate::executor::{Executor, Progress};
 use crate::flight_recorder::{Lane, Snapshot};
 use crate::membership::Liveness;
 use crate::signature::Signature;
-use crate::{Collective, Error, ErrorExt, Result, error, log};
-use std::time::{Duration, Instant};
+use crate::{Collective, Deadline, Error, ErrorExt, Result, error};
+use std::time::Duration;
 
 const LOOK_EVERY: Duration = Duration::from_millis(20);
 
@@ -20,9 +20,9 @@ const CHAIN_TIME: Duration = Duration::from_secs(10);
 struct Stall {
     /// What the lane had done when it began.
     steps: u64,
-    since: Instant,
-    looked_at: Option<Instant>,
-    warned: bool,
+    deadline: Deadline,
+    /// How long it had lasted at the last look.
+    looked_at: Option<Duration>,
     /// The rank that was gone at the last look. Its last messages have had time to arrive by the next.
     gone: Option<usize>,
 }
@@ -48,16 +48,17 @@ impl Watch {
 
     /// How long the lane has been stuck, if it is time for another look.
     fn due(&mut self, comm: &Comm, steps: u64, at_once: bool) -> Option<Duration> {
-        let now = Instant::now();
         if self.stall.as_ref().is_some_and(|stall| stall.steps != steps) {
             self.rest(comm);
         }
-        let stall =
-            self.stall.get_or_insert(Stall { steps, since: now, looked_at: None, warned: false, gone: None });
-        let due = stall
-            .looked_at
-            .map_or(at_once || now - stall.since >= LOOK_EVERY, |last| now - last >= LOOK_EVERY);
-        due.then(|| *stall.looked_at.insert(now) - stall.since)
+        let new = || Stall { steps, deadline: comm.deadline(), looked_at: None, gone: None };
+        let stall = self.stall.get_or_insert_with(new);
+        let waited = stall.deadline.waited();
+        let due = match stall.looked_at {
+            Some(last) => waited >= last + LOOK_EVERY,
+            None => at_once || waited >= LOOK_EVERY,
+        };
+        due.then(|| *stall.looked_at.insert(waited))
     }
 
     /// For a collective that could not advance. An error is one to fail the communicator with.
@@ -109,7 +110,7 @@ impl Watch {
         }
         let gone =
             statuses.iter().find(|(rank, seen)| Some(*rank) == peer && seen.liveness != Liveness::Alive);
-        self.judge(comm, &call, peer, gone.map(|(rank, _)| *rank).filter(|_| refused.is_none()), waited)
+        self.judge(comm, &call, peer, gone.map(|(rank, _)| *rank).filter(|_| refused.is_none()))
     }
 
     /// For sends and receives that could not advance. `awaited` is asked only now and then, and gives each call,
@@ -121,7 +122,9 @@ impl Watch {
         awaited: impl FnOnce() -> Vec<(Signature, u64, Option<usize>)>,
     ) -> Result<()> {
         comm.check()?;
-        let Some(waited) = self.due(comm, steps, false) else { return Ok(()) };
+        if self.due(comm, steps, false).is_none() {
+            return Ok(());
+        }
         let awaited = awaited();
         let mut known = std::collections::HashMap::new();
         let mut is_gone = |rank| {
@@ -138,44 +141,22 @@ impl Watch {
         let Some((signature, tag, peer)) = hopeless.or(awaited.first().copied()) else { return Ok(()) };
         comm.flight_recorder().note_exchange(signature, tag);
         comm.flight_recorder().note_wait(self.lane, peer);
-        self.judge(
-            comm,
-            &format!("{signature} with tag {tag}"),
-            peer,
-            peer.filter(|_| hopeless.is_some()),
-            waited,
-        )
+        self.judge(comm, &format!("{signature} with tag {tag}"), peer, peer.filter(|_| hopeless.is_some()))
     }
 
     /// Gives up on a rank that stays gone, and warns of, then gives up on, one that is late.
-    fn judge(
-        &mut self,
-        comm: &Comm,
-        call: &str,
-        peer: Option<usize>,
-        gone: Option<usize>,
-        waited: Duration,
-    ) -> Result<()> {
+    fn judge(&mut self, comm: &Comm, call: &str, peer: Option<usize>, gone: Option<usize>) -> Result<()> {
         let Some(stall) = &mut self.stall else { return Ok(()) };
         if let Some(rank) = std::mem::replace(&mut stall.gone, gone).filter(|&rank| gone == Some(rank)) {
             return Err(lost(comm, rank).within(call));
         }
-        let (timeout, warning) = (comm.timeout(), comm.settings.warn_after.filter(|_| !stall.warned));
+        stall.deadline.timeout = comm.timeout();
         // Answers from other hosts take a look for each link of the chain, so the asking starts early.
-        if !timeout.into_iter().chain(warning).any(|limit| waited + CHAIN_TIME.min(limit / 2) >= limit) {
+        if !stall.deadline.is_near(CHAIN_TIME) {
             return Ok(());
         }
         let (culprit, cause) = find_missing(comm, self.lane, peer);
-        let seconds = waited.as_secs_f64();
-        if timeout.is_some_and(|limit| waited >= limit) {
-            let error = error!(Timeout, "{call}: gave up after {seconds:.1} s (CCL_TIMEOUT): {cause}");
-            return Err(error.blaming(culprit));
-        }
-        if warning.is_some_and(|limit| waited >= limit) {
-            stall.warned = true;
-            log!(Warn, "rank {}: {call}: still waiting after {seconds:.1} s: {cause}", comm.rank);
-        }
-        Ok(())
+        stall.deadline.check(comm.rank, call, || (Some(culprit), cause))
     }
 }
 

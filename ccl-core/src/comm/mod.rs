@@ -29,7 +29,7 @@ use crate::flight_recorder::{FlightRecorder, Lane};
 use crate::trace::{Seat, Tracer};
 use crate::transport::Transport;
 use crate::{
-    Collective, Error, Result, Settings, Topology, error, eventcount::EventCount, fork::Generation,
+    Collective, Deadline, Error, Result, Settings, Topology, error, eventcount::EventCount, fork::Generation,
     membership::Membership,
 };
 use collectives::{Collectives, Queued};
@@ -155,6 +155,11 @@ impl Comm {
 
     pub fn timeout(&self) -> Option<Duration> {
         Some(Duration::from_millis(self.timeout.load(Relaxed))).filter(|timeout| !timeout.is_zero())
+    }
+
+    /// For a wait that starts now.
+    pub fn deadline(&self) -> Deadline {
+        Deadline::new(self.timeout(), self.settings.warn_after)
     }
 
     pub fn set_timeout(&self, timeout: Option<Duration>) {

@@ -6,11 +6,11 @@ use crate::executor::Progress;
 use crate::flight_recorder::Lane;
 use crate::membership::Liveness;
 use crate::sync::try_lock;
-use crate::{ErrorExt, Result, error, log};
+use crate::{Deadline, ErrorExt, Result};
 use crossbeam_queue::SegQueue;
 use std::fmt::Display;
 use std::sync::{Arc, Mutex, atomic::Ordering::SeqCst};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 /// A device that shares its time with other processes may be this late without being stuck.
 const LOOK_EVERY: Duration = Duration::from_millis(50);
@@ -66,10 +66,10 @@ impl Comm {
 /// A wait for the devices of this host's ranks, which their flight recorders know nothing of.
 #[derive(Default)]
 pub struct Stall {
-    /// When it began, and the last look.
-    times: Option<[Instant; 2]>,
+    deadline: Option<Deadline>,
+    /// How long it had lasted at the last look.
+    looked_at: Duration,
     gone: Option<usize>,
-    warned: bool,
 }
 
 impl Stall {
@@ -81,32 +81,23 @@ impl Stall {
         needed: impl Fn(usize) -> bool,
         late: impl FnOnce() -> Option<usize>,
     ) -> Result<()> {
-        let now = Instant::now();
-        let [since, looked_at] = self.times.get_or_insert([now; 2]);
-        if now - *looked_at < LOOK_EVERY {
+        let deadline = self.deadline.get_or_insert_with(|| comm.deadline());
+        let waited = deadline.waited();
+        if waited < self.looked_at + LOOK_EVERY {
             return Ok(());
         }
-        *looked_at = now;
+        self.looked_at = waited;
         let is_gone =
             |&rank: &usize| comm.membership.observe(rank).liveness != Liveness::Alive && needed(rank);
         let gone = (0..comm.size()).filter(|&rank| rank != comm.rank).find(is_gone);
         if let Some(rank) = std::mem::replace(&mut self.gone, gone).filter(|&rank| gone == Some(rank)) {
             return Err(diagnosis::lost(comm, rank).within(call));
         }
-        let (waited, warning) = (now - *since, comm.settings.warn_after.filter(|_| !self.warned));
-        let [is_over, is_long] =
-            [comm.timeout(), warning].map(|limit| limit.is_some_and(|limit| waited >= limit));
-        if is_over || is_long {
-            let (rank, seconds) = (late().unwrap_or(comm.rank), waited.as_secs_f64());
-            let cause =
-                format!("the stream of rank {rank} ({}) has not come to it", comm.membership.identity(rank));
-            if is_over {
-                return Err(error!(Timeout, "{call}: gave up after {seconds:.1} s (CCL_TIMEOUT): {cause}")
-                    .blaming(rank));
-            }
-            self.warned = true;
-            log!(Warn, "rank {}: {call}: still waiting after {seconds:.1} s: {cause}", comm.rank);
-        }
-        Ok(())
+        deadline.timeout = comm.timeout();
+        deadline.check(comm.rank, call, || {
+            let rank = late().unwrap_or(comm.rank);
+            let who = comm.membership.identity(rank);
+            (Some(rank), format!("the stream of rank {rank} ({who}) has not come to it"))
+        })
     }
 }

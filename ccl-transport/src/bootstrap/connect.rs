@@ -2,7 +2,7 @@
 
 use super::{root::Root, wire::SessionId};
 use crate::socket::{self, Dialer, ForkLock, JobKey, Uninherited};
-use ccl_core::{Error, ErrorExt, Result, Settings, error, log};
+use ccl_core::{Deadline, Error, ErrorExt, Result, Settings, error, log};
 use rustix::event::{PollFd, PollFlags};
 use std::{
     fmt::Display,
@@ -55,21 +55,17 @@ pub struct Waiter<'a> {
     watch: Watch<'a>,
     /// The longest time between calls of `watch`.
     interval: Duration,
-    since: Instant,
+    /// Only warns: `watch` has the timeout.
+    deadline: Deadline,
     watched: Instant,
-    warned: bool,
 }
 
 impl<'a> Waiter<'a> {
     pub fn new(settings: &'a Settings, size: usize, watch: Watch<'a>) -> Self {
         // Many ranks may share few cores with the root that they wait for.
         let interval = Duration::from_millis((size as u64 / 2).clamp(25, 500));
-        let now = Instant::now();
-        Self { settings, missing: Vec::new(), watch, interval, since: now, watched: now, warned: false }
-    }
-
-    fn waited(&self) -> Duration {
-        self.since.elapsed()
+        let deadline = Deadline::new(None, settings.warn_after);
+        Self { settings, missing: Vec::new(), watch, interval, deadline, watched: Instant::now() }
     }
 
     /// Calls `watch` if that is due, and returns how long it is until the next time.
@@ -85,9 +81,8 @@ impl<'a> Waiter<'a> {
     pub fn wait(&mut self, sockets: &mut [PollFd], limit: Duration, tried: impl Display) -> Result<()> {
         let tick =
             self.tick().map_err(|error| error.within(format_args!("start-up failed (tried {tried})")))?;
-        if !self.warned && self.settings.warn_after.is_some_and(|limit| self.waited() > limit) {
+        if self.deadline.take_warning() {
             log!(Warn, "start-up is still trying {tried}");
-            self.warned = true;
         }
         socket::wait(sockets, Some(limit.min(tick)));
         Ok(())
@@ -111,7 +106,8 @@ impl<'a> Waiter<'a> {
             if let Some(found) = look(self)? {
                 return Ok(found);
             }
-            self.sleep(socket::pause(self.waited()), &tried)?;
+            let pause = socket::pause(self.deadline.waited());
+            self.sleep(pause, &tried)?;
         }
     }
 

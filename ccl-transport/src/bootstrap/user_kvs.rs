@@ -6,7 +6,7 @@ use super::{
     wire::{self, MAX_BYTES, MAX_REQUEST, Reply, Request, SessionId},
 };
 use crate::socket::{self, Frames};
-use ccl_core::{Result, Settings, error};
+use ccl_core::{Deadline, Result, Settings, error};
 use rustix::event::PollFd;
 use std::{collections::HashMap, time::Duration};
 
@@ -48,9 +48,9 @@ impl UniqueId {
             ));
         }
         const MAKER: &str = "the process that made the unique id";
-        let since = std::time::Instant::now();
+        let mut deadline = Deadline::new(settings.timeout, None);
         let mut watch = |_: &[usize]| match settings.timeout {
-            Some(limit) if since.elapsed() > limit => {
+            Some(limit) if deadline.has_expired() => {
                 Err(error!(Timeout, "{MAKER} did not answer in {limit:?}"))
             }
             _ => Ok(()),

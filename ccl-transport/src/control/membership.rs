@@ -135,9 +135,10 @@ impl RemoteMembership {
         let (me, size, began) = (self.id.rank, self.nodes.len(), Instant::now());
         let electorate = (0..size).map(|rank| last.as_ref().is_none_or(|last| last[rank].is_some()));
         let mut agreement = Agreement::new(me, value, electorate.collect());
+        let mut deadline = ccl_core::Deadline::new(timeout, None);
         let end = loop {
             let (now, carry_on) = (Instant::now(), watch());
-            let overdue = timeout.is_some_and(|timeout| now - began >= timeout);
+let overdue = deadline.has_expired();
             self.node.with_plane(|plane| {
                 match carry_on {
                     Ok(()) => agreement.advance(&mut |rank| self.view(plane, rank, round, overdue)),

@@ -2,10 +2,11 @@
 
 use crate::bootstrap::Rendezvous;
 use ccl_core::{
-    Error, ErrorExt, ErrorKind, Result, Settings, comm::check_interrupt, error, log, membership::Identity,
+    Deadline, Error, ErrorExt, ErrorKind, Result, Settings, comm::check_interrupt, error,
+    membership::Identity,
 };
 use serde::{Serialize, de::DeserializeOwned};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 /// How many missing ranks a message lists.
 const MAX_NAMED: usize = 32;
@@ -13,19 +14,17 @@ const MAX_NAMED: usize = 32;
 /// The deadline of one start, split or shrink.
 pub struct Patience {
     rank: usize,
-    since: Instant,
-    timeout: Option<Duration>,
-    warn_after: Option<Duration>,
+    deadline: Deadline,
 }
 
 impl Patience {
     pub fn new(rank: usize, timeout: Option<Duration>, settings: &Settings) -> Self {
-        Self { rank, since: Instant::now(), timeout, warn_after: settings.warn_after }
+        Self { rank, deadline: Deadline::new(timeout, settings.warn_after) }
     }
 
     pub fn check(&mut self, missing: &[usize]) -> Result<()> {
         check_interrupt()?;
-        let waited = self.since.elapsed();
+
         let who = || match missing {
             [] => "the other ranks".to_owned(),
             [rank] => format!("rank {rank}"),
@@ -34,16 +33,8 @@ impl Patience {
             }
             _ => format!("ranks {missing:?}"),
         };
-        let seconds = waited.as_secs_f64();
-        if self.timeout.is_some_and(|timeout| waited >= timeout) {
-            let error =
-                error!(Timeout, "start-up: gave up after {seconds:.1} s (CCL_TIMEOUT): {} never came", who());
-            return Err(missing.iter().take(1).fold(error, |error, &rank| error.blaming(rank)));
-        }
-        if self.warn_after.take_if(|limit| waited >= *limit).is_some() {
-            log!(Warn, "rank {}: start-up: still waiting for {} after {seconds:.1} s", self.rank, who());
-        }
-        Ok(())
+        self.deadline
+            .check(self.rank, "start-up", || (missing.first().copied(), format!("{} never came", who())))
     }
 }
 

@@ -3,10 +3,10 @@
 use super::Segment;
 use ccl_core::flight_recorder::FlightRecorder;
 use ccl_core::membership::{AGREEMENT_ROUNDS, Identity, Liveness, Membership, PeerStatus};
-use ccl_core::{Error, ErrorExt, Result, error, eventcount::before_waking, sync::lock};
+use ccl_core::{Deadline, Error, ErrorExt, Result, error, eventcount::before_waking, sync::lock};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, AtomicUsize, Ordering::*};
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 const ERROR_BYTES: usize = 1024;
 
@@ -105,7 +105,8 @@ impl Membership for HostMembership {
         patience: Option<Duration>,
         watch: &mut dyn FnMut() -> Result<()>,
     ) -> Result<Vec<Option<u64>>> {
-        let (segment, since) = (&self.segment, Instant::now());
+        let segment = &self.segment;
+        let mut deadline = Deadline::new(patience, None);
         let vote = |index| {
             segment
                 .record(index)
@@ -115,9 +116,8 @@ impl Membership for HostMembership {
         };
         let _ = vote(segment.index)?.compare_exchange(0, CAST | value, AcqRel, Acquire);
         let settle = |index| loop {
-            let (vote, waited) = (vote(index)?, since.elapsed());
-            if self.liveness(index) != Liveness::Alive || patience.is_some_and(|patience| waited >= patience)
-            {
+            let (vote, waited) = (vote(index)?, deadline.waited());
+            if self.liveness(index) != Liveness::Alive || deadline.has_expired() {
                 let _ = vote.compare_exchange(0, ABSENT, AcqRel, Acquire);
             }
             match vote.load(Acquire) {
