@@ -155,3 +155,12 @@ fn no_new_thread_is_an_error_that_says_so() {
         failed(&ccl::init(), System, "new thread");
     });
 }
+
+#[test]
+fn a_limit_on_file_size_fails_all_ranks_with_its_name() {
+    use rustix::process::{Resource, Rlimit, setrlimit};
+    in_ranks(2, &[], |_| {
+        setrlimit(Resource::Fsize, Rlimit { current: Some(100 << 10), maximum: None }).unwrap();
+        failed(&ccl::init(), System, "raise ulimit -f");
+    });
+}

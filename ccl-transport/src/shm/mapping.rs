@@ -4,11 +4,19 @@ use ccl_core::{Error, ErrorExt, Result, error, fork::Generation};
 use rustix::fs::{MemfdFlags, fstat, ftruncate, memfd_create};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap};
+use rustix::process::{Resource, getrlimit};
 use std::os::fd::{AsFd, OwnedFd};
 use std::{ops::Range, ptr::NonNull};
 
 /// A file of zeroes, which takes no memory until its pages are reserved or touched.
 pub fn memory_file(bytes: usize) -> Result<OwnedFd> {
+    // A larger file would raise SIGXFSZ, which ends the process.
+    if let Some(limit) = getrlimit(Resource::Fsize).current.filter(|&limit| limit < bytes as u64) {
+        return Err(error!(
+            System,
+            "cannot allocate {bytes} bytes of shared memory: files are limited to {limit} bytes; raise ulimit -f"
+        ));
+    }
     let file = memfd_create("ccl-rs", MemfdFlags::CLOEXEC).map_err(Error::system("create shared memory"))?;
     ftruncate(&file, bytes as u64)
         .map_err(Error::system(format_args!("allocate {bytes} bytes of shared memory")))?;
