@@ -50,7 +50,10 @@ pub struct PeerStatus {
 }
 
 /// None of this is on the fast path, and only `agree` blocks.
-pub trait Membership: Send + Sync {
+///
+/// # Safety
+/// A flight recorder stays at its address for as long as the membership lives.
+pub unsafe trait Membership: Send + Sync {
     /// The flight recorder of a rank that shares memory with this one, or of this one. It lives as long as the membership.
     fn flight_recorder(&self, rank: usize) -> Option<&FlightRecorder>;
 

@@ -37,7 +37,10 @@ pub enum Delivery {
 /// A communicator has two of these, one for collectives and one for send and receive. Peers are its ranks.
 /// Messages may be empty. A peer that is gone is no error here: its queue just stays as it is, what it sent
 /// can still be read, and the communicator's membership says why nothing more comes.
-pub trait Transport: Send {
+///
+/// # Safety
+/// Reserved room can be written, and a peeked message read, for its whole length until it is committed or released.
+pub unsafe trait Transport: Send {
     /// Room for the next message to `peer`, or `None` while the queue is full.
     /// Asking again before `commit` gives the same room.
     fn reserve(&mut self, peer: usize, len: usize) -> Result<Option<NonNull<u8>>>;

@@ -104,8 +104,9 @@ pub struct Metered {
     pub spun: u32,
 }
 
+// SAFETY: it only passes on what another transport lends.
 #[warn(clippy::missing_trait_methods)]
-impl Transport for Metered {
+unsafe impl Transport for Metered {
     fn reserve(&mut self, peer: usize, len: usize) -> Result<Option<NonNull<u8>>> {
         self.meter.attempt(|| self.inner.reserve(peer, len), Option::is_some)
     }

@@ -32,7 +32,8 @@ pub struct WideMembership {
     pub remote: RemoteMembership,
 }
 
-impl Membership for WideMembership {
+// SAFETY: the flight recorders lie in the segment that it holds.
+unsafe impl Membership for WideMembership {
     fn flight_recorder(&self, rank: usize) -> Option<&FlightRecorder> {
         self.local.host.flight_recorder(rank)
     }

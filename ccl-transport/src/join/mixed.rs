@@ -24,7 +24,8 @@ impl Mixed {
     }
 }
 
-impl Transport for Mixed {
+// SAFETY: it only passes on what another transport lends.
+unsafe impl Transport for Mixed {
     fn reserve(&mut self, peer: usize, len: usize) -> Result<Option<NonNull<u8>>> {
         self.way(peer).reserve(peer, len)
     }

@@ -65,7 +65,8 @@ pub fn create_comm<'a>(settings: &Settings, addresses: impl IntoIterator<Item = 
     session.check(unsafe { (session.plugin.create_comm)(ranks.as_ptr(), ranks.len()) }, "make a communicator")
 }
 
-impl Network for Mpi {
+// SAFETY: it uses each buffer within its length, and only until it reports the end.
+unsafe impl Network for Mpi {
     fn name(&self) -> String {
         format!("mpi ({})", self.session.title)
     }

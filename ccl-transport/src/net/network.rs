@@ -92,7 +92,10 @@ impl Loss {
 ///
 /// An `Err` from `send` or `receive` fails that operation only; one from `poll` fails the whole network.
 /// It is dropped before the memory of operations that are still pending is freed.
-pub trait Network: Send {
+///
+/// # Safety
+/// It touches only the bytes of an operation that is pending, and reports no more bytes than that has room for.
+pub unsafe trait Network: Send {
     /// The name that reports show, such as `tcp` or `ofi (verbs)`.
     fn name(&self) -> String;
 

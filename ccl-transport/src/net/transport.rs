@@ -125,7 +125,8 @@ impl NetTransport {
     }
 }
 
-impl Transport for NetTransport {
+// SAFETY: rooms and messages lie in memory that it holds until they are committed or released.
+unsafe impl Transport for NetTransport {
     fn reserve(&mut self, peer: usize, len: usize) -> Result<Option<NonNull<u8>>> {
         let (route, mut state) = (self.route(peer), self.endpoint.lock());
         if !self.has_credit(&mut state, route, len)? {

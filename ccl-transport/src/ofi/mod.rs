@@ -184,7 +184,8 @@ impl Ofi {
     }
 }
 
-impl Network for Ofi {
+// SAFETY: it uses each buffer within its length, and only until it reports the end.
+unsafe impl Network for Ofi {
     fn name(&self) -> String {
         format!("ofi ({})", self.own.protocol.provider)
     }

@@ -51,7 +51,8 @@ impl HostMembership {
     }
 }
 
-impl Membership for HostMembership {
+// SAFETY: the flight recorders lie in the segment that it holds.
+unsafe impl Membership for HostMembership {
     fn flight_recorder(&self, rank: usize) -> Option<&FlightRecorder> {
         Some(&self.segment.record(self.segment.index_of(rank)?).flight_recorder)
     }

@@ -12,7 +12,8 @@ pub struct Pair<'a> {
     pub touched: bool,
 }
 
-impl Transport for Pair<'_> {
+// SAFETY: rooms and messages lie in memory that it holds until they are committed or released.
+unsafe impl Transport for Pair<'_> {
     /// Slots that have to grow are left to the whole transport.
     #[inline(always)]
     fn reserve(&mut self, _: usize, len: usize) -> Result<Option<NonNull<u8>>> {

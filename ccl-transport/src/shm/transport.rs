@@ -100,7 +100,8 @@ fn unreachable_peer(peer: usize) -> ccl_core::Error {
     error!(Unsupported, "rank {peer} is not another rank of this host")
 }
 
-impl Transport for Shm {
+// SAFETY: rooms and messages lie in memory that it holds until they are committed or released.
+unsafe impl Transport for Shm {
     #[inline(always)]
     fn reserve(&mut self, peer: usize, len: usize) -> Result<Option<NonNull<u8>>> {
         self.room(peer, len, false)

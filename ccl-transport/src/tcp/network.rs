@@ -214,7 +214,8 @@ impl Tcp {
     }
 }
 
-impl Network for Tcp {
+// SAFETY: it uses each buffer within its length, and only until it reports the end.
+unsafe impl Network for Tcp {
     fn name(&self) -> String {
         "tcp".into()
     }

@@ -73,7 +73,8 @@ impl Jumble {
     }
 }
 
-impl Network for Jumble {
+// SAFETY: it uses each buffer within its length, and only until it reports the end.
+unsafe impl Network for Jumble {
     fn name(&self) -> String {
         "jumble".into()
     }

@@ -43,7 +43,8 @@ impl Babbler {
     }
 }
 
-impl Network for Babbler {
+// SAFETY: it uses each buffer within its length, and only until it reports the end.
+unsafe impl Network for Babbler {
     fn name(&self) -> String {
         "junk".into()
     }
