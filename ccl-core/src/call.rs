@@ -123,6 +123,8 @@ pub struct Call<'a> {
     pub input_counts: &'a [usize],
     /// The parts of `output`, packed in rank order.
     pub output_counts: &'a [usize],
+    /// A name for a collective on host memory, such as its tensor's, which has to be the same on all ranks.
+    pub match_id: &'a str,
 }
 
 impl<'a> Call<'a> {
@@ -150,6 +152,7 @@ impl<'a> Call<'a> {
             tag: 0,
             input_counts,
             output_counts,
+            match_id: "",
         }
     }
 

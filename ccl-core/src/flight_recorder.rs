@@ -4,11 +4,16 @@
 use crate::eventcount::Sleepers;
 use crate::signature::{Signature, mix};
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::*, fence};
 use std::time::Duration;
 
 /// More than a rank can run ahead of a peer that it sends to.
 pub const HISTORY: u64 = 128;
+
+/// The match ids of so many calls are kept for error messages, each in so many words.
+const MATCH_IDS: u64 = 32;
+const MATCH_ID_WORDS: usize = 7;
 
 /// A waiter renews its mark far more often, so an older one is from a thread that has stopped.
 const MARK_LIFETIME: Duration = Duration::from_secs(1);
@@ -45,6 +50,39 @@ impl Slot {
     }
 }
 
+/// The start and end of a call's match id.
+#[repr(C)]
+struct MatchId {
+    /// The call's number, or 0 while the text is being written.
+    number: AtomicU64,
+    text: [AtomicU64; MATCH_ID_WORDS],
+}
+
+impl MatchId {
+    fn store(&self, number: u64, id: &[u8]) {
+        let mut words = [0; MATCH_ID_WORDS];
+        let text: &mut [u8] = bytemuck::bytes_of_mut(&mut words);
+        if id.len() <= text.len() {
+            text[..id.len()].copy_from_slice(id);
+        } else {
+            let half = text.len() / 2 - 1;
+            text.copy_from_slice(&[&id[..half], b"..", &id[id.len() - half..]].concat());
+        }
+        self.number.store(0, Relaxed);
+        fence(Release);
+        self.text.iter().zip(words).for_each(|(word, value)| word.store(value, Relaxed));
+        self.number.store(number, Release);
+    }
+
+    fn load(&self) -> Option<(u64, String)> {
+        let number = Some(self.number.load(Acquire)).filter(|&number| number > 0)?;
+        let words = self.text.each_ref().map(|word| word.load(Relaxed));
+        fence(Acquire);
+        let text = String::from_utf8_lossy(bytemuck::bytes_of(&words));
+        (self.number.load(Relaxed) == number).then(|| (number, text.trim_end_matches('\0').to_owned()))
+    }
+}
+
 #[repr(C)]
 pub struct FlightRecorder {
     pub flags: Flags,
@@ -59,6 +97,9 @@ pub struct FlightRecorder {
     exchange: Slot,
     /// Signatures, each with the digest up to it.
     calls: [Slot; HISTORY as usize],
+    match_ids: [MatchId; MATCH_IDS as usize],
+    /// A rank whose next message is held back, since the unexpected queue is full, plus one.
+    held_back: AtomicU64,
 }
 
 fn now_ms() -> u64 {
@@ -77,6 +118,17 @@ impl FlightRecorder {
         self.digest.store(digest, Relaxed);
         self.started.store(number, Release);
         digest
+    }
+
+    /// Adds the next collective's match id, if it has one, to the digest. It comes just before `begin`.
+    #[inline]
+    pub fn note_match_id(&self, id: &str) {
+        if !id.is_empty() {
+            let digest = id.bytes().map(u64::from).fold(self.digest.load(Relaxed), mix);
+            self.digest.store(digest, Relaxed);
+            let number = self.started.load(Relaxed) + 1;
+            self.match_ids[(number % MATCH_IDS) as usize].store(number, id.as_bytes());
+        }
     }
 
     #[inline]
@@ -109,6 +161,10 @@ impl FlightRecorder {
         waited_for.store(peer.map_or(0, |peer| peer as u64 + 1), Relaxed);
     }
 
+    pub fn note_held_back(&self, source: Option<usize>) {
+        self.held_back.store(source.map_or(0, |source| source as u64 + 1), Relaxed);
+    }
+
     pub fn snapshot(&self) -> Snapshot {
         let (completed, started) = (self.completed(), self.started());
         let first = started.saturating_sub(HISTORY - 1) + 1;
@@ -117,6 +173,7 @@ impl FlightRecorder {
             Entry { number, signature, digest }
         };
         let mut calls: Vec<_> = (first..=started).map(entry).collect();
+        let match_ids = self.match_ids.iter().filter_map(MatchId::load).collect();
         fence(Acquire);
         let newest = self.started();
         calls.retain(|entry| entry.number + HISTORY > newest + 1);
@@ -126,7 +183,8 @@ impl FlightRecorder {
         });
         let exchange =
             Some(self.exchange.load()).filter(|(signature, _)| signature.collective().is_point_to_point());
-        Snapshot { started, completed, waiting_for, exchange, calls }
+        let held_back = self.held_back.load(Relaxed).checked_sub(1).map(|source| source as usize);
+        Snapshot { started, completed, waiting_for, exchange, calls, match_ids, held_back }
     }
 }
 
@@ -147,11 +205,24 @@ pub struct Snapshot {
     pub exchange: Option<(Signature, u64)>,
     /// The last collectives, oldest first.
     pub calls: Vec<Entry>,
+    /// Of those that have one and are recent, by number.
+    pub match_ids: BTreeMap<u64, String>,
+    /// A rank whose next message is held back, since the unexpected queue is full.
+    pub held_back: Option<usize>,
 }
 
 impl Snapshot {
     pub fn call(&self, number: u64) -> Option<&Entry> {
         self.calls.get(usize::try_from(number.checked_sub(self.calls.first()?.number)?).ok()?)
+    }
+
+    /// The match id of a call, in words.
+    pub fn match_id(&self, number: u64) -> String {
+        match self.match_ids.get(&number) {
+            Some(id) => format!("{id:?}"),
+            None if number + MATCH_IDS > self.started + 1 => "not set".to_owned(),
+            None => "no longer on record".to_owned(),
+        }
     }
 
     /// What the rank is doing, as the end of a sentence about it.

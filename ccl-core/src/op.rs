@@ -1,6 +1,7 @@
 //! Reduction operators.
 
 use crate::{DataType, Element, Error, error};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::{fmt, str::FromStr, sync::Arc};
 
 /// How a reduction combines the ranks' elements.
@@ -41,6 +42,23 @@ pub struct CustomOp {
     pub(crate) fold: Arc<Fold>,
 }
 
+/// The library may be the last to hold a user's function, and drop it in the middle of other calls. A panic of its
+/// destructor must not unwind through those.
+fn contain(function: impl Fn(&mut [u8], &[u8]) + Send + Sync + 'static) -> Arc<Fold> {
+    struct Contained<F>(Option<F>);
+
+    impl<F> Drop for Contained<F> {
+        fn drop(&mut self) {
+            let function = self.0.take();
+            // The panic's own payload could panic again.
+            std::mem::forget(catch_unwind(AssertUnwindSafe(|| drop(function))));
+        }
+    }
+
+    let contained = Contained(Some(function));
+    Arc::new(move |total, next| contained.0.iter().for_each(|function| function(total, next)))
+}
+
 impl Op {
     /// An operator from `fold(total, next)`, which folds `next` into `total` element by element.
     ///
@@ -50,12 +68,12 @@ impl Op {
         let fold = move |total: &mut [u8], next: &[u8]| {
             fold(bytemuck::cast_slice_mut(total), bytemuck::cast_slice(next));
         };
-        Self::Custom(CustomOp { dtype: Some(T::TYPE), fold: Arc::new(fold) })
+        Self::Custom(CustomOp { dtype: Some(T::TYPE), fold: contain(fold) })
     }
 
     /// Like [`Op::custom`], for any type: the slices hold whole elements and start on a 64-byte boundary.
     pub fn custom_bytes(fold: impl Fn(&mut [u8], &[u8]) + Send + Sync + 'static) -> Self {
-        Self::Custom(CustomOp { dtype: None, fold: Arc::new(fold) })
+        Self::Custom(CustomOp { dtype: None, fold: contain(fold) })
     }
 
     /// The number that stands for this operator in digests and records.

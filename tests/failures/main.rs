@@ -6,6 +6,7 @@ mod collective_check;
 mod death;
 mod lateness;
 mod mismatch;
+mod operators;
 mod recovery;
 
 use ccl::{Communicator, Error, ErrorKind, Options, Result};

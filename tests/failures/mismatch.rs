@@ -149,3 +149,29 @@ fn settings_that_shape_plans() {
         assert!(meet(same).iter().all(Result::is_ok));
     }
 }
+
+#[test]
+fn match_ids_that_differ_are_both_named() {
+    let long = format!("model.{}bias", "layer.".repeat(20));
+    for (ids, shown) in [
+        (["a", "b"], r#"match_id is "a" on rank 0 but "b" on rank 1"#),
+        (["a", ""], r#"match_id is "a" on rank 0 but not set on rank 1"#),
+        (["a", &long], r#"layer.layer.bias" on rank 1"#),
+    ] {
+        let results = outcomes(2, |comm| {
+            let mut value = 1u8;
+            let place = &raw mut value;
+            let mut call =
+                ccl::raw::Call::new(ccl::raw::Collective::Allreduce, place, place, 1, ccl::DataType::U8);
+            for id in ["same", ids[comm.rank()]] {
+                call.match_id = id;
+                // SAFETY: the value outlives the call.
+                unsafe { comm.run(&call) }?;
+            }
+            Ok(())
+        });
+        for result in &results {
+            assert!(failed(result, Mismatch, shown).to_string().starts_with("allreduce #2"));
+        }
+    }
+}

@@ -5,7 +5,7 @@ use super::{Comm, Extent, Request, Ring, Task, extent, task};
 use crate::executor::Schedule;
 use crate::flight_recorder::Lane;
 use crate::signature::{Purpose, Signature};
-use crate::{Call, Collective, Error, ErrorExt, Result, sync::lock, trace::Announcement};
+use crate::{Call, Collective, Error, ErrorExt, Result, sync::lock, sync::try_lock, trace::Announcement};
 use std::sync::{Arc, atomic::Ordering::*};
 
 /// A non-blocking call up to this size takes its first steps at once, as that costs less than waking a thread.
@@ -24,10 +24,15 @@ impl Comm {
         let is_queued = self.pending(Lane::Collectives).pending.load(Acquire) > 0;
         // SAFETY: by the caller's promise.
         unsafe {
-            if key.collective.is_point_to_point() || is_queued || self.tracer.is_some() {
-                return self.run_any(call, purpose);
+            let is_plain = !key.collective.is_point_to_point() && call.match_id.is_empty();
+            if is_plain
+                && !is_queued
+                && self.tracer.is_none()
+                && let Some(mut collectives) = try_lock(&self.collectives)
+            {
+                return collectives.run(self, call, key).map(|()| None);
             }
-            lock(&self.collectives).run(self, call, key).map(|()| None)
+            self.run_any(call, purpose)
         }
     }
 
@@ -39,6 +44,11 @@ impl Comm {
             // SAFETY: by the caller's promise, and the wait outlasts the call.
             return unsafe { self.post(call, None) }?.wait();
         }
+        if !call.match_id.is_empty() {
+            // SAFETY: as above.
+            return unsafe { self.start(call) }?.wait();
+        }
+        self.check_reentry()?;
         let is_next = || self.pending(Lane::Collectives).pending.load(Acquire) == 0;
         if !is_next() {
             self.drive_until(Lane::Collectives, is_next);
@@ -60,6 +70,7 @@ impl Comm {
     /// As for [`run`](Self::run), until the request has ended or this communicator has been left.
     pub unsafe fn start(self: &Arc<Self>, call: &Call) -> Result<Request> {
         self.check()?;
+        self.check_reentry()?;
         let _announcement = self.announce_call(call);
         if call.collective.is_point_to_point() {
             // SAFETY: by the caller's promise.
@@ -104,7 +115,7 @@ impl Comm {
     /// Counts a call whose arguments were bad, so that the ranks stay in step, and gives back the error.
     #[cold]
     pub fn refuse(self: &Arc<Self>, collective: Collective, error: Error) -> Error {
-        if !collective.is_point_to_point() && self.check().is_ok() {
+        if !collective.is_point_to_point() && self.check().and(self.check_reentry()).is_ok() {
             self.start_task(refusal(collective), Box::new(task::Nothing), false);
         }
         error.within(collective)
@@ -117,6 +128,7 @@ impl Comm {
 
     /// What a valid collective would run on the host.
     pub fn compile(&self, call: &Call) -> Result<Schedule> {
+        let call = &call.clone().with_op(self.guard_operator(&call.op));
         Schedule::new(call, collectives::choose(self, call), &self.topology, self.rank)
     }
 
@@ -125,6 +137,7 @@ impl Comm {
     /// # Safety
     /// As for [`start`](Self::start). With a `ring`, the buffer is that ring, and the peer another rank.
     pub unsafe fn post(self: &Arc<Self>, call: &Call, ring: Option<Arc<Ring>>) -> Result<Request> {
+        self.check_reentry()?;
         self.validate(call).map_err(|error| error.within(call.collective))?;
         let request = Request::new(self.clone(), Lane::PointToPoint);
         if let Some(tracer) = &self.tracer {

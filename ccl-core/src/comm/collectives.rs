@@ -165,6 +165,7 @@ impl Collectives {
                 if let Err(error) = comm.check() {
                     return self.end(comm, queued, Err(error));
                 }
+                comm.flight_recorder().note_match_id(queued.task.match_id());
                 let stamp = comm.flight_recorder().begin(queued.signature, queued.signature.hash());
                 (queued, stamp)
             }

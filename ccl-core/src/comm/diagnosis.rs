@@ -167,10 +167,14 @@ pub(super) fn compare(ours: (usize, &Snapshot), theirs: (usize, &Snapshot)) -> R
     let Some((first, second)) = common.find(|(first, second)| first.digest != second.digest) else {
         return Ok(());
     };
-    let difference = if first.signature == second.signature {
-        format!("ranks {} and {} differ in an earlier call, which is no longer on record", low.0, high.0)
-    } else {
+    let [low_id, high_id] = [low.1, high.1].map(|snapshot| snapshot.match_id(first.number));
+    let has_id = [low.1, high.1].iter().any(|snapshot| snapshot.match_ids.contains_key(&first.number));
+    let difference = if first.signature != second.signature {
         Signature::difference((low.0, first.signature), (high.0, second.signature))
+    } else if has_id {
+        format!("match_id is {low_id} on rank {} but {high_id} on rank {}", low.0, high.0)
+    } else {
+        format!("ranks {} and {} differ in an earlier call, which is no longer on record", low.0, high.0)
     };
     Err(error!(Mismatch, "{} #{}: {difference}", first.signature.name(), first.number).blaming(theirs.0))
 }

@@ -74,7 +74,7 @@ impl Comm {
 
     /// After a failure: returns once no call touches its buffers any more.
     pub fn drain(&self) {
-        if self.check_owned().is_ok() {
+        if self.check_owned().and(self.check_reentry()).is_ok() {
             LANES
                 .into_iter()
                 .for_each(|lane| self.drive_until(lane, || self.pending(lane).pending.load(Acquire) == 0));

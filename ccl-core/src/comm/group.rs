@@ -22,6 +22,7 @@ impl Group {
     /// Checks a call, and keeps it for [`start`](Self::start).
     pub fn add(&mut self, comm: &Arc<Comm>, call: &Call) -> Result<()> {
         comm.check()?;
+        comm.check_reentry()?;
         match comm.validate(call) {
             Ok(_) => self.calls.push((comm.clone(), OwnedCall::new(call), None)),
             Err(error) => return Err(self.refuse(comm, call.collective, error)),
@@ -73,7 +74,10 @@ fn bytes(call: &Call) -> usize {
 /// Decided from what the ranks agree on: an operator's parameter may differ by rank.
 fn is_fusable(call: &Call) -> bool {
     let plain = !matches!(call.op, Op::PreMulSum(_) | Op::Custom(_));
-    call.collective == Collective::Allreduce && plain && bytes(call) <= MAX_FUSED_CALL
+    call.collective == Collective::Allreduce
+        && plain
+        && call.match_id.is_empty()
+        && bytes(call) <= MAX_FUSED_CALL
 }
 
 #[derive(Default)]

@@ -9,6 +9,7 @@ mod pending;
 mod point_to_point;
 mod progress;
 mod progress_hook;
+mod reentry;
 mod report;
 mod request;
 mod task;

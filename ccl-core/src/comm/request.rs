@@ -64,12 +64,14 @@ impl Request {
         self.result()
     }
 
+    /// Inside a custom operator of the communicator this fails, although the call goes on.
     pub fn wait(&self) -> Result<Option<usize>> {
         loop {
             match self.result() {
                 Some(result) => return result,
-                None => self.comm.drive_until(self.lane, || self.outcome.result.get().is_some()),
+                None => self.comm.check_reentry()?,
             }
+            self.comm.drive_until(self.lane, || self.outcome.result.get().is_some());
         }
     }
 

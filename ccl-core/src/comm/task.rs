@@ -17,6 +17,11 @@ pub trait Task: Send {
     /// The communicator has failed, and its transport is revoked. The task may never have been advanced.
     fn cancel(&mut self, _error: &Error) {}
 
+    /// See [`Call::match_id`].
+    fn match_id(&self) -> &str {
+        ""
+    }
+
     /// For the trace: the host call that the task makes, if it is just that.
     fn call(&self) -> Option<Call<'_>> {
         None
@@ -60,6 +65,7 @@ pub struct OwnedCall {
     call: Call<'static>,
     input_counts: Vec<usize>,
     output_counts: Vec<usize>,
+    match_id: String,
 }
 
 // SAFETY: it only holds addresses; using them is what is unsafe.
@@ -79,11 +85,13 @@ impl OwnedCall {
             },
             input_counts: call.input_counts.to_vec(),
             output_counts: call.output_counts.to_vec(),
+            match_id: call.match_id.to_owned(),
         }
     }
 
     pub fn get(&self) -> Call<'_> {
-        self.call.clone().with_counts(&self.input_counts, &self.output_counts)
+        Call { match_id: &self.match_id, ..self.call.clone() }
+            .with_counts(&self.input_counts, &self.output_counts)
     }
 }
 
@@ -108,6 +116,10 @@ impl Task for HostCall {
         };
         // SAFETY: promised to `new`.
         unsafe { session.advance(run) }
+    }
+
+    fn match_id(&self) -> &str {
+        &self.call.match_id
     }
 
     fn call(&self) -> Option<Call<'_>> {

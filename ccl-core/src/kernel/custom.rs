@@ -29,7 +29,10 @@ pub(super) unsafe fn combine(reduction: &Reduction, op: &CustomOp, operands: &Op
     catch_unwind(AssertUnwindSafe(|| unsafe { fold_blocks(reduction, op, operands) })).map_err(|panic| {
         let text = panic.downcast_ref::<String>().map(String::as_str);
         let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
-        error!(Aborted, "op: the custom operator panicked: {text}")
+        let error = error!(Aborted, "op: the custom operator panicked: {text}");
+        // The payload is the user's too, and may panic as it is dropped.
+        std::mem::forget(catch_unwind(AssertUnwindSafe(|| drop(panic))));
+        error
     })
 }
 

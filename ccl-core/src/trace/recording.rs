@@ -161,6 +161,10 @@ impl Task for Traced {
         self.task.cancel(error);
     }
 
+    fn match_id(&self) -> &str {
+        self.task.match_id()
+    }
+
     fn call(&self) -> Option<Call<'_>> {
         self.task.call()
     }

@@ -40,6 +40,7 @@ impl Member {
     pub fn shrink(&self) -> Result<Shrunk> {
         let comm = &self.comm;
         comm.check_owned()?;
+        comm.check_reentry()?;
         if self.has_shrunk.swap(true, Relaxed) {
             return Err(error!(InvalidUsage, "shrink: this communicator has been shrunk already"));
         }
