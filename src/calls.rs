@@ -1,7 +1,7 @@
 //! The typed calls. Each is written once, and becomes a blocking method, one of [`Scope`], one on a device, and for the
 //! in-place forms one that owns its buffer.
 
-use crate::lengths::{apart, bare, exchange, in_place, input_only, reduction};
+use crate::lengths::{apart, bare, in_place, input_only, reduction, transfer};
 use crate::raw::{Call, Collective::*};
 use crate::{Communicator, Element, Op, Request, Result, Scope, device};
 
@@ -105,9 +105,9 @@ calls! {
     /// Writes this rank's part of `input` of `root` to `output`. Elsewhere `input` is not used.
     scatter_into: [input, output mut] (root: usize) = apart(bare::<T>(Scatter).with_root(root));
     /// Sends to `peer`, which may be this rank. A large send to another rank waits for its receive.
-    send / start_send: [buffer] (peer: usize, tag: u64) = input_only(exchange::<T>(Send, peer, tag));
+    send / start_send: [buffer] (peer: usize, tag: u64) = input_only(transfer::<T>(Send, peer, tag));
     /// Receives the oldest message with this `tag` from `peer`. Its count and type must be `buffer`'s.
-    recv / start_recv: [buffer mut] (peer: usize, tag: u64) = in_place(exchange::<T>(Recv, peer, tag));
+    recv / start_recv: [buffer mut] (peer: usize, tag: u64) = in_place(transfer::<T>(Recv, peer, tag));
 }
 
 impl Communicator {
@@ -139,7 +139,7 @@ impl Communicator {
 
     /// [`recv`](Self::recv) from whichever rank sends this `tag` first. Gives that rank.
     pub fn recv_any<T: Element>(&self, buffer: &mut [T], tag: u64) -> Result<usize> {
-        let mut call = exchange::<T>(Recv, Call::ANY_SOURCE, tag);
+        let mut call = transfer::<T>(Recv, Call::ANY_SOURCE, tag);
         in_place(self, &mut call, buffer)?;
         // SAFETY: the buffer is borrowed until the call has ended.
         unsafe { self.run(&call) }.map(Option::unwrap_or_default)

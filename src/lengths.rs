@@ -44,7 +44,7 @@ pub fn reduction<'a, T: Element>(collective: Collective, op: Op) -> Call<'a> {
 }
 
 #[inline]
-pub fn exchange<'a, T: Element>(collective: Collective, peer: usize, tag: u64) -> Call<'a> {
+pub fn transfer<'a, T: Element>(collective: Collective, peer: usize, tag: u64) -> Call<'a> {
     let mut call = bare::<T>(collective).with_root(peer);
     call.tag = tag;
     call

@@ -94,7 +94,7 @@ pub struct FlightRecorder {
     /// For each lane: the rank waited for, plus one, and when that was last true.
     waits: [[AtomicU64; 2]; 2],
     /// The send or receive that was last started or is waited for, and its tag.
-    exchange: Slot,
+    transfer: Slot,
     /// Signatures, each with the digest up to it.
     calls: [Slot; HISTORY as usize],
     match_ids: [MatchId; MATCH_IDS as usize],
@@ -151,8 +151,8 @@ impl FlightRecorder {
         self.completed.load(Acquire)
     }
 
-    pub fn note_exchange(&self, signature: Signature, tag: u64) {
-        self.exchange.store(signature, tag);
+    pub fn note_transfer(&self, signature: Signature, tag: u64) {
+        self.transfer.store(signature, tag);
     }
 
     pub fn note_wait(&self, lane: Lane, peer: Option<usize>) {
@@ -181,10 +181,10 @@ impl FlightRecorder {
             let fresh = now_ms().saturating_sub(since.load(Relaxed)) < MARK_LIFETIME.as_millis() as u64;
             waited_for.load(Relaxed).checked_sub(1).filter(|_| fresh).map(|peer| peer as usize)
         });
-        let exchange =
-            Some(self.exchange.load()).filter(|(signature, _)| signature.collective().is_point_to_point());
+        let transfer =
+            Some(self.transfer.load()).filter(|(signature, _)| signature.collective().is_point_to_point());
         let held_back = self.held_back.load(Relaxed).checked_sub(1).map(|source| source as usize);
-        Snapshot { started, completed, waiting_for, exchange, calls, match_ids, held_back }
+        Snapshot { started, completed, waiting_for, transfer, calls, match_ids, held_back }
     }
 }
 
@@ -202,7 +202,7 @@ pub struct Snapshot {
     pub completed: u64,
     /// For each [`Lane`].
     pub waiting_for: [Option<usize>; 2],
-    pub exchange: Option<(Signature, u64)>,
+    pub transfer: Option<(Signature, u64)>,
     /// The last collectives, oldest first.
     pub calls: Vec<Entry>,
     /// Of those that have one and are recent, by number.
@@ -228,17 +228,17 @@ impl Snapshot {
     /// What the rank is doing, as the end of a sentence about it.
     pub fn whereabouts(&self) -> String {
         let last = self.calls.last().map(|call| format!("#{}, {}", call.number, call.signature));
-        let exchange = self.exchange.map(|(signature, tag)| format!("{signature} with tag {tag}"));
-        match (self.waiting_for, last, exchange) {
+        let transfer = self.transfer.map(|(signature, tag)| format!("{signature} with tag {tag}"));
+        match (self.waiting_for, last, transfer) {
             ([Some(peer), _], Some(last), _) => format!("waits for rank {peer} in call {last}"),
-            ([_, Some(peer)], _, Some(exchange)) => format!("waits for rank {peer} in a {exchange}"),
+            ([_, Some(peer)], _, Some(transfer)) => format!("waits for rank {peer} in a {transfer}"),
             (_, Some(last), _) if self.completed < self.started => format!("is inside its last call, {last}"),
             (_, Some(last), None) => format!("has finished its last call, {last}"),
-            (_, Some(last), Some(exchange)) => {
-                format!("has finished its last call, {last}, and last started a {exchange}")
+            (_, Some(last), Some(transfer)) => {
+                format!("has finished its last call, {last}, and last started a {transfer}")
             }
-            (_, None, Some(exchange)) => {
-                format!("has made no collective call; its last call was a {exchange}")
+            (_, None, Some(transfer)) => {
+                format!("has made no collective call; its last call was a {transfer}")
             }
             (_, None, None) => "has made no call".to_owned(),
         }

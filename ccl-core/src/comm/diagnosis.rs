@@ -115,7 +115,7 @@ impl Watch {
 
     /// For sends and receives that could not advance. `awaited` is asked only now and then, and gives each call,
     /// its tag and the rank that it needs, the oldest first; `None` is any rank.
-    pub fn inspect_exchanges(
+    pub fn inspect_transfers(
         &mut self,
         comm: &Comm,
         steps: u64,
@@ -139,7 +139,7 @@ impl Watch {
             gone.map(|gone| (signature, tag, Some(gone)))
         });
         let Some((signature, tag, peer)) = hopeless.or(awaited.first().copied()) else { return Ok(()) };
-        comm.flight_recorder().note_exchange(signature, tag);
+        comm.flight_recorder().note_transfer(signature, tag);
         comm.flight_recorder().note_wait(self.lane, peer);
         self.judge(comm, &format!("{signature} with tag {tag}"), peer, peer.filter(|_| hopeless.is_some()))
     }

@@ -44,8 +44,8 @@ impl Comm {
             Lane::Collectives => try_lock(&self.collectives).map(|mut collectives| collectives.drive(self)),
             Lane::PointToPoint => {
                 let progress_hooks = self.progress_hooks.drive(self);
-                let exchanges = try_lock(&self.point_to_point).map(|mut exchanges| exchanges.drive(self));
-                Some(progress_hooks.max(exchanges.unwrap_or(Turn::Polling)))
+                let transfers = try_lock(&self.point_to_point).map(|mut transfers| transfers.drive(self));
+                Some(progress_hooks.max(transfers.unwrap_or(Turn::Polling)))
             }
         };
         match turn {

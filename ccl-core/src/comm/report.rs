@@ -38,7 +38,7 @@ pub(super) fn last_calls(flight_recorder: &Snapshot) -> String {
     calls
         .chain(
             flight_recorder
-                .exchange
+                .transfer
                 .map(|(call, tag)| format!("\n    last send or receive: {call} with tag {tag}")),
         )
         .collect()

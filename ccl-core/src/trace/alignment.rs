@@ -13,7 +13,7 @@ const CLOCK_ROUNDS: u32 = 24;
 pub fn compare_clocks(comm: &Arc<Comm>) -> Result<()> {
     let recording = comm.tracer.as_ref().and_then(|tracer| tracer.recording.as_deref());
     let mute =
-        |is_muted| recording.iter().for_each(|it| it.exchanges.meter.is_muted.store(is_muted, Relaxed));
+        |is_muted| recording.iter().for_each(|it| it.transfers.meter.is_muted.store(is_muted, Relaxed));
     let (rank, size) = (comm.rank, comm.size());
     mute(true);
     for round in 0..CLOCK_ROUNDS {

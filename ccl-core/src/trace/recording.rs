@@ -21,7 +21,7 @@ pub struct Recording {
     /// The communicator's number in the file.
     pub comm: u32,
     pub collectives: Order,
-    pub exchanges: Order,
+    pub transfers: Order,
     /// Of devices that reach each other's memory.
     pub devices: Meter,
     transports: String,
@@ -37,8 +37,8 @@ impl Recording {
 
         let meter = || Meter::new(recorder.clone(), comm, size);
         let order = || Order { meter: Arc::new(meter()), started: AtomicU64::new(0) };
-        let (collectives, exchanges, devices) = (order(), order(), meter());
-        Self { recorder, comm, collectives, exchanges, devices, transports: parts.seat.transports.clone() }
+        let (collectives, transfers, devices) = (order(), order(), meter());
+        Self { recorder, comm, collectives, transfers, devices, transports: parts.seat.transports.clone() }
     }
 
     /// Numbers a call that this thread starts.
@@ -65,7 +65,7 @@ impl Recording {
     /// Puts everything into the file, as the process may end next.
     #[cold]
     pub fn settle(&self) {
-        [&*self.collectives.meter, &self.exchanges.meter, &self.devices]
+        [&*self.collectives.meter, &self.transfers.meter, &self.devices]
             .into_iter()
             .for_each(Meter::record_all);
         self.recorder.writer().flush();
@@ -101,12 +101,12 @@ impl Recording {
         let call = call.unwrap_or(&rebuilt);
         let extent = extent(call, comm.rank, comm.size()).ok().filter(|_| purpose != Purpose::Refused);
         let [input_bytes, output_bytes] = extent.map_or([0; 2], |it| [it.input as u64, it.output as u64]);
-        let (is_exchange, is_on_host) =
+        let (is_transfer, is_on_host) =
             (collective.is_point_to_point(), extent.is_some() && purpose != Purpose::Device);
         let has_peer =
-            extent.is_some() && (collective.has_root() || is_exchange) && call.root != Call::ANY_SOURCE;
+            extent.is_some() && (collective.has_root() || is_transfer) && call.root != Call::ANY_SOURCE;
         let hosts =
-            (has_peer && is_exchange).then(|| [comm.rank, call.root].map(|rank| comm.topology.host_of(rank)));
+            (has_peer && is_transfer).then(|| [comm.rank, call.root].map(|rank| comm.topology.host_of(rank)));
         let has_data = input_bytes.max(output_bytes) > 0;
         let is_all_to_all = matches!(collective, Allreduce | Allgather | ReduceScatter | Alltoall);
         write(Shape {
@@ -121,7 +121,7 @@ impl Recording {
             peer: has_peer.then_some(call.root as u32),
             input_bytes,
             output_bytes,
-            algorithm: if is_on_host && !is_exchange { comm.algorithm(call) } else { "" },
+            algorithm: if is_on_host && !is_transfer { comm.algorithm(call) } else { "" },
             transport: match hosts {
                 Some([here, there]) if here == there => "shm",
                 Some(_) => self.transports.trim_start_matches("shm+"),

@@ -52,7 +52,7 @@ impl Tracer {
             Box::new(Metered { inner, meter: order.meter.clone(), spin_count, spun: 0 })
         };
         parts.collectives = metered(parts.collectives, &recording.collectives);
-        parts.point_to_point = metered(parts.point_to_point, &recording.exchanges);
+        parts.point_to_point = metered(parts.point_to_point, &recording.transfers);
         (Some(Self { announces, recording: Some(Arc::new(recording)) }), parts)
     }
 
@@ -97,12 +97,12 @@ impl Tracer {
     /// A send or receive starts. Gives the number for [`done`](Self::done), or 0 if it is not recorded.
     #[cold]
     pub(crate) fn post(&self, comm: &Comm, call: &Call) -> u64 {
-        let Some(recording) = self.recording.as_ref().filter(|it| !it.exchanges.meter.is_muted.load(Relaxed))
+        let Some(recording) = self.recording.as_ref().filter(|it| !it.transfers.meter.is_muted.load(Relaxed))
         else {
             return 0;
         };
         let (number, time, mut writer) =
-            (recording.number(&recording.exchanges), now(), recording.recorder.writer());
+            (recording.number(&recording.transfers), now(), recording.recorder.writer());
         let slot = recording.slot(&mut writer, time, comm, Signature::new(call, Purpose::Plain), Some(call));
         writer.write(time, &Record::Post { slot, number, tag: call.tag });
         number

@@ -4,15 +4,15 @@ use crate::Call;
 use std::collections::BTreeMap;
 
 /// Things that wait for their counterpart, each under a tag and a peer.
-pub struct Waiting<T>(BTreeMap<(u64, usize, u64), T>);
+pub struct MatchQueue<T>(BTreeMap<(u64, usize, u64), T>);
 
-impl<T> Default for Waiting<T> {
+impl<T> Default for MatchQueue<T> {
     fn default() -> Self {
         Self(BTreeMap::new())
     }
 }
 
-impl<T> Waiting<T> {
+impl<T> MatchQueue<T> {
     /// `age` rises with each insertion.
     pub fn insert(&mut self, tag: u64, peer: usize, age: u64, item: T) {
         self.0.insert((tag, peer, age), item);

@@ -1,36 +1,36 @@
 //! The lane of sends and receives. They stay out of the digest: a message is matched by source and tag, and
 //! then its count and type are checked.
 
-mod exchange;
-mod link;
 mod matching;
 mod pairing;
+mod peer;
+mod protocol;
 mod ring;
-mod wire;
+mod transfer;
 
 pub use ring::Ring;
 
 use super::{Comm, Turn, diagnosis::Watch, request::Outcome};
 use crate::transport::{Delivery, Message, NETWORK_MESSAGE_BYTES, Transport};
 use crate::{Call, Collective, Error, ErrorExt, Result, flight_recorder::Lane, kernel};
-use exchange::Exchange;
-use link::Link;
-use matching::Waiting;
+use matching::MatchQueue;
+use peer::PeerState;
+use protocol::{Body, Header, Kind, protocol_error};
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use wire::{Body, Envelope, Kind, garbled};
+use transfer::Transfer;
 
 /// Messages for one peer in a turn, each way, so that others are served and the lock is let go.
 const MESSAGES_IN_A_TURN: usize = 8;
 
 pub(super) struct PointToPoint {
     transport: Box<dyn Transport>,
-    links: BTreeMap<usize, Link>,
-    receives: Waiting<Exchange>,
+    peers: BTreeMap<usize, PeerState>,
+    receives: MatchQueue<Transfer>,
     /// How many of them take any source.
-    open_receives: usize,
+    any_source_receives: usize,
     /// Messages that came before their receives.
-    early: Waiting<(Envelope, Body<Vec<u8>>)>,
+    unexpected: MatchQueue<(Header, Body<Vec<u8>>)>,
     /// Rises with every call and message.
     clock: u64,
     watch: Watch,
@@ -38,13 +38,13 @@ pub(super) struct PointToPoint {
 
 impl PointToPoint {
     pub fn new(transport: Box<dyn Transport>) -> Self {
-        let (links, receives, early) = Default::default();
+        let (peers, receives, unexpected) = Default::default();
         Self {
             transport,
-            links,
+            peers,
             receives,
-            open_receives: 0,
-            early,
+            any_source_receives: 0,
+            unexpected,
             clock: 0,
             watch: Watch::new(Lane::PointToPoint),
         }
@@ -54,15 +54,15 @@ impl PointToPoint {
     /// The call is valid, and its buffer stays so until `outcome` is set.
     pub unsafe fn post(&mut self, comm: &Comm, call: &Call, ring: Option<Arc<Ring>>, outcome: Arc<Outcome>) {
         self.clock += 1;
-        let exchange = Exchange::new(call, ring, self.clock, outcome);
-        comm.flight_recorder().note_exchange(exchange.signature, call.tag);
+        let transfer = Transfer::new(call, ring, self.clock, outcome);
+        comm.flight_recorder().note_transfer(transfer.signature, call.tag);
         let posted = match (call.collective == Collective::Send, call.root == comm.rank) {
-            (true, true) => self.send_to_self(comm, exchange),
+            (true, true) => self.send_to_self(comm, transfer),
             (true, false) => {
-                self.links.entry(call.root).or_default().unsent.push_back(exchange);
+                self.peers.entry(call.root).or_default().unsent.push_back(transfer);
                 Ok(())
             }
-            (false, _) => self.post_receive(comm, exchange),
+            (false, _) => self.post_receive(comm, transfer),
         };
         if let Err(error) = posted {
             self.fail(comm, error);
@@ -76,14 +76,18 @@ impl PointToPoint {
                 self.watch.rest(comm);
                 return Ok(());
             }
-            self.watch.inspect_exchanges(comm, before, || {
-                let mut all: Vec<_> =
-                    self.links.values().flat_map(Link::exchanges).chain(self.receives.values()).collect();
-                all.sort_by_key(|exchange| exchange.number);
+            self.watch.inspect_transfers(comm, before, || {
+                let mut all: Vec<_> = self
+                    .peers
+                    .values()
+                    .flat_map(PeerState::transfers)
+                    .chain(self.receives.values())
+                    .collect();
+                all.sort_by_key(|transfer| transfer.number);
                 let needs =
-                    |exchange: &Exchange| Some(exchange.peer).filter(|&peer| peer != Call::ANY_SOURCE);
+                    |transfer: &Transfer| Some(transfer.peer).filter(|&peer| peer != Call::ANY_SOURCE);
                 all.iter()
-                    .map(|exchange| (exchange.signature, exchange.envelope.tag, needs(exchange)))
+                    .map(|transfer| (transfer.signature, transfer.header.tag, needs(transfer)))
                     .collect()
             })
         });
@@ -94,13 +98,13 @@ impl PointToPoint {
     }
 
     fn serve_peers(&mut self, comm: &Comm) -> Result<()> {
-        if self.open_receives > 0
+        if self.any_source_receives > 0
             && let Some(peer) = self.transport.any_waiting(self.clock as usize % comm.size())?
         {
-            self.links.entry(peer).or_default();
+            self.peers.entry(peer).or_default();
         }
         let mut next = 0;
-        while let Some((&peer, _)) = self.links.range(next..).next() {
+        while let Some((&peer, _)) = self.peers.range(next..).next() {
             next = peer + 1;
             if peer != comm.rank {
                 let mut turns = 0..MESSAGES_IN_A_TURN;
@@ -110,25 +114,25 @@ impl PointToPoint {
             }
         }
         let flushed = self.transport.poll()?.is_none();
-        for send in self.links.values_mut().filter(|_| flushed).flat_map(|link| link.leaving.drain(..)) {
+        for send in self.peers.values_mut().filter(|_| flushed).flat_map(|state| state.flushing.drain(..)) {
             comm.finish(Lane::PointToPoint, &send.outcome, Ok(None));
             self.clock += 1;
         }
-        self.links.retain(|_, link| !link.is_idle());
+        self.peers.retain(|_, state| !state.is_idle());
         Ok(())
     }
 
     fn send_one(&mut self, comm: &Comm, peer: usize) -> Result<bool> {
-        let Some(link) = self.links.get_mut(&peer) else { return Ok(false) };
-        link.send_one(&mut *self.transport, peer, message_bytes(comm, peer))
+        let Some(state) = self.peers.get_mut(&peer) else { return Ok(false) };
+        state.send_one(&mut *self.transport, peer, message_bytes(comm, peer))
     }
 
     fn receive_one(&mut self, comm: &Comm, peer: usize) -> Result<bool> {
-        let Some(link) = self.links.get_mut(&peer) else { return Ok(false) };
+        let Some(state) = self.peers.get_mut(&peer) else { return Ok(false) };
         let mut expected = None;
-        if let Some(receive) = link.filling.front() {
-            let Some((data, len)) = receive.piece(message_bytes(comm, peer)) else { return Ok(false) };
-            expected = Some((data, len, Kind::Piece.stamp(receive.number)));
+        if let Some(receive) = state.receiving.front() {
+            let Some((data, len)) = receive.fragment(message_bytes(comm, peer)) else { return Ok(false) };
+            expected = Some((data, len, Kind::Data.stamp(receive.number)));
         }
         let direct = match expected.filter(|&(_, len, _)| self.transport.prefers_direct(peer, len)) {
             Some((data, len, stamp)) => {
@@ -142,22 +146,23 @@ impl PointToPoint {
             Some((Delivery::Done, len)) => len,
             _ => {
                 let Some(message) = self.transport.peek(peer)? else { return Ok(false) };
-                let piece = expected.filter(|&(_, len, stamp)| (len, stamp) == (message.len, message.stamp));
-                match piece {
+                let fragment =
+                    expected.filter(|&(_, len, stamp)| (len, stamp) == (message.len, message.stamp));
+                match fragment {
                     // SAFETY: the buffer was promised to `post`, and the message has that length.
                     Some((data, len, _)) => unsafe { kernel::fetch_one(message.data.as_ptr(), data, len) },
                     None => self.take_control_message(comm, peer, message)?,
                 }
                 self.transport.release(peer)?;
-                piece.map_or(0, |(_, len, _)| len)
+                fragment.map_or(0, |(_, len, _)| len)
             }
         };
-        let filling = &mut self.links.entry(peer).or_default().filling;
-        if let Some(receive) = filling.front_mut() {
+        let receiving = &mut self.peers.entry(peer).or_default().receiving;
+        if let Some(receive) = receiving.front_mut() {
             receive.advance(filled);
             if receive.moved == receive.bytes {
                 comm.finish(Lane::PointToPoint, &receive.outcome, Ok(Some(peer)));
-                filling.pop_front();
+                receiving.pop_front();
             }
         }
         Ok(true)
@@ -165,23 +170,21 @@ impl PointToPoint {
 
     fn take_control_message(&mut self, comm: &Comm, peer: usize, message: Message) -> Result<()> {
         // SAFETY: the caller releases the message afterwards.
-        match (Kind::of(message.stamp), unsafe { wire::open(message) }) {
-            ((Kind::Whole, _), Some((envelope, data))) => {
-                self.arrive(comm, peer, envelope, Body::Whole(data))
-            }
-            ((Kind::Offer, number), Some((envelope, _))) => {
-                self.arrive(comm, peer, envelope, Body::Offer(number))
-            }
-            ((Kind::Accept, number), _) => {
-                let link = self.links.entry(peer).or_default();
-                link.streaming.push_back(link.offered.remove(&number).ok_or_else(|| garbled(peer))?);
+        match (Kind::of(message.stamp), unsafe { protocol::open(message) }) {
+            ((Kind::Eager, _), Some((header, data))) => self.arrive(comm, peer, header, Body::Eager(data)),
+            ((Kind::Rts, number), Some((header, _))) => self.arrive(comm, peer, header, Body::Rts(number)),
+            ((Kind::Cts, number), _) => {
+                let state = self.peers.entry(peer).or_default();
+                state
+                    .sending
+                    .push_back(state.awaiting_cts.remove(&number).ok_or_else(|| protocol_error(peer))?);
                 Ok(())
             }
-            _ => Err(garbled(peer)),
+            _ => Err(protocol_error(peer)),
         }
     }
 
-    /// Ends every exchange with the communicator's failure.
+    /// Ends every transfer with the communicator's failure.
     fn fail(&mut self, comm: &Comm, error: Error) {
         let error = comm.fail(if error.rank().is_some() {
             error
@@ -190,10 +193,10 @@ impl PointToPoint {
         });
         self.transport.cancel();
         self.watch.rest(comm);
-        let (links, receives) = (std::mem::take(&mut self.links), std::mem::take(&mut self.receives));
-        (self.open_receives, self.early) = Default::default();
-        for exchange in links.values().flat_map(Link::exchanges).chain(receives.values()) {
-            comm.finish(Lane::PointToPoint, &exchange.outcome, Err(error.clone()));
+        let (peers, receives) = (std::mem::take(&mut self.peers), std::mem::take(&mut self.receives));
+        (self.any_source_receives, self.unexpected) = Default::default();
+        for transfer in peers.values().flat_map(PeerState::transfers).chain(receives.values()) {
+            comm.finish(Lane::PointToPoint, &transfer.outcome, Err(error.clone()));
             self.clock += 1;
         }
     }

@@ -1,25 +1,25 @@
 //! A receive and its message come together, whichever is first.
 
-use super::wire::{Body, Envelope, garbled};
-use super::{Exchange, PointToPoint};
+use super::protocol::{Body, Header, protocol_error};
+use super::{PointToPoint, Transfer};
 use crate::{Call, Error, ErrorExt, Result, comm::Comm, error, flight_recorder::Lane};
 
 impl PointToPoint {
-    pub(super) fn send_to_self(&mut self, comm: &Comm, send: Exchange) -> Result<()> {
+    pub(super) fn send_to_self(&mut self, comm: &Comm, send: Transfer) -> Result<()> {
         let data = match send.bytes {
             0 => &[],
             // SAFETY: promised to `post`.
             bytes => unsafe { std::slice::from_raw_parts(send.data, bytes) },
         };
-        let result = self.arrive(comm, comm.rank, send.envelope, Body::Whole(data));
+        let result = self.arrive(comm, comm.rank, send.header, Body::Eager(data));
         comm.finish(Lane::PointToPoint, &send.outcome, result.clone().map(|()| None));
         result
     }
 
-    pub(super) fn post_receive(&mut self, comm: &Comm, receive: Exchange) -> Result<()> {
-        let (tag, peer) = (receive.envelope.tag, receive.peer);
-        if let Some((source, (envelope, body))) = self.early.take_message(tag, peer) {
-            return self.pair(comm, receive, source, envelope, body);
+    pub(super) fn post_receive(&mut self, comm: &Comm, receive: Transfer) -> Result<()> {
+        let (tag, peer) = (receive.header.tag, receive.peer);
+        if let Some((source, (header, body))) = self.unexpected.take_message(tag, peer) {
+            return self.deliver(comm, receive, source, header, body);
         }
         *self.posted(peer) += 1;
         self.receives.insert(tag, peer, receive.number, receive);
@@ -30,55 +30,55 @@ impl PointToPoint {
         &mut self,
         comm: &Comm,
         source: usize,
-        envelope: Envelope,
+        header: Header,
         body: Body<&[u8]>,
     ) -> Result<()> {
-        if let Some(receive) = self.receives.take_receive(envelope.tag, source) {
+        if let Some(receive) = self.receives.take_receive(header.tag, source) {
             *self.posted(receive.peer) -= 1;
-            return self.pair(comm, receive, source, envelope, body);
+            return self.deliver(comm, receive, source, header, body);
         }
         let kept = match body {
-            Body::Whole(data) => {
+            Body::Eager(data) => {
                 let mut copy = Vec::new();
                 copy.try_reserve_exact(data.len())
                     .map_err(Error::system("keep a message until it is received"))?;
                 copy.extend_from_slice(data);
-                Body::Whole(copy)
+                Body::Eager(copy)
             }
-            Body::Offer(number) => Body::Offer(number),
+            Body::Rts(number) => Body::Rts(number),
         };
-        self.early.insert(envelope.tag, source, self.clock, (envelope, kept));
+        self.unexpected.insert(header.tag, source, self.clock, (header, kept));
         Ok(())
     }
 
     /// The count of unmatched receives from `peer`.
     fn posted(&mut self, peer: usize) -> &mut usize {
         if peer == Call::ANY_SOURCE {
-            &mut self.open_receives
+            &mut self.any_source_receives
         } else {
-            &mut self.links.entry(peer).or_default().posted
+            &mut self.peers.entry(peer).or_default().posted
         }
     }
 
-    fn pair(
+    fn deliver(
         &mut self,
         comm: &Comm,
-        receive: Exchange,
+        receive: Transfer,
         source: usize,
-        sent: Envelope,
+        sent: Header,
         body: Body<impl AsRef<[u8]>>,
     ) -> Result<()> {
-        let result = match (sent.difference(receive.envelope), body) {
+        let result = match (sent.difference(receive.header), body) {
             (Some((name, [sent, wanted])), _) => {
-                let (tag, rank) = (receive.envelope.tag, comm.rank);
+                let (tag, rank) = (receive.header.tag, comm.rank);
                 let text = format!("{name} is {sent} on rank {source} but {wanted} on rank {rank}");
                 Err(error!(Mismatch, "recv with tag {tag}: {text}").blaming(source))
             }
-            (None, Body::Whole(data)) => fill(&receive, source, data.as_ref()),
-            (None, Body::Offer(number)) => {
-                let link = self.links.entry(source).or_default();
-                link.to_accept.push_back(number);
-                link.filling.push_back(Exchange { number, peer: source, ..receive });
+            (None, Body::Eager(data)) => fill(&receive, source, data.as_ref()),
+            (None, Body::Rts(number)) => {
+                let state = self.peers.entry(source).or_default();
+                state.cts_to_send.push_back(number);
+                state.receiving.push_back(Transfer { number, peer: source, ..receive });
                 return Ok(());
             }
         };
@@ -89,9 +89,9 @@ impl PointToPoint {
 }
 
 /// Gives a receive its whole message.
-fn fill(receive: &Exchange, source: usize, data: &[u8]) -> Result<()> {
+fn fill(receive: &Transfer, source: usize, data: &[u8]) -> Result<()> {
     if data.len() != receive.bytes {
-        return Err(garbled(source));
+        return Err(protocol_error(source));
     }
     if receive.ring.as_ref().is_some_and(|ring| ring.bytes < data.len()) {
         let error = error!(Unsupported, "a large receive on a device from this very rank has to name it");

@@ -17,7 +17,7 @@ impl Ring {
         Arc::new(Self { bytes, lap, ready, moved })
     }
 
-    /// An even number of whole pieces, or 0 until the peer, and with it the size of a piece, is known.
+    /// An even number of whole fragments, or 0 until the peer, and with it the size of a fragment, is known.
     pub fn lap(&self) -> usize {
         self.lap.load(Acquire)
     }
@@ -33,8 +33,8 @@ impl Ring {
     }
 
     /// Where the next `len` bytes go or come from, if they may move yet.
-    pub(super) fn offset(&self, len: usize, piece: usize, sends: bool) -> Option<usize> {
-        let (lap, moved) = (self.bytes - self.bytes % (2 * piece), self.moved());
+    pub(super) fn offset(&self, len: usize, fragment: usize, sends: bool) -> Option<usize> {
+        let (lap, moved) = (self.bytes - self.bytes % (2 * fragment), self.moved());
         self.lap.store(lap, Release);
         (moved + len <= self.ready.load(Acquire) + if sends { 0 } else { lap }).then_some(moved % lap)
     }

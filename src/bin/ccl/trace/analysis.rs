@@ -12,7 +12,7 @@ const MIN_LATENESS: i64 = 20_000;
 const SIZE_CLASSES: usize = 65;
 
 /// Sends and receives are counted in pairs, under this name.
-pub const EXCHANGES: &str = "send/recv";
+pub const TRANSFERS: &str = "send/recv";
 
 #[derive(Clone, Copy, Default)]
 pub struct Lateness {
@@ -102,7 +102,7 @@ pub struct Analysis {
 fn measure_absence(rank: &mut Rank) -> f64 {
     let members = rank.members.iter_mut();
     let mut lists: Vec<_> =
-        members.flat_map(|it| [&mut it.collectives, &mut it.exchanges]).map(|list| (list, 0)).collect();
+        members.flat_map(|it| [&mut it.collectives, &mut it.transfers]).map(|list| (list, 0)).collect();
     let order = |list: &[Event]| {
         let mut order: Vec<_> = (0..list.len() as u32).collect();
         order.sort_by_key(|&at| list[at as usize].end);
@@ -143,7 +143,7 @@ impl Analysis {
         let mut analysis =
             Self { ranks, least_lateness: MIN_LATENESS.max(2 * clock_error), ..Self::default() };
         for comm in 0..job.communicators.len() {
-            for track in [Track::Collectives, Track::Exchanges] {
+            for track in [Track::Collectives, Track::Transfers] {
                 analysis.add_calls(job, comm, names, track);
             }
             let members = &job.communicators[comm].members;
@@ -168,7 +168,7 @@ impl Analysis {
     }
 
     fn add_calls(&mut self, job: &mut Job, comm: usize, names: &Names, track: Track) {
-        let are_exchanges = track == Track::Exchanges;
+        let are_transfers = track == Track::Transfers;
         let mut waits = HashMap::<Place, Vec<(u32, f32)>>::new();
         let visit = |parts: &[Part]| {
             let Some(&Part { place: late, event: last, .. }) = parts.iter().max_by_key(|it| it.event.start)
@@ -178,25 +178,25 @@ impl Analysis {
             for &Part { place, at, event } in parts {
                 let waited = match event.state {
                     State::Unfinished => event.duration(),
-                    State::Failed if are_exchanges => event.duration(),
-                    _ if are_exchanges || !names[event.kind].device.is_empty() => before(event, last.start),
+                    State::Failed if are_transfers => event.duration(),
+                    _ if are_transfers || !names[event.kind].device.is_empty() => before(event, last.start),
                     _ => continue,
                 };
                 waits.entry(place).or_default().push((at as u32, waited as f32));
             }
             if parts.iter().all(|part| part.event.state == State::Done) {
                 let collective = self
-                    .collective(last.kind, if are_exchanges { EXCHANGES } else { &names[last.kind].name });
+                    .collective(last.kind, if are_transfers { TRANSFERS } else { &names[last.kind].name });
                 self.add_call(collective, parts, late, last);
             }
         };
-        match are_exchanges {
-            true => job.each_exchange(&job.communicators[comm], names, visit),
+        match are_transfers {
+            true => job.each_transfer(&job.communicators[comm], names, visit),
             false => job.each_collective(&job.communicators[comm], visit),
         }
         for (Place { rank, member }, waits) in waits {
             let member = &mut job.ranks[rank].members[member];
-            let events = if are_exchanges { &mut member.exchanges } else { &mut member.collectives };
+            let events = if are_transfers { &mut member.transfers } else { &mut member.collectives };
             for (at, waited) in waits {
                 let event = &mut events[at as usize];
                 event.waited = (waited as i64).min(event.duration());

@@ -46,9 +46,9 @@ fn arguments(job: &Job, names: &Names, track: Track, Part { place, at, event }: 
         add(name, text.as_str().into());
     }
     if event.peer != NOBODY {
-        add(if track == Track::Exchanges { "peer" } else { "root" }, event.peer.into());
+        add(if track == Track::Transfers { "peer" } else { "root" }, event.peer.into());
     }
-    if track == Track::Exchanges {
+    if track == Track::Transfers {
         add("tag", member.tags[at].into());
     }
     if track != Track::Device {
@@ -147,7 +147,7 @@ impl Writer<'_> {
                 let (pid, id, kind) = (pid(place.rank), job.member(place).id, &names[event.kind]);
                 let (cat, title) = match call.track {
                     Track::Collectives => ("collective", format!("collectives of {id:016x}")),
-                    Track::Exchanges => ("exchange", format!("sends and receives of {id:016x}")),
+                    Track::Transfers => ("exchange", format!("sends and receives of {id:016x}")),
                     Track::Device => ("device", format!("device {} for {id:016x}", kind.device)),
                 };
                 let lane = lanes[&(call.track, place, at)];

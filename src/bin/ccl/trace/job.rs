@@ -112,7 +112,7 @@ pub struct Member {
     pub size: u32,
     /// In the order of their numbers, as are the next three.
     pub collectives: Vec<Event>,
-    pub exchanges: Vec<Event>,
+    pub transfers: Vec<Event>,
     pub tags: Vec<u64>,
     pub meetings: Vec<[i64; 2]>,
     pub device_work: Vec<Event>,
@@ -148,7 +148,7 @@ impl Rank {
     }
 
     pub fn calls(&self) -> impl Iterator<Item = &Event> {
-        self.members.iter().flat_map(|member| member.collectives.iter().chain(&member.exchanges))
+        self.members.iter().flat_map(|member| member.collectives.iter().chain(&member.transfers))
     }
 
     /// Adds `shift(start)` to all times of each thing, which keeps its duration.
@@ -158,8 +158,8 @@ impl Rank {
             (*start, *end) = (*start + by, *end + by);
         };
         self.ranges.iter_mut().for_each(|range| apply(&mut range.start, &mut range.end));
-        for Member { collectives, exchanges, device_work, failure, .. } in &mut self.members {
-            let events = [collectives, exchanges, device_work].into_iter().flatten();
+        for Member { collectives, transfers, device_work, failure, .. } in &mut self.members {
+            let events = [collectives, transfers, device_work].into_iter().flatten();
             events.for_each(|event| apply(&mut event.start, &mut event.end));
             failure.iter_mut().for_each(|failure| apply(&mut failure.time, &mut 0));
         }
@@ -181,7 +181,7 @@ pub struct Place {
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Track {
     Collectives,
-    Exchanges,
+    Transfers,
     Device,
 }
 
@@ -228,7 +228,7 @@ impl Job {
         self.ranks.iter_mut().for_each(|rank| rank.shift(|_| -start));
         self.duration = self.ranks.iter().map(|rank| rank.end).max().unwrap_or(0).max(1);
         for Rank { members, ranges, end, .. } in &mut self.ranks {
-            let events = members.iter_mut().flat_map(|it| it.collectives.iter_mut().chain(&mut it.exchanges));
+            let events = members.iter_mut().flat_map(|it| it.collectives.iter_mut().chain(&mut it.transfers));
             events
                 .filter(|event| event.state == State::Unfinished)
                 .for_each(|event| event.end = self.duration);
@@ -260,25 +260,25 @@ impl Job {
     }
 
     /// Visits each send of a communicator together with its receive, and alone whatever has no other end.
-    pub fn each_exchange<'a>(
+    pub fn each_transfer<'a>(
         &'a self,
         comm: &Communicator,
         names: &Names,
         mut visit: impl FnMut(&[Part<'a>]),
     ) {
         // Messages between two ranks with one tag are received in the order in which they were sent.
-        let key = |member: &Member, at: u32| (member.exchanges[at as usize].peer, member.tags[at as usize]);
+        let key = |member: &Member, at: u32| (member.transfers[at as usize].peer, member.tags[at as usize]);
         let sorted = |place: Place, sends: bool| {
             let member = self.member(place);
-            let is_wanted = |&at: &u32| (names[member.exchanges[at as usize].kind].name == "send") == sends;
-            let mut list: Vec<_> = (0..member.exchanges.len() as u32).filter(is_wanted).collect();
+            let is_wanted = |&at: &u32| (names[member.transfers[at as usize].kind].name == "send") == sends;
+            let mut list: Vec<_> = (0..member.transfers.len() as u32).filter(is_wanted).collect();
             list.sort_by_key(|&at| key(member, at));
             list
         };
         let part = |place: Place, at: u32| Part {
             place,
             at: at as usize,
-            event: &self.member(place).exchanges[at as usize],
+            event: &self.member(place).transfers[at as usize],
         };
         let mut receives: BTreeMap<_, _> =
             comm.members.iter().map(|(&rank, &place)| (rank, (place, sorted(place, false), 0))).collect();

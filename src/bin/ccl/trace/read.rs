@@ -100,11 +100,11 @@ impl Reader<'_> {
             }
             Record::Post { slot, number, tag } => {
                 let (member, event) = self.begin(slot, number)?;
-                self.rank.members[member].exchanges.push(event);
+                self.rank.members[member].transfers.push(event);
                 self.rank.members[member].tags.push(tag);
             }
             Record::Done { comm, number, source, failed } => {
-                let event = find(&mut self.member(comm)?.exchanges, number)?;
+                let event = find(&mut self.member(comm)?.transfers, number)?;
                 (event.end, event.state) = (time.max(event.start), ended(failed));
                 event.peer = source.unwrap_or(event.peer);
             }
@@ -238,12 +238,12 @@ pub fn read(path: &Path, names: &mut Names) -> Result<(Rank, Option<String>), St
         return Err(fault.unwrap_or_else(|| "ends before its rank had joined a job".into()));
     }
     rank.is_cut = fault.is_some();
-    for Member { collectives, exchanges, tags, .. } in &mut rank.members {
+    for Member { collectives, transfers, tags, .. } in &mut rank.members {
         // What seems unfinished in a file that was cut has probably ended.
         let is_kept = |event: &Event| !rank.is_cut || event.state != State::Unfinished;
-        let mut kept = exchanges.iter().map(is_kept);
+        let mut kept = transfers.iter().map(is_kept);
         tags.retain(|_| kept.next() == Some(true));
-        exchanges.retain(is_kept);
+        transfers.retain(is_kept);
         collectives.retain(is_kept);
         if !collectives.is_sorted_by_key(|event| event.number) {
             collectives.sort_unstable_by_key(|event| event.number);

@@ -49,7 +49,7 @@ impl Item<'_, '_> {
 fn each_item<'a>(job: &'a Job, names: &Names, mut visit: impl FnMut(Item<'a, '_>)) {
     for comm in &job.communicators {
         job.each_collective(comm, |parts| visit(Item::Call(Track::Collectives, parts)));
-        job.each_exchange(comm, names, |parts| visit(Item::Call(Track::Exchanges, parts)));
+        job.each_transfer(comm, names, |parts| visit(Item::Call(Track::Transfers, parts)));
         for &place in comm.members.values() {
             let work = job.member(place).device_work.iter().enumerate();
             work.for_each(|(at, event)| visit(Item::Call(Track::Device, &[Part { place, at, event }])));

@@ -1,6 +1,6 @@
 //! The answers in words: who made the others wait, and where a failed job stopped.
 
-use super::analysis::{Analysis, EXCHANGES, Lateness};
+use super::analysis::{Analysis, Lateness, TRANSFERS};
 use super::job::{Communicator, Event, Job, Member, NOBODY, Names, Place, State};
 use super::words;
 use std::collections::BTreeMap;
@@ -34,7 +34,7 @@ pub fn culprits(analysis: &Analysis) -> Vec<usize> {
 
 fn plural(collective: &str) -> String {
     match collective {
-        EXCHANGES => "its sends and receives".into(),
+        TRANSFERS => "its sends and receives".into(),
         name if name.ends_with('v') => format!("{name} calls"),
         name => format!("{name}s"),
     }
@@ -90,7 +90,7 @@ fn last_call(member: &Member) -> Option<&Event> {
         (State::Failed, Some(failure)) => event.end >= failure.time,
         (state, _) => state == State::Unfinished,
     };
-    member.collectives.iter().find(was_running).or_else(|| member.exchanges.iter().find(was_running))
+    member.collectives.iter().find(was_running).or_else(|| member.transfers.iter().find(was_running))
 }
 
 fn describe(event: &Event, names: &Names) -> String {
@@ -106,7 +106,7 @@ fn whereabouts(job: &Job, names: &Names, comm: &Communicator) -> Vec<String> {
     let mut groups = BTreeMap::<String, Vec<u32>>::new();
     for &place in comm.members.values() {
         let (rank, member) = (&job.ranks[place.rank], job.member(place));
-        let position = match (last_call(member), member.collectives.last().or(member.exchanges.last())) {
+        let position = match (last_call(member), member.collectives.last().or(member.transfers.last())) {
             (Some(call), _) => format!("in {}", describe(call, names)),
             (None, Some(call)) => format!("had finished {} and made no further call", describe(call, names)),
             (None, None) => "had made no call".into(),

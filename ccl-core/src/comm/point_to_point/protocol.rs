@@ -1,4 +1,4 @@
-//! The messages of a send. A small one goes whole. A large one is offered, and its pieces follow once the
+//! The messages of a send. A small one goes whole. A large one is offered, and its fragments follow once the
 //! receiver has a buffer for them, so a message that nobody has asked for costs the receiver little.
 
 use crate::{DataType, Error, ErrorExt, error, transport::Message};
@@ -6,38 +6,38 @@ use bytemuck::{Pod, Zeroable};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
-    /// An envelope and all the data.
-    Whole,
-    /// An envelope.
-    Offer,
-    /// Empty: the receiver is ready for the offer of this number.
-    Accept,
-    /// Data for the oldest accepted offer that is not complete.
-    Piece,
+    /// A header and all the data.
+    Eager,
+    /// A header.
+    Rts,
+    /// Empty: the receiver is ready for the RTS of this number.
+    Cts,
+    /// Data for the oldest accepted RTS that is not complete.
+    Data,
 }
 
 impl Kind {
-    /// `number` tells a rank's offers apart.
+    /// `number` tells a rank's RTS messages apart.
     pub fn stamp(self, number: u64) -> u64 {
         number << 2 | self as u64
     }
 
     pub fn of(stamp: u64) -> (Self, u64) {
-        ([Self::Whole, Self::Offer, Self::Accept, Self::Piece][stamp as usize & 3], stamp >> 2)
+        ([Self::Eager, Self::Rts, Self::Cts, Self::Data][stamp as usize & 3], stamp >> 2)
     }
 }
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
-pub struct Envelope {
+pub struct Header {
     pub tag: u64,
     pub count: u64,
     pub dtype: u64,
 }
 
-pub const ENVELOPE_BYTES: usize = size_of::<Envelope>();
+pub const HEADER_BYTES: usize = size_of::<Header>();
 
-impl Envelope {
+impl Header {
     /// The first argument that differs, by name, with its value here and in `other`.
     #[inline]
     pub fn difference(self, other: Self) -> Option<(&'static str, [String; 2])> {
@@ -48,24 +48,24 @@ impl Envelope {
     }
 }
 
-/// What comes with an envelope.
+/// What comes with a header.
 pub enum Body<Data> {
-    Whole(Data),
+    Eager(Data),
     /// The number by which to accept it.
-    Offer(u64),
+    Rts(u64),
 }
 
-pub fn garbled(peer: usize) -> Error {
+pub fn protocol_error(peer: usize) -> Error {
     error!(Mismatch, "rank {peer} sent a message that fits no send or receive").blaming(peer)
 }
 
-/// The envelope that a message starts with, and the rest.
+/// The header that a message starts with, and the rest.
 ///
 /// # Safety
 /// The message is not released while the bytes are in use.
-pub unsafe fn open<'a>(message: Message) -> Option<(Envelope, &'a [u8])> {
+pub unsafe fn open<'a>(message: Message) -> Option<(Header, &'a [u8])> {
     // SAFETY: by the caller's promise.
     let bytes = unsafe { std::slice::from_raw_parts(message.data.as_ptr(), message.len) };
-    let (envelope, data) = bytes.split_at_checked(ENVELOPE_BYTES)?;
-    Some((bytemuck::pod_read_unaligned(envelope), data))
+    let (header, data) = bytes.split_at_checked(HEADER_BYTES)?;
+    Some((bytemuck::pod_read_unaligned(header), data))
 }

@@ -1,44 +1,44 @@
 //! What is under way with one peer, and which message goes to it next.
 
-use super::exchange::Exchange;
-use super::wire::{ENVELOPE_BYTES, Kind};
+use super::protocol::{HEADER_BYTES, Kind};
+use super::transfer::Transfer;
 use crate::{Result, kernel, transport::Transport};
 use std::collections::{BTreeMap, VecDeque};
 
 /// The largest send that does not wait for its receive.
-const WHOLE_BYTES: usize = 32 << 10;
+const MAX_EAGER_BYTES: usize = 32 << 10;
 
 #[derive(Default)]
-pub struct Link {
+pub struct PeerState {
     /// Sends pass through these in order, though a small one goes straight to the last.
-    pub unsent: VecDeque<Exchange>,
-    pub offered: BTreeMap<u64, Exchange>,
-    pub streaming: VecDeque<Exchange>,
+    pub unsent: VecDeque<Transfer>,
+    pub awaiting_cts: BTreeMap<u64, Transfer>,
+    pub sending: VecDeque<Transfer>,
     /// Sends that the transport has, but may still need polling for.
-    pub leaving: Vec<Exchange>,
-    /// The peer's offers that have found their receives, and those receives.
-    pub to_accept: VecDeque<u64>,
-    pub filling: VecDeque<Exchange>,
+    pub flushing: Vec<Transfer>,
+    /// The peer's RTS messages that have found their receives, and those receives.
+    pub cts_to_send: VecDeque<u64>,
+    pub receiving: VecDeque<Transfer>,
     /// Receives from this peer that no message has matched yet.
     pub posted: usize,
 }
 
-impl Link {
-    pub fn exchanges(&self) -> impl Iterator<Item = &Exchange> {
-        let queued = [&self.unsent, &self.streaming, &self.filling].into_iter().flatten();
-        queued.chain(self.offered.values()).chain(&self.leaving)
+impl PeerState {
+    pub fn transfers(&self) -> impl Iterator<Item = &Transfer> {
+        let queued = [&self.unsent, &self.sending, &self.receiving].into_iter().flatten();
+        queued.chain(self.awaiting_cts.values()).chain(&self.flushing)
     }
 
     pub fn is_idle(&self) -> bool {
-        self.posted == 0 && self.to_accept.is_empty() && self.exchanges().next().is_none()
+        self.posted == 0 && self.cts_to_send.is_empty() && self.transfers().next().is_none()
     }
 
-    /// Sends a message of at most `most` bytes, if there is one and it has room.
-    pub fn send_one(&mut self, transport: &mut dyn Transport, peer: usize, most: usize) -> Result<bool> {
-        // A piece that goes direct may be half sent, and nothing may come between its halves.
-        if let Some(send) = self.streaming.front_mut() {
-            let Some((data, len)) = send.piece(most) else { return Ok(false) };
-            let stamp = Kind::Piece.stamp(send.number);
+    /// Sends a message of at most `max_bytes` bytes, if there is one and it has room.
+    pub fn send_one(&mut self, transport: &mut dyn Transport, peer: usize, max_bytes: usize) -> Result<bool> {
+        // A fragment that goes direct may be half sent, and nothing may come between its halves.
+        if let Some(send) = self.sending.front_mut() {
+            let Some((data, len)) = send.fragment(max_bytes) else { return Ok(false) };
+            let stamp = Kind::Data.stamp(send.number);
             let sent = if transport.prefers_direct(peer, len) {
                 // SAFETY: promised to `post`; this is repeated until it is sent or the transport is revoked.
                 unsafe { transport.send_direct(peer, data, len, stamp) }?
@@ -48,25 +48,25 @@ impl Link {
             };
             send.advance(if sent { len } else { 0 });
             if send.moved == send.bytes {
-                self.leaving.extend(self.streaming.pop_front());
+                self.flushing.extend(self.sending.pop_front());
             }
             return Ok(sent);
         }
-        if let Some(&number) = self.to_accept.front() {
+        if let Some(&number) = self.cts_to_send.front() {
             // SAFETY: there is no data.
             let sent =
-                unsafe { send_copy(transport, peer, Kind::Accept.stamp(number), &[], std::ptr::null(), 0) }?;
-            return Ok(sent && self.to_accept.pop_front().is_some());
+                unsafe { send_copy(transport, peer, Kind::Cts.stamp(number), &[], std::ptr::null(), 0) }?;
+            return Ok(sent && self.cts_to_send.pop_front().is_some());
         }
         let Some(send) = self.unsent.front() else { return Ok(false) };
-        let whole = send.bytes <= WHOLE_BYTES.min(most - ENVELOPE_BYTES);
-        let (kind, len) = if whole { (Kind::Whole, send.bytes) } else { (Kind::Offer, 0) };
-        let (stamp, envelope) = (kind.stamp(send.number), bytemuck::bytes_of(&send.envelope));
+        let is_eager = send.bytes <= MAX_EAGER_BYTES.min(max_bytes - HEADER_BYTES);
+        let (kind, len) = if is_eager { (Kind::Eager, send.bytes) } else { (Kind::Rts, 0) };
+        let (stamp, header) = (kind.stamp(send.number), bytemuck::bytes_of(&send.header));
         // SAFETY: promised to `post`.
-        let sent = unsafe { send_copy(transport, peer, stamp, envelope, send.data, len) }?;
+        let sent = unsafe { send_copy(transport, peer, stamp, header, send.data, len) }?;
         match self.unsent.drain(..usize::from(sent)).next() {
-            Some(send) if whole => self.leaving.push(send),
-            Some(send) => drop(self.offered.insert(send.number, send)),
+            Some(send) if is_eager => self.flushing.push(send),
+            Some(send) => drop(self.awaiting_cts.insert(send.number, send)),
             None => {}
         }
         Ok(sent)
