@@ -36,7 +36,7 @@ pub enum Liveness {
     Left,
     /// Its process has ended.
     Dead,
-    /// Its host has stopped answering.
+    /// It may be alive, but the way to it is broken.
     Unreachable,
 }
 
@@ -73,11 +73,13 @@ pub unsafe trait Membership: Send + Sync {
     /// Makes `error` the failure of all ranks that have none yet, sets their abort flags and wakes them.
     fn revoke(&self, error: &Error);
 
-    /// Gives every rank that takes part the same answer: each rank's `value` (below 2⁶³), or `None` for one that
-    /// is gone, or stayed silent for all of `patience`. Rounds count from 0. `watch` is called while it waits.
+    /// Gives all `voters`, which are in order, the same answer: each rank's `value` (below 2⁶³), or `None` for one that
+    /// is gone, or stayed silent for all of `patience`. Rounds count from 0, and the voters of each follow from the
+    /// answer of the last. `watch` is called while it waits.
     fn agree(
         &self,
         round: usize,
+        voters: &[usize],
         value: u64,
         patience: Option<Duration>,
         watch: &mut dyn FnMut() -> Result<()>,

@@ -6,6 +6,7 @@ mod collective_check;
 mod faults;
 mod heap;
 mod hosts;
+mod partitions;
 mod soak;
 mod starting;
 

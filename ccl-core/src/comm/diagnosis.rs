@@ -223,12 +223,14 @@ pub(super) fn find_missing(comm: &Comm, lane: Lane, peer: Option<usize>) -> (usi
         return (comm.rank, format!("rank {} waits for no rank in particular: {cause}", comm.rank));
     };
     let mut chain = vec![comm.rank];
+    let mut all_in_collectives = lane == Lane::Collectives;
     let (flight_recorder, circle) = loop {
         let flight_recorder = comm.membership.observe(rank).flight_recorder;
         let next = flight_recorder
             .as_ref()
             .and_then(|flight_recorder| flight_recorder.waiting_for[0].or(flight_recorder.waiting_for[1]));
         chain.push(rank);
+        all_in_collectives &= flight_recorder.as_ref().is_some_and(|it| it.waiting_for[0].is_some());
         match next.filter(|&next| next < comm.size() && chain.len() < MAX_CHAIN) {
             Some(next) if !chain.contains(&next) => rank = next,
             next => break (flight_recorder, next.is_some()),
@@ -237,6 +239,14 @@ pub(super) fn find_missing(comm: &Comm, lane: Lane, peer: Option<usize>) -> (usi
     let doing = flight_recorder
         .map_or("does not say what it is doing".into(), |flight_recorder| flight_recorder.whereabouts());
     let who = comm.membership.identity(rank);
+    // Plans are proved free of deadlock, and ranks whose calls differ have been told so before this.
+    if circle && all_in_collectives {
+        let cause = format!(
+            "ranks {chain:?} have all come to the call and each waits for the next, so their messages are not \
+             arriving; check the network, and its MTU: rank {rank} ({who}) {doing}"
+        );
+        return (rank, cause);
+    }
     if circle {
         return (
             rank,

@@ -3,8 +3,12 @@
 //! Every rank publishes a [`Ballot`] and reads those of others. It follows the lowest rank that it has not given
 //! up on. That leader waits until each rank follows it or is given up, proposes, and decides once they have all
 //! accepted. As in Paxos, following a leader is a promise to accept nothing from a lower one, and a new leader
-//! proposes again the last thing that its followers accepted. A death is certain, so all who are alive make a
-//! quorum; silence is not, so a leader that gives up on a silent rank needs a majority.
+//! proposes again the last thing that its followers accepted.
+//!
+//! A quorum is a majority of the ranks that are not *proven* dead. A proposal is *contested* if the leader has
+//! given up on a rank that is not. The death of a rank that accepted such a proposal is never proven, since it may
+//! have been part of another quorum. So the quorums of two contested decisions overlap, and any other decision was
+//! accepted by every rank that is still alive.
 
 use serde::{Deserialize, Serialize};
 use std::{collections::BTreeSet, sync::Arc};
@@ -20,12 +24,33 @@ pub enum End {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+struct Proposal {
+    leader: usize,
+    is_contested: bool,
+    decision: Decision,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ballot {
     value: u64,
     leader: usize,
-    /// The last proposal accepted, and whose it was.
-    accepted: Option<(usize, Decision)>,
+    accepted: Option<Proposal>,
+    /// Whether any proposal that it has accepted was contested.
+    has_contested: bool,
+    /// The ranks whose deaths this one can prove.
+    pub dead: Vec<usize>,
     pub end: Option<End>,
+}
+
+impl Ballot {
+    pub fn is_contested(&self) -> bool {
+        self.has_contested
+    }
+
+    fn accept(&mut self, proposal: Proposal) {
+        self.has_contested |= proposal.is_contested;
+        self.accepted = Some(proposal);
+    }
 }
 
 /// What is known of another rank. A ballot may be out of date.
@@ -33,49 +58,42 @@ pub struct Ballot {
 pub enum View {
     Unknown,
     Voting(Ballot),
-    /// It is dead, or has left without a decision.
-    Gone,
+    /// It has left with no decision and no contested proposal, which is as good as a proven death.
+    Left,
+    /// It cannot be reached or is overdue, and may be alive.
     Silent,
 }
 
 pub struct Agreement {
     pub ballot: Ballot,
+    /// Whether this rank leads, has heard from all that it can, and needs more proofs of death to go on.
+    pub lacks_quorum: bool,
     me: usize,
-    /// For each rank, whether earlier rounds have left it in.
-    electorate: Vec<bool>,
-    silent: BTreeSet<usize>,
+    is_voter: Vec<bool>,
+    /// The ranks that this one has given up on, and those of them that are proven dead.
+    given_up: BTreeSet<usize>,
+    dead: BTreeSet<usize>,
 }
 
 impl Agreement {
-    pub fn new(me: usize, value: u64, electorate: Vec<bool>) -> Self {
-        Self {
-            ballot: Ballot { value, leader: 0, accepted: None, end: None },
-            me,
-            electorate,
-            silent: BTreeSet::new(),
-        }
+    /// `voters` are the ranks, of `size`, that earlier rounds have left in.
+    pub fn new(me: usize, value: u64, size: usize, voters: &[usize]) -> Self {
+        let mut is_voter = vec![false; size];
+        voters.iter().for_each(|&rank| is_voter[rank] = true);
+        let ballot =
+            Ballot { value, leader: 0, accepted: None, has_contested: false, dead: Vec::new(), end: None };
+        Self { ballot, lacks_quorum: false, me, is_voter, given_up: BTreeSet::new(), dead: BTreeSet::new() }
     }
 
     /// Goes as far as what is known allows. It asks for a view only of ranks that it waits for.
     pub fn advance(&mut self, view: &mut dyn FnMut(usize) -> View) {
         while self.ballot.end.is_none() && self.ballot.leader != self.me {
             let leader = self.ballot.leader;
-            match if self.electorate[leader] { view(leader) } else { View::Gone } {
-                View::Unknown => return,
-                View::Gone => {}
-                View::Silent => _ = self.silent.insert(leader),
-                View::Voting(Ballot { end: Some(End::Withdrawn(silent)), .. })
-                    if silent.is_empty() || silent.contains(&self.me) =>
-                {
-                    self.silent.insert(leader);
-                }
-                // A leader that we follow and that finds no majority has counted us already.
-                View::Voting(Ballot { end: end @ Some(_), .. }) => return self.ballot.end = end,
-                View::Voting(Ballot { accepted, .. }) => {
-                    self.ballot.accepted =
-                        accepted.filter(|(by, _)| *by == leader).or(self.ballot.accepted.take());
+            if self.is_voter[leader] {
+                if self.follow(leader, view(leader)) {
                     return;
                 }
+                self.given_up.insert(leader);
             }
             self.ballot.leader += 1;
         }
@@ -87,143 +105,81 @@ impl Agreement {
         }
     }
 
-    fn lead(&mut self, view: &mut dyn FnMut(usize) -> View) {
-        let me = self.me;
-        let is_mine = |ballot: &Ballot| ballot.accepted.as_ref().is_some_and(|(by, _)| *by == me);
-        let proposed = is_mine(&self.ballot);
-        let (mut values, mut last, mut waiting) =
-            (vec![None; self.electorate.len()], self.ballot.accepted.clone(), false);
-        values[me] = Some(self.ballot.value);
-        for rank in (0..values.len()).filter(|&rank| rank != me && self.electorate[rank]) {
-            match view(rank) {
-                View::Voting(Ballot { end: end @ Some(End::Decided(_)), .. }) => {
-                    return self.ballot.end = end;
+    /// Ends a round that lacks a quorum.
+    pub fn withdraw(&mut self) {
+        self.ballot
+            .end
+            .get_or_insert(End::Withdrawn(self.given_up.difference(&self.dead).copied().collect()));
+    }
+
+    /// Whether this rank stays with that leader.
+    fn follow(&mut self, leader: usize, view: View) -> bool {
+        let ballot = match view {
+            View::Unknown => return true,
+            View::Left | View::Silent => return false,
+            View::Voting(ballot) => ballot,
+        };
+        match ballot.end {
+            Some(End::Withdrawn(silent)) if silent.is_empty() || silent.contains(&self.me) => return false,
+            // A leader that we follow and that finds no quorum has counted us already.
+            Some(end) => self.ballot.end = Some(end),
+            None => {
+                if let Some(proposal) = ballot.accepted.filter(|proposal| proposal.leader == leader) {
+                    self.ballot.accept(proposal);
                 }
-                View::Gone => _ = self.silent.remove(&rank),
-                _ if self.silent.contains(&rank) => {}
-                View::Unknown => waiting = true,
-                View::Voting(ballot) if ballot.end.is_none() && ballot.leader <= me => {
-                    if ballot.leader < me || proposed && !is_mine(&ballot) {
-                        waiting = true;
-                    } else {
-                        values[rank] = Some(ballot.value);
-                        last = last.into_iter().chain(ballot.accepted).max_by_key(|(by, _)| *by);
-                    }
-                }
-                View::Voting(_) | View::Silent => _ = self.silent.insert(rank),
             }
         }
-        if waiting {
+        true
+    }
+
+    fn lead(&mut self, view: &mut dyn FnMut(usize) -> View) {
+        let me = self.me;
+        let proposed = self.ballot.accepted.clone().filter(|proposal| proposal.leader == me);
+        let mut values = vec![None; self.is_voter.len()];
+        values[me] = Some(self.ballot.value);
+        let mut latest = self.ballot.accepted.clone();
+        let mut proven = self.ballot.dead.clone();
+        let mut is_waiting = false;
+        for rank in (0..values.len()).filter(|&rank| rank != me && self.is_voter[rank]) {
+            match view(rank) {
+                View::Voting(Ballot { end: end @ Some(End::Decided(_)), .. }) => {
+                    self.ballot.end = end;
+                    return;
+                }
+                View::Left => {
+                    self.given_up.insert(rank);
+                    proven.push(rank);
+                }
+                _ if self.given_up.contains(&rank) => {}
+                View::Unknown => is_waiting = true,
+                View::Voting(ballot) if ballot.end.is_none() && ballot.leader <= me => {
+                    is_waiting |= ballot.leader < me || proposed.is_some() && ballot.accepted != proposed;
+                    values[rank] = Some(ballot.value);
+                    proven.extend(ballot.dead);
+                    latest = latest.into_iter().chain(ballot.accepted).max_by_key(|proposal| proposal.leader);
+                }
+                View::Voting(_) | View::Silent => _ = self.given_up.insert(rank),
+            }
+        }
+        self.dead.extend(proven.into_iter().filter(|rank| self.given_up.contains(rank)));
+        let silent = self.given_up.len() - self.dead.len();
+        self.lacks_quorum = !is_waiting && values.iter().flatten().count() <= silent;
+        if is_waiting || self.lacks_quorum {
             return;
         }
-        let voters = self.electorate.iter().filter(|&&is_in| is_in).count();
-        let proposal = last.map_or_else(|| values.as_slice().into(), |(_, decision)| decision);
-        if !self.silent.is_empty() && 2 * values.iter().flatten().count() <= voters {
-            self.ballot.end = Some(End::Withdrawn(self.silent.iter().copied().collect()));
-        } else if proposed {
-            self.ballot.end = Some(End::Decided(proposal));
-        } else {
-            self.ballot.accepted = Some((me, proposal));
+        match proposed {
+            Some(proposal) if proposal.is_contested || silent == 0 => {
+                self.ballot.end = Some(End::Decided(proposal.decision));
+            }
+            // A rank has fallen silent since the proposal, so all must accept it again as contested.
+            Some(proposal) => self.ballot.accept(Proposal { is_contested: true, ..proposal }),
+            None => {
+                let decision = latest.map_or_else(|| values.into(), |proposal| proposal.decision);
+                self.ballot.accept(Proposal { leader: me, is_contested: silent > 0, decision });
+            }
         }
     }
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-    use rand::{Rng, SeedableRng, rngs::SmallRng};
-
-    /// Runs ranks in a random order, with old views, deaths at random moments and `suspects(rank, other)` taken
-    /// for silence. It gives the survivors' ends.
-    fn simulate(
-        size: usize,
-        deaths: usize,
-        suspects: &dyn Fn(usize, usize) -> bool,
-        random: &mut SmallRng,
-    ) -> Vec<(usize, End)> {
-        let mut ranks: Vec<_> =
-            (0..size).map(|rank| Agreement::new(rank, 100 + rank as u64, vec![true; size])).collect();
-        let (mut dead, mut deaths_left) = (vec![false; size], deaths);
-        let mut views = vec![vec![View::Unknown; size]; size];
-        for _ in 0..200_000 {
-            if ranks.iter().all(|rank| dead[rank.me] || rank.ballot.end.is_some()) {
-                let survivors = ranks.iter().filter(|rank| !dead[rank.me]);
-                return survivors.map(|rank| (rank.me, rank.ballot.end.clone().unwrap())).collect();
-            }
-            let (rank, other) = (random.random_range(0..size), random.random_range(0..size));
-            if deaths_left > 0 && random.random_ratio(1, 8 * size as u32 * size as u32 / 2) {
-                // Leaders are the ones whose death matters.
-                let victim = if random.random() { dead.iter().position(|dead| !dead).unwrap() } else { rank };
-                (dead[victim], deaths_left) = (true, deaths_left - 1);
-            }
-            views[rank][other] = match () {
-                () if suspects(rank, other) && random.random_ratio(1, 3) => View::Silent,
-                () if dead[other] => View::Gone,
-                () => View::Voting(ranks[other].ballot.clone()),
-            };
-            if !dead[rank] {
-                ranks[rank].advance(&mut |other| views[rank][other].clone());
-            }
-        }
-        panic!("no end");
-    }
-
-    #[test]
-    fn survivors_agree_whoever_dies_and_when() {
-        for seed in 0..1500 {
-            let mut random = SmallRng::seed_from_u64(seed);
-            let size = random.random_range(1..7);
-            let ends = simulate(size, random.random_range(0..size), &|_, _| false, &mut random);
-            let End::Decided(decision) = &ends[0].1 else { panic!("seed {seed}: {ends:?}") };
-            for (rank, end) in &ends {
-                assert_eq!((end, decision[*rank]), (&ends[0].1, Some(100 + *rank as u64)), "seed {seed}");
-            }
-        }
-    }
-
-    #[test]
-    fn false_suspicion_never_gives_two_decisions() {
-        let mut with_a_rank_dropped = 0;
-        for seed in 0..3000 {
-            let mut random = SmallRng::seed_from_u64(seed);
-            let size = random.random_range(2..7);
-            let pairs = random.random::<u64>() & random.random::<u64>();
-            let suspects = |rank: usize, other: usize| pairs >> (rank * 8 + other) & 1 == 1;
-            let ends = simulate(size, random.random_range(0..2), &suspects, &mut random);
-            let decided =
-                |(_, end): &(usize, End)| if let End::Decided(it) = end { Some(it.clone()) } else { None };
-            let decisions: BTreeSet<_> = ends.iter().filter_map(decided).collect();
-            assert!(decisions.len() <= 1, "seed {seed}: {ends:?}");
-            with_a_rank_dropped +=
-                decisions.iter().filter(|it| ends.iter().any(|end| it[end.0].is_none())).count();
-        }
-        assert!(with_a_rank_dropped > 100);
-    }
-
-    #[test]
-    fn only_the_larger_side_of_a_cut_decides() {
-        for (size, cut) in [(5, 2), (5, 3), (4, 2), (8, 2)] {
-            let mut ranks: Vec<_> = (0..size).map(|rank| Agreement::new(rank, 7, vec![true; size])).collect();
-            for rank in (0..size).cycle().take(10 * size) {
-                let ballots: Vec<_> = ranks.iter().map(|rank| rank.ballot.clone()).collect();
-                let view = |other| {
-                    if (other < cut) == (rank < cut) {
-                        View::Voting(Ballot::clone(&ballots[other]))
-                    } else {
-                        View::Silent
-                    }
-                };
-                ranks[rank].advance(&mut { view });
-            }
-            for (rank, agreement) in ranks.iter().enumerate() {
-                let (side, across): (Vec<_>, Vec<_>) =
-                    (0..size).partition(|&other| (other < cut) == (rank < cut));
-                let expected = match 2 * side.len() > size {
-                    true => End::Decided((0..size).map(|other| side.contains(&other).then_some(7)).collect()),
-                    false => End::Withdrawn(across),
-                };
-                assert_eq!(agreement.ballot.end, Some(expected), "rank {rank} of {size}");
-            }
-        }
-    }
-}
+mod tests;

@@ -1,35 +1,51 @@
-//! The control connections. Only the caller ever closes one, so its end means that the other process has ended.
+//! The control connections. Each is made by the process that has a question or a failure to pass on.
 
 use super::{message::Message, plane::Plane};
 use crate::{
     net::NodeId,
     socket::{Frames, Uninherited},
-    tcp::{Connection, ConnectionManager, Keepalive, Purpose, Unreachable},
+    tcp::{
+        Connection, ConnectionManager, Keepalive, Purpose, SilenceTimer, Unreachable, Verdict, peer_address,
+    },
 };
 use ccl_core::log;
 use rustix::event::PollFlags;
-use std::{collections::HashMap, io, sync::Arc, time::Instant};
+use std::{
+    collections::HashMap,
+    io,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 /// Room for an error with its flight record, or the ballots of a million ranks.
 const MAX_MESSAGE: usize = 64 << 20;
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct LinkId {
-    /// The other process.
-    node: NodeId,
-    /// Whether we are the caller.
-    outgoing: bool,
-}
+/// The other process, and whether this one made the connection.
+type LinkId = (NodeId, bool);
 
 struct Link {
-    /// `None` while the call is being made.
+    /// `None` while the connection is being made.
     socket: Option<Arc<Uninherited>>,
     frames: Frames,
+    timer: SilenceTimer,
+    /// A write that fails takes the socket's error, after which a reset reads like an orderly close.
+    has_failed: bool,
 }
 
 impl Link {
     fn new() -> Self {
-        Self { socket: None, frames: Frames::new(MAX_MESSAGE) }
+        Self {
+            socket: None,
+            frames: Frames::new(MAX_MESSAGE),
+            timer: SilenceTimer::default(),
+            has_failed: false,
+        }
+    }
+
+    fn flush(&mut self) {
+        if let Some(socket) = &self.socket {
+            self.has_failed |= self.frames.flush(socket).is_err();
+        }
     }
 
     fn is_flushed(&self) -> bool {
@@ -53,64 +69,52 @@ impl Links {
                 if outgoing {
                     self.connect(node, manager);
                 }
-                if let (Some(link), Ok(bytes)) =
-                    (self.0.get_mut(&LinkId { node, outgoing }), postcard::to_stdvec(&message))
-                {
-                    link.frames.queue(Frames::encode(&bytes));
-                    if let Some(socket) = &link.socket
-                        && !matches!(link.frames.flush(socket), Ok(true))
-                    {
-                        manager.wake();
-                    }
+                let Some(link) = self.0.get_mut(&(node, outgoing)) else { continue };
+                let Ok(bytes) = postcard::to_stdvec(&message) else { continue };
+                link.frames.queue(Frames::encode(&bytes));
+                link.flush();
+                if link.socket.is_some() && !link.is_flushed() {
+                    manager.wake();
                 }
             }
         }
     }
 
-    /// Makes a link to a process unless there is one, and tells whether it is up.
-    pub fn connect(&mut self, node: NodeId, manager: &ConnectionManager) -> bool {
-        let link = self.0.entry(LinkId { node, outgoing: true }).or_insert_with(|| {
+    fn connect(&mut self, node: NodeId, manager: &ConnectionManager) {
+        self.0.entry((node, true)).or_insert_with(|| {
             manager.connect(node, Purpose::Control);
             Link::new()
         });
-        link.socket.is_some()
     }
 
     pub fn add(&mut self, Connection { node, outgoing, socket, .. }: Connection, plane: &mut Plane) {
-        // A caller that calls again has given up its last link.
-        let waiting = self.0.remove(&LinkId { node, outgoing }).filter(|link| link.socket.is_none());
+        // A process that connects again has given up its last link.
+        let waiting = self.0.remove(&(node, outgoing)).filter(|link| link.socket.is_none());
         match socket {
             Ok(socket) => {
                 let link = Link { socket: Some(Arc::new(socket)), ..waiting.unwrap_or_else(Link::new) };
-                self.0.insert(LinkId { node, outgoing }, link);
+                self.0.insert((node, outgoing), link);
             }
             Err(why) => plane.lose(node, why, Instant::now()),
         }
     }
 
-    pub fn interests(&self) -> Vec<(LinkId, Arc<Uninherited>, PollFlags)> {
-        // An asker gets its next answer once it has taken the last.
-        let interest = |outgoing: bool, link: &Link| match link.is_flushed() || outgoing {
-            true => link.frames.interest(),
-            false => PollFlags::OUT,
-        };
-        self.0
-            .iter()
-            .filter_map(|(&id, link)| Some((id, link.socket.clone()?, interest(id.outgoing, link))))
-            .collect()
+    /// The sockets to wait on, each with the other process and whether this one made the connection.
+    pub fn interests(&self) -> impl Iterator<Item = (NodeId, bool, Arc<Uninherited>, PollFlags)> {
+        self.0.iter().filter_map(|(&(node, outgoing), link)| {
+            // An asker gets its next answer once it has taken the last.
+            let interest =
+                if link.is_flushed() || outgoing { link.frames.interest() } else { PollFlags::OUT };
+            Some((node, outgoing, link.socket.clone()?, interest))
+        })
     }
 
-    pub fn serve(
-        &mut self,
-        id @ LinkId { node, outgoing }: LinkId,
-        plane: &mut Plane,
-        manager: &ConnectionManager,
-    ) {
-        let Some(Link { socket: Some(socket), frames }) = self.0.get_mut(&id) else { return };
-        // A failure shows again in reading, after whatever the peer said last.
-        let _ = frames.flush(&*socket);
+    pub fn serve(&mut self, node: NodeId, outgoing: bool, plane: &mut Plane) {
+        let Some(link) = self.0.get_mut(&(node, outgoing)) else { return };
+        link.flush();
+        let Some(socket) = &link.socket else { return };
         let cause = loop {
-            match frames.receive(&*socket).map(|frame| frame.map(|bytes| postcard::from_bytes(&bytes))) {
+            match link.frames.receive(socket).map(|frame| frame.map(|bytes| postcard::from_bytes(&bytes))) {
                 Ok(None) => return,
                 Ok(Some(Ok(message))) => plane.receive(node, message, Instant::now()),
                 Ok(Some(Err(junk))) => break io::Error::other(junk),
@@ -118,33 +122,37 @@ impl Links {
             }
         };
         log!(Debug, "a control link ended: {cause}");
-        self.0.remove(&id);
-        if outgoing && cause.kind() == io::ErrorKind::UnexpectedEof {
-            plane.lose(node, Unreachable::Ended(cause.to_string()), Instant::now());
+        let is_closed = cause.kind() == io::ErrorKind::UnexpectedEof && !link.has_failed;
+        self.0.remove(&(node, outgoing));
+        if outgoing && is_closed {
+            // Only the end that made a link ever closes it.
+            plane.lose(node, Unreachable::Exited(cause.to_string()), Instant::now());
         } else if outgoing {
-            // A firewall can reset a connection too. Only a new call tells.
+            // A firewall can reset a connection too. The next question makes a new one.
             plane.reset(node);
-            self.connect(node, manager);
         }
     }
 
     /// Closes our links that are idle, or whose hosts have been silent for too long.
-    pub fn check(&mut self, plane: &mut Plane, keepalive: Keepalive) {
-        let now = Instant::now();
-        plane.forget_idle(now);
-        self.0.retain(|&LinkId { node, outgoing }, link| {
+    pub fn check(&mut self, plane: &mut Plane, keepalive: Keepalive, passed: Duration) {
+        self.0.retain(|&(node, outgoing), link| {
             let Some(socket) = link.socket.as_ref().filter(|_| outgoing) else { return true };
-            match Keepalive::silence(socket).and_then(|silence| keepalive.verdict(silence)) {
-                Some(verdict) => plane.lose(node, Unreachable::Silent(verdict), now),
-                None if plane.wants(node) || !link.is_flushed() => return true,
-                None => plane.reset(node),
+            match link.timer.check(keepalive, Keepalive::silence(socket), passed, peer_address(socket)) {
+                Verdict::Alive if plane.wants(node) || !link.is_flushed() => return true,
+                Verdict::Alive | Verdict::Reconnect => plane.reset(node),
+                Verdict::Silent(why) => plane.lose(node, Unreachable::Silent(why), Instant::now()),
             }
             false
         });
     }
 
+    /// For how long the host of a process has sent nothing on our link to it.
+    pub fn silence(&self, node: NodeId) -> Option<Duration> {
+        Keepalive::silence(self.0.get(&(node, true))?.socket.as_ref()?)
+    }
+
     /// Whether nothing waits to go out on our link to a process.
     pub fn is_flushed(&self, node: NodeId) -> bool {
-        self.0.get(&LinkId { node, outgoing: true }).is_none_or(Link::is_flushed)
+        self.0.get(&(node, true)).is_none_or(Link::is_flushed)
     }
 }

@@ -28,4 +28,8 @@ pub enum Message {
     /// It also comes unasked, when a rank that was asked before fails or leaves.
     Answer(RankId, Status),
     Fail(RankId, Error),
+    /// Only there to be acknowledged by the other host's kernel.
+    Ping,
+    /// Why the sender's data does not reach the receiver. It is repeated for as long as that lasts.
+    Stalled(String),
 }

@@ -1,13 +1,13 @@
 //! This process as the others see it, and the thread that speaks for it.
 
-use super::{links::Links, plane::Plane};
+use super::{links::Links, monitors::Monitors, plane::Plane};
 use crate::{
-    net::{Endpoint, NodeId},
-    socket::{pause, wait},
-    tcp::{ConnectionManager, Connector, Keepalive, Unreachable},
+    net::Endpoint,
+    socket::wait,
+    tcp::{ConnectionManager, Connector, Flow, Keepalive, Purpose, StallDetector},
 };
 use ccl_core::{Result, sync::lock, thread};
-use rustix::event::PollFd;
+use rustix::event::{PollFd, PollFlags};
 use std::{
     sync::{Arc, Mutex, MutexGuard, Weak},
     time::{Duration, Instant},
@@ -21,20 +21,24 @@ const DRIVE_BUSY: Duration = Duration::from_millis(1);
 pub(super) struct Shared {
     pub plane: Plane,
     pub links: Links,
+    pub monitors: Monitors,
     endpoints: Vec<Weak<Endpoint>>,
 }
 
-/// It lives as long as the process, so that a closed port always means a death.
+/// It lives as long as the process, so that its connections close only when the process ends.
 pub struct Node {
     pub manager: Arc<ConnectionManager>,
+    pub(super) keepalive: Keepalive,
     shared: Mutex<Shared>,
 }
 
 impl Node {
     pub fn start(heartbeat_timeout: Option<Duration>) -> Result<Arc<Self>> {
-        let node = Arc::new(Self { manager: Arc::new(ConnectionManager::new()?), shared: Mutex::default() });
+        let manager = Arc::new(ConnectionManager::new()?);
+        let keepalive = Keepalive::new(heartbeat_timeout);
+        let node = Arc::new(Self { manager, keepalive, shared: Mutex::default() });
         let own = node.clone();
-        thread::spawn("ccl-control", move || own.run(Keepalive::new(heartbeat_timeout)))?;
+        thread::spawn("ccl-control", move || own.run())?;
         Ok(node)
     }
 
@@ -44,73 +48,96 @@ impl Node {
         self.manager.wake();
     }
 
-    /// Calls a process, and says why if it cannot be reached. `watch` is called while it waits.
-    pub(crate) fn check_reachable(
-        &self,
-        node: NodeId,
-        watch: &mut dyn FnMut() -> Result<()>,
-    ) -> Result<Option<Unreachable>> {
-        let began = Instant::now();
-        self.lock().plane.forgive(node);
-        loop {
-            let mut shared = self.lock();
-            let lost = shared.plane.want(node, Instant::now()).cloned();
-            if lost.is_some() || node == self.manager.node || shared.links.connect(node, &self.manager) {
-                return Ok(lost);
-            }
-            drop(shared);
-            watch()?;
-            std::thread::sleep(pause(began.elapsed()));
-        }
-    }
-
-    /// Works on the plane, then sends what that left to say.
-    pub(super) fn with_plane<T>(&self, work: impl FnOnce(&mut Plane) -> T) -> T {
-        let Shared { plane, links, .. } = &mut *self.lock();
-        let result = work(plane);
-        links.send(plane, &self.manager);
+    /// Works on the shared state, then sends what that left to say.
+    pub(super) fn update<T>(&self, work: impl FnOnce(&mut Shared) -> T) -> T {
+        let shared = &mut *self.lock();
+        let result = work(shared);
+        shared.links.send(&mut shared.plane, &self.manager);
         result
     }
 
-    pub(super) fn lock(&self) -> MutexGuard<'_, Shared> {
+    fn lock(&self) -> MutexGuard<'_, Shared> {
         lock(&self.shared)
     }
 
-    fn run(&self, keepalive: Keepalive) {
-        let mut connector = Connector::new(self.manager.clone(), keepalive);
-        let (mut checked, mut driven, mut drive_after) = (Instant::now(), Instant::now(), DRIVE_IDLE);
+    fn run(&self) {
+        let mut connector = Connector::new(self.manager.clone(), self.keepalive);
+        let mut detectors = Vec::new();
+        let mut checked = Instant::now();
+        let mut driven = Instant::now();
+        let mut drive_after = DRIVE_IDLE;
         loop {
-            let links = self.lock().links.interests();
-            let (mut sockets, timeout) = connector.interests();
-            let operators = sockets.len();
-            sockets.extend(links.iter().map(|(_, socket, interest)| PollFd::new(socket, *interest)));
-            wait(&mut sockets, Some(timeout.min(drive_after.saturating_sub(driven.elapsed()))));
-            let polled = links.iter().map(|&(link, ..)| link).zip(&sockets[operators..]);
-            let ready: Vec<_> =
-                polled.filter_map(|(link, socket)| (!socket.revents().is_empty()).then_some(link)).collect();
-            drop(sockets);
-            drop(links);
-
+            self.wait_and_serve(&connector, drive_after.saturating_sub(driven.elapsed()));
             let outcome = connector.advance();
-            let mut shared = self.lock();
-            let Shared { plane, links, endpoints } = &mut *shared;
-            ready.into_iter().for_each(|link| links.serve(link, plane, &self.manager));
-            outcome.control.into_iter().for_each(|link| links.add(link, plane));
-            if checked.elapsed() >= Keepalive::CHECK_EVERY {
-                checked = Instant::now();
-                links.check(plane, keepalive);
-                endpoints.retain(|endpoint| endpoint.strong_count() > 0);
-            }
-            links.send(plane, &self.manager);
-
+            self.update(|shared| {
+                for connection in outcome.control {
+                    match connection.purpose {
+                        Purpose::Monitor => shared.monitors.add(connection),
+                        _ => shared.links.add(connection, &mut shared.plane),
+                    }
+                }
+                if let Some(passed) = Keepalive::tick(&mut checked) {
+                    self.check(shared, &mut detectors, passed);
+                }
+            });
             if outcome.delivered || driven.elapsed() >= drive_after {
-                let endpoints: Vec<_> = endpoints.iter().filter_map(Weak::upgrade).collect();
-                drop(shared);
+                let endpoints: Vec<_> = self.lock().endpoints.iter().filter_map(Weak::upgrade).collect();
                 let since = if outcome.delivered { Instant::now() } else { driven };
                 let busy = endpoints.iter().filter(|endpoint| endpoint.drive(since)).count() > 0;
                 drive_after = if busy { DRIVE_BUSY } else { DRIVE_IDLE.min(2 * drive_after) };
                 driven = Instant::now();
             }
         }
+    }
+
+    /// Sleeps until a socket is ready or `limit` has passed, and serves the links and monitors that are ready.
+    fn wait_and_serve(&self, connector: &Connector, limit: Duration) {
+        let shared = self.lock();
+        let monitors = shared.monitors.sockets();
+        let mut own: Vec<_> =
+            monitors.map(|(node, outgoing, it)| (node, outgoing, it, PollFlags::IN)).collect();
+        let monitor_count = own.len();
+        own.extend(shared.links.interests());
+        drop(shared);
+
+        let (connecting, timeout) = connector.interests();
+        let mut sockets: Vec<_> = own.iter().map(|(.., socket, flags)| PollFd::new(socket, *flags)).collect();
+        sockets.extend(connecting);
+        wait(&mut sockets, Some(timeout.min(limit)));
+
+        let Shared { plane, links, monitors, .. } = &mut *self.lock();
+        for (index, &(node, outgoing, ..)) in own.iter().enumerate() {
+            if sockets[index].revents().is_empty() {
+                continue;
+            }
+            if index < monitor_count {
+                monitors.serve(node, outgoing, plane, &self.manager);
+            } else {
+                links.serve(node, outgoing, plane);
+            }
+        }
+    }
+
+    /// What is done every [`Keepalive::CHECK_EVERY`].
+    fn check(&self, shared: &mut Shared, detectors: &mut Vec<StallDetector>, passed: Duration) {
+        let Shared { plane, links, monitors, endpoints } = shared;
+        let now = Instant::now();
+        plane.forget_idle(now);
+        links.check(plane, self.keepalive, passed);
+        monitors.check(&self.manager);
+        endpoints.retain(|endpoint| endpoint.strong_count() > 0);
+        detectors.extend(self.manager.new_stall_detectors());
+        detectors.retain_mut(|detector| {
+            let node = detector.node;
+            // The last check sent a ping, which the host's kernel acknowledges.
+            let is_recent = |silence| silence < passed + Keepalive::CHECK_EVERY / 2;
+            match detector.check(self.keepalive, passed, || links.silence(node).is_some_and(is_recent)) {
+                Flow::Closed => return false,
+                Flow::Moving => {}
+                Flow::Retrying => plane.ping(node, now),
+                Flow::Stalled(why) => plane.report_stall(node, why, now),
+            }
+            true
+        });
     }
 }

@@ -14,6 +14,8 @@ use std::{
 const POLL_INTERVAL: (Duration, Duration) = (Duration::from_millis(2), Duration::from_millis(400));
 /// A process that nobody has asked about for this long needs no link.
 const IDLE: Duration = Duration::from_secs(5);
+/// A stall that has not been reported again for this long is over.
+const STALL_LIFETIME: Duration = Duration::from_secs(3);
 /// How many ranks that have left are remembered, and failures for ranks that are not here yet.
 const REMEMBERED: usize = 1024;
 
@@ -69,12 +71,14 @@ pub struct Plane {
     /// When each process was last wanted.
     wanted: HashMap<NodeId, Instant>,
     lost: HashMap<NodeId, (Unreachable, Instant)>,
+    /// The processes to or from which data does not get through, though control messages do.
+    stalls: HashMap<NodeId, (String, Instant)>,
     groups: HashMap<u128, Group>,
     departed: VecDeque<(RankId, Status, Counter)>,
     early_failures: VecDeque<(RankId, Error)>,
 }
 
-fn remember<T>(memory: &mut VecDeque<T>, item: T) {
+pub fn remember<T>(memory: &mut VecDeque<T>, item: T) {
     if memory.len() == REMEMBERED {
         memory.pop_front();
     }
@@ -178,6 +182,8 @@ impl Plane {
 
     pub fn receive(&mut self, from: NodeId, message: Message, now: Instant) {
         match message {
+            Message::Ping => {}
+            Message::Stalled(why) => _ = self.stalls.insert(from, (why, now)),
             Message::Ask(id) => self.answer(from, id),
             Message::Fail(id, error) if self.local(id).is_some() => self.fail(id, &error, now),
             Message::Fail(id, error) => remember(&mut self.early_failures, (id, error)),
@@ -219,7 +225,33 @@ impl Plane {
         self.reset(node);
     }
 
-    /// A process has shown that it is there after all.
+    pub fn is_lost(&self, node: NodeId) -> bool {
+        self.lost.contains_key(&node)
+    }
+
+    pub fn is_member(&self, communicator: u128) -> bool {
+        self.groups.contains_key(&communicator)
+    }
+
+    pub fn ping(&mut self, node: NodeId, now: Instant) {
+        if !self.is_lost(node) {
+            self.wanted.insert(node, now);
+            self.outbox.push((node, Message::Ping));
+        }
+    }
+
+    /// Notes that our data does not reach a process, and tells that process, which is most likely waiting for it.
+    pub fn report_stall(&mut self, node: NodeId, why: String, now: Instant) {
+        self.wanted.insert(node, now);
+        self.outbox.push((node, Message::Stalled(why.clone())));
+        self.stalls.insert(node, (why, now));
+    }
+
+    pub fn stall(&self, node: NodeId) -> Option<&str> {
+        self.stalls.get(&node).map(|(why, _)| why.as_str())
+    }
+
+    /// Has a lost process tried anew.
     pub fn forgive(&mut self, node: NodeId) {
         self.lost.remove(&node);
     }
@@ -243,13 +275,8 @@ impl Plane {
     /// as its host may have come back.
     pub fn forget_idle(&mut self, now: Instant) {
         self.wanted.retain(|_, last| now - *last < IDLE);
+        self.stalls.retain(|_, (_, reported)| now - *reported < STALL_LIFETIME);
         self.lost.retain(|node, (_, since)| self.wanted.contains_key(node) || now - *since < IDLE);
-    }
-
-    /// Keeps the link to a process from being closed as idle, and says why if the process is lost.
-    pub fn want(&mut self, node: NodeId, now: Instant) -> Option<&Unreachable> {
-        self.wanted.insert(node, now);
-        self.lost.get(&node).map(|(why, _)| why)
     }
 
     pub fn wants(&self, node: NodeId) -> bool {

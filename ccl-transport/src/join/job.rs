@@ -2,7 +2,7 @@
 
 use super::meeting::{Patience, own_fault};
 use super::membership::{Local, WideMembership};
-use super::{Member, cores::Cores, mixed::Mixed, network::Connection, rank_info::RankInfo};
+use super::{Member, connectivity, cores::Cores, mixed::Mixed, network::Connection, rank_info::RankInfo};
 use crate::control::{RankId, RemoteMembership};
 use crate::shm::{self, DescriptorServer, HostMembership, Process, Segment, Shm};
 use ccl_core::comm::{Comm, Parts};
@@ -74,14 +74,19 @@ impl Job {
             }
         };
         let (collectives, point_to_point) = (transport(Lane::Collectives), transport(Lane::PointToPoint));
-        let membership: Arc<dyn Membership> = match network {
-            None => Arc::new(host),
+        let (membership, remote): (Arc<dyn Membership>, _) = match network {
+            None => (Arc::new(host), None),
             Some(Connection { node, endpoint, .. }) => {
-                let (local, seat) =
-                    (Arc::new(Local { host, rank }), RankId { communicator: id.into(), rank });
-                let remote =
-                    RemoteMembership::new(node.clone(), endpoint.clone(), seat, nodes.into(), local.clone());
-                Arc::new(WideMembership { local, remote })
+                let local = Arc::new(Local { host, rank });
+                let remote = Arc::new(RemoteMembership::new(
+                    node.clone(),
+                    endpoint.clone(),
+                    RankId { communicator: id.into(), rank },
+                    nodes.into(),
+                    local.clone(),
+                    connectivity::monitored(&topology, rank),
+                ));
+                (Arc::new(WideMembership { local, remote: remote.clone() }), Some(remote))
             }
         };
         let is_own = |rank_info: &&RankInfo| {
@@ -102,7 +107,7 @@ impl Job {
             oversubscribed: self.cores.oversubscribed,
             callers_only: network.is_some_and(|it| it.endpoint.limits().callers_only),
         })?;
-        Ok(Member { comm, job: self.clone(), ranks, has_shrunk: AtomicBool::new(false) })
+        Ok(Member { comm, job: self.clone(), ranks, remote, has_shrunk: AtomicBool::new(false) })
     }
 
     pub fn transports(&self, topology: &Topology) -> String {

@@ -29,7 +29,7 @@ impl RankState for Local {
 
 pub struct WideMembership {
     pub local: Arc<Local>,
-    pub remote: RemoteMembership,
+    pub remote: Arc<RemoteMembership>,
 }
 
 // SAFETY: the flight recorders lie in the segment that it holds.
@@ -46,8 +46,8 @@ unsafe impl Membership for WideMembership {
         let liveness = match status {
             RemoteStatus::Present => Liveness::Alive,
             RemoteStatus::Left => Liveness::Left,
-            RemoteStatus::Lost(Unreachable::Ended(_)) => Liveness::Dead,
-            RemoteStatus::Lost(Unreachable::Silent(_)) => Liveness::Unreachable,
+            RemoteStatus::Lost(Unreachable::Exited(_)) => Liveness::Dead,
+            RemoteStatus::Lost(_) => Liveness::Unreachable,
         };
         PeerStatus {
             liveness,
@@ -79,11 +79,12 @@ unsafe impl Membership for WideMembership {
     fn agree(
         &self,
         round: usize,
+        voters: &[usize],
         value: u64,
         patience: Option<Duration>,
         watch: &mut dyn FnMut() -> Result<()>,
     ) -> Result<Vec<Option<u64>>> {
-        self.remote.agree(round, value, patience, watch)
+        self.remote.agree(round, voters, value, patience, watch)
     }
 
     fn leave(&self) {

@@ -1,5 +1,6 @@
 //! Making a communicator: ranks meet, find out who shares memory, and set up their transports.
 
+mod connectivity;
 mod cores;
 mod derive;
 mod job;
@@ -8,12 +9,14 @@ mod membership;
 mod mixed;
 mod network;
 mod rank_info;
+mod shrink;
 
-pub use derive::Shrunk;
+pub use shrink::Shrunk;
 
 use crate::bootstrap::Rendezvous;
+use crate::control::RemoteMembership;
 use crate::shm::{DescriptorServer, Process};
-use ccl_core::{Result, Settings, comm::Comm, log, trace};
+use ccl_core::{ErrorExt, Result, Settings, comm::Comm, error, log, trace};
 use cores::Cores;
 use job::Job;
 use meeting::{Meeting, Patience};
@@ -26,6 +29,8 @@ pub struct Member {
     job: Arc<Job>,
     /// Each rank's number in the job.
     ranks: Arc<[usize]>,
+    /// `None` if all ranks share memory.
+    remote: Option<Arc<RemoteMembership>>,
     has_shrunk: AtomicBool,
 }
 
@@ -33,6 +38,19 @@ impl Member {
     /// What carries this communicator's data, such as `shm`, `tcp` or `shm+tcp`.
     pub fn transports(&self) -> String {
         self.job.transports(&self.comm.topology)
+    }
+
+    /// Connections for data are made on demand, but monitors must stand before a rank dies. They also show a
+    /// firewall or a wrong interface at once.
+    fn wait_for_monitors(&self, patience: &mut Patience, watch: &dyn Fn() -> Result<()>) -> Result<()> {
+        let Some(remote) = &self.remote else { return Ok(()) };
+        let mut check = |other| watch().and_then(|()| patience.check(&[other])).map(|()| false);
+        let Some((other, why)) = remote.wait_for_monitors(&mut check)? else { return Ok(()) };
+        let (rank, who) = (self.comm.rank, self.comm.membership.identity(other));
+        let advice = "unless it has died, see CCL_TCP_IFACE and CCL_TCP_PORT_RANGE";
+        let error =
+            error!(RankLost, "start-up: rank {rank} cannot reach rank {other} ({who}): {why}; {advice}");
+        Err(error.blaming(other))
     }
 }
 
@@ -53,13 +71,14 @@ pub fn join(rendezvous: Box<dyn Rendezvous>, settings: Arc<Settings>) -> Result<
     let leaders = meeting.share(found.map(|found| found.iter().position(Option::is_some).unwrap_or(rank)))?;
 
     let is_spread = leaders.iter().any(|&leader| leader != 0);
-    let network =
-        is_spread.then(|| network::connect(&mut meeting, &rank_infos, &leaders, &settings)).transpose()?;
+    let network = is_spread.then(|| network::connect(&mut meeting, &rank_infos, &settings)).transpose()?;
 
     let (id, cores) = (rank_infos[0].nonce, Cores::of(rank, &rank_infos, &leaders, &settings));
     let job = Arc::new(Job { settings, rank_infos, leaders, processes, cores, network });
     let member = job.build(id, (0..size).collect(), rank, &mut meeting.patience, &|| Ok(()));
-    meeting.share_outcome(&member)?;
+    let connect = |member: &Member| member.wait_for_monitors(&mut meeting.patience, &|| Ok(()));
+    let outcome = member.as_ref().map_err(Clone::clone).and_then(connect);
+    meeting.share_outcome(&outcome)?;
     let member = member?;
     if is_spread && job.rank_infos.iter().any(|rank_info| rank_info.is_traced) {
         trace::compare_clocks(&member.comm)?;

@@ -6,9 +6,7 @@ use crate::net::{self, Endpoint, NodeId, Peer};
 use crate::socket::JobKey;
 use crate::tcp::{Contact, Tcp};
 use crate::{mpi, ofi};
-use ccl_core::{
-    Error, ErrorExt, Result, Settings, error, fork::PerProcess, log, settings::Network, sync::lock,
-};
+use ccl_core::{Error, ErrorExt, Result, Settings, fork::PerProcess, log, settings::Network, sync::lock};
 use std::sync::{Arc, Mutex, Once};
 
 /// What a process opens once, for all its jobs, and keeps.
@@ -28,13 +26,8 @@ pub struct Connection {
     pub processes: Vec<(NodeId, Peer)>,
 }
 
-/// All ranks call this. `leaders` has the lowest rank of each one's host.
-pub fn connect(
-    meeting: &mut Meeting,
-    rank_infos: &[RankInfo],
-    leaders: &[usize],
-    settings: &Settings,
-) -> Result<Connection> {
+/// All ranks call this.
+pub fn connect(meeting: &mut Meeting, rank_infos: &[RankInfo], settings: &Settings) -> Result<Connection> {
     let rendezvous = &meeting.rendezvous;
     let (rank, advertised, key) = (rendezvous.rank(), rendezvous.local_address(), rendezvous.job_key());
     let node = own_node(settings);
@@ -59,23 +52,11 @@ pub fn connect(
         let blame = |error: Error| error.within(format_args!("start-up: rank {rank}")).blaming(rank);
         Ok((contact.node, known.map_err(blame)?))
     };
-    let mut reach = || {
+    let reach = || {
         if network == Network::Mpi {
             mpi::create_comm(settings, addresses.iter().map(Vec::as_slice))?;
         }
-        let processes = contacts.iter().zip(&addresses).enumerate().map(learn).collect::<Result<_>>()?;
-        // Connections are made on demand, but a firewall or a wrong interface should show now.
-        let other = counterpart(rank, leaders);
-        let Some(why) =
-            node.check_reachable(contacts[other].node, &mut || meeting.patience.check(&[other]))?
-        else {
-            return Ok(processes);
-        };
-        let who = &rank_infos[other].identity;
-        let advice = "unless it has died, see CCL_TCP_IFACE and CCL_TCP_PORT_RANGE";
-        let error =
-            error!(RankLost, "start-up: rank {rank} cannot reach rank {other} ({who}): {why}; {advice}");
-        Err(error.blaming(other))
+        contacts.iter().zip(&addresses).enumerate().map(learn).collect::<Result<_>>()
     };
     let processes = reach();
     meeting.share_outcome(&processes)?;
@@ -83,14 +64,6 @@ pub fn connect(
     let (name, listening) = (endpoint.name(), &contacts[rank].addresses);
     log!(Info, "rank {rank} uses {name} between hosts, as {reason}; it listens on {listening:?}");
     Ok(Connection { node, endpoint, processes: processes? })
-}
-
-/// The rank that has the place of `rank` on the next host.
-fn counterpart(rank: usize, leaders: &[usize]) -> usize {
-    let of_host = |leader: usize| (0..leaders.len()).filter(move |&other| leaders[other] == leader);
-    let next = leaders.iter().copied().filter(|&leader| leader > leaders[rank]).min().unwrap_or(0);
-    let place = of_host(leaders[rank]).take_while(|&other| other < rank).count();
-    of_host(next).cycle().nth(place).unwrap_or(next)
 }
 
 /// The same network on all ranks, and the reason for it.

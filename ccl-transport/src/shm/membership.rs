@@ -102,6 +102,7 @@ unsafe impl Membership for HostMembership {
     fn agree(
         &self,
         round: usize,
+        voters: &[usize],
         value: u64,
         patience: Option<Duration>,
         watch: &mut dyn FnMut() -> Result<()>,
@@ -118,7 +119,10 @@ unsafe impl Membership for HostMembership {
         let _ = vote(segment.index)?.compare_exchange(0, CAST | value, AcqRel, Acquire);
         let settle = |index| loop {
             let (vote, waited) = (vote(index)?, deadline.waited());
-            if self.liveness(index) != Liveness::Alive || deadline.has_expired() {
+            if voters.binary_search(&index).is_err()
+                || self.liveness(index) != Liveness::Alive
+                || deadline.has_expired()
+            {
                 let _ = vote.compare_exchange(0, ABSENT, AcqRel, Acquire);
             }
             match vote.load(Acquire) {

@@ -43,6 +43,10 @@ impl fmt::Display for Address {
 impl Address {
     /// Begins to connect. The socket becomes writable when that has worked or failed.
     pub fn connect(&self) -> io::Result<OwnedFd> {
+        self.connect_with(None)
+    }
+
+    fn connect_with(&self, max_segment: Option<u16>) -> io::Result<OwnedFd> {
         let (family, address): (_, SocketAddrAny) = match self {
             Self::Tcp(address) => (family(*address), (*address).into()),
             Self::Local(name) => {
@@ -53,6 +57,11 @@ impl Address {
         if let Self::Tcp(address) = self {
             disable_loopback_pacing(&socket, *address);
         }
+        if let Some(bytes) = max_segment.map(libc::c_int::from) {
+            let (value, len) = ((&raw const bytes).cast(), size_of_val(&bytes) as libc::socklen_t);
+            // SAFETY: the kernel reads one int. If it refuses, the connection works with its usual segments.
+            unsafe { libc::setsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, libc::TCP_MAXSEG, value, len) };
+        }
         match connect(&socket, &address) {
             Ok(()) | Err(Errno::INPROGRESS | Errno::INTR) => Ok(socket),
             Err(cause) => Err(cause.into()),
@@ -62,6 +71,7 @@ impl Address {
 
 struct Attempt {
     address: Address,
+    max_segment: Option<u16>,
     link: Option<(OwnedFd, Handshake)>,
     /// When to connect, or when to give up on the connection in progress.
     due: Instant,
@@ -79,9 +89,24 @@ impl Dialer {
     /// `addresses` all lead to the same listener, the most promising first.
     pub fn new(addresses: impl IntoIterator<Item = Address>, key: JobKey) -> Self {
         let since = Instant::now();
-        let attempt =
-            |(address, place)| Attempt { address, link: None, due: since + STAGGER * place, failure: None };
+        let attempt = |(address, place)| Attempt {
+            address,
+            max_segment: None,
+            link: None,
+            due: since + STAGGER * place,
+            failure: None,
+        };
         Self { attempts: addresses.into_iter().zip(0..).map(attempt).collect(), key, since }
+    }
+
+    /// Limits the payload of the connection's packets, in both directions.
+    pub fn with_max_segment(mut self, bytes: Option<u16>) -> Self {
+        self.attempts.iter_mut().for_each(|attempt| attempt.max_segment = bytes);
+        self
+    }
+
+    pub fn addresses(&self) -> impl Iterator<Item = &Address> {
+        self.attempts.iter().map(|attempt| &attempt.address)
     }
 
     /// The connection, once there is one whose ends have both proved the key.
@@ -160,7 +185,7 @@ impl Attempt {
             let denied = |cause: &io::Error| cause.kind() == io::ErrorKind::PermissionDenied;
             let socket = self
                 .address
-                .connect()
+                .connect_with(self.max_segment)
                 .map_err(|cause| if denied(&cause) { io::Error::other(cause) } else { cause })?;
             self.link = Some((socket, Handshake::new(Role::Client)?));
             self.due = limit();

@@ -98,10 +98,12 @@ pub fn local_address(socket: impl AsFd) -> Option<SocketAddr> {
     Some(address)
 }
 
-/// Has the kernel end a TCP connection whose other host has been silent for about `limit`.
+/// Has the kernel end a TCP connection whose other host is gone, but not in an outage shorter than `limit`.
 pub(crate) fn set_keepalive(socket: impl AsFd, limit: Option<Duration>) {
     let Some(limit) = limit else { return };
     let interval = (limit / 4).clamp(Duration::from_secs(1), Duration::from_secs(60));
+    // Retransmissions back off, so the first one after an outage may come as long after it as it lasted.
+    let limit = 2 * limit + 2 * interval;
     // A Unix socket refuses these, and has no other host.
     let _ = net::sockopt::set_tcp_keepidle(&socket, interval)
         .and_then(|()| net::sockopt::set_tcp_keepintvl(&socket, interval))

@@ -1,7 +1,9 @@
 //! Makes and takes a process's calls. After the proof of the key, the caller says who it is and what it wants,
 //! and is told whether the connection stands.
 
-use super::{Connection, ConnectionManager, Keepalive, Purpose, Unreachable};
+use super::{
+    Connection, ConnectionManager, Keepalive, Purpose, SilenceTimer, Unreachable, Verdict, peer_address,
+};
 use crate::{
     net::NodeId,
     socket::{Acceptor, Address, Dialer, ForkLock, Frames, Uninherited},
@@ -23,6 +25,8 @@ const CROSSED: &[u8] = &[0];
 const ATTEMPTS: u32 = 4;
 /// How long the listeners rest when the process is out of descriptors.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+/// Control messages travel in packets that every path carries, so that they can report a path that drops larger ones.
+const CONTROL_SEGMENT_BYTES: u16 = 536;
 
 enum Stage {
     Dialing(Dialer),
@@ -34,7 +38,7 @@ struct Outgoing {
     purpose: Purpose,
     stage: Stage,
     attempts: u32,
-    silence: Duration,
+    timer: SilenceTimer,
 }
 
 struct Incoming {
@@ -112,18 +116,13 @@ impl Connector {
                 self.calls.push(Outgoing {
                     node,
                     purpose,
-                    stage: self.dial(node),
+                    stage: self.dial(node, purpose),
                     attempts: 1,
-                    silence: Duration::ZERO,
+                    timer: SilenceTimer::default(),
                 });
             }
         }
-        // Time for which this process itself was stopped is nobody's silence.
-        let passed = Some(self.checked.elapsed()).filter(|&passed| passed >= Keepalive::CHECK_EVERY);
-        let passed = passed.map(|passed| passed.min(4 * Keepalive::CHECK_EVERY));
-        if passed.is_some() {
-            self.checked = Instant::now();
-        }
+        let passed = Keepalive::tick(&mut self.checked);
         for call in std::mem::take(&mut self.calls) {
             self.advance_outgoing(call, passed, &mut outcome);
         }
@@ -138,14 +137,17 @@ impl Connector {
         self.paused_since.is_some_and(|since| since.elapsed() < ACCEPT_PAUSE)
     }
 
-    fn dial(&self, node: NodeId) -> Stage {
+    fn dial(&self, node: NodeId, purpose: Purpose) -> Stage {
         let known = self.manager.requests().address_book.get(&node).cloned();
         let (addresses, secret) = known.unwrap_or_else(|| (Vec::new(), self.manager.secret.clone()));
-        Stage::Dialing(Dialer::new(addresses.into_iter().map(Address::Tcp), secret))
+        let dialer = Dialer::new(addresses.into_iter().map(Address::Tcp), secret);
+        Stage::Dialing(
+            dialer.with_max_segment((purpose == Purpose::Control).then_some(CONTROL_SEGMENT_BYTES)),
+        )
     }
 
     fn complete(&self, connection: Connection, outcome: &mut Outcome) {
-        if connection.purpose == Purpose::Control {
+        if matches!(connection.purpose, Purpose::Control | Purpose::Monitor) {
             outcome.control.push(connection);
         } else {
             self.manager.deliver(connection);
@@ -167,7 +169,7 @@ impl Connector {
                 Some(Unreachable::Silent(format!("every connection to it breaks: {cause}")))
             }
             Err(_) => {
-                (call.stage, call.attempts) = (self.dial(node), call.attempts + 1);
+                (call.stage, call.attempts) = (self.dial(node, purpose), call.attempts + 1);
                 None
             }
         };
@@ -259,27 +261,42 @@ impl Outgoing {
         Ok(frames.receive(&*socket)?.map(|reply| reply == ACCEPTED))
     }
 
-    /// A process listens until it ends, so it has ended if every address that we can reach turns us away.
+    /// A process listens until it ends, so trying again is of no use if every address that we can reach turns us away.
     fn refusal(&self) -> Option<Unreachable> {
         use ErrorKind::*;
         let Stage::Dialing(dialer) = &self.stage else { return None };
-        let turned_away =
-            |failure| matches!(failure, Some(ConnectionRefused | PermissionDenied | InvalidData));
         let no_route = |failure| matches!(failure, Some(NetworkUnreachable | AddrNotAvailable));
-        (dialer.failures().any(turned_away) && dialer.failures().all(|it| turned_away(it) || no_route(it)))
-            .then(|| Unreachable::Ended(format!("its port refuses connections ({dialer})")))
+        if !dialer.failures().any(is_refusal) || !dialer.failures().all(|it| is_refusal(it) || no_route(it)) {
+            return None;
+        }
+        Some(Unreachable::Refused(format!(
+            "its port refuses connections ({dialer}), so it has died or exited, or a firewall rejects them"
+        )))
     }
 
     fn measure_silence(&mut self, passed: Duration, keepalive: Keepalive) -> Option<Unreachable> {
-        let (heard, tried) = match &self.stage {
+        let verdict = match &self.stage {
             Stage::Dialing(dialer) => {
                 dialer.poll_fds().for_each(|socket| keepalive.start(socket.as_fd()));
-                (dialer.poll_fds().filter_map(Keepalive::silence).min(), format!(" ({dialer})"))
+                let silence = dialer.poll_fds().filter_map(Keepalive::silence).min();
+                // An address that has turned us away leads to another host.
+                let open = dialer.addresses().zip(dialer.failures()).filter_map(|attempt| match attempt {
+                    (Address::Tcp(address), failure) if !is_refusal(failure) => Some(*address),
+                    _ => None,
+                });
+                self.timer.check(keepalive, silence, passed, open)
             }
-            Stage::Requesting(socket, _) => (Keepalive::silence(socket), String::new()),
+            Stage::Requesting(socket, _) => {
+                self.timer.check(keepalive, Keepalive::silence(socket), passed, peer_address(socket))
+            }
         };
-        self.silence = heard.unwrap_or(self.silence + passed);
-        keepalive.verdict(self.silence).map(|verdict| Unreachable::Silent(verdict + &tried))
+        match (verdict, &self.stage) {
+            (Verdict::Silent(why), Stage::Dialing(dialer)) => {
+                Some(Unreachable::Silent(format!("{why} ({dialer})")))
+            }
+            (Verdict::Silent(why), _) => Some(Unreachable::Silent(why)),
+            _ => None,
+        }
     }
 
     fn abandon(self) {
@@ -289,4 +306,11 @@ impl Outgoing {
             drop(dialer);
         }
     }
+}
+
+fn is_refusal(failure: Option<ErrorKind>) -> bool {
+    matches!(
+        failure,
+        Some(ErrorKind::ConnectionRefused | ErrorKind::PermissionDenied | ErrorKind::InvalidData)
+    )
 }

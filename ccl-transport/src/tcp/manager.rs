@@ -1,6 +1,6 @@
 //! What the ranks' threads share with the connector: who lives where, which calls to make, and the results.
 
-use super::Contact;
+use super::{Contact, StallDetector};
 use crate::{
     net::NodeId,
     socket::{self, ForkLock, JobKey, Uninherited, listen_at, listen_in_range, local_address, random},
@@ -14,7 +14,7 @@ use std::{
     net::{IpAddr, Ipv4Addr, SocketAddr},
     ops::RangeInclusive,
     sync::{
-        Mutex, MutexGuard,
+        Arc, Mutex, MutexGuard,
         atomic::{AtomicBool, Ordering},
     },
 };
@@ -32,19 +32,26 @@ pub enum Purpose {
     Credit,
     /// The caller's questions, and their answers.
     Control,
+    /// Stays open, so that its close shows the caller that the other process has ended.
+    Monitor,
 }
 
 /// Why a process cannot be reached.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Unreachable {
-    /// Its host says that nobody listens there any more.
-    Ended(String),
+    /// Its kernel has closed a connection that the process itself never closes.
+    Exited(String),
+    /// Nobody listens there any more, or a firewall says so.
+    Refused(String),
+    /// Its host does not answer.
     Silent(String),
+    /// Its host answers, but data does not get through.
+    Stalled(String),
 }
 
 impl fmt::Display for Unreachable {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let (Self::Ended(why) | Self::Silent(why)) = self;
+        let (Self::Exited(why) | Self::Refused(why) | Self::Silent(why) | Self::Stalled(why)) = self;
         out.write_str(why)
     }
 }
@@ -65,6 +72,7 @@ pub(super) struct Requests {
     /// Links for the data network to pick up.
     pub established: Vec<Connection>,
     listening: Vec<SocketAddr>,
+    new_stall_detectors: Vec<StallDetector>,
 }
 
 pub struct ConnectionManager {
@@ -145,6 +153,15 @@ impl ConnectionManager {
             requests.calls.push((node, purpose));
             self.wake();
         }
+    }
+
+    /// Has the control thread check that what is sent on a connection arrives.
+    pub(super) fn detect_stalls(&self, node: NodeId, socket: &Arc<Uninherited>) {
+        self.requests().new_stall_detectors.push(StallDetector::new(node, socket));
+    }
+
+    pub(crate) fn new_stall_detectors(&self) -> Vec<StallDetector> {
+        std::mem::take(&mut self.requests().new_stall_detectors)
     }
 
     /// Wakes the control thread.

@@ -9,12 +9,14 @@ mod keepalive;
 mod manager;
 mod network;
 mod prober;
+mod stall;
 mod stream;
 
 pub(crate) use connector::Connector;
 pub use contact::Contact;
-pub(crate) use keepalive::Keepalive;
+pub(crate) use keepalive::{Keepalive, SilenceTimer, Verdict, peer_address};
 pub(crate) use manager::{Connection, Unreachable};
 pub use manager::{ConnectionManager, Purpose};
 pub use network::Tcp;
 pub use prober::Prober;
+pub(crate) use stall::{Flow, StallDetector};

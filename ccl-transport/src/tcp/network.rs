@@ -89,10 +89,10 @@ impl Tcp {
         let socket = match socket {
             Ok(socket) => Arc::new(socket),
             // A process that has ended needs no credit, and its data may still be on the way.
-            Err(Unreachable::Ended(cause)) => {
+            Err(Unreachable::Refused(cause)) => {
                 return self.stop_sending(peer, slot, &error!(System, "{cause}"));
             }
-            Err(Unreachable::Silent(cause)) => {
+            Err(cause) => {
                 let cause = error!(System, "{cause}");
                 self.stop_sending(peer, slot, &cause);
                 return self.state(peer).loss = Some(Loss::now(cause));
@@ -109,6 +109,7 @@ impl Tcp {
                 Some(Receiver { socket: socket.clone(), reader: Reader::new() });
         }
         if slot == DATA || outgoing {
+            self.manager.detect_stalls(node, &socket);
             let sender = &mut self.state(peer).senders[slot];
             (sender.socket, sender.connecting) = (Some(socket), false);
             self.write(peer, slot);

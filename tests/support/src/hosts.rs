@@ -114,6 +114,18 @@ impl Hosts {
         run(&mut shell(&format!("ip link set port{host} nomaster"))).success();
     }
 
+    /// Undoes [`cut`](Self::cut).
+    pub fn reconnect(&self, host: usize) {
+        run(&mut shell(&format!("ip link set port{host} master switch"))).success();
+    }
+
+    /// Sets the MTU of a host's port on the switch, which then drops larger packets and tells nobody.
+    pub fn limit_packets(&self, host: usize, bytes: usize) {
+        // Packets that the kernel has yet to cut into segments pass a veth pair whatever their size.
+        (0..self.keepers.len()).for_each(|host| _ = self.run(host, "ip link set eth0 gso_max_segs 1"));
+        run(&mut shell(&format!("ip link set port{host} mtu {bytes}"))).success();
+    }
+
     /// Delays a host's link by this much in each direction.
     pub fn delay(&mut self, host: usize, delay: Duration) {
         let (hub, milliseconds) = (self.folder.path().join(host.to_string()), delay.as_secs_f64() * 1e3);

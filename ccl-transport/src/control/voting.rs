@@ -1,0 +1,134 @@
+//! Runs one round of [`Agreement`] over the control plane.
+
+use super::{
+    RankId, RemoteMembership,
+    agreement::{Agreement, Ballot, End, View},
+    membership::UNRESPONSIVE,
+    node::Shared,
+};
+use ccl_core::{Deadline, Error, ErrorExt, Result, error};
+use std::{
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
+/// How long a leader without a quorum waits for proofs of death, which may come after the refusals.
+const PROOF_TIMEOUT: Duration = Duration::from_secs(2);
+const POLL_INTERVAL: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(30));
+
+impl RemoteMembership {
+    /// As [`Membership::agree`](ccl_core::membership::Membership::agree).
+    pub fn agree(
+        &self,
+        round: usize,
+        voters: &[usize],
+        value: u64,
+        timeout: Option<Duration>,
+        watch: &mut dyn FnMut() -> Result<()>,
+    ) -> Result<Vec<Option<u64>>> {
+        let (me, size) = (self.id.rank, self.nodes.len());
+        let mut agreement = Agreement::new(me, value, size, voters);
+        let mut deadline = Deadline::new(timeout, None);
+        let mut last_had_quorum = Duration::ZERO;
+        let end = loop {
+            let carry_on = watch();
+            let waited = deadline.waited();
+            let is_overdue = deadline.has_expired();
+            self.node.update(|shared| {
+                if carry_on.is_err() {
+                    agreement.ballot.end = Some(End::Withdrawn(Vec::new()));
+                } else {
+                    let monitored = self.monitored.iter().map(|&(rank, _)| rank);
+                    agreement.ballot.dead =
+                        monitored.filter(|&rank| self.is_dead(shared, rank, round)).collect();
+                    agreement.advance(&mut |rank| self.view(shared, rank, round, is_overdue));
+                }
+                if !agreement.lacks_quorum {
+                    last_had_quorum = waited;
+                } else if waited - last_had_quorum >= PROOF_TIMEOUT {
+                    agreement.withdraw();
+                }
+                // The monitors must know before anyone can act on the ballot.
+                if agreement.ballot.is_contested() {
+                    shared.monitors.announce(self.id.communicator, round);
+                }
+                shared.plane.vote(self.id, round, &agreement.ballot, Instant::now());
+            });
+            carry_on?;
+            match agreement.ballot.end.take() {
+                Some(end) => break end,
+                None => sleep((waited / 16).clamp(POLL_INTERVAL.0, POLL_INTERVAL.1)),
+            }
+        };
+        match end {
+            End::Decided(decision) if decision.len() == size && decision[me].is_some() => {
+                Ok(decision.to_vec())
+            }
+            End::Decided(_) => {
+                Err(error!(RankLost, "the other ranks have gone on without rank {me}, as it was silent")
+                    .blaming(me))
+            }
+            End::Withdrawn(silent) => Err(self.no_quorum(round, voters, &silent)),
+        }
+    }
+
+    fn no_quorum(&self, round: usize, voters: &[usize], silent: &[usize]) -> Error {
+        let me = self.id.rank;
+        let has_contested = |shared: &Shared, rank: usize| {
+            let node = self.nodes.get(rank);
+            node.is_some_and(|&node| shared.monitors.has_contested(node, self.id.communicator, round))
+        };
+        if let Some(rank) =
+            self.node.update(|shared| silent.iter().find(|&&rank| has_contested(shared, rank)))
+        {
+            return error!(
+                RankLost,
+                "the other ranks may have gone on without rank {me}: rank {rank} voted to leave out ranks that \
+                 were silent, and can no longer be asked"
+            )
+            .blaming(me);
+        }
+        let first = silent.first().copied().unwrap_or(me);
+        error!(
+            RankLost,
+            "rank {first} does not answer but may be alive, like {} of the {} ranks in all; only a majority may go \
+             on without them, and the ranks that rank {me} reaches are not one",
+            silent.len(),
+            voters.len()
+        )
+        .blaming(first)
+    }
+
+    /// Whether this rank's own monitor shows that `rank` has ended, and had no part in a contested decision.
+    fn is_dead(&self, Shared { monitors, .. }: &Shared, rank: usize, round: usize) -> bool {
+        let node = self.nodes[rank];
+        monitors.has_exited(node) && !monitors.has_contested(node, self.id.communicator, round)
+    }
+
+    fn view(&self, Shared { plane, .. }: &mut Shared, rank: usize, round: usize, is_overdue: bool) -> View {
+        let now = Instant::now();
+        let Some((remote, lost)) = plane.observe(RankId { rank, ..self.id }, now) else {
+            return View::Unknown;
+        };
+        let ballots = remote.status.as_ref().map_or(&[][..], |status| &status.ballots);
+        let has_left = remote.status.as_ref().is_some_and(|status| status.left_after.is_some());
+        let is_responsive = remote.status.is_some() && now - remote.answered < UNRESPONSIVE;
+        let has_withdrawn = |ballot: &Ballot| matches!(ballot.end, Some(End::Withdrawn(_)));
+        let view = match ballots.get(round) {
+            Some(ballot @ Ballot { end: Some(End::Decided(_)), .. }) => return View::Voting(ballot.clone()),
+            Some(ballot) if has_left && ballot.is_contested() => return View::Silent,
+            _ if has_left => return View::Left,
+            _ if lost.is_some() => return View::Silent,
+            Some(ballot) => View::Voting(ballot.clone()),
+            None if ballots.iter().any(has_withdrawn) || is_overdue && is_responsive => return View::Silent,
+            None => View::Unknown,
+        };
+        if remote.unanswered_since.is_none_or(|since| now - since < UNRESPONSIVE) {
+            return view;
+        }
+        // A vanished host's ranks would otherwise take a heartbeat timeout each.
+        let host = |node| self.node.manager.addresses(node).first().map(|address| address.ip());
+        let is_host_silent = plane.silent().any(|node| host(node) == host(self.nodes[rank]));
+        if is_overdue || is_host_silent { View::Silent } else { view }
+    }
+}
