@@ -1,6 +1,8 @@
 //! Send and receive.
 
 use crate::{options, ranks};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
 
 fn message(from: usize, tag: u64, len: usize) -> Vec<u32> {
     let first = (from as u32) << 28 | (tag as u32) << 22;
@@ -102,4 +104,57 @@ fn a_message_never_received_does_not_reach_the_next_communicator() {
         assert_eq!(got, [2]);
         Ok(())
     });
+}
+
+/// More than the unexpected queue holds, in messages of 4 KiB.
+const FLOOD: usize = 5000;
+
+#[test]
+fn a_sender_waits_once_the_unexpected_queue_is_full_and_others_still_get_through() {
+    let sent = AtomicUsize::new(0);
+    ranks(options(), 3, |comm| match comm.rank() {
+        0 => {
+            assert_eq!(comm.recv_any(&mut [0u8], 99)?, 2);
+            assert!(sent.load(Relaxed) * 4096 < 17 << 20);
+            let mut got = [0; 1024];
+            for number in 0..FLOOD {
+                comm.recv(&mut got, 1, 1)?;
+                assert_eq!(got, [number as u32; 1024]);
+            }
+            comm.recv(&mut [0u8], 2, 98)
+        }
+        1 => (0..FLOOD).try_for_each(|number| {
+            sent.store(number, Relaxed);
+            comm.send(&[number as u32; 1024], 0, 1)
+        }),
+        _ => {
+            while sent.load(Relaxed) * 4096 < 15 << 20 {
+                comm.check()?;
+                std::thread::sleep(Duration::from_millis(1));
+            }
+            std::thread::sleep(Duration::from_millis(200));
+            comm.send(&[0u8], 0, 98).and_then(|()| comm.send(&[0u8], 0, 99))
+        }
+    });
+}
+
+#[test]
+fn a_receive_behind_a_full_unexpected_queue_is_diagnosed_by_either_rank() {
+    for first_to_give_up in 0..2 {
+        let errors = options().local(2, |comm| {
+            if comm.rank() == first_to_give_up {
+                comm.set_timeout(Some(Duration::from_secs(1)));
+            }
+            let result = match comm.rank() {
+                0 => comm.recv(&mut [0u8], 1, 99),
+                _ => (0..FLOOD).try_for_each(|_| comm.send(&[0u32; 1024], 0, 1)),
+            };
+            Ok((result.unwrap_err(), comm))
+        });
+        for (error, _) in errors.unwrap() {
+            let words =
+                "rank 0 takes no more messages from rank 1, since those that it has not received yet fill";
+            assert!(error.kind() == ccl::ErrorKind::Timeout && error.to_string().contains(words), "{error}");
+        }
+    }
 }

@@ -1,6 +1,6 @@
 //! Why a wait does not end: the ranks disagree, one is gone, or one is late.
 
-use super::Comm;
+use super::{Comm, point_to_point::MAX_UNEXPECTED_BYTES};
 use crate::executor::{Executor, Progress};
 use crate::flight_recorder::{Lane, Snapshot};
 use crate::membership::Liveness;
@@ -217,6 +217,19 @@ pub(super) fn lost(comm: &Comm, rank: usize) -> Error {
 
 /// Follows who waits for whom, from `peer` to the rank that waits for nobody. Gives that rank, and a sentence.
 pub(super) fn find_missing(comm: &Comm, lane: Lane, peer: Option<usize>) -> (usize, String) {
+    let (culprit, mut cause) = follow_waits(comm, lane, peer);
+    let held_back = |rank| Some((rank, comm.membership.observe(rank).flight_recorder?.held_back?));
+    if let Some((receiver, sender)) = [comm.rank, culprit].into_iter().chain(peer).find_map(held_back) {
+        let mebibytes = MAX_UNEXPECTED_BYTES >> 20;
+        cause += &format!(
+            "; rank {receiver} takes no more messages from rank {sender}, since those that it has not received \
+             yet fill its unexpected queue of {mebibytes} MiB"
+        );
+    }
+    (culprit, cause)
+}
+
+fn follow_waits(comm: &Comm, lane: Lane, peer: Option<usize>) -> (usize, String) {
     let Some(mut rank) = peer else {
         let cause =
             if lane == Lane::Collectives { "its own device has not finished" } else { "no rank has sent it" };

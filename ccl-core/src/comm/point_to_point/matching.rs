@@ -1,6 +1,7 @@
 //! Pairs receives with messages, by source and tag, the oldest first.
 
-use crate::Call;
+use super::protocol::{Body, Header};
+use crate::{Call, Error, ErrorExt, Result};
 use std::collections::BTreeMap;
 
 /// Things that wait for their counterpart, each under a tag and a peer.
@@ -30,8 +31,12 @@ impl<T> MatchQueue<T> {
         self.0.remove(&key)
     }
 
+    pub fn has_receive(&self, tag: u64, peer: usize) -> bool {
+        [peer, Call::ANY_SOURCE].into_iter().any(|peer| self.oldest(tag, peer..=peer).is_some())
+    }
+
     /// Among messages: the one that a receive from `peer` takes, and its source.
-    pub fn take_message(&mut self, tag: u64, peer: usize) -> Option<(usize, T)> {
+    fn take_message(&mut self, tag: u64, peer: usize) -> Option<(usize, T)> {
         let first_from = |lowest: usize| self.oldest(tag, lowest..=usize::MAX);
         let key = match peer {
             // Each source's oldest is looked at, so that a busy low rank cannot starve the others.
@@ -45,5 +50,63 @@ impl<T> MatchQueue<T> {
 
     pub fn values(&self) -> impl Iterator<Item = &T> {
         self.0.values()
+    }
+}
+
+/// The most that messages which came before their receives may take up, in one communicator.
+pub const MAX_UNEXPECTED_BYTES: usize = 16 << 20;
+
+/// What each source may have beyond that, so that one busy sender does not hold up the others.
+const RESERVE_BYTES: usize = 64 << 10;
+
+/// What a message costs beyond its data, roughly.
+const ENTRY_BYTES: usize = 192;
+
+/// Messages that came before their receives.
+#[derive(Default)]
+pub struct UnexpectedQueue {
+    messages: MatchQueue<(Header, Body<Vec<u8>>)>,
+    bytes: usize,
+    bytes_by_source: BTreeMap<usize, usize>,
+}
+
+impl UnexpectedQueue {
+    pub fn has_room(&self, source: usize, len: usize) -> bool {
+        let cost = ENTRY_BYTES + len;
+        self.bytes + cost <= MAX_UNEXPECTED_BYTES
+            || self.bytes_by_source.get(&source).unwrap_or(&0) + cost <= RESERVE_BYTES
+    }
+
+    /// `age` rises with each insertion.
+    pub fn insert(&mut self, source: usize, age: u64, header: Header, body: Body<&[u8]>) -> Result<()> {
+        let kept = match body {
+            Body::Eager(data) => {
+                let mut copy = Vec::new();
+                copy.try_reserve_exact(data.len())
+                    .map_err(Error::system("keep a message until it is received"))?;
+                copy.extend_from_slice(data);
+                Body::Eager(copy)
+            }
+            Body::Rts(number) => Body::Rts(number),
+        };
+        self.bytes += cost(&kept);
+        *self.bytes_by_source.entry(source).or_default() += cost(&kept);
+        self.messages.insert(header.tag, source, age, (header, kept));
+        Ok(())
+    }
+
+    /// The message that a receive from `peer` takes, after its source.
+    pub fn take(&mut self, tag: u64, peer: usize) -> Option<(usize, Header, Body<Vec<u8>>)> {
+        let (source, (header, body)) = self.messages.take_message(tag, peer)?;
+        self.bytes -= cost(&body);
+        *self.bytes_by_source.entry(source).or_default() -= cost(&body);
+        Some((source, header, body))
+    }
+}
+
+fn cost(body: &Body<Vec<u8>>) -> usize {
+    match body {
+        Body::Eager(data) => ENTRY_BYTES + data.len(),
+        Body::Rts(_) => ENTRY_BYTES,
     }
 }

@@ -8,14 +8,15 @@ mod protocol;
 mod ring;
 mod transfer;
 
+pub(super) use matching::MAX_UNEXPECTED_BYTES;
 pub use ring::Ring;
 
 use super::{Comm, Turn, diagnosis::Watch, request::Outcome};
 use crate::transport::{Delivery, Message, NETWORK_MESSAGE_BYTES, Transport};
 use crate::{Call, Collective, Error, ErrorExt, Result, flight_recorder::Lane, kernel};
-use matching::MatchQueue;
+use matching::{MatchQueue, UnexpectedQueue};
 use peer::PeerState;
-use protocol::{Body, Header, Kind, protocol_error};
+use protocol::{Body, Kind, protocol_error};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use transfer::Transfer;
@@ -29,8 +30,9 @@ pub(super) struct PointToPoint {
     receives: MatchQueue<Transfer>,
     /// How many of them take any source.
     any_source_receives: usize,
-    /// Messages that came before their receives.
-    unexpected: MatchQueue<(Header, Body<Vec<u8>>)>,
+    unexpected: UnexpectedQueue,
+    /// The peers whose next message found no room there, in the last turn.
+    held_back: Vec<usize>,
     /// Rises with every call and message.
     clock: u64,
     watch: Watch,
@@ -45,6 +47,7 @@ impl PointToPoint {
             receives,
             any_source_receives: 0,
             unexpected,
+            held_back: Vec::new(),
             clock: 0,
             watch: Watch::new(Lane::PointToPoint),
         }
@@ -98,11 +101,11 @@ impl PointToPoint {
     }
 
     fn serve_peers(&mut self, comm: &Comm) -> Result<()> {
-        if self.any_source_receives > 0
-            && let Some(peer) = self.transport.any_waiting(self.clock as usize % comm.size())?
-        {
-            self.peers.entry(peer).or_default();
+        if self.any_source_receives > 0 {
+            self.find_sender(comm)?;
         }
+        let was_holding_back = !self.held_back.is_empty();
+        self.held_back.clear();
         let mut next = 0;
         while let Some((&peer, _)) = self.peers.range(next..).next() {
             next = peer + 1;
@@ -113,12 +116,26 @@ impl PointToPoint {
                 }
             }
         }
+        if was_holding_back || !self.held_back.is_empty() {
+            comm.flight_recorder().note_held_back(self.held_back.first().copied());
+        }
         let flushed = self.transport.poll()?.is_none();
         for send in self.peers.values_mut().filter(|_| flushed).flat_map(|state| state.flushing.drain(..)) {
             comm.finish(Lane::PointToPoint, &send.outcome, Ok(None));
             self.clock += 1;
         }
         self.peers.retain(|_, state| !state.is_idle());
+        Ok(())
+    }
+
+    /// For a receive from any source: has this turn serve a peer that has sent, beside those that are held back.
+    fn find_sender(&mut self, comm: &Comm) -> Result<()> {
+        let mut first = self.clock as usize;
+        for _ in 0..=self.held_back.len() {
+            let Some(peer) = self.transport.any_waiting(first % comm.size())? else { break };
+            self.peers.entry(peer).or_default();
+            first = peer + 1;
+        }
         Ok(())
     }
 
@@ -151,6 +168,12 @@ impl PointToPoint {
                 match fragment {
                     // SAFETY: the buffer was promised to `post`, and the message has that length.
                     Some((data, len, _)) => unsafe { kernel::fetch_one(message.data.as_ptr(), data, len) },
+                    None if self.must_hold_back(peer, message) => {
+                        if self.held_back.last() != Some(&peer) {
+                            self.held_back.push(peer);
+                        }
+                        return Ok(false);
+                    }
                     None => self.take_control_message(comm, peer, message)?,
                 }
                 self.transport.release(peer)?;
@@ -166,6 +189,14 @@ impl PointToPoint {
             }
         }
         Ok(true)
+    }
+
+    /// Whether a message has neither a receive nor room to wait for one. It then stays in the transport's queue,
+    /// which fills and makes the sender wait.
+    fn must_hold_back(&self, peer: usize, message: Message) -> bool {
+        // SAFETY: the message is not released meanwhile.
+        let Some((header, data)) = (unsafe { protocol::open(message) }) else { return false };
+        !self.unexpected.has_room(peer, data.len()) && !self.receives.has_receive(header.tag, peer)
     }
 
     fn take_control_message(&mut self, comm: &Comm, peer: usize, message: Message) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use super::protocol::{Body, Header, protocol_error};
 use super::{PointToPoint, Transfer};
-use crate::{Call, Error, ErrorExt, Result, comm::Comm, error, flight_recorder::Lane};
+use crate::{Call, ErrorExt, Result, comm::Comm, error, flight_recorder::Lane};
 
 impl PointToPoint {
     pub(super) fn send_to_self(&mut self, comm: &Comm, send: Transfer) -> Result<()> {
@@ -18,7 +18,7 @@ impl PointToPoint {
 
     pub(super) fn post_receive(&mut self, comm: &Comm, receive: Transfer) -> Result<()> {
         let (tag, peer) = (receive.header.tag, receive.peer);
-        if let Some((source, (header, body))) = self.unexpected.take_message(tag, peer) {
+        if let Some((source, header, body)) = self.unexpected.take(tag, peer) {
             return self.deliver(comm, receive, source, header, body);
         }
         *self.posted(peer) += 1;
@@ -37,18 +37,7 @@ impl PointToPoint {
             *self.posted(receive.peer) -= 1;
             return self.deliver(comm, receive, source, header, body);
         }
-        let kept = match body {
-            Body::Eager(data) => {
-                let mut copy = Vec::new();
-                copy.try_reserve_exact(data.len())
-                    .map_err(Error::system("keep a message until it is received"))?;
-                copy.extend_from_slice(data);
-                Body::Eager(copy)
-            }
-            Body::Rts(number) => Body::Rts(number),
-        };
-        self.unexpected.insert(header.tag, source, self.clock, (header, kept));
-        Ok(())
+        self.unexpected.insert(source, self.clock, header, body)
     }
 
     /// The count of unmatched receives from `peer`.

@@ -1,5 +1,5 @@
-//! The messages of a send. A small one goes whole. A large one is offered, and its fragments follow once the
-//! receiver has a buffer for them, so a message that nobody has asked for costs the receiver little.
+//! The messages of a send. A small one is eager: it goes at once, with its data. A large one sends a request to send
+//! (RTS), and its data follows the receiver's clear to send (CTS), so until then it costs the receiver little.
 
 use crate::{DataType, Error, ErrorExt, error, transport::Message};
 use bytemuck::{Pod, Zeroable};
@@ -12,7 +12,7 @@ pub enum Kind {
     Rts,
     /// Empty: the receiver is ready for the RTS of this number.
     Cts,
-    /// Data for the oldest accepted RTS that is not complete.
+    /// Data for the oldest cleared RTS that is not complete.
     Data,
 }
 
@@ -51,7 +51,7 @@ impl Header {
 /// What comes with a header.
 pub enum Body<Data> {
     Eager(Data),
-    /// The number by which to accept it.
+    /// The number by which to clear it.
     Rts(u64),
 }
 
