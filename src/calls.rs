@@ -28,7 +28,7 @@ macro_rules! calls {
         #[doc = concat!("Queues [`Communicator::", stringify!($name), "`].")]
         pub fn $name<T: Element>(&mut self, $($buffer: &$($mut)? device::Buffer<T>,)+ $($argument: $type),*) -> Result<()> {
             let mut call = $call;
-            let bound = $bind(self.comm, &mut call, $($buffer),+);
+            let bound = $bind(self.comm.core(), &mut call, $($buffer.span()),+);
             self.add(call, bound, &[$(&*$buffer),+])
         }
     };
@@ -38,7 +38,7 @@ macro_rules! calls {
         #[inline]
         pub fn $name<T: Element>(&self, $($buffer: &$($mut)? [T],)+ $($argument: $type),*) -> Result<()> {
             let mut call = $call;
-            $bind(self, &mut call, $($buffer),+).map_err(|error| self.refuse(call.collective, error))?;
+            $bind(self.core(), &mut call, $($buffer),+).map_err(|error| self.refuse(call.collective, error))?;
             // SAFETY: the lengths are checked, and the buffers are borrowed until the call has ended.
             unsafe { self.run(&call) }.map(drop)
         }
@@ -48,7 +48,7 @@ macro_rules! calls {
         #[doc = concat!("[`Communicator::", stringify!($name), "`], which has ended when the scope has.")]
         pub fn $name<T: Element>(&self, $($buffer: &'env $($mut)? [T],)+ $($argument: $type),*) -> Result<()> {
             let mut call = $call;
-            let bound = $bind(self.comm, &mut call, $($buffer),+);
+            let bound = $bind(self.comm.core(), &mut call, $($buffer),+);
             // SAFETY: the lengths are checked, and the buffers are borrowed for longer than the scope.
             unsafe { self.add(&call, bound) }
         }
@@ -57,7 +57,7 @@ macro_rules! calls {
         #[doc = concat!("Starts [`", stringify!($name), "`](Self::", stringify!($name), "). The request gives the buffer back.")]
         pub fn $start<T: Element>(&self, mut buffer: Vec<T>, $($argument: $type),*) -> Request<Vec<T>> {
             let mut call = $call;
-            let bound = in_place(self, &mut call, &mut buffer[..]);
+            let bound = in_place(self.core(), &mut call, &mut buffer[..]);
             // SAFETY: the length is checked, and the elements stay where they are when the vector moves.
             unsafe { Request::start(self, &call, bound, buffer) }
         }
@@ -132,7 +132,7 @@ impl Communicator {
         output_counts: &[usize],
     ) -> Request<(Vec<T>, Vec<T>)> {
         let mut call = bare::<T>(Alltoallv).with_counts(input_counts, output_counts);
-        let bound = apart(self, &mut call, &input[..], &mut output[..]);
+        let bound = apart(self.core(), &mut call, &input[..], &mut output[..]);
         // SAFETY: the lengths are checked, and the elements stay where they are when the vectors move.
         unsafe { Request::start(self, &call, bound, (input, output)) }
     }
@@ -140,7 +140,7 @@ impl Communicator {
     /// [`recv`](Self::recv) from whichever rank sends this `tag` first. Gives that rank.
     pub fn recv_any<T: Element>(&self, buffer: &mut [T], tag: u64) -> Result<usize> {
         let mut call = transfer::<T>(Recv, Call::ANY_SOURCE, tag);
-        in_place(self, &mut call, buffer)?;
+        in_place(self.core(), &mut call, buffer)?;
         // SAFETY: the buffer is borrowed until the call has ended.
         unsafe { self.run(&call) }.map(Option::unwrap_or_default)
     }

@@ -15,13 +15,14 @@
 //! # }
 //! ```
 
-use crate::lengths::{Run, Writable};
+use crate::lengths::Span;
 use crate::raw::{self, Call, On, RawQueue};
 use crate::{Communicator, Element, Result};
 use ccl_core::error;
 use ccl_gpu::{Command, Memory, MemoryKind, Place};
 use std::collections::VecDeque;
 use std::ops::{Bound, RangeBounds};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::{fmt, marker::PhantomData, ptr, sync::Arc};
 
 pub use ccl_gpu::{Backend, DeviceInfo};
@@ -107,6 +108,11 @@ impl<T: Element> Buffer<T> {
         }
     }
 
+    /// Calls are bound as on the host, to addresses that count from the start of the buffer.
+    pub(crate) fn span(&self) -> Span {
+        Span { start: ptr::null_mut(), len: self.len, is_writable: true }
+    }
+
     pub(crate) fn place(&self) -> Place {
         self.memory.place().at(self.start)
     }
@@ -115,23 +121,6 @@ impl<T: Element> Buffer<T> {
 impl<T> fmt::Debug for Buffer<T> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.debug_struct("Buffer").field("len", &self.len).field("device", &self.device.info().name).finish()
-    }
-}
-
-/// Calls are bound as on the host, to addresses that count from the start of the buffer.
-impl<T> Run<T> for Buffer<T> {
-    fn length(&self) -> usize {
-        self.len
-    }
-
-    fn first(&self) -> *const u8 {
-        ptr::null()
-    }
-}
-
-impl<T> Writable<T> for Buffer<T> {
-    fn first_mut(&mut self) -> *mut u8 {
-        ptr::null_mut()
     }
 }
 
@@ -294,9 +283,13 @@ impl Calls<'_> {
             return body(self);
         }
         self.group = Some(Default::default());
-        let mut result = body(self);
-        let (group, buffers) = self.group.take().unwrap_or_default();
+        let result = catch_unwind(AssertUnwindSafe(|| body(self)));
+        let (mut group, buffers) = self.group.take().unwrap_or_default();
+        if let Err(error) = result.unwrap_or_else(|panic| resume_unwind(panic)) {
+            group.fail(error);
+        }
         let buffers = Kept::from(buffers);
+        let mut result = group.check();
         // SAFETY: as in `submit`.
         for started in unsafe { group.start() } {
             result = result.and(started.map(|request| self.queue.keep(request, buffers.clone())));

@@ -7,6 +7,8 @@ use crate::{Communicator, Options, Result, UniqueId};
 use ccl_core::{Call, Settings, comm::Comm, signature::Purpose};
 use ccl_transport::bootstrap;
 
+pub use crate::lengths::{Span, apart, in_place, used_buffers};
+
 #[cfg(feature = "command")]
 pub use crate::command::main as command;
 

@@ -1,33 +1,59 @@
-//! Turns buffers into a [`Call`], checking their lengths.
+//! Gives a [`Call`] its buffers, checking their lengths. The typed calls and the Python package both use it.
 
 use crate::raw::{Call, Collective, Collective::*};
-use crate::{Communicator, Element, Op, Result};
-use ccl_core::{comm::extent, error};
+use crate::{Element, Op, Result};
+use ccl_core::comm::{Comm, extent};
+use ccl_core::error;
 use std::ptr;
 
-/// Elements in a row, on the host or on a device.
-pub trait Run<T> {
-    fn length(&self) -> usize;
-    fn first(&self) -> *const u8;
+/// Elements in a row. On a device, `start` may be only an offset.
+#[derive(Clone, Copy)]
+pub struct Span {
+    /// The first element.
+    pub start: *mut u8,
+    /// In elements.
+    pub len: usize,
+    /// Whether it may be an output.
+    pub is_writable: bool,
 }
 
-pub trait Writable<T>: Run<T> {
-    fn first_mut(&mut self) -> *mut u8;
-}
-
-impl<T> Run<T> for [T] {
-    fn length(&self) -> usize {
-        self.len()
-    }
-
-    fn first(&self) -> *const u8 {
-        self.as_ptr().cast()
+impl<T> From<&[T]> for Span {
+    #[inline]
+    fn from(slice: &[T]) -> Self {
+        Self { start: slice.as_ptr().cast_mut().cast(), len: slice.len(), is_writable: false }
     }
 }
 
-impl<T> Writable<T> for [T] {
-    fn first_mut(&mut self) -> *mut u8 {
-        self.as_mut_ptr().cast()
+impl<T> From<&mut [T]> for Span {
+    #[inline]
+    fn from(slice: &mut [T]) -> Self {
+        Self { start: slice.as_mut_ptr().cast(), len: slice.len(), is_writable: true }
+    }
+}
+
+impl Span {
+    #[inline(always)]
+    fn check(self, name: &str, call: &Call, bytes: usize, is_written: bool) -> Result<()> {
+        if self.len.checked_mul(call.dtype.size()) != Some(bytes) {
+            let needed = bytes / call.dtype.size();
+            return Err(error!(InvalidArgument, "{name} has {} elements, but {needed} are needed", self.len));
+        }
+        if is_written && !self.is_writable {
+            return Err(error!(InvalidArgument, "{name} is read-only"));
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn part(self, name: &str, parts: usize) -> Result<usize> {
+        let len = self.len;
+        if !len.is_multiple_of(parts) {
+            return Err(error!(
+                InvalidArgument,
+                "{name} has {len} elements, which {parts} ranks cannot share evenly"
+            ));
+        }
+        Ok(len / parts)
     }
 }
 
@@ -50,78 +76,63 @@ pub fn transfer<'a, T: Element>(collective: Collective, peer: usize, tag: u64) -
     call
 }
 
-#[inline]
-fn part_of(name: &str, len: usize, parts: usize) -> Result<usize> {
-    if !len.is_multiple_of(parts) {
-        return Err(error!(
-            InvalidArgument,
-            "{name} has {len} elements, which {parts} ranks cannot share evenly"
-        ));
-    }
-    Ok(len / parts)
-}
-
-#[inline]
-fn check_len<T>(name: &str, buffer: &(impl Run<T> + ?Sized), bytes: usize) -> Result<()> {
-    if buffer.length() * size_of::<T>() != bytes {
-        let (len, needed) = (buffer.length(), bytes / size_of::<T>());
-        return Err(error!(InvalidArgument, "{name} has {len} elements, but {needed} are needed"));
-    }
-    Ok(())
-}
-
 /// One buffer as both input and output.
 #[inline(always)]
-pub fn in_place<T: Element>(
-    comm: &Communicator,
-    call: &mut Call,
-    buffer: &mut (impl Writable<T> + ?Sized),
-) -> Result<()> {
+pub fn in_place(comm: &Comm, call: &mut Call, buffer: impl Into<Span>) -> Result<()> {
+    let buffer = buffer.into();
     let has_parts = match call.collective {
-        Gather | Scatter => comm.rank() == call.root,
+        Gather | Scatter => comm.rank == call.root,
         other => matches!(other, Allgather | ReduceScatter | Alltoall),
     };
-    call.count = if has_parts { part_of("buffer", buffer.length(), comm.size())? } else { buffer.length() };
+    call.count = if has_parts { buffer.part("buffer", comm.size())? } else { buffer.len };
     let mut offset = 0;
-    if has_parts || call.collective == Allgatherv {
-        let extent = extent(call, comm.rank(), comm.size())?;
-        check_len("buffer", buffer, extent.larger())?;
-        offset = extent.in_place.unwrap_or(0);
+    if has_parts || !buffer.is_writable || matches!(call.collective, Allgatherv | Alltoallv) {
+        let extent = extent(call, comm.rank, comm.size())?;
+        let needs_output = || error!(InvalidArgument, "this collective needs an output of its own");
+        let in_place = extent.in_place.ok_or_else(needs_output)?;
+        buffer.check("buffer", call, extent.larger(), extent.output > 0)?;
+        // Away from the root, the buffer of a gather is only this rank's part.
+        offset = if extent.input.min(extent.output) == 0 { 0 } else { in_place };
     }
-    let start = buffer.first_mut();
-    (call.input, call.output) = (start.wrapping_offset(-offset.min(0)), start.wrapping_offset(offset.max(0)));
+    call.input = buffer.start.wrapping_offset(-offset.min(0));
+    call.output = buffer.start.wrapping_offset(offset.max(0));
     Ok(())
 }
 
+/// Whether this rank looks at the input, and at the output, of a call that is not in place.
 #[inline(always)]
-pub fn apart<T: Element>(
-    comm: &Communicator,
-    call: &mut Call,
-    input: &(impl Run<T> + ?Sized),
-    output: &mut (impl Writable<T> + ?Sized),
-) -> Result<()> {
+pub fn used_buffers(comm: &Comm, call: &Call) -> [bool; 2] {
+    let is_root = comm.rank == call.root;
+    [
+        is_root || !matches!(call.collective, Broadcast | Scatter),
+        is_root || !matches!(call.collective, Reduce | Gather),
+    ]
+}
+
+/// An input and an output of their own.
+#[inline(always)]
+pub fn apart(comm: &Comm, call: &mut Call, input: impl Into<Span>, output: impl Into<Span>) -> Result<()> {
+    let (input, output) = (input.into(), output.into());
     call.count = match call.collective {
-        ReduceScatter | Scatter | Broadcast => output.length(),
-        Alltoall => part_of("input", input.length(), comm.size())?,
-        _ => input.length(),
+        ReduceScatter | Scatter | Broadcast => output.len,
+        Alltoall => input.part("input", comm.size())?,
+        _ => input.len,
     };
-    let (extent, at_root) = (extent(call, comm.rank(), comm.size())?, comm.rank() == call.root);
-    if at_root || !matches!(call.collective, Broadcast | Scatter) {
-        check_len("input", input, extent.input)?;
+    let extent = extent(call, comm.rank, comm.size())?;
+    let [uses_input, uses_output] = used_buffers(comm, call);
+    if uses_input {
+        input.check("input", call, extent.input, false)?;
     }
-    if at_root || !matches!(call.collective, Reduce | Gather) {
-        check_len("output", output, extent.output)?;
+    if uses_output {
+        output.check("output", call, extent.output, true)?;
     }
-    (call.input, call.output) = (input.first(), output.first_mut());
+    (call.input, call.output) = (input.start, output.start);
     Ok(())
 }
 
 #[inline(always)]
-pub fn input_only<T: Element>(
-    _: &Communicator,
-    call: &mut Call,
-    input: &(impl Run<T> + ?Sized),
-) -> Result<()> {
-    (call.input, call.count) = (input.first(), input.length());
+pub fn input_only(_: &Comm, call: &mut Call, input: impl Into<Span>) -> Result<()> {
+    let input = input.into();
+    (call.input, call.count) = (input.start, input.len);
     Ok(())
 }

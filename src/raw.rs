@@ -1,7 +1,8 @@
 //! Calls on raw memory, with types known only at run time: for bindings to other languages.
 
 use crate::{Communicator, Error, Result};
-use ccl_core::{comm, signature::Purpose};
+use ccl_core::{ErrorExt, comm, signature::Purpose};
+use std::{mem::take, sync::Arc};
 
 pub use ccl_core::{Call, Collective};
 pub use ccl_gpu::{On, RawQueue};
@@ -62,18 +63,35 @@ impl Request {
 }
 
 /// Calls, on any communicators, that start together. See [`Communicator::group`].
+///
+/// A group starts whole or not at all. If it has failed or is dropped, each of its collectives counts as refused, so
+/// that this rank's next call does not pair with one of the others' group.
 #[derive(Default)]
 pub struct Group {
     host: comm::Group,
     devices: ccl_gpu::Group,
-    /// For each call that was accepted.
-    is_on_device: Vec<bool>,
+    /// Every call so far, in order.
+    entries: Vec<Entry>,
+    failure: Option<Error>,
+}
+
+struct Entry {
+    comm: Arc<comm::Comm>,
+    collective: Collective,
+    /// `None` if the call was refused.
+    memory: Option<Memory>,
+}
+
+enum Memory {
+    Host,
+    Device,
 }
 
 impl Group {
-    /// Checks `call` and keeps it.
+    /// Checks `call` and keeps it. An error fails the group.
     pub fn add(&mut self, comm: &Communicator, call: &Call) -> Result<()> {
-        self.host.add(comm.core(), call).map(|()| self.is_on_device.push(false))
+        let added = self.host.add(comm.core(), call);
+        self.note(comm, call.collective, added.map(|()| Memory::Host))
     }
 
     /// Checks a call on device memory and keeps it. Such calls start after the group's others, and a queue's
@@ -83,22 +101,56 @@ impl Group {
     /// As for [`Communicator::start_on`], from here on.
     pub unsafe fn add_on(&mut self, comm: &Communicator, call: &Call, on: &On) -> Result<()> {
         // SAFETY: by the caller's promise.
-        unsafe { self.devices.add(&comm.devices, call, on) }.map(|()| self.is_on_device.push(true))
+        let added = unsafe { self.devices.add(&comm.devices, call, on) };
+        self.note(comm, call.collective, added.map(|()| Memory::Device))
     }
 
-    /// [`Communicator::refuse`], in the group's order.
+    /// [`Communicator::refuse`], in the group's order. It fails the group.
     pub fn refuse(&mut self, comm: &Communicator, collective: Collective, error: Error) -> Error {
-        self.host.refuse(comm.core(), collective, error)
+        let error = error.within(collective);
+        let _ = self.note(comm, collective, Err(error.clone()));
+        error
     }
 
-    /// Gives what [`Communicator::start`] would for each call that was accepted, in order.
+    fn note(&mut self, comm: &Communicator, collective: Collective, added: Result<Memory>) -> Result<()> {
+        let result = added.as_ref().map(drop).map_err(Clone::clone);
+        self.entries.push(Entry { comm: comm.core().clone(), collective, memory: added.ok() });
+        result.inspect_err(|error| self.fail(error.clone()))
+    }
+
+    /// Keeps all of the group's calls from starting.
+    pub fn fail(&mut self, error: Error) {
+        self.failure.get_or_insert(error);
+    }
+
+    /// The first error that has failed the group, if one has.
+    pub fn check(&self) -> Result<()> {
+        self.failure.clone().map_or(Ok(()), Err)
+    }
+
+    /// Gives what [`Communicator::start`] would for each call that was accepted, in order. If the group has
+    /// failed, that is its error.
     ///
     /// # Safety
     /// As for [`Communicator::start`], for every call.
-    pub unsafe fn start(self) -> Vec<Result<Request>> {
+    pub unsafe fn start(mut self) -> Vec<Result<Request>> {
+        if let Some(error) = &self.failure {
+            let accepted = self.entries.iter().filter(|entry| entry.memory.is_some());
+            return accepted.map(|_| Err(error.clone())).collect();
+        }
+        let entries = take(&mut self.entries);
         // SAFETY: by the caller's promise.
-        let mut started = unsafe { [self.host.start(), self.devices.start()] }.map(Vec::into_iter);
-        let next = |is_on_device| started[usize::from(is_on_device)].next();
-        self.is_on_device.into_iter().filter_map(next).map(|started| started.map(Request)).collect()
+        let started = unsafe { [take(&mut self.host).start(), take(&mut self.devices).start()] };
+        let mut started = started.map(Vec::into_iter);
+        let next = |entry: Entry| started[entry.memory? as usize].next();
+        entries.into_iter().filter_map(next).map(|started| started.map(Request)).collect()
+    }
+}
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        for Entry { comm, collective, .. } in self.entries.drain(..) {
+            comm.refuse(collective, ccl_core::error!(InvalidArgument, "its group did not start"));
+        }
     }
 }

@@ -2,14 +2,16 @@
 
 use crate::raw::{self, Call};
 use crate::{Communicator, Result};
-use std::{cell::RefCell, marker::PhantomData};
+use std::{cell::Cell, cell::RefCell, marker::PhantomData};
 
 /// Starts calls that have all ended when [`Communicator::scope`] or [`Communicator::group`] returns.
 pub struct Scope<'comm, 'env> {
     pub(crate) comm: &'comm Communicator,
     /// Where calls are held back until the end.
     group: Option<RefCell<raw::Group>>,
-    running: RefCell<Vec<raw::Request>>,
+    running: RefCell<Vec<Result<raw::Request>>>,
+    /// Set while the library starts calls whose requests are not in `running` yet.
+    is_starting: Cell<bool>,
     /// Invariant, so that no buffer which ends sooner can be passed.
     env: PhantomData<&'env mut &'env ()>,
 }
@@ -31,11 +33,12 @@ impl Communicator {
     /// # Ok::<(), ccl::Error>(())
     /// ```
     pub fn scope<'env, R>(&self, body: impl FnOnce(&Scope<'_, 'env>) -> Result<R>) -> Result<R> {
-        Scope { comm: self, group: None, running: RefCell::default(), env: PhantomData }.run(body)
+        Scope::new(self, None).run(body)
     }
 
     /// Like [`scope`](Self::scope), but the calls start together when `body` returns, and small allreduces
     /// that follow each other travel as one. All ranks have to group their allreduces alike.
+    /// If a call is refused, or `body` fails or panics, none of them starts.
     ///
     /// ```
     /// ccl::local(3, |comm| {
@@ -48,21 +51,35 @@ impl Communicator {
     /// # Ok::<(), ccl::Error>(())
     /// ```
     pub fn group<'env, R>(&self, body: impl FnOnce(&Scope<'_, 'env>) -> Result<R>) -> Result<R> {
-        Scope { comm: self, group: Some(RefCell::default()), running: RefCell::default(), env: PhantomData }
-            .run(body)
+        Scope::new(self, Some(RefCell::default())).run(body)
     }
 }
 
-impl Scope<'_, '_> {
+impl<'comm> Scope<'comm, '_> {
+    fn new(comm: &'comm Communicator, group: Option<RefCell<raw::Group>>) -> Self {
+        Self { comm, group, running: RefCell::default(), is_starting: Cell::new(false), env: PhantomData }
+    }
+
     fn run<R>(mut self, body: impl FnOnce(&Self) -> Result<R>) -> Result<R> {
-        let value = body(&self);
-        // SAFETY: promised to `add`, and every request is waited for here.
-        let grouped =
-            self.group.take().map(|group| unsafe { group.into_inner().start() }).unwrap_or_default();
-        let requests = self.running.take().into_iter().map(Ok).chain(grouped);
-        let results: Vec<_> = requests.map(|request| request?.wait()).collect();
-        let value = value?;
-        results.into_iter().try_for_each(|result| result.map(drop)).map(|()| value)
+        let mut value = body(&self);
+        if let Some(group) = self.group.take().map(RefCell::into_inner) {
+            value = value.and_then(|value| group.check().map(|()| value));
+            if value.is_ok() {
+                // SAFETY: promised to `add`, and the scope does not end before the calls have.
+                self.start(|running| running.extend(unsafe { group.start() }));
+            }
+        }
+        let wait = |request: &Result<raw::Request>| request.as_ref().map_err(Clone::clone)?.wait().map(drop);
+        let ended = self.running.get_mut().iter().map(wait).fold(Ok(()), Result::and);
+        self.running.get_mut().clear();
+        value.and_then(|value| ended.map(|()| value))
+    }
+
+    fn start<T>(&self, start: impl FnOnce(&mut Vec<Result<raw::Request>>) -> T) -> T {
+        let was_interrupted = self.is_starting.replace(true);
+        let value = start(&mut self.running.borrow_mut());
+        self.is_starting.set(was_interrupted);
+        value
     }
 
     /// # Safety
@@ -71,10 +88,10 @@ impl Scope<'_, '_> {
         match (&self.group, bound) {
             (Some(group), Ok(())) => group.borrow_mut().add(self.comm, call),
             (Some(group), Err(error)) => Err(group.borrow_mut().refuse(self.comm, call.collective, error)),
-            (None, Ok(())) => {
-                // SAFETY: by the caller's promise, and the request is waited for even if the body panics.
-                unsafe { self.comm.start(call) }.map(|request| self.running.borrow_mut().push(request))
-            }
+            (None, Ok(())) => self.start(|running| {
+                // SAFETY: by the caller's promise, and the scope does not end before the call has.
+                unsafe { self.comm.start(call) }.map(|request| running.push(Ok(request)))
+            }),
             (None, Err(error)) => Err(self.comm.refuse(call.collective, error)),
         }
     }
@@ -87,13 +104,12 @@ impl Scope<'_, '_> {
 }
 
 impl Drop for Scope<'_, '_> {
-    /// Calls are left only if the body panicked. Their buffers are about to go.
+    /// Calls are left only after a panic, in the body or in the library. Their buffers are about to go.
     fn drop(&mut self) {
-        for request in self.running.take() {
-            if request.test().is_none() {
-                self.comm.core().abort("panicked while its calls were running");
-            }
-            let _ = request.wait();
+        let is_running = |request: &raw::Request| request.test().is_none();
+        if self.is_starting.get() || self.running.get_mut().iter().flatten().any(is_running) {
+            self.comm.core().abort("panicked while its calls were running");
+            self.comm.core().drain();
         }
     }
 }

@@ -317,6 +317,10 @@ enum ccl_rs_status ccl_rs_refuse(struct ccl_rs_comm *comm,
                                  const char *collective,
                                  const char *reason);
 
+// Names this thread's collectives on host memory from now on, as by their tensor; NULL or "" ends that. The name is
+// copied. Ranks whose names for a call differ get CCL_RS_MISMATCH, with both names.
+enum ccl_rs_status ccl_rs_set_match_id(const char *id);
+
 // This rank, from 0.
 enum ccl_rs_status ccl_rs_comm_rank(const struct ccl_rs_comm *comm, int *rank);
 
@@ -414,6 +418,10 @@ enum ccl_rs_status ccl_rs_unique_id_get(const struct ccl_rs_unique_id *id,
                                         size_t capacity,
                                         size_t *length);
 
+// For a wrapper: sets *on to 1 or 0 by a variable such as "CCL_OP_SYNC", read as the library reads its switches.
+enum ccl_rs_status ccl_rs_read_switch(const char *variable,
+                                      int *on);
+
 // Bytes in one element, or 0 if dtype is no type.
 size_t ccl_rs_dtype_size(ccl_rs_dtype dtype);
 
@@ -438,7 +446,9 @@ enum ccl_rs_status ccl_rs_range_pop(void);
 
 // Waits for the call to end, frees the request, and returns the call's status.
 // source is NULL, or gets the rank that sent for a receive and -1 for other calls.
-enum ccl_rs_status ccl_rs_request_wait(struct ccl_rs_request *request, int *source);
+// Inside the call's open group, or an operator of its communicator, it returns CCL_RS_INVALID_USAGE and frees nothing.
+enum ccl_rs_status ccl_rs_request_wait(struct ccl_rs_request *request,
+                                       int *source);
 
 // Sets *done to 0 if the call has not ended. Else it sets it to 1 and does what ccl_rs_request_wait does.
 enum ccl_rs_status ccl_rs_request_test(struct ccl_rs_request *request, int *done, int *source);
@@ -450,7 +460,8 @@ enum ccl_rs_status ccl_rs_request_free(struct ccl_rs_request *request);
 enum ccl_rs_status ccl_rs_group_start(void);
 
 // The outermost end starts the kept calls together, and waits for the host calls that have no request.
-// It returns the first error of those, or of a call that was refused. Small allreduces travel as one.
+// It returns the first error of those. If a call was refused, none starts and it returns that error.
+// Small allreduces travel as one.
 enum ccl_rs_status ccl_rs_group_end(void);
 
 #ifdef __cplusplus

@@ -12,7 +12,9 @@ use ccl_core::error;
 use std::{
     any::Any,
     cell::RefCell,
+    collections::{BTreeMap, btree_map::Entry},
     ptr,
+    rc::Rc,
     sync::{
         OnceLock,
         atomic::{AtomicUsize, Ordering::Relaxed},
@@ -58,11 +60,10 @@ struct OpenGroup {
     calls: raw::Group,
     /// One for each accepted call.
     endings: Vec<Ending>,
-    /// They may be destroyed before the group ends.
-    comms: Vec<Held<Comm>>,
+    /// By handle. They may be destroyed before the group ends.
+    comms: BTreeMap<u64, Held<Comm>>,
     /// Our copies of its calls' queues, whose originals may be destroyed too.
     queues: Vec<Box<dyn Any>>,
-    refusal: Option<Error>,
 }
 
 /// Reports a thread that ends inside a group.
@@ -73,7 +74,7 @@ impl Drop for ThreadGroup {
     fn drop(&mut self) {
         let group = self.0.get_mut();
         if group.depth > 0 {
-            THREADS_IN_GROUPS.fetch_sub(1, Relaxed);
+            THREAD_STATES.fetch_sub(1, Relaxed);
             ccl_core::log!(
                 Error,
                 "a thread ended inside a group, whose {} calls never ran",
@@ -85,12 +86,46 @@ impl Drop for ThreadGroup {
 
 thread_local!(static GROUP: ThreadGroup = ThreadGroup::default());
 
-/// Spares other calls the look at a thread-local variable, which is a function call in a shared library.
-static THREADS_IN_GROUPS: AtomicUsize = AtomicUsize::new(0);
+thread_local!(static MATCH_ID: MatchId = MatchId::default());
+
+#[derive(Default)]
+struct MatchId(RefCell<Option<Rc<str>>>);
+
+impl MatchId {
+    fn set(&self, id: Option<Rc<str>>) {
+        THREAD_STATES.fetch_add(id.is_some().into(), Relaxed);
+        THREAD_STATES.fetch_sub(self.0.replace(id).is_some().into(), Relaxed);
+    }
+}
+
+impl Drop for MatchId {
+    fn drop(&mut self) {
+        self.set(None);
+    }
+}
+
+/// Has this thread's collectives carry `id`, from now on.
+pub fn set_match_id(id: Option<&str>) -> Result<()> {
+    let set = MATCH_ID.try_with(|current| current.set(id.map(Rc::from)));
+    set.or_else(|_| {
+        id.map_or(Ok(()), |_| Err(error!(InvalidUsage, "a thread that is ending cannot set a match id")))
+    })
+}
+
+pub fn match_id() -> Option<Rc<str>> {
+    if THREAD_STATES.load(Relaxed) == 0 {
+        return None;
+    }
+    MATCH_ID.try_with(|current| current.0.borrow().clone()).ok()?
+}
+
+/// Open groups and match ids, of all threads.
+/// While there are none, calls skip the look at a thread-local variable, which is a function call in a shared library.
+static THREAD_STATES: AtomicUsize = AtomicUsize::new(0);
 
 #[inline]
-fn in_group() -> bool {
-    THREADS_IN_GROUPS.load(Relaxed) > 0 && with_group(|group| Ok(group.depth > 0)).unwrap_or(false)
+pub fn in_group() -> bool {
+    THREAD_STATES.load(Relaxed) > 0 && with_group(|group| Ok(group.depth > 0)).unwrap_or(false)
 }
 
 fn with_group<T>(action: impl FnOnce(&mut OpenGroup) -> Result<T>) -> Result<T> {
@@ -103,7 +138,7 @@ fn with_group<T>(action: impl FnOnce(&mut OpenGroup) -> Result<T>) -> Result<T> 
 /// Whatever that way declines, a bad argument too, starts again the general way.
 #[inline(always)]
 pub fn visit(handle: u64) -> Option<Visit<Comm>> {
-    if THREADS_IN_GROUPS.load(Relaxed) > 0 { None } else { COMMS.visit(handle) }
+    if THREAD_STATES.load(Relaxed) > 0 { None } else { COMMS.visit(handle) }
 }
 
 /// Runs `call` to its end, or keeps it if a group is open.
@@ -157,7 +192,7 @@ pub unsafe fn start(comm: &Held<Comm>, call: &Call, on: Option<&On>) -> Result<u
     // SAFETY: by the caller's promise.
     let started = unsafe {
         match on {
-            _ if in_group() => keep(comm, call, on, Ending::Request(request.clone())),
+            _ if in_group() => keep(comm, call, on, Ending::Request(REQUESTS.get(handle)?)),
             Some(on) => comm.communicator.start_on(call, on).map(bind),
             None => comm.communicator.start(call).map(bind),
         }
@@ -168,13 +203,13 @@ pub unsafe fn start(comm: &Held<Comm>, call: &Call, on: Option<&On>) -> Result<u
 #[inline(never)]
 unsafe fn keep(comm: &Held<Comm>, call: &Call, on: Option<&On>, ending: Ending) -> Result<()> {
     with_group(|group| {
-        group.comms.push(comm.clone());
+        group.hold(comm)?;
         let added = match on {
             // SAFETY: promised to the caller.
             Some(on) => unsafe { group.calls.add_on(&comm.communicator, call, on) },
             None => group.calls.add(&comm.communicator, call),
         };
-        added.map(|()| group.endings.push(ending)).inspect_err(|error| group.note(error))
+        added.map(|()| group.endings.push(ending))
     })
 }
 
@@ -185,46 +220,52 @@ pub fn refuse(comm: &Held<Comm>, collective: Collective, error: Error) -> Error 
         return comm.communicator.refuse(collective, error);
     }
     let refused = with_group(|group| {
-        group.comms.push(comm.clone());
-        let error = group.calls.refuse(&comm.communicator, collective, error);
-        group.note(&error);
-        Ok(error)
+        group.hold(comm)?;
+        Ok(group.calls.refuse(&comm.communicator, collective, error))
     });
     refused.unwrap_or_else(|error| error)
 }
 
 impl OpenGroup {
-    fn note(&mut self, refusal: &Error) {
-        self.refusal.get_or_insert_with(|| refusal.clone());
+    fn hold(&mut self, comm: &Held<Comm>) -> Result<()> {
+        if let Entry::Vacant(place) = self.comms.entry(comm.handle()) {
+            place.insert(COMMS.get(comm.handle()).inspect_err(|error| self.calls.fail(error.clone()))?);
+        }
+        Ok(())
     }
 }
 
 pub fn start_group() -> Result<()> {
     with_group(|group| {
-        THREADS_IN_GROUPS.fetch_add(usize::from(group.depth == 0), Relaxed);
+        THREAD_STATES.fetch_add(usize::from(group.depth == 0), Relaxed);
         group.depth += 1;
         Ok(())
     })
 }
 
 /// The outermost end starts the calls, and waits for host calls without a request. It gives the first error.
-pub fn end_group() -> Result<()> {
+/// If `is_synchronous`, it waits for the device calls too.
+pub fn end_group(is_synchronous: bool) -> Result<()> {
     let ended = with_group(|group| {
         let unbalanced = || error!(InvalidUsage, "unbalanced group: this thread has none open");
         group.depth = group.depth.checked_sub(1).ok_or_else(unbalanced)?;
         Ok((group.depth == 0).then(|| std::mem::take(group)))
     })?;
     let Some(group) = ended else { return Ok(()) };
-    THREADS_IN_GROUPS.fetch_sub(1, Relaxed);
+    THREAD_STATES.fetch_sub(1, Relaxed);
+    let mut outcome = group.calls.check();
     // SAFETY: promised to `run` and `start`.
     let started = unsafe { group.calls.start() };
-    let mut outcome = group.refusal.map_or(Ok(()), Err);
+
     for (started, ending) in started.into_iter().zip(group.endings) {
         match ending {
             Ending::GroupEnd => outcome = outcome.and(started.and_then(|request| request.wait()).map(drop)),
             Ending::Request(request) => drop(request.set(started)),
             Ending::Queue => outcome = outcome.and(started.map(drop)),
         }
+    }
+    for comm in group.comms.values().filter(|_| is_synchronous) {
+        outcome = outcome.and(ccl::internal::finish_queued(&comm.communicator));
     }
     outcome
 }

@@ -25,6 +25,8 @@ const GENERATION: u64 = (u32::MAX as u64) << INDEX_BITS;
 /// In a slot's state, where a handle has its index: whether the handle is valid, and the count of users.
 const LIVE: u64 = 1 << (INDEX_BITS - 1);
 const USERS: u64 = LIVE - 1;
+/// One is left for whoever removes the handle.
+const MAX_USERS: u64 = USERS - 1;
 /// Chunk `k` holds the indices from `2^k`, so index 0 is never used.
 const CHUNKS: usize = INDEX_BITS as usize;
 
@@ -95,7 +97,7 @@ impl<T> Table<T> {
 
     #[inline]
     pub fn get(&'static self, handle: u64) -> Result<Held<T>> {
-        self.enter(handle, |state| state + 1)
+        self.enter(handle, MAX_USERS, |state| state + 1)
     }
 
     /// As [`get`](Self::get), and makes this thread the slot's regular if it has none.
@@ -150,17 +152,21 @@ impl<T> Table<T> {
 
     /// Ends the handle, and gives the object for a last use.
     pub fn remove(&'static self, handle: u64) -> Result<Held<T>> {
-        self.enter(handle, |state| (state & !LIVE) + 1)
+        self.enter(handle, USERS, |state| (state & !LIVE) + 1)
     }
 
     #[inline]
-    fn enter(&'static self, handle: u64, change: impl Fn(u64) -> u64) -> Result<Held<T>> {
-        let update = |state| (state & !USERS == live(handle)).then(|| change(state));
-        match self.slot(handle) {
-            Some(slot) if slot.state.fetch_update(Acquire, Relaxed, update).is_ok() => {
-                Ok(Held { table: self, slot, handle })
-            }
-            _ => Err(self.refusal(handle)),
+    fn enter(&'static self, handle: u64, max_users: u64, change: impl Fn(u64) -> u64) -> Result<Held<T>> {
+        let is_valid = |state| state & !USERS == live(handle);
+        let update = |state| (is_valid(state) && state & USERS < max_users).then(|| change(state));
+        let slot = self.slot(handle).ok_or_else(|| self.refusal(handle))?;
+        match slot.state.fetch_update(Acquire, Relaxed, update) {
+            Ok(_) => Ok(Held { table: self, slot, handle }),
+            Err(state) if is_valid(state) => Err(error!(
+                InvalidUsage,
+                "the {} is in use {MAX_USERS} times over, which is the limit", self.noun
+            )),
+            Err(_) => Err(self.refusal(handle)),
         }
     }
 
@@ -207,10 +213,9 @@ impl<T> Table<T> {
     }
 }
 
-impl<T> Clone for Held<T> {
-    fn clone(&self) -> Self {
-        self.slot.state.fetch_add(1, Relaxed);
-        Self { ..*self }
+impl<T> Held<T> {
+    pub fn handle(&self) -> u64 {
+        self.handle
     }
 }
 
@@ -313,6 +318,18 @@ mod tests {
             remover.join().unwrap();
             assert_eq!(Arc::strong_count(&watched), 1);
         }
+    }
+
+    #[test]
+    fn the_count_of_users_stops_at_its_limit() {
+        static TABLE: Table<u8> = Table::new("thing", 0xC1);
+        let handle = TABLE.insert(7).unwrap();
+        let first = TABLE.get(handle).unwrap();
+        first.slot.state.fetch_add(MAX_USERS - 2, Relaxed);
+        let _last = TABLE.get(handle).unwrap();
+        assert!(TABLE.get(handle).err().unwrap().to_string().contains("the limit"));
+        assert_eq!(*TABLE.remove(handle).unwrap(), 7);
+        assert!(TABLE.get(handle).err().unwrap().to_string().contains("stale"));
     }
 
     #[test]

@@ -62,6 +62,14 @@ def _cuda_interface(array: Any) -> dict[str, Any] | None:
         return None
 
 
+def _storage(array: Any) -> Any:
+    """What holds the memory now. The array itself may be given other memory while a call runs."""
+    if hasattr(array, "untyped_storage"):
+        return array.untyped_storage()
+    # A wrapper holds it in one of its attributes.
+    return getattr(array, "base", None), getattr(array, "__dict__", {}).copy()
+
+
 def _not_contiguous() -> Exception:
     return invalid("the array is not C-contiguous; pass a contiguous copy, as from ascontiguousarray")
 
@@ -81,7 +89,7 @@ def _interface(array: Any, interface: dict[str, Any]) -> Span:
         if count > 0 and length > 1 and stride != expected:
             raise _not_contiguous()
         expected *= length
-    return Span(data[0], count, element, array, not data[1])
+    return Span(data[0], count, element, (array, interface, _storage(array)), not data[1])
 
 
 def _dlpack(array: Any, stream: int) -> Span:
@@ -94,7 +102,7 @@ def _dlpack(array: Any, stream: int) -> Span:
         capsule = array.__dlpack__(max_version=(1, 0), **on)
     except TypeError:
         capsule = array.__dlpack__(**on)
-    found = Span.of_dlpack(capsule)
+    found = Span.of_dlpack(capsule, _storage(array))
     return found.on_stream(stream) if on else found
 
 
@@ -109,7 +117,7 @@ def _opencl(array: Any, queue: Any) -> Span:
     if not array.flags.c_contiguous:
         raise _not_contiguous()
     writable = array.size == 0 or not memory.flags & pyopencl.mem_flags.READ_ONLY
-    found = Span(array.offset, array.size, Element(array.dtype.name), (array, queue), writable)
+    found = Span(array.offset, array.size, Element(array.dtype.name), (array, memory, queue), writable)
     return found.on_opencl(queue.int_ptr, memory.int_ptr if array.size > 0 else 0)
 
 

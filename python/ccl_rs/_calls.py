@@ -127,10 +127,13 @@ class Calls(Generic[R]):
                     target = _arrays.span(out, self._stream, opencl.queue)
             reduction = None if op is None else operator(op, source)
             call = self._native.bind(collective, source, target, reduction, root, tag, counts, out_counts)
-        except Exception:
-            self._native.refuse(collective)
+        except Exception as error:
+            self._refuse(collective, error)
             raise
         return self._submit((call, opencl if opencl and opencl.arrays else None))
+
+    def _refuse(self, collective: Collective, error: Exception) -> None:
+        self._native.refuse(collective)
 
     def _submit(self, bound: Bound) -> R:
         raise NotImplementedError
@@ -151,11 +154,13 @@ class Started(Calls[Request]):
 
 
 class Grouped(Calls[None]):
-    """Calls that start together when their block ends. If it raises, none does."""
+    """Calls that start together when their block ends. If it raises, or a call is refused, none does."""
 
     def __init__(self, native: _native.Communicator, stream: int | None) -> None:
         super().__init__(native, stream)
         self._calls: list[Bound] = []
+        self._collectives: list[Collective] = []
+        self._refusal: Exception | None = None
         self._is_open = False
 
     def __enter__(self) -> Calls[None]:
@@ -163,14 +168,23 @@ class Grouped(Calls[None]):
         return self
 
     def __exit__(self, raised: type[BaseException] | None, *_: object) -> None:
-        calls, self._calls, self._is_open = self._calls, [], False
-        if raised is None:
+        calls, collectives, refusal = self._calls, self._collectives, self._refusal
+        self._calls, self._collectives, self._refusal, self._is_open = [], [], None, False
+        if raised is None and refusal is None:
             self._start(calls).wait()
-        else:
-            for call, _opencl in calls:
-                self._native.refuse(call.collective)
+            return
+        for collective in collectives:
+            self._native.refuse(collective)
+        if raised is None and refusal is not None:
+            raise refusal
+
+    def _refuse(self, collective: Collective, error: Exception) -> None:
+        if self._is_open:
+            self._collectives.append(collective)
+            self._refusal = self._refusal or error
 
     def _submit(self, bound: Bound) -> None:
         if not self._is_open:
             raise explain("InvalidUsage", "a group takes calls only inside its `with` block")
         self._calls.append(bound)
+        self._collectives.append(bound[0].collective)

@@ -2,8 +2,8 @@
 
 use crate::{errors::invalid, operator, span::Span};
 use ccl::raw::{self, Collective::*, On, RawQueue};
-use ccl::{DataType, Op, Result};
-use ccl_core::comm::{Extent, extent};
+use ccl::{DataType, Op, Result, internal};
+use ccl_core::comm::Comm;
 use pyo3::prelude::*;
 use std::ptr;
 
@@ -57,7 +57,7 @@ impl Call {
 }
 
 impl Call {
-    pub fn new(mut arguments: Arguments, rank: usize, size: usize) -> Result<Self> {
+    pub fn new(mut arguments: Arguments, comm: &Comm) -> Result<Self> {
         let spans = [&arguments.input, &arguments.output].map(|span| span.as_ref().map(Py::get));
         let element = match spans {
             [Some(input), Some(output)] if input.element != output.element => {
@@ -80,12 +80,7 @@ impl Call {
         // Lengths are worked out on whole elements, so that messages count as the user does.
         let whole = DataType::Opaque(element.size() as u16);
         let mut call = Self { arguments, dtype: whole, layout: Layout::default() };
-        call.layout = match (&call.arguments.input, &call.arguments.output) {
-            (Some(buffer), None) => call.in_place(buffer.get(), rank, size)?,
-            (input, output) => {
-                call.apart(input.as_ref().map(Py::get), output.as_ref().map(Py::get), rank, size)?
-            }
-        };
+        call.layout = call.bind(comm)?;
         call.dtype = dtype;
         let Arguments { input_counts, output_counts, .. } = &mut call.arguments;
         let counts = input_counts.iter_mut().chain(output_counts).chain([&mut call.layout.count]);
@@ -123,67 +118,24 @@ impl Call {
         self.arguments.collective
     }
 
-    fn extent(&self, count: usize, rank: usize, size: usize) -> Result<Extent> {
+    fn bind(&self, comm: &Comm) -> Result<Layout> {
         let mut call = self.raw();
-        call.count = count;
-        extent(&call, rank, size)
-    }
-
-    fn in_place(&self, buffer: &Span, rank: usize, size: usize) -> Result<Layout> {
-        let count = match self.collective() {
-            Gather | Scatter if rank != self.arguments.root => buffer.count,
-            Gather | Scatter | Allgather | ReduceScatter | Alltoall => part_of(buffer, size)?,
-            _ => buffer.count,
-        };
-        let extent = self.extent(count, rank, size)?;
-        let shift = extent.in_place.ok_or_else(|| invalid("this collective needs an output of its own"))?;
-        self.check("the array", Some(buffer), extent.larger(), extent.output > 0)?;
-        // Away from the root, a gather's or scatter's array is only this rank's part.
-        let shift = if extent.input.min(extent.output) == 0 { 0 } else { shift };
-        let at = |offset: isize| buffer.address + offset.max(0) as usize;
-        Ok(Layout { count, input: at(-shift), output: at(shift) })
-    }
-
-    fn apart(&self, input: Option<&Span>, output: Option<&Span>, rank: usize, size: usize) -> Result<Layout> {
-        let count = match (self.collective(), input, output) {
-            (ReduceScatter | Scatter | Broadcast, _, Some(output)) => output.count,
-            (Alltoall, Some(input), _) => part_of(input, size)?,
-            (_, Some(input), _) => input.count,
+        let [input, output] = [&self.arguments.input, &self.arguments.output].map(|span| {
+            span.as_ref().map(Py::get).map(|span| internal::Span {
+                start: ptr::without_provenance_mut(span.address),
+                len: span.count,
+                is_writable: span.writable,
+            })
+        });
+        match (input, output) {
+            (Some(buffer), None) => internal::in_place(comm, &mut call, buffer)?,
+            (Some(input), Some(output)) => internal::apart(comm, &mut call, input, output)?,
+            (None, Some(output)) if !internal::used_buffers(comm, &call)[0] => {
+                internal::apart(comm, &mut call, &[0u8; 0][..], output)?;
+                call.input = ptr::null();
+            }
             _ => return Err(invalid("the input is None")),
-        };
-        let (extent, elsewhere) = (self.extent(count, rank, size)?, rank != self.arguments.root);
-        let unused =
-            |collectives: [raw::Collective; 2]| elsewhere && collectives.contains(&self.collective());
-        let address = |name, span, bytes, written, unused| match unused {
-            true => Ok(0),
-            false => self.check(name, span, bytes, written),
-        };
-        Ok(Layout {
-            count,
-            input: address("the input", input, extent.input, false, unused([Broadcast, Scatter]))?,
-            output: address("the output", output, extent.output, true, unused([Reduce, Gather]))?,
-        })
-    }
-
-    /// Gives the address.
-    fn check(&self, name: &str, span: Option<&Span>, bytes: usize, written: bool) -> Result<usize> {
-        let span = span.ok_or_else(|| invalid(format_args!("{name} is None")))?;
-        let (count, needed) = (span.count, bytes / self.dtype.size());
-        if count != needed {
-            return Err(invalid(format_args!("{name} has {count} elements, but {needed} are needed")));
         }
-        if written && !span.writable {
-            return Err(invalid(format_args!("{name} is read-only")));
-        }
-        Ok(span.address)
-    }
-}
-
-fn part_of(span: &Span, size: usize) -> Result<usize> {
-    match span.count {
-        count if count.is_multiple_of(size) => Ok(count / size),
-        count => Err(invalid(format_args!(
-            "the array has {count} elements, which {size} ranks cannot share evenly"
-        ))),
+        Ok(Layout { count: call.count, input: call.input.addr(), output: call.output.addr() })
     }
 }

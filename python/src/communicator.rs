@@ -90,7 +90,7 @@ impl Communicator {
         let call = root.and_then(|root| {
             let arguments =
                 Arguments { collective, input, output, op, root, tag, input_counts, output_counts };
-            Call::new(arguments, self.rank, self.size)
+            Call::new(arguments, ccl::internal::core(&*self.inner()?))
         });
         call.map_err(|error| self.exception(py, &error.within(collective)))
     }
@@ -203,10 +203,8 @@ unsafe fn start_together(
         // SAFETY: by the caller's promise.
         Some(on) => unsafe { group.add_on(comm, &call.raw(), &on) },
     };
-    if let Err(error) = calls.iter().map(Py::get).try_for_each(add) {
-        calls.iter().for_each(|call| drop(comm.refuse(call.get().collective(), error.clone())));
-        return Err(error);
-    }
+    // Every call is added, so that all are counted if one is refused.
+    calls.iter().map(Py::get).map(add).fold(Ok(()), Result::and)?;
     // SAFETY: by the caller's promise.
     Ok(unsafe { group.start() })
 }

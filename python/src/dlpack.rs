@@ -33,6 +33,7 @@ struct Versioned {
     tensor: Tensor,
 }
 
+/// The caller has to keep the capsule.
 pub fn span(capsule: &Bound<PyCapsule>) -> PyResult<Span> {
     let (tensor, flags) = match capsule.pointer_checked(Some(c"dltensor_versioned")) {
         Ok(pointer) => {
@@ -52,9 +53,9 @@ pub fn span(capsule: &Bound<PyCapsule>) -> PyResult<Span> {
     };
     let count =
         tensor.contiguous_count().ok_or_else(|| exception(invalid("the array is not C-contiguous")))?;
-    let (address, owner) = (tensor.data as usize + tensor.byte_offset as usize, capsule.clone().into_any());
+    let address = tensor.data as usize + tensor.byte_offset as usize;
     let writable = flags & (READ_ONLY | IS_COPY) == 0;
-    Ok(Span::new(address, count, Element::new(&tensor.type_name())?, Some(owner.unbind()), writable))
+    Ok(Span::new(address, count, Element::new(&tensor.type_name())?, None, writable))
 }
 
 impl Tensor {

@@ -39,7 +39,9 @@ impl Running {
     pub fn wait(&self) -> ccl::Result<Sources> {
         let wait = |request: &ccl::Result<raw::Request>| request.as_ref().map_err(Clone::clone)?.wait();
         let results: Vec<_> = self.requests.iter().map(|(_, request)| wait(request)).collect();
-        self.ended.store(true, Relaxed);
+        // A wait inside a custom operator fails although its call goes on.
+        let has_ended = self.requests.iter().flat_map(|(_, request)| request).all(|it| it.test().is_some());
+        self.ended.fetch_or(has_ended, Relaxed);
         results.into_iter().collect()
     }
 

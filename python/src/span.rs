@@ -47,10 +47,11 @@ impl Span {
         Some(Self { _export: Some(export), ..span })
     }
 
-    /// From what `__dlpack__` gave.
+    /// From what `__dlpack__` gave, and whatever else holds the memory.
     #[staticmethod]
-    fn of_dlpack(capsule: &Bound<PyCapsule>) -> PyResult<Self> {
-        dlpack::span(capsule)
+    fn of_dlpack(capsule: &Bound<PyCapsule>, storage: Py<PyAny>) -> PyResult<Self> {
+        let owner = (capsule, storage).into_pyobject(capsule.py())?.into_any().unbind();
+        Ok(Self { _owner: Some(owner), ..dlpack::span(capsule)? })
     }
 
     /// The same addresses as CUDA memory.

@@ -123,3 +123,31 @@ fn an_unknown_variable_warns_once_and_those_of_oneccl_do_not() {
     let warning = "ccl warning: CCL_ALREDUCE is not a setting and is ignored; the nearest is CCL_ALLREDUCE\n";
     assert_eq!(ranks.remove(0).finish().success().stderr, warning);
 }
+
+#[test]
+fn a_group_that_fails_starts_none_of_its_calls_and_counts_them() {
+    ranks(options(), 2, |comm| {
+        let (mut sum, mut got, other) = ([1u8], [0u8], 1 - comm.rank());
+        for way in 0..3 {
+            let grouped = std::panic::AssertUnwindSafe(|| {
+                comm.group(|group| {
+                    group.recv(&mut got, other, 0)?;
+                    group.allreduce(&mut sum, Op::Sum)?;
+                    match way {
+                        // The body takes no notice of the refusal.
+                        0 => group.send(&[1u8], 9, 0).or(Ok(())),
+                        1 => Err(ccl::Error::new(ccl::ErrorKind::InvalidArgument, "peer is 9")),
+                        _ => std::panic::resume_unwind(Box::new(())),
+                    }
+                })
+            });
+            match std::panic::catch_unwind(grouped) {
+                Ok(result) => refused(result, "peer is 9"),
+                Err(_) => assert_eq!(way, 2),
+            }
+        }
+        comm.barrier()?;
+        assert_eq!((sum, comm.completed_calls()), ([1], 4));
+        Ok(())
+    });
+}

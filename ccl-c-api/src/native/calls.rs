@@ -15,7 +15,7 @@ use ccl::{
 };
 use ccl_core::error;
 use std::{
-    ffi::{c_char, c_int, c_void},
+    ffi::{CStr, c_char, c_int, c_void},
     ptr,
 };
 
@@ -74,6 +74,9 @@ fn submit_in_general<'a>(
     let mut call =
         Call::new(collective, input.cast(), output.cast(), count, data_type(dtype).map_err(refuse)?);
     complete(&comm, &mut call).map_err(refuse)?;
+    let match_id = dispatch::match_id();
+    let mut call: Call = call;
+    call.match_id = match_id.as_deref().unwrap_or_default();
     // SAFETY: the C caller passes a valid queue, and lends the buffers until the call has ended.
     unsafe {
         match (read_queue(queue).map_err(refuse)?, request) {
@@ -331,5 +334,18 @@ pub unsafe extern "C" fn ccl_rs_refuse(
             collective.parse()?,
             error!(InvalidArgument, "{reason}"),
         ))
+    })
+}
+
+/// Names this thread's collectives on host memory from now on, as by their tensor; NULL or "" ends that. The name is
+/// copied. Ranks whose names for a call differ get CCL_RS_MISMATCH, with both names.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ccl_rs_set_match_id(id: *const c_char) -> ccl_rs_status {
+    attempt("ccl_rs_set_match_id", || {
+        // SAFETY: it is a C string.
+        let id = (!id.is_null()).then(|| unsafe { CStr::from_ptr(id) }.to_bytes());
+        let id =
+            id.map(|id| str::from_utf8(id).map_or_else(|_| id.escape_ascii().to_string(), str::to_owned));
+        dispatch::set_match_id(id.as_deref().filter(|id| !id.is_empty()))
     })
 }

@@ -6,7 +6,7 @@ use crate::{
     dispatch::adopt,
 };
 use ccl::{Communicator, Options, Result, Store, UniqueId, internal};
-use ccl_core::error;
+use ccl_core::{Settings, error, settings::parse};
 use std::{
     ffi::{CString, c_char, c_int, c_void},
     ptr,
@@ -283,6 +283,20 @@ pub unsafe extern "C" fn ccl_rs_unique_id_get(
             unsafe { found.as_ptr().copy_to(room.cast(), found.len().min(capacity)) };
         }
         *length = found.len();
+        Ok(())
+    })
+}
+
+/// For a wrapper: sets *on to 1 or 0 by a variable such as "CCL_OP_SYNC", read as the library reads its switches.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ccl_rs_read_switch(
+    variable: *const c_char,
+    on: Option<&mut c_int>,
+) -> ccl_rs_status {
+    attempt("ccl_rs_read_switch", || {
+        // SAFETY: it is a C string.
+        let variable = unsafe { text(variable, "variable") }?;
+        *required(on, "on")? = Settings::global()?.environment.read(&variable, "0", parse::switch)?.into();
         Ok(())
     })
 }

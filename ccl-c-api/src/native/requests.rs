@@ -24,6 +24,7 @@ fn finish(
 
 /// Waits for the call to end, frees the request, and returns the call's status.
 /// source is NULL, or gets the rank that sent for a receive and -1 for other calls.
+/// Inside the call's open group, or an operator of its communicator, it returns CCL_RS_INVALID_USAGE and frees nothing.
 #[unsafe(no_mangle)]
 pub extern "C" fn ccl_rs_request_wait(
     request: *mut ccl_rs_request,
@@ -34,7 +35,12 @@ pub extern "C" fn ccl_rs_request_wait(
         let started = held
             .get()
             .ok_or_else(|| error!(InvalidUsage, "the call cannot start before its group has ended"))?;
-        finish(request, started.as_ref().map_err(Clone::clone).and_then(|started| started.wait()), source)
+        let outcome = started.as_ref().map_err(Clone::clone).and_then(|started| started.wait());
+        if outcome.is_err() && started.as_ref().is_ok_and(|started| started.test().is_none()) {
+            // Only the wait was refused.
+            return outcome.map(drop);
+        }
+        finish(request, outcome, source)
     })
 }
 
@@ -69,8 +75,9 @@ pub extern "C" fn ccl_rs_group_start() -> ccl_rs_status {
 }
 
 /// The outermost end starts the kept calls together, and waits for the host calls that have no request.
-/// It returns the first error of those, or of a call that was refused. Small allreduces travel as one.
+/// It returns the first error of those. If a call was refused, none starts and it returns that error.
+/// Small allreduces travel as one.
 #[unsafe(no_mangle)]
 pub extern "C" fn ccl_rs_group_end() -> ccl_rs_status {
-    attempt("ccl_rs_group_end", dispatch::end_group)
+    attempt("ccl_rs_group_end", || dispatch::end_group(false))
 }

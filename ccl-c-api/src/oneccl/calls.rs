@@ -249,5 +249,5 @@ extern "C" fn onecclGroupStart() -> onecclResult_t {
 
 #[unsafe(no_mangle)]
 extern "C" fn onecclGroupEnd() -> onecclResult_t {
-    attempt("onecclGroupEnd", dispatch::end_group)
+    attempt("onecclGroupEnd", || dispatch::end_group(device::is_synchronous()))
 }

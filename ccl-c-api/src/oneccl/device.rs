@@ -7,7 +7,7 @@ use crate::{
     sycl,
 };
 use ccl::{Error, Result, raw::Call};
-use ccl_core::error;
+use ccl_core::{Settings, error};
 use std::{
     cell::Cell,
     ffi::{c_int, c_void},
@@ -46,8 +46,17 @@ pub unsafe fn enqueue(
     // SAFETY: by the caller's promise, and the copy of the queue goes with the call.
     unsafe {
         let (on, queue) = sycl::on_queue(stream, factor_at).map_err(refuse)?;
-        dispatch::enqueue(comm, call, &on).and_then(|()| dispatch::keep_queue(queue))
+        dispatch::enqueue(comm, call, &on).and_then(|()| dispatch::keep_queue(queue))?;
     }
+    if is_synchronous() && !dispatch::in_group() {
+        ccl::internal::finish_queued(&comm.communicator)?;
+    }
+    Ok(())
+}
+
+/// Programs that set `CCL_OP_SYNC` may read a result without waiting for their queue.
+pub fn is_synchronous() -> bool {
+    Settings::global().is_ok_and(|settings| settings.op_sync)
 }
 
 #[unsafe(no_mangle)]

@@ -18,9 +18,10 @@ fn play(bench: &Workbench, scenario: &str) -> String {
 }
 
 fn a_late_rank_warns_and_times_out_only_on_request(bench: &Workbench) {
-    // Hours pass at once, so a default timeout would come before the warning.
-    Process::spawn(&mut bench.command("exec ./program late_rank")).wait_for_output("still waiting after");
-    run(bench.command("exec ./program late_rank").env("CCL_TIMEOUT", "1800")).success();
+    // Minutes pass in a second, so a default timeout would come before this warning.
+    let mut patient = Process::spawn(bench.command("exec ./program late_rank").env("CCL_WARN_AFTER", "1810"));
+    run(bench.command("exec ./program late_rank").env("CCL_TIMEOUT", "100")).success();
+    patient.wait_for_output("still waiting after");
 }
 
 #[test]
@@ -55,12 +56,13 @@ fn oneccls_c_api() {
 #[ignore = "needs the installed tree"]
 fn oneccls_cpp_api() {
     let bench = build("c++ -std=c++11", "oneccl.cpp", "-lccl");
-    for quiet in ["buffers_apart_and_in_place", "dependencies"] {
+    for quiet in ["buffers_apart_and_in_place", "dependencies", "dependencies_in_a_group"] {
         assert_eq!(play(&bench, quiet), "", "{quiet}");
     }
-    for failing in ["stores", "reductions", "bad_input"] {
+    for failing in ["stores", "reductions", "match_ids", "bad_input"] {
         play(&bench, failing);
     }
+    bench.sh("CCL_UNORDERED_COLL=1 ./program unordered_coll; CCL_OP_SYNC=1 ./program op_sync");
     a_late_rank_warns_and_times_out_only_on_request(&bench);
 }
 

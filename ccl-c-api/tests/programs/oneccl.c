@@ -131,12 +131,13 @@ static void bad_input(void) {
     FAILS(onecclCommWindowRegister(comm, in, 4, &memory, ONECCL_WINDOW_DEFAULT), onecclNotImplemented, "windows");
     FAILS(onecclDevCommCreate(comm, NULL, NULL), onecclNotImplemented, "device-side");
 
+    out[0] = -1;
     OK(onecclGroupStart());
     FAILS(onecclBroadcast(in, out, 1, i32, -1, comm, NULL), bad, "root is -1");
     OK(onecclAllReduce(in, out, 1, i32, onecclSum, comm, NULL));
     OK(onecclCommDestroy(comm));
     FAILS(onecclGroupEnd(), bad, "root is -1");
-    CHECK(out[0] == sum_of_values(0));
+    CHECK(out[0] == -1);
     FAILS(onecclCommDestroy(comm), bad, "stale");
     FAILS(onecclAllReduce(in, out, 1, i32, onecclSum, comm, NULL), bad, "stale");
     OK(onecclGroupStart());

@@ -97,7 +97,7 @@ void buffers_apart_and_in_place() {
     expect(rank * N);
     ccl::group_start();
     auto grouped = ccl::alltoallv(from, equal, to, equal, comm);
-    grouped.wait();
+    THROWS(grouped.wait(), "before its group has ended")
     CHECK(!grouped.test());
     ccl::group_end();
     expect(rank * N);
@@ -175,6 +175,59 @@ void dependencies() {
     CHECK(ccl::barrier(comm).test());
 }
 
+void dependencies_in_a_group() {
+    auto &comm = join();
+    int token = 1;
+    std::vector<ccl::event> deps;
+    ccl::group_start();
+    deps.push_back(ccl::allreduce(&token, &token, 1, sum, comm));
+    ccl::allreduce(&token, &token, 1, sum, comm, ccl::default_allreduce_attr, deps);
+    ccl::group_end();
+    CHECK(token == 9);
+
+    ccl::group_start();
+    deps[0] = ccl::recv(&token, 1, (rank + 2) % 3, comm);
+    THROWS(ccl::send(&token, 1, (rank + 1) % 3, comm, ccl::default_pt2pt_attr, deps), "before its group has ended")
+    THROWS(ccl::group_end(), "before its group has ended")
+    THROWS(deps[0].wait(), "before its group has ended")
+    ccl::barrier(comm).wait();
+}
+
+ccl::allreduce_attr named(const char *id) {
+    return ccl::create_operation_attr<ccl::allreduce_attr>(ccl::attr_val<ccl::operation_attr_id::match_id>(id));
+}
+
+void match_ids() {
+    auto &comm = join();
+    int numbers[] = {1, 100};
+    ccl::allreduce(numbers, numbers, 1, sum, comm, named("a")).wait();
+    CHECK(numbers[0] == 3);
+    auto other = comm.split(0, 0);
+    ccl::barrier(comm).wait();
+    const int first = rank == 0 ? 0 : 1;
+    try {
+        ccl::allreduce(numbers + first, numbers + first, 1, sum, other, named(first ? "b" : "a")).wait();
+        fail("calls with different ids were paired", __LINE__);
+    } catch (const ccl::exception &thrown) {
+        CHECK(strstr(thrown.what(), "match_id is \"a\" on rank 0 but \"b\" on rank"));
+    }
+    CHECK(numbers[0] == 3 && numbers[1] == 100);
+}
+
+// These two are run with their variables set.
+void unordered_coll() {
+    THROWS(ccl::create_communicator(1, 0, ccl::create_main_kvs()), "CCL_UNORDERED_COLL")
+    THROWS(ccl::preview::create_communicator(), "CCL_UNORDERED_COLL")
+}
+
+void op_sync() {
+    auto &comm = join();
+    int token = 1;
+    if (rank == 1) usleep(50000);
+    auto never_waited_for = ccl::allreduce(&token, &token, 1, sum, comm);
+    CHECK(token == 3);
+}
+
 void bad_input() {
     auto &comm = join();
     THROWS(ccl::create_communicator(1, 0, nullptr), "kvs is null")
@@ -219,6 +272,10 @@ int main(int argc, char **argv) {
     SCENARIO(buffers_apart_and_in_place);
     SCENARIO(reductions);
     SCENARIO(dependencies);
+    SCENARIO(dependencies_in_a_group);
+    SCENARIO(match_ids);
+    SCENARIO(unordered_coll);
+    SCENARIO(op_sync);
     SCENARIO(bad_input);
     SCENARIO(late_rank);
     return 2;

@@ -58,8 +58,8 @@ def test_the_standard_librarys_buffers_scalars_and_empty_arrays():
 
 
 REFUSED = {
-    "the array is read-only": lambda comm: comm.allreduce(read_only(np.ones(2))),
-    "the output is read-only": lambda comm: comm.allreduce(np.ones(2), out=OnlyDlpack(read_only(np.ones(2)))),
+    "buffer is read-only": lambda comm: comm.allreduce(read_only(np.ones(2))),
+    "output is read-only": lambda comm: comm.allreduce(np.ones(2), out=OnlyDlpack(read_only(np.ones(2)))),
     "read-only": lambda comm: comm.allreduce(OnlyInterface(read_only(np.ones(2)))),
     "not C-contiguous": lambda comm: comm.allreduce(np.ones(4)[::2]),
     "the array is not C-": lambda comm: comm.allreduce(OnlyDlpack(np.ones((2, 3)).T)),
@@ -109,7 +109,11 @@ def test_a_group_with_a_bad_call_starts_none():
             with pytest.raises(ccl_rs.InvalidArgumentError), comm.group() as group:
                 group.allreduce(first)
                 group.allreduce(np.ones(1), bad)
+        with pytest.raises(ccl_rs.InvalidArgumentError, match="unknown operator"), comm.group() as group:
+            group.allreduce(first)
+            with pytest.raises(ccl_rs.InvalidArgumentError):
+                group.allreduce(np.ones(1), "total")
         comm.barrier()
-        assert (first[0], comm.completed_calls) == (1, 5)
+        assert (first[0], comm.completed_calls) == (1, 7)
 
     ccl_rs.local(2, body)

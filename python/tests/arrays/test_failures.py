@@ -130,3 +130,17 @@ def test_a_closed_communicator_and_a_misspelt_setting_say_so():
         comm.barrier()
     with pytest.raises(ccl_rs.Error, match="CCL_ALLREDUCE"):
         ccl_rs.init(settings={"CCL_ALREDUCE": "ring"})
+
+
+def test_an_operator_that_calls_its_own_communicator_gets_an_error():
+    def body(comm):
+        def add(total, more):
+            with pytest.raises(ccl_rs.Error, match="cannot call or wait on its own"):
+                comm.barrier()
+            return total + more
+
+        comm.allreduce(values := np.ones(3), add)
+        comm.start.allreduce(values, add).wait()
+        assert list(values) == [4] * 3
+
+    ccl_rs.local(2, body)

@@ -1,4 +1,4 @@
-// Attributes. Those that only tune oneCCL are kept and have no effect.
+// Attributes. Those that only tune oneCCL (priority, to_cache, blocking) are kept and have no effect.
 #pragma once
 
 #include "types.hpp"

@@ -28,11 +28,21 @@ public:
     call(const char *name, const communicator &comm, const attribute_values &attr, const vector_class<event> &deps)
         : name_(name), comm_(*comm.state()), attr_(attr), operation_(std::make_shared<operation>()) {
         operation_->comm = comm.state();
+        operation_->is_collective = std::strcmp(name, "send") != 0 && std::strcmp(name, "recv") != 0;
         try {
-            for (const auto &dependency : deps) dependency.wait();
+            for (const auto &dependency : deps)
+                if (runs_before_this_in_group(dependency.state())) follows_in_group_ = true;
+                else dependency.wait();
         } catch (const exception &failed) {
             refuse(std::string("a dependency failed: ") + failed.what());
         }
+        if (!attr_.match_id.empty()) check(ccl_rs_set_match_id(attr_.match_id.c_str()));
+    }
+
+    call(const call &) = delete;
+
+    ~call() {
+        if (!attr_.match_id.empty()) ccl_rs_set_match_id(nullptr);
     }
 
     // It always blocks, as oneCCL's does, and programs leave out the wait.
@@ -113,8 +123,14 @@ private:
     size_t size() const { return static_cast<size_t>(comm_.size); }
     uint64_t tag() const { return static_cast<uint32_t>(attr_.group_id) + 1u; }
 
+    // A communicator's collectives keep their order, so one that writes the caller's own buffer needs no wait.
+    bool runs_before_this_in_group(const operation *other) const {
+        return other && other->in_open_group && other->comm == operation_->comm && other->is_collective &&
+               operation_->is_collective && !other->staged;
+    }
+
     ccl_rs_request **request(bool blocks = false) {
-        return (blocks || attr_.synchronous) && !current_group() ? nullptr : &operation_->request;
+        return (blocks || attr_.synchronous || comm_.synchronous) && !current_group() ? nullptr : &operation_->request;
     }
 
     event made(ccl_rs_status status) {
@@ -148,6 +164,7 @@ private:
     }
 
     staging &staged() {
+        if (follows_in_group_) refuse("a call that copies its buffers cannot depend on a call of its open group");
         if (!operation_->staged) operation_->staged.reset(new staging);
         return *operation_->staged;
     }
@@ -230,6 +247,7 @@ private:
     comm_state &comm_;
     const attribute_values &attr_;
     std::shared_ptr<operation> operation_;
+    bool follows_in_group_ = false;
 };
 
 } // namespace detail

@@ -13,6 +13,7 @@ namespace detail {
 struct comm_state {
     ccl_rs_comm *handle = nullptr;
     int rank = 0, size = 0;
+    bool synchronous = is_switched_on("CCL_OP_SYNC");
     std::mutex mutex;
     std::map<reduction, std::pair<ccl_rs_op, datatype>> reductions;
     int last_reduction = static_cast<int>(reduction::predefined_ops);

@@ -11,10 +11,13 @@ inline namespace rs {
 namespace detail {
 
 // Servers idle in a broadcast for hours, so a late rank only warns unless CCL_TIMEOUT is set.
-inline const ccl_rs_options *patient_options() {
+inline const ccl_rs_options *options() {
+    if (is_switched_on("CCL_UNORDERED_COLL"))
+        throw unsupported("", "create_communicator", "CCL_UNORDERED_COLL is set, but all ranks have to make a communicator's "
+                                                     "collectives in one order; give each order a communicator of its own");
     static const char *const defaults[] = {"CCL_TIMEOUT=0", nullptr};
-    static const ccl_rs_options options = {sizeof options, nullptr, defaults};
-    return &options;
+    static const ccl_rs_options made = {sizeof made, nullptr, defaults};
+    return &made;
 }
 
 struct joiner {
@@ -46,10 +49,10 @@ struct joiner {
     static ccl_rs_status join(const kvs &built_in, int size, int rank, ccl_rs_comm **handle) {
         const auto id = built_in.id();
         auto address = built_in.ip_port();
-        if (address.empty()) return ccl_rs_init_with_id(&id, rank, size, patient_options(), handle);
+        if (address.empty()) return ccl_rs_init_with_id(&id, rank, size, options(), handle);
         const size_t apart = address.rfind('_');
         if (apart != std::string::npos) address[apart] = ':';
-        return ccl_rs_init_with_address(address.c_str(), rank, size, patient_options(), handle);
+        return ccl_rs_init_with_address(address.c_str(), rank, size, options(), handle);
     }
 
     static communicator join(const shared_ptr_class<kvs_interface> &store, int size, int rank) {
@@ -60,7 +63,7 @@ struct joiner {
         } else {
             joiner self(*store);
             const ccl_rs_store functions = {sizeof functions, &self, set, get};
-            const auto status = ccl_rs_init_with_store(&functions, rank, size, patient_options(), &handle);
+            const auto status = ccl_rs_init_with_store(&functions, rank, size, options(), &handle);
             check(status, self.guarded.cause());
         }
         return communicator(handle);
@@ -107,7 +110,7 @@ using rs::create_comm_split_attr;
 
 inline communicator create_communicator(const comm_attr & = {}) {
     ccl_rs_comm *handle;
-    detail::check(ccl_rs_init(detail::patient_options(), &handle));
+    detail::check(ccl_rs_init(detail::options(), &handle));
     return communicator(handle);
 }
 

@@ -21,14 +21,16 @@ struct operation {
     ccl_rs_request *request = nullptr;
     std::unique_ptr<staging> staged;
     std::exception_ptr failure;
-    bool in_open_group = false;
+    bool in_open_group = false, is_collective = true;
 
     // Whether it has ended. It keeps the failure.
     bool advance(bool wait) {
-        if (!comm || in_open_group) return !comm;
+        if (!comm) return true;
         int done = 1;
         auto status = CCL_RS_OK;
         if (request) status = wait ? ccl_rs_request_wait(request, nullptr) : ccl_rs_request_test(request, &done, nullptr);
+        // The wait was refused, as in an open group, and the call has yet to end.
+        if (wait && status == CCL_RS_INVALID_USAGE) return false;
         if (done) end(status);
         return done;
     }
@@ -47,7 +49,10 @@ struct operation {
 
     // As with oneCCL on a CPU, dropping an event waits. The library has printed any failure.
     ~operation() {
-        if (request) advance(true);
+        if (!request || advance(true)) return;
+        ccl_rs_request_free(request);
+        // The call still uses the copies.
+        (void)staged.release();
     }
 };
 
@@ -72,7 +77,7 @@ public:
     event(event &&) noexcept = default;
     event &operator=(event &&) noexcept = default;
 
-    // Inside the call's group this returns at once: group_end waits.
+    // Inside the call's group this throws, since no data moves before group_end.
     void wait() const { advance(true); }
     bool test() const { return advance(false); }
     explicit operator bool() const { return test(); }
@@ -82,10 +87,13 @@ public:
     bool operator==(const event &other) const noexcept { return this == &other; }
     bool operator!=(const event &other) const noexcept { return this != &other; }
 
+    const detail::operation *state() const { return operation_.get(); }
+
 private:
     bool advance(bool wait) const {
         if (!operation_) return true;
         const bool done = operation_->advance(wait);
+        if (wait && !done) detail::check(CCL_RS_INVALID_USAGE);
         if (operation_->failure) std::rethrow_exception(operation_->failure);
         return done;
     }

@@ -56,6 +56,12 @@ inline void check(ccl_rs_status status, const std::string &cause = "") {
     throw exception(message);
 }
 
+inline bool is_switched_on(const char *variable) {
+    int on = 0;
+    check(ccl_rs_read_switch(variable, &on));
+    return on;
+}
+
 // Runs a function of the user's for the C API, which no exception may cross.
 class shield {
 public:
