@@ -116,9 +116,15 @@ impl Comm {
     #[cold]
     pub fn refuse(self: &Arc<Self>, collective: Collective, error: Error) -> Error {
         if !collective.is_point_to_point() && self.check().and(self.check_reentry()).is_ok() {
+            self.refusals.fetch_add(1, Relaxed);
             self.start_task(refusal(collective), Box::new(task::Nothing), false);
         }
         error.within(collective)
+    }
+
+    /// How many collectives this rank has refused. Devices compare it, as they pair calls before the digest is known.
+    pub fn refusals(&self) -> u64 {
+        self.refusals.load(Relaxed)
     }
 
     /// The algorithm that a valid collective would run.

@@ -253,6 +253,7 @@ unsafe fn run_to_end(
 #[cold]
 fn count_refusal(comm: &Comm, collective: Collective, error: Error) -> Error {
     let signature = refusal(collective);
+    comm.refusals.fetch_add(1, Relaxed);
     comm.flight_recorder().begin(signature, signature.hash());
     comm.flight_recorder().complete();
     error.within(collective)

@@ -66,7 +66,7 @@ impl Watch {
     pub fn inspect(&mut self, comm: &Comm, executor: &Executor, progress: Progress) -> Result<()> {
         comm.check()?;
         let (peer, refused) = match progress {
-            Progress::Waiting(peer) => (Some(peer), None),
+            Progress::Waiting(peer) | Progress::Watching(peer) => (Some(peer), None),
             Progress::Refused(peer) => (Some(peer), Some(executor.salts)),
             _ => (None, None),
         };

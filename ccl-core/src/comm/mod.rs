@@ -77,6 +77,7 @@ pub struct Comm {
     pub tracer: Option<Tracer>,
     /// In milliseconds; 0 is never.
     timeout: AtomicU64,
+    refusals: AtomicU64,
     failure: OnceLock<Error>,
     /// What runs in place of selection's choice.
     trial: Mutex<Option<(Collective, crate::selection::Method)>>,
@@ -125,6 +126,7 @@ impl Comm {
             callers_only,
             tracer,
             timeout: AtomicU64::new(0),
+            refusals: AtomicU64::new(0),
             failure: OnceLock::new(),
             trial: Mutex::default(),
             submitted: SegQueue::new(),

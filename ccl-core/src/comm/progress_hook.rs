@@ -88,7 +88,7 @@ impl Stall {
         }
         self.looked_at = waited;
         let is_gone =
-            |&rank: &usize| comm.membership.observe(rank).liveness != Liveness::Alive && needed(rank);
+            |&rank: &usize| needed(rank) && comm.membership.observe(rank).liveness != Liveness::Alive;
         let gone = (0..comm.size()).filter(|&rank| rank != comm.rank).find(is_gone);
         if let Some(rank) = std::mem::replace(&mut self.gone, gone).filter(|&rank| gone == Some(rank)) {
             return Err(diagnosis::lost(comm, rank).within(call));

@@ -29,6 +29,8 @@ pub enum Progress {
     Waiting(usize),
     /// For something that cannot wake us, such as a device.
     Polling,
+    /// The same, for a device that in turn waits for this rank.
+    Watching(usize),
     /// The next message from this rank belongs to another call than ours; see [`Executor::salts`].
     Refused(usize),
 }

@@ -17,6 +17,11 @@ impl Ring {
         Arc::new(Self { bytes, lap, ready, moved })
     }
 
+    /// The bytes of one message to or from `peer`. A ring of an even number of them is used to its end.
+    pub fn message_bytes(comm: &crate::comm::Comm, peer: usize) -> usize {
+        super::message_bytes(comm, peer)
+    }
+
     /// An even number of whole fragments, or 0 until the peer, and with it the size of a fragment, is known.
     pub fn lap(&self) -> usize {
         self.lap.load(Acquire)
