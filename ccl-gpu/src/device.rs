@@ -1,7 +1,7 @@
 //! What a back end has to do. It knows no collective, no rank and no transport.
 //!
-//! A call puts a [`Gate`] on the caller's queue and returns. Once the queue has reached the gate, the executor
-//! does the call's work on a side [`Queue`], and opens the gate when that has finished or the call has failed.
+//! A call puts a [`StreamBlock`] on the caller's queue and returns. Once the queue has reached the stream block, the executor
+//! does the call's work on a side [`Queue`], and opens the stream block when that has finished or the call has failed.
 //! Any thread may make any of these calls, and only those that say so may wait for the device.
 
 use crate::{Backend, RawQueue, Streams, kernel::Combine, kernel::Format};
@@ -128,26 +128,26 @@ pub trait Device: Send + Sync {
         None
     }
 
-    /// Gets the kernel for `format` ready, on the caller's thread and before the gate. It may wait.
+    /// Gets the kernel for `format` ready, on the caller's thread and before the stream block. It may wait.
     fn prepare(&self, format: Format) -> Result<()>;
 
-    /// Makes all later work on the caller's queue wait for the gate. Not asked of a device with [`Streams`].
+    /// Makes all later work on the caller's queue wait for the stream block. Not asked of a device with [`Streams`].
     ///
     /// # Safety
     /// This device [`owns`](Self::owns) the queue, and no other thread is using it.
-    unsafe fn hold(&self, _queue: RawQueue) -> Result<Box<dyn Gate>> {
+    unsafe fn hold(&self, _queue: RawQueue) -> Result<Box<dyn StreamBlock>> {
         Err(error!(Unsupported, "{} has no gates", self.info().backend))
     }
 
-    /// An event with which to build a gate on a queue that is not the driver's own, as SYCL's are.
-    fn latch(&self) -> Result<Box<dyn Latch>> {
+    /// An event with which to build a stream block on a queue that is not the driver's own, as SYCL's are.
+    fn host_event(&self) -> Result<Box<dyn HostEvent>> {
         Err(error!(Unsupported, "{} has no events that the host signals", self.info().backend))
     }
 
     /// A new queue of the kind that callers bring, for programs that have none.
     fn queue(&self) -> Result<Box<dyn Queue>>;
 
-    /// A new queue that runs while callers' queues stand at gates. `timed` asks for [`Queue::take_span`].
+    /// A new queue that runs while callers' queues stand at stream blocks. `timed` asks for [`Queue::take_span`].
     fn side_queue(&self, timed: bool) -> Result<Box<dyn Queue>>;
 
     /// `None` if the back end cannot share memory between processes.
@@ -177,19 +177,19 @@ pub trait Sharing: Send + Sync {
     fn import(&self, handle: Handle, bytes: u64) -> Result<Box<dyn Memory>>;
 }
 
-/// A point on the caller's queue that later work cannot pass. Dropping the gate opens it, without waiting.
-pub trait Gate: Send {
+/// A point on the caller's queue that later work cannot pass. Dropping the stream block opens it, without waiting.
+pub trait StreamBlock: Send {
     /// Whether all earlier work of the queue has finished, with its writes visible to other queues and peers.
     fn reached(&mut self) -> Result<bool>;
 
-    /// Where a held queue would block a side queue, the gate brings the queue for this call's work.
+    /// Where a held queue would block a side queue, the stream block brings the queue for this call's work.
     fn queue(&mut self) -> Option<&mut dyn Queue> {
         None
     }
 }
 
 /// An event that the host signals. It is dropped only once no queue has to wait for it any more.
-pub trait Latch: Send {
+pub trait HostEvent: Send {
     /// The `ze_event_handle_t` or `cl_event`.
     fn raw(&self) -> *mut c_void;
 

@@ -13,7 +13,8 @@ pub mod streams;
 
 pub use backend::{Backend, RawQueue, adopt, open};
 pub use device::{
-    Allocation, Command, Device, DeviceInfo, Gate, Handle, Latch, Memory, MemoryKind, Place, Queue, Sharing,
+    Allocation, Command, Device, DeviceInfo, Handle, HostEvent, Memory, MemoryKind, Place, Queue, Sharing,
+    StreamBlock,
 };
 pub use executor::{Engine, ForeignQueue, Group, On, on_foreign};
 pub use streams::Streams;

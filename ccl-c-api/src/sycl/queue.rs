@@ -3,7 +3,7 @@
 use super::plugin::{Native, Object, Plugin, plugin};
 use ccl::raw::{On, RawQueue};
 use ccl_core::{Result, error, sync::lock};
-use ccl_gpu::{Device, ForeignQueue, Latch};
+use ccl_gpu::{Device, ForeignQueue, HostEvent};
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::{Arc, Mutex};
@@ -13,7 +13,7 @@ use std::{ffi::c_void, ptr};
 const FLAG_SPACING: usize = 64;
 const FLAGS_AT_A_TIME: usize = 64;
 
-/// With opened gates on more queues than this, some of those queues are taken to be gone.
+/// With opened stream blocks on more queues than this, some of those queues are taken to be gone.
 const MAX_QUEUES: usize = 256;
 
 /// A device in a SYCL context. Like the plug-in's own, it lasts as long as the process.
@@ -27,7 +27,7 @@ struct Site {
 
 static SITES: Mutex<Vec<&'static Site>> = Mutex::new(Vec::new());
 
-/// Gates that are open, and that their queue may not have passed yet.
+/// Stream blocks that are open, and that their queue may not have passed yet.
 static OPENED: Mutex<BTreeMap<usize, VecDeque<Hold>>> = Mutex::new(BTreeMap::new());
 
 impl Site {
@@ -68,12 +68,12 @@ impl Site {
     }
 }
 
-/// All that a queue uses until it has passed a gate.
+/// All that a queue uses until it has passed a stream block.
 struct Hold {
     site: &'static Site,
     object: Object,
     flag: &'static AtomicU8,
-    latch: Box<dyn Latch>,
+    host_event: Box<dyn HostEvent>,
 }
 
 /// Gives back the holds that a queue has passed. It may take the runtime's lock on that queue, which a thread
@@ -96,21 +96,21 @@ fn retire(queue: usize) {
 }
 
 /// It makes no call to the SYCL runtime, so any thread may ask or open it.
-struct Gate {
+struct StreamBlock {
     queue: usize,
     hold: Option<Hold>,
 }
 
-impl ccl_gpu::Gate for Gate {
+impl ccl_gpu::StreamBlock for StreamBlock {
     fn reached(&mut self) -> Result<bool> {
         Ok(self.hold.as_ref().is_none_or(|hold| hold.flag.load(Ordering::Acquire) != 0))
     }
 }
 
-impl Drop for Gate {
+impl Drop for StreamBlock {
     fn drop(&mut self) {
         if let Some(mut hold) = self.hold.take() {
-            hold.latch.open();
+            hold.host_event.open();
             lock(&OPENED).entry(self.queue).or_default().push_back(hold);
         }
     }
@@ -132,25 +132,26 @@ impl ForeignQueue for Queue {
         self.identity
     }
 
-    fn hold(&self) -> Result<Box<dyn ccl_gpu::Gate>> {
+    fn hold(&self) -> Result<Box<dyn ccl_gpu::StreamBlock>> {
         retire(self.identity);
         if lock(&OPENED).len() > MAX_QUEUES {
             let all: Vec<_> = lock(&OPENED).keys().copied().collect();
             all.into_iter().for_each(retire);
         }
         let (site, mut object) = (self.site, 0);
-        let (flag, mut latch) = (site.take_flag()?, site.device.latch()?);
+        let (flag, mut host_event) = (site.take_flag()?, site.device.host_event()?);
         // SAFETY: the queue is alive, and the flag and the event are kept until it has passed them.
-        match unsafe { (site.plugin.hold)(self.object, flag.as_ptr(), latch.raw(), &mut object) }
+        match unsafe { (site.plugin.hold)(self.object, flag.as_ptr(), host_event.raw(), &mut object) }
             .into_result()
         {
-            Ok(()) => {
-                Ok(Box::new(Gate { queue: self.identity, hold: Some(Hold { site, object, flag, latch }) }))
-            }
+            Ok(()) => Ok(Box::new(StreamBlock {
+                queue: self.identity,
+                hold: Some(Hold { site, object, flag, host_event }),
+            })),
             Err(cause) => {
-                // The queue may have taken a part of the gate.
-                latch.open();
-                std::mem::forget(latch);
+                // The queue may have taken a part of the stream block.
+                host_event.open();
+                std::mem::forget(host_event);
                 Err(error!(Device, "cannot order the call on the SYCL queue: {cause}"))
             }
         }

@@ -1,7 +1,7 @@
 //! A call on device memory, and the checks of its arguments.
 
 use crate::kernel::{Arithmetic, Format};
-use crate::{Allocation, Device, Gate, Memory, Place, RawQueue};
+use crate::{Allocation, Device, Memory, Place, RawQueue, StreamBlock};
 use ccl_core::comm::{Comm, Extent, OwnedCall, extent};
 use ccl_core::signature::{Purpose, Signature};
 use ccl_core::{Call, Collective, ErrorExt, Result};
@@ -20,7 +20,7 @@ pub trait ForeignQueue: Send + Sync {
     fn id(&self) -> usize;
 
     /// As [`Device::hold`].
-    fn hold(&self) -> Result<Box<dyn Gate>>;
+    fn hold(&self) -> Result<Box<dyn StreamBlock>>;
 }
 
 #[derive(Clone)]

@@ -2,7 +2,7 @@
 //! in the same way and its other end may be a host buffer. A large one passes through a ring.
 
 use super::call::{DeviceCall, OUTPUT};
-use super::{On, held::Held, relay::Recipe, staging::aligned};
+use super::{On, blocked::BlockedQueue, relay::Recipe, staging::aligned};
 use crate::{Command, Device, Memory, Place};
 use ccl_core::comm::{Comm, ProgressHook, Request, Ring};
 use ccl_core::executor::Progress;
@@ -18,7 +18,7 @@ const RING_BYTES: usize = 4 << 20;
 const ALLTOALLV_TAG: u64 = 0xa117_0a11_9e37_79b9;
 
 /// One send or receive, and its stretch of pinned memory.
-pub struct Leg {
+pub struct Transfer {
     pub comm: Arc<Comm>,
     pub call: DeviceCall,
     offset: usize,
@@ -35,7 +35,7 @@ enum Shortcut {
     Filled,
 }
 
-impl Leg {
+impl Transfer {
     pub fn new(comm: Arc<Comm>, call: DeviceCall) -> Self {
         Self { comm, call, offset: 0, shortcut: Shortcut::None }
     }
@@ -63,69 +63,73 @@ impl Leg {
 }
 
 /// A captured alltoallv is replayed as a send to and a receive from every rank.
-pub fn pairs_of(comm: &Arc<Comm>, device: &dyn Device, whole: &DeviceCall) -> Result<Vec<Leg>> {
+pub fn pairs_of(comm: &Arc<Comm>, device: &dyn Device, whole: &DeviceCall) -> Result<Vec<Transfer>> {
     let (call, on) = (whole.arguments(), On::queue(whole.queue.clone()));
     let [mut input, mut output] = whole.places().map(|place| place.address() as *mut u8);
-    let mut legs = Vec::new();
+    let mut transfers = Vec::new();
     for (peer, (&sent, &received)) in call.input_counts.iter().zip(call.output_counts).enumerate() {
-        for leg in [
+        for transfer in [
             Call::send(input, sent, call.dtype, peer, ALLTOALLV_TAG),
             Call::recv(output, received, call.dtype, peer, ALLTOALLV_TAG),
         ] {
-            legs.push(Leg::new(comm.clone(), DeviceCall::new(comm, device, &leg, &on)?));
+            transfers.push(Transfer::new(comm.clone(), DeviceCall::new(comm, device, &transfer, &on)?));
         }
         (input, output) =
             (input.wrapping_add(sent * call.dtype.size()), output.wrapping_add(received * call.dtype.size()));
     }
-    Ok(legs)
+    Ok(transfers)
 }
 
-fn find_shortcuts(legs: &mut [Leg]) {
-    let envelope = |leg: &Leg| {
-        let call = leg.call.arguments();
-        (leg.is_to_self() && leg.shortcut == Shortcut::None).then_some((Arc::as_ptr(&leg.comm), call.tag))
+fn find_shortcuts(transfers: &mut [Transfer]) {
+    let envelope = |transfer: &Transfer| {
+        let call = transfer.call.arguments();
+        (transfer.is_to_self() && transfer.shortcut == Shortcut::None)
+            .then_some((Arc::as_ptr(&transfer.comm), call.tag))
     };
-    for send in 0..legs.len() {
-        let Some(key) = envelope(&legs[send]).filter(|_| legs[send].sends()) else { continue };
-        let Some(receive) = legs.iter().position(|leg| !leg.sends() && envelope(leg) == Some(key)) else {
+    for send in 0..transfers.len() {
+        let Some(key) = envelope(&transfers[send]).filter(|_| transfers[send].sends()) else { continue };
+        let Some(receive) =
+            transfers.iter().position(|transfer| !transfer.sends() && envelope(transfer) == Some(key))
+        else {
             continue;
         };
-        let contents =
-            [send, receive].map(|leg| legs[leg].call.arguments()).map(|call| (call.count, call.dtype));
+        let contents = [send, receive]
+            .map(|transfer| transfers[transfer].call.arguments())
+            .map(|call| (call.count, call.dtype));
         if contents[0] == contents[1] {
-            legs[send].shortcut = Shortcut::CopyTo(legs[receive].call.places()[OUTPUT]);
-            legs[receive].shortcut = Shortcut::Filled;
+            transfers[send].shortcut = Shortcut::CopyTo(transfers[receive].call.places()[OUTPUT]);
+            transfers[receive].shortcut = Shortcut::Filled;
         }
     }
 }
 
-/// Gives each leg its stretch of pinned memory, and tells the bytes of them all.
-pub fn lay_out(legs: &mut [Leg]) -> usize {
-    find_shortcuts(legs);
-    legs.iter_mut().fold(0, |offset, leg| {
-        leg.offset = offset;
-        offset + aligned(leg.pinned_bytes())
+/// Gives each transfer its stretch of pinned memory, and tells the bytes of them all.
+pub fn lay_out(transfers: &mut [Transfer]) -> usize {
+    find_shortcuts(transfers);
+    transfers.iter_mut().fold(0, |offset, transfer| {
+        transfer.offset = offset;
+        offset + aligned(transfer.pinned_bytes())
     })
 }
 
-/// How many copies the legs submit to the device: one for each half of a ring.
-pub fn submissions(legs: &[Leg]) -> usize {
-    legs.iter().map(|leg| leg.bytes().div_ceil(RING_BYTES / 2)).sum()
+/// How many copies the transfers submit to the device: one for each half of a ring.
+pub fn submissions(transfers: &[Transfer]) -> usize {
+    transfers.iter().map(|transfer| transfer.bytes().div_ceil(RING_BYTES / 2)).sum()
 }
 
-/// What the legs behind one gate share. The gate opens when the last of them has ended.
-struct Crossing {
-    held: Held,
+/// What the transfers behind one stream block share. The stream block opens when the last of them has ended.
+struct Batch {
+    blocked: BlockedQueue,
     pinned: Arc<dyn Memory>,
-    /// How many legs have started on the host, which they do in the order of their calls.
+    /// How many transfers have started on the host, which they do in the order of their calls.
     posted: usize,
 }
 
-/// Moves one leg's data once.
-struct Passage {
-    leg: Arc<Leg>,
+/// Moves one transfer's data once.
+struct RunningTransfer {
+    transfer: Arc<Transfer>,
     position: usize,
-    crossing: Arc<Mutex<Crossing>>,
+    batch: Arc<Mutex<Batch>>,
     ring: Option<Arc<Ring>>,
     host: Option<Request>,
     /// Bytes that were submitted to the device, and each unfinished copy's ticket and end.
@@ -135,15 +139,15 @@ struct Passage {
     has_started: bool,
 }
 
-/// Starts the legs behind one gate, and gives the request of each.
-pub fn start(legs: &[Arc<Leg>], held: Held, pinned: Arc<dyn Memory>) -> Vec<Request> {
-    let crossing = Arc::new(Mutex::new(Crossing { held, pinned, posted: 0 }));
-    let start = |(position, leg): (usize, &Arc<Leg>)| {
-        let needs_ring = leg.shortcut == Shortcut::None && leg.pinned_bytes() < leg.bytes();
-        leg.comm.start_progress_hook(Box::new(Passage {
-            leg: leg.clone(),
+/// Starts the transfers behind one stream block, and gives the request of each.
+pub fn start(transfers: &[Arc<Transfer>], blocked: BlockedQueue, pinned: Arc<dyn Memory>) -> Vec<Request> {
+    let batch = Arc::new(Mutex::new(Batch { blocked, pinned, posted: 0 }));
+    let start = |(position, transfer): (usize, &Arc<Transfer>)| {
+        let needs_ring = transfer.shortcut == Shortcut::None && transfer.pinned_bytes() < transfer.bytes();
+        transfer.comm.start_progress_hook(Box::new(RunningTransfer {
+            transfer: transfer.clone(),
             position,
-            crossing: crossing.clone(),
+            batch: batch.clone(),
             ring: needs_ring.then(|| Ring::new(RING_BYTES)),
             host: None,
             submitted: 0,
@@ -152,71 +156,71 @@ pub fn start(legs: &[Arc<Leg>], held: Held, pinned: Arc<dyn Memory>) -> Vec<Requ
             has_started: false,
         }))
     };
-    legs.iter().enumerate().map(start).collect()
+    transfers.iter().enumerate().map(start).collect()
 }
 
-impl Passage {
+impl RunningTransfer {
     /// Submits the next copy between the buffer and pinned memory, if it can run.
-    fn copy_more(&mut self, crossing: &mut Crossing) -> Result<()> {
-        let (leg, [input, output]) = (&self.leg, self.leg.call.places());
+    fn copy_more(&mut self, batch: &mut Batch) -> Result<()> {
+        let (transfer, [input, output]) = (&self.transfer, self.transfer.call.places());
         // Without a ring, the whole message is half a lap.
         let (lap, moved) = match (&self.ring, &self.host) {
             (Some(ring), _) => (ring.lap(), ring.moved()),
             (None, Some(host)) if host.result().is_some_and(|result| result.is_ok()) => {
-                (2 * leg.bytes(), leg.bytes())
+                (2 * transfer.bytes(), transfer.bytes())
             }
-            (None, _) => (2 * leg.bytes(), 0),
+            (None, _) => (2 * transfer.bytes(), 0),
         };
-        let end = leg.bytes().min(self.submitted + lap / 2);
-        if end == self.submitted || end > moved + if leg.sends() { lap } else { 0 } {
+        let end = transfer.bytes().min(self.submitted + lap / 2);
+        if end == self.submitted || end > moved + if transfer.sends() { lap } else { 0 } {
             return Ok(());
         }
         let (pinned, bytes) =
-            (crossing.pinned.place().at(leg.offset + self.submitted % lap), end - self.submitted);
-        let command = match leg.shortcut {
+            (batch.pinned.place().at(transfer.offset + self.submitted % lap), end - self.submitted);
+        let command = match transfer.shortcut {
             Shortcut::CopyTo(receiver) => Command::copy(input, receiver, bytes),
-            _ if leg.sends() => Command::copy(input.at(self.submitted), pinned, bytes),
+            _ if transfer.sends() => Command::copy(input.at(self.submitted), pinned, bytes),
             _ => Command::copy(pinned, output.at(self.submitted), bytes),
         };
         // SAFETY: the buffers were checked, and the host's end is not using this half of the ring.
-        self.copies.push_back((unsafe { crossing.held.submit(command.as_slice()) }?, end));
+        self.copies.push_back((unsafe { batch.blocked.submit(command.as_slice()) }?, end));
         self.submitted = end;
         Ok(())
     }
 
     fn post(&mut self, pinned: Place) -> Result<()> {
-        let mut call = self.leg.call.arguments();
-        let data = pinned.at(self.leg.offset).address() as *mut u8;
+        let mut call = self.transfer.call.arguments();
+        let data = pinned.at(self.transfer.offset).address() as *mut u8;
         (call.input, call.output) = (data, data);
-        // SAFETY: the stretch is this leg's, and the passage ends only once the request has.
-        self.host = Some(unsafe { self.leg.comm.post(&call, self.ring.clone()) }?);
+        // SAFETY: the stretch is this transfer's, and the transfer ends only once the request has.
+        self.host = Some(unsafe { self.transfer.comm.post(&call, self.ring.clone()) }?);
         Ok(())
     }
 
     fn step(&mut self) -> Result<Progress> {
-        let crossing = self.crossing.clone();
-        let mut crossing = crossing.lock();
-        if !crossing.held.reached()? {
+        let batch = self.batch.clone();
+        let mut batch = batch.lock();
+        if !batch.blocked.reached()? {
             return Ok(Progress::Polling);
         }
-        let (before, bytes) = ((self.submitted, self.copied, self.has_started), self.leg.bytes());
+        let (before, bytes) = ((self.submitted, self.copied, self.has_started), self.transfer.bytes());
         while let Some(&(ticket, end)) = self.copies.front()
-            && crossing.held.has_finished(ticket)?
+            && batch.blocked.has_finished(ticket)?
         {
             self.copies.pop_front();
             self.copied = end;
             self.ring.iter().for_each(|ring| ring.set_ready(end));
         }
-        if self.leg.shortcut == Shortcut::Filled {
+        if self.transfer.shortcut == Shortcut::Filled {
             (self.submitted, self.copied) = (bytes, bytes);
         }
-        self.copy_more(&mut crossing)?;
-        let has_data = !self.leg.sends() || self.ring.is_some() || self.copied == bytes;
-        if crossing.posted == self.position && has_data {
-            if self.leg.shortcut == Shortcut::None {
-                self.post(crossing.pinned.place())?;
+        self.copy_more(&mut batch)?;
+        let has_data = !self.transfer.sends() || self.ring.is_some() || self.copied == bytes;
+        if batch.posted == self.position && has_data {
+            if self.transfer.shortcut == Shortcut::None {
+                self.post(batch.pinned.place())?;
             }
-            (crossing.posted, self.has_started) = (self.position + 1, true);
+            (batch.posted, self.has_started) = (self.position + 1, true);
         }
         let has_ended = self
             .host
@@ -230,20 +234,20 @@ impl Passage {
     }
 }
 
-impl ProgressHook for Passage {
+impl ProgressHook for RunningTransfer {
     fn advance(&mut self) -> Result<Progress> {
-        let comm = self.leg.comm.clone();
+        let comm = self.transfer.comm.clone();
         match comm
             .check()
             .and_then(|()| self.step())
-            .map_err(|error| comm.fail(super::own_fault(&comm, &self.leg.call, error)))
+            .map_err(|error| comm.fail(super::own_fault(&comm, &self.transfer.call, error)))
         {
             // The transport may use the pinned memory until the host's request has ended too.
             Err(_) if self.host.as_ref().is_some_and(|host| host.result().is_none()) => Ok(Progress::Polling),
             Err(error) => {
-                // The legs after this one may be those of a communicator that is still well.
-                let mut crossing = self.crossing.lock();
-                crossing.posted = crossing.posted.max(self.position + 1);
+                // The transfers after this one may be those of a communicator that is still well.
+                let mut batch = self.batch.lock();
+                batch.posted = batch.posted.max(self.position + 1);
                 Err(error)
             }
             progress => progress,
@@ -251,8 +255,8 @@ impl ProgressHook for Passage {
     }
 
     fn source(&self) -> Option<usize> {
-        match self.leg.shortcut {
-            Shortcut::Filled => Some(self.leg.comm.rank),
+        match self.transfer.shortcut {
+            Shortcut::Filled => Some(self.transfer.comm.rank),
             _ => self.host.as_ref()?.result()?.ok()?,
         }
     }
@@ -260,7 +264,7 @@ impl ProgressHook for Passage {
 
 /// Sends and receives in a captured graph: whenever its stream reaches their relay, they are started afresh.
 pub struct Replayed {
-    pub legs: Vec<Arc<Leg>>,
+    pub transfers: Vec<Arc<Transfer>>,
     pub recipe: Recipe,
     pub pinned: Arc<dyn Memory>,
     pub running: Vec<Request>,
@@ -273,14 +277,17 @@ impl ProgressHook for Replayed {
         if !self.running.is_empty() {
             return Ok(Progress::Polling);
         }
-        if self.is_closing.load(Acquire) || self.legs.iter().any(|leg| leg.comm.check().is_err()) {
+        if self.is_closing.load(Acquire)
+            || self.transfers.iter().any(|transfer| transfer.comm.check().is_err())
+        {
             self.recipe.cell.release_for_ever();
             return Ok(Progress::Done);
         }
         if !self.recipe.cell.is_reached() {
             return Ok(Progress::Polling);
         }
-        self.running = start(&self.legs, Held::new(self.recipe.gate(), None), self.pinned.clone());
+        self.running =
+            start(&self.transfers, BlockedQueue::new(self.recipe.block(), None), self.pinned.clone());
         Ok(Progress::Paused)
     }
 }

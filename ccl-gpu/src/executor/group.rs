@@ -1,7 +1,7 @@
 //! Device calls that start together. The collectives go first, in order. Then all sends and receives of a
-//! queue stand behind one gate, since they may wait for each other.
+//! queue stand behind one stream block, since they may wait for each other.
 
-use super::{Engine, On, call::DeviceCall, exchange::Leg, wait_for};
+use super::{Engine, On, call::DeviceCall, exchange::Transfer, wait_for};
 use ccl_core::comm::Request;
 use ccl_core::{Call, Collective, Error, ErrorExt, Result};
 use std::{sync::Arc, time::Duration};
@@ -21,7 +21,7 @@ struct Kept {
 /// The sends and receives of one queue, and the position of each in the group.
 #[derive(Default)]
 struct Exchanges {
-    legs: Vec<Leg>,
+    transfers: Vec<Transfer>,
     positions: Vec<usize>,
 }
 
@@ -55,11 +55,11 @@ impl Group {
             match checked {
                 Err(error) => drop(engine.refuse(collective, error)),
                 Ok(call) if collective.is_point_to_point() => {
-                    let same = |queue: &Exchanges| queue.legs[0].call.queue.id() == call.queue.id();
+                    let same = |queue: &Exchanges| queue.transfers[0].call.queue.id() == call.queue.id();
                     let index = queues.iter().position(same).unwrap_or(queues.len());
                     queues.resize_with(queues.len().max(index + 1), Default::default);
                     queues[index].positions.push(at);
-                    queues[index].legs.push(Leg::new(engine.comm.clone(), call));
+                    queues[index].transfers.push(Transfer::new(engine.comm.clone(), call));
                 }
                 Ok(call) => {
                     // SAFETY: by the caller's promise.
@@ -68,9 +68,9 @@ impl Group {
                 }
             }
         }
-        for Exchanges { legs, positions } in queues {
+        for Exchanges { transfers, positions } in queues {
             // SAFETY: by the caller's promise.
-            let requests = unsafe { engines[positions[0]].start_exchanges(legs) };
+            let requests = unsafe { engines[positions[0]].start_exchanges(transfers) };
             for (index, at) in positions.into_iter().enumerate() {
                 let request = requests.as_ref().map(|requests| requests[index].clone()).map_err(Error::clone);
                 started[at] = Some(request.inspect(|request| engines[at].state.lock().note(request)));

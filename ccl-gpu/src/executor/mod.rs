@@ -3,19 +3,19 @@
 //! | path | when | who orders it |
 //! |---|---|---|
 //! | [`peers::on_stream`] | one host, shared device memory, a device with streams | the streams themselves |
-//! | [`peers`] | the same without streams | the host, behind a gate |
-//! | [`staged`], [`exchange`] | everywhere else | the host, behind a gate or a [`relay`] |
+//! | [`peers`] | the same without streams | the host, behind a stream block |
+//! | [`staged`], [`exchange`] | everywhere else | the host, behind a stream block or a [`relay`] |
 
+mod blocked;
 mod call;
+mod device_state;
 mod exchange;
 mod group;
-mod held;
 mod peers;
 mod relay;
 mod slabs;
 mod staged;
 mod staging;
-mod station;
 mod timing;
 mod turn;
 
@@ -26,9 +26,9 @@ use crate::{Device, Streams};
 use call::{CallerQueue, DeviceCall};
 use ccl_core::comm::{Comm, Request};
 use ccl_core::{Call, Collective, Error, ErrorExt, Result, error};
-use exchange::Leg;
+use device_state::DeviceState;
+use exchange::Transfer;
 use parking_lot::Mutex;
-use station::Station;
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Release};
@@ -36,7 +36,7 @@ use std::time::{Duration, Instant};
 use timing::Label;
 
 /// OpenCL programs may bring a new context at any call. Beyond so many, the oldest one's memory is given back.
-const MAX_STATIONS: usize = 8;
+const MAX_DEVICES: usize = 8;
 
 /// How long a communicator that is dropped waits for its queued calls, and then for streams to leave them.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -51,7 +51,7 @@ struct ReplayProgressHooks {
 #[derive(Default)]
 struct State {
     /// The one that was last used comes last.
-    stations: Vec<Station>,
+    stations: Vec<DeviceState>,
     unfinished: VecDeque<Request>,
     replays: ReplayProgressHooks,
 }
@@ -68,7 +68,7 @@ impl State {
         &mut self,
         comm: &Arc<Comm>,
         queue: &CallerQueue,
-    ) -> Result<(&mut Station, &mut ReplayProgressHooks)> {
+    ) -> Result<(&mut DeviceState, &mut ReplayProgressHooks)> {
         let mut found = None;
         for (index, station) in self.stations.iter().enumerate().rev() {
             let owns = match queue {
@@ -92,8 +92,8 @@ impl State {
         Ok((&mut self.stations[last], &mut self.replays))
     }
 
-    fn admit(&mut self, comm: &Arc<Comm>, device: Arc<dyn Device>) -> Result<Station> {
-        let shares = |station: &&Station| station.device.sharing().is_some();
+    fn admit(&mut self, comm: &Arc<Comm>, device: Arc<dyn Device>) -> Result<DeviceState> {
+        let shares = |station: &&DeviceState| station.device.sharing().is_some();
         if let Some(bound) = self.stations.iter().find(shares).filter(|_| device.sharing().is_some()) {
             let name = &bound.device.info().name;
             return Err(error!(
@@ -101,12 +101,12 @@ impl State {
                 "queue: it is of another device or context than this communicator's first call, on {name}"
             ));
         }
-        if self.stations.len() >= MAX_STATIONS
+        if self.stations.len() >= MAX_DEVICES
             && let Some(oldest) = self.stations.iter().position(|station| !shares(&station))
         {
             self.stations.remove(oldest);
         }
-        Station::new(comm, device)
+        DeviceState::new(comm, device)
     }
 
     fn note(&mut self, request: &Request) {
@@ -139,7 +139,7 @@ impl Engine {
         // SAFETY: by the caller's promise.
         let started = unsafe {
             self.check(call, on).and_then(|checked| match call.collective.is_point_to_point() {
-                true => Ok(self.start_exchanges(vec![Leg::new(self.comm.clone(), checked)])?.remove(0)),
+                true => Ok(self.start_exchanges(vec![Transfer::new(self.comm.clone(), checked)])?.remove(0)),
                 false => self.start_collective(checked),
             })
         };
@@ -170,14 +170,14 @@ impl Engine {
         request.inspect(|request| state.note(request))
     }
 
-    /// The legs are of one queue, and the first is of this communicator.
-    unsafe fn start_exchanges(&self, legs: Vec<Leg>) -> Result<Vec<Request>> {
+    /// The transfers are of one queue, and the first is of this communicator.
+    unsafe fn start_exchanges(&self, transfers: Vec<Transfer>) -> Result<Vec<Request>> {
         let mut state = self.state.lock();
         // SAFETY: by the caller's promise.
         let requests = unsafe {
-            let (station, replays) = state.station(&self.comm, &legs[0].call.queue)?;
-            let label = Label::new(&self.comm, legs.iter().map(|leg| &leg.call));
-            station.timed(label, |station| station.start_exchanges(legs, replays))
+            let (station, replays) = state.station(&self.comm, &transfers[0].call.queue)?;
+            let label = Label::new(&self.comm, transfers.iter().map(|transfer| &transfer.call));
+            station.timed(label, |station| station.start_exchanges(transfers, replays))
         };
         requests.inspect(|requests| requests.iter().for_each(|request| state.note(request)))
     }
@@ -213,14 +213,14 @@ impl Engine {
         }
         collect_times(&mut stations);
         // A stream that is still busy with the caller's earlier work will come to our words later.
-        if !wait_for(PATIENCE, || stations.iter().all(Station::is_idle)) {
+        if !wait_for(PATIENCE, || stations.iter().all(DeviceState::is_idle)) {
             std::mem::forget(stations);
         }
     }
 }
 
 /// After the last call has ended, its stream is about to pass the mark behind it.
-fn collect_times(stations: &mut [Station]) {
+fn collect_times(stations: &mut [DeviceState]) {
     let start = Instant::now();
     for station in stations {
         wait_for(PATIENCE.saturating_sub(start.elapsed()), || station.timer.collect());

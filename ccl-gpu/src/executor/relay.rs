@@ -1,4 +1,4 @@
-//! A gate for devices with [`Streams`](crate::Streams). Behind it a few launches of the kernel wait on the
+//! A stream block for devices with [`Streams`](crate::Streams). Behind it a few launches of the kernel wait on the
 //! caller's own stream, and run the lists that the host writes to pinned memory.
 //!
 //! Each launch but the last runs one list, so that small calls never spin on the device. The stream resets a
@@ -6,7 +6,7 @@
 
 use crate::kernel::Format;
 use crate::streams::{self, LEAVE, LIST_FRAME, Lists, Order, RELEASED};
-use crate::{Command, Device, Gate, Memory, MemoryKind, Place, Queue, RawQueue};
+use crate::{Command, Device, Memory, MemoryKind, Place, Queue, RawQueue, StreamBlock};
 use ccl_core::Result;
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -140,8 +140,8 @@ pub struct Recipe {
 }
 
 impl Recipe {
-    /// The gate for one pass of the stream.
-    pub fn gate(&self) -> Box<dyn Gate> {
+    /// The stream block for one pass of the stream.
+    pub fn block(&self) -> Box<dyn StreamBlock> {
         // Numbers from an earlier pass must not pass for new lists.
         (0..SLOTS).for_each(|slot| self.cell.words()[HEAD_WORDS + slot * SLOT_WORDS].store(0, Relaxed));
         Box::new(Relay {
@@ -162,7 +162,7 @@ struct Relay {
     ends: VecDeque<u64>,
 }
 
-impl Gate for Relay {
+impl StreamBlock for Relay {
     fn reached(&mut self) -> Result<bool> {
         Ok(self.recipe.cell.is_reached())
     }

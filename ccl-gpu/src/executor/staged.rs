@@ -5,7 +5,7 @@
 //! steps go on. That only adds room to the queues that the plans were proved with.
 
 use super::staging::{Needs, Staging, aligned};
-use super::{call::DeviceCall, held::Held, turn::Turn};
+use super::{blocked::BlockedQueue, call::DeviceCall, turn::Turn};
 use crate::kernel::{Combine, OPERANDS, Source};
 use crate::{Command, Place};
 use ccl_core::comm::Session;
@@ -36,26 +36,26 @@ struct Pipeline<'a> {
     schedule: &'a Schedule,
     staging: &'a Staging,
     needs: Needs,
-    held: &'a mut Held,
+    blocked: &'a mut BlockedQueue,
     flights: VecDeque<Flight>,
     /// Bytes of the ring that were ever taken, and given back.
     taken: usize,
     freed: usize,
 }
 
-/// Fetches a factor that is in device memory. The caller's queue has reached the gate.
+/// Fetches a factor that is in device memory. The caller's queue has reached the stream block.
 pub async fn fetch_factor(
     turn: &Turn,
     call: &mut DeviceCall,
     staging: &Staging,
-    held: &mut Held,
+    blocked: &mut BlockedQueue,
 ) -> Result<()> {
     let (Some(from), to, dtype) = (call.factor_at, staging.ring(), call.arithmetic.dtype) else {
         return Ok(());
     };
     // SAFETY: the factor was checked like a buffer, and the ring is idle between calls.
-    let ticket = unsafe { held.submit(&[Command::Copy { from, to, bytes: dtype.size() }]) }?;
-    turn.poll(|| held.has_finished(ticket)).await?;
+    let ticket = unsafe { blocked.submit(&[Command::Copy { from, to, bytes: dtype.size() }]) }?;
+    turn.poll(|| blocked.has_finished(ticket)).await?;
     let (element, accumulator) =
         (host::Source { data: to.address() as *const u8, form: Form::Raw }, &raw mut call.factor);
     // SAFETY: one element is there, and a sum's accumulator is at most a word wide.
@@ -70,17 +70,17 @@ pub async fn fetch_factor(
     }
 }
 
-/// The caller's queue has reached the gate.
+/// The caller's queue has reached the stream block.
 pub async fn run(
     turn: &Turn,
     call: &DeviceCall,
     schedule: &Schedule,
     staging: &Staging,
-    held: &mut Held,
+    blocked: &mut BlockedQueue,
 ) -> Result<()> {
     let needs = Needs::of(schedule);
     let mut pipeline =
-        Pipeline { call, schedule, staging, needs, held, flights: VecDeque::new(), taken: 0, freed: 0 };
+        Pipeline { call, schedule, staging, needs, blocked, flights: VecDeque::new(), taken: 0, freed: 0 };
     for (step, chunk) in schedule.plan.in_order(schedule.chunking.chunks) {
         if let Some(step) = schedule.bind(step, chunk) {
             pipeline.step(turn, &step, chunk).await?;
@@ -101,7 +101,7 @@ impl Pipeline<'_> {
         let (transport, mut blocked) = (&mut session.executor.transport, None);
         'sending: for flight in &mut self.flights {
             while let Some(&Operand { peer, bytes, .. }) = flight.sends.front() {
-                if flight.downloads && !self.held.has_finished(flight.ticket)? {
+                if flight.downloads && !self.blocked.has_finished(flight.ticket)? {
                     break 'sending;
                 }
                 let Some(room) = transport.reserve(peer, bytes)? else {
@@ -117,7 +117,7 @@ impl Pipeline<'_> {
         }
         transport.poll()?;
         while let Some(flight) = self.flights.front().filter(|flight| flight.sends.is_empty()) {
-            if !self.held.has_finished(flight.ticket)? {
+            if !self.blocked.has_finished(flight.ticket)? {
                 return Ok(Some(Progress::Polling));
             }
             self.freed = flight.end;
@@ -226,7 +226,7 @@ impl Pipeline<'_> {
             commands.extend(Command::copy(device.at(outgoing), pinned.at(outgoing), message.bytes));
         }
         // SAFETY: the schedule keeps within the call's buffers, and `Needs` within the staging memory.
-        let ticket = unsafe { self.held.submit(&commands) }?;
+        let ticket = unsafe { self.blocked.submit(&commands) }?;
         let (message, sends) = (pinned.at(outgoing), sends.into());
         self.flights.push_back(Flight {
             ticket,

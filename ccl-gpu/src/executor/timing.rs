@@ -1,4 +1,4 @@
-//! Device calls in the trace. Behind a gate, the side queue times the work. On a stream, two marks enclose the
+//! Device calls in the trace. Behind a stream block, the side queue times the work. On a stream, two marks enclose the
 //! call, and are read at a later one, since only a caller's thread may ask that driver.
 
 use super::call::{CallerQueue, DeviceCall};
@@ -10,7 +10,7 @@ use ccl_core::{Collective, Collective::*};
 use parking_lot::Mutex;
 use std::{collections::VecDeque, ops::Range, sync::Arc};
 
-/// What the trace says of a collective, or of the sends and receives behind one gate.
+/// What the trace says of a collective, or of the sends and receives behind one stream block.
 pub struct Label {
     comm: Arc<Comm>,
     pub queue: CallerQueue,
@@ -109,7 +109,7 @@ impl Timer {
         (self.starting, self.first_mark, self.is_staged) = (Some(label), stream.and_then(mark), false);
     }
 
-    /// The call gets a gate, whose holder records it unless marks do.
+    /// The call gets a stream block, whose holder records it unless marks do.
     pub fn for_gate(
         &mut self,
         device: &Arc<dyn Device>,

@@ -19,7 +19,7 @@ fn now() -> i128 {
 }
 
 impl Clock {
-    /// May wait for the callers' engine, so no gate may be closed.
+    /// May wait for the callers' engine, so no stream block may be closed.
     pub fn read(context: &Context) -> Result<Self> {
         let (before, mut ticks) = (now(), 0);
         // SAFETY: the device is alive. The driver's own host time is by another clock.

@@ -57,7 +57,7 @@ impl Drop for Release {
 }
 
 /// Intel's driver counts all memory as used by a kernel with indirect access, as SYCL's are, and waits for it
-/// before it frees. Such a kernel may stand behind a gate, so the thread that opens gates must not free then.
+/// before it frees. Such a kernel may stand behind a stream block, so the thread that opens stream blocks must not free then.
 #[derive(Default)]
 pub struct Releaser(Mutex<Option<Worker>>);
 

@@ -3,11 +3,11 @@
 mod abi;
 #[macro_use]
 mod api;
+mod block;
 mod clock;
 mod discovery;
 mod engines;
 mod event;
-mod gate;
 mod ipc;
 mod list;
 mod memory;
@@ -37,7 +37,7 @@ struct Context {
     peers: Vec<&'static Gpu>,
     /// The compute engine of side queues, once it has been tried.
     side: Mutex<Option<engines::Engine>>,
-    gates: gate::Gates,
+    gates: block::Gates,
     events: event::Events,
     releaser: memory::Releaser,
     kernels: [OnceLock<Result<module::Kernel>>; Format::ALL.len()],
@@ -144,16 +144,16 @@ impl Device for LevelZero {
         self.0.kernel(format).map(drop)
     }
 
-    unsafe fn hold(&self, queue: RawQueue) -> Result<Box<dyn crate::Gate>> {
+    unsafe fn hold(&self, queue: RawQueue) -> Result<Box<dyn crate::StreamBlock>> {
         let RawQueue::LevelZero { list, .. } = queue else {
             return Err(error!(InvalidArgument, "queue: it is of {}, not of Level Zero", queue.backend()));
         };
         // SAFETY: by this function's contract.
-        Ok(Box::new(unsafe { gate::Gate::new(&self.0, Raw::new(list)) }?))
+        Ok(Box::new(unsafe { block::StreamBlock::new(&self.0, Raw::new(list)) }?))
     }
 
-    fn latch(&self) -> Result<Box<dyn crate::Latch>> {
-        Ok(Box::new(gate::Latch::new(&self.0)?))
+    fn host_event(&self) -> Result<Box<dyn crate::HostEvent>> {
+        Ok(Box::new(block::HostEvent::new(&self.0)?))
     }
 
     fn queue(&self) -> Result<Box<dyn crate::Queue>> {

@@ -1,7 +1,7 @@
-//! Events, and the gates that they make on the caller's queue.
+//! Events, and the stream blocks that they make on the caller's queue.
 
 use super::{ClDevice, api::*};
-use crate::{Gate, Latch};
+use crate::{HostEvent, StreamBlock};
 use ccl_core::Result;
 use std::ptr::{null, null_mut};
 
@@ -21,12 +21,12 @@ pub fn has_finished(api: &Api, event: &Owned) -> Result<bool> {
     Ok(status == COMPLETE)
 }
 
-pub struct ClLatch {
+pub struct ClHostEvent {
     api: &'static Api,
     event: Owned,
 }
 
-impl ClLatch {
+impl ClHostEvent {
     pub(super) fn new(device: &ClDevice) -> Result<Self> {
         let api = device.api;
         // SAFETY: the context is ours.
@@ -35,7 +35,7 @@ impl ClLatch {
     }
 }
 
-impl Latch for ClLatch {
+impl HostEvent for ClHostEvent {
     fn raw(&self) -> Id {
         self.event.id
     }
@@ -46,12 +46,12 @@ impl Latch for ClLatch {
     }
 }
 
-pub struct ClGate {
+pub struct ClStreamBlock {
     reached: Owned,
-    latch: ClLatch,
+    host_event: ClHostEvent,
 }
 
-impl ClGate {
+impl ClStreamBlock {
     /// # Safety
     /// The queue is valid and of the device's context. It may be out of order.
     pub(super) unsafe fn new(device: &ClDevice, queue: Id) -> Result<Self> {
@@ -60,23 +60,23 @@ impl ClGate {
         unsafe {
             let reached =
                 event_of(api, action, |event| (api.clEnqueueMarkerWithWaitList)(queue, 0, null(), event))?;
-            let gate = Self { reached, latch: ClLatch::new(device)? };
+            let block = Self { reached, host_event: ClHostEvent::new(device)? };
             // A driver may hold back a whole batch that waits for a user event, the marker included.
             check((api.clFlush)(queue), action)?;
-            check((api.clEnqueueBarrierWithWaitList)(queue, 1, &gate.latch.raw(), null_mut()), action)?;
-            Ok(gate)
+            check((api.clEnqueueBarrierWithWaitList)(queue, 1, &block.host_event.raw(), null_mut()), action)?;
+            Ok(block)
         }
     }
 }
 
-impl Gate for ClGate {
+impl StreamBlock for ClStreamBlock {
     fn reached(&mut self) -> Result<bool> {
-        has_finished(self.latch.api, &self.reached)
+        has_finished(self.host_event.api, &self.reached)
     }
 }
 
-impl Drop for ClGate {
+impl Drop for ClStreamBlock {
     fn drop(&mut self) {
-        self.latch.open();
+        self.host_event.open();
     }
 }

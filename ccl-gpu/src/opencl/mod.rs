@@ -11,11 +11,12 @@ mod usm;
 use crate::driver::{Live, find_or_make, text};
 use crate::kernel::Format;
 use crate::{
-    Allocation, Backend, Device, DeviceInfo, Gate, Latch, Memory, MemoryKind, Place, Queue, RawQueue,
+    Allocation, Backend, Device, DeviceInfo, HostEvent, Memory, MemoryKind, Place, Queue, RawQueue,
+    StreamBlock,
 };
 use api::*;
 use ccl_core::{Result, error};
-use event::{ClGate, ClLatch};
+use event::{ClHostEvent, ClStreamBlock};
 use memory::Buffer;
 use parking_lot::Mutex;
 use program::Kernel;
@@ -181,16 +182,16 @@ impl Device for ClDevice {
         self.with_kernel(format, |_| Ok(()))
     }
 
-    unsafe fn hold(&self, queue: RawQueue) -> Result<Box<dyn Gate>> {
+    unsafe fn hold(&self, queue: RawQueue) -> Result<Box<dyn StreamBlock>> {
         let RawQueue::OpenCl(queue) = queue else {
             return Err(error!(InvalidArgument, "queue: not of OpenCL"));
         };
         // SAFETY: the caller vouches for the queue.
-        Ok(Box::new(unsafe { ClGate::new(self, queue) }?))
+        Ok(Box::new(unsafe { ClStreamBlock::new(self, queue) }?))
     }
 
-    fn latch(&self) -> Result<Box<dyn Latch>> {
-        Ok(Box::new(ClLatch::new(self)?))
+    fn host_event(&self) -> Result<Box<dyn HostEvent>> {
+        Ok(Box::new(ClHostEvent::new(self)?))
     }
 
     fn queue(&self) -> Result<Box<dyn Queue>> {

@@ -41,12 +41,12 @@ pub fn side_work_runs_between_the_callers_earlier_and_later_commands() {
         let pinned = gpu.device.allocate(MemoryKind::Pinned, 256).unwrap();
         application.copy(place.address(), input.as_ptr() as u64, 256);
         // SAFETY: the list is this device's, and this thread's.
-        let mut gate = unsafe { gpu.device.hold(application.queue()) }.unwrap();
+        let mut block = unsafe { gpu.device.hold(application.queue()) }.unwrap();
         application.copy(pinned.place().address(), place.address(), 256);
-        eventually(|| gate.reached().unwrap());
+        eventually(|| block.reached().unwrap());
         submit(&mut *gpu.queue, &[sum(&[place; 3], place, 64)]);
         eventually(|| gpu.queue.pending().unwrap() == 0);
-        drop(gate);
+        drop(block);
         application.synchronize();
         application.copy(output.as_mut_ptr() as u64, pinned.place().address(), 256);
         application.synchronize();

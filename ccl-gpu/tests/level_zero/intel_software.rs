@@ -69,8 +69,8 @@ fn make_every_kind_of_call() {
     assert_eq!(gpu.device.locate(pinned.place(), 64), Ok(None));
     assert_refused(gpu.device.locate(place.at(1), 4 << 16), "reach past its allocation");
     // SAFETY: the list is this device's, and this thread's.
-    let gate = unsafe { gpu.device.hold(application.queue()) }.unwrap();
+    let block = unsafe { gpu.device.hold(application.queue()) }.unwrap();
     gpu.run(&[Command::Copy { from: pinned.place(), to: place, bytes: 64 }]);
     gpu.run(&[sum(&[place, place.at(129)], place, 16), sum(&[place; 16], place, 16)]);
-    drop(gate);
+    drop(block);
 }

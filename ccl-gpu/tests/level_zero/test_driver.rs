@@ -147,10 +147,10 @@ fn a_free_before_a_command_has_run_aborts() {
         let mut gpu = Gpu::on(unsafe { ccl_gpu::adopt(application.queue()) }.unwrap());
         let memory = gpu.holding(&[1, 2]);
         // SAFETY: the list is this device's, and this thread's.
-        let gate = unsafe { gpu.device.hold(application.queue()) }.unwrap();
+        let block = unsafe { gpu.device.hold(application.queue()) }.unwrap();
         application.copy(memory.place().address(), memory.place().at(4).address(), 4);
         ze!(zeMemFree(application.context, memory.place().address()));
-        drop(gate);
+        drop(block);
         application.synchronize();
     });
     finished.failure(&["was freed before a command that uses it ran"]);

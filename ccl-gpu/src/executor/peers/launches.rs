@@ -100,14 +100,14 @@ impl Launches {
         Ok(())
     }
 
-    /// Adds the orders of all rounds. `notice` is this rank's, and `gate` passes once the lists are written.
+    /// Adds the orders of all rounds. `notice` is this rank's, and `block` passes once the lists are written.
     pub fn order(
         &self,
         peers: &Peers,
         board: &Board,
         Flags { table, before, lowers }: Flags,
         notice: &Notice,
-        gate: Option<Order>,
+        block: Option<Order>,
         orders: &mut Vec<Order>,
     ) {
         let (shape, me, is_bounced) = (&self.layout.shape, peers.rank, notice.out_of_reach());
@@ -122,7 +122,7 @@ impl Launches {
             let wait = Order::Wait { word, value: (before + rounds) as u64 };
             once(wait).chain((lowers && rounds == shape.rounds).then_some(Order::lower(word)))
         };
-        let (mut gate, in_a_launch) = self.described.get().map_or((gate, 1), |&rounds| (None, rounds));
+        let (mut block, in_a_launch) = self.described.get().map_or((block, 1), |&rounds| (None, rounds));
         let between_signals = if notice.is_all_in_reach() { shape.rounds } else { 1 };
         for round in (0..shape.rounds).step_by(in_a_launch) {
             let bounces = |buffer: usize| {
@@ -136,7 +136,7 @@ impl Launches {
             }
             let (end, words) = (round + in_a_launch, self.layout.list(round));
             if peers.is_worker() {
-                orders.extend(gate.take());
+                orders.extend(block.take());
                 orders.extend(others().flat_map(|rank| take(Signal::Ready, rank, end)));
                 orders.push(Order::Run(Lists {
                     format: shape.format(),

@@ -17,7 +17,7 @@ pub use setup::{is_eligible, set_up};
 pub use watch::ReplayWatch;
 
 use super::call::{Buffer, DeviceCall, INPUT, OUTPUT};
-use super::{held::Held, turn::Turn};
+use super::{blocked::BlockedQueue, turn::Turn};
 use crate::{Device, Memory, Place};
 use bytemuck::{Pod, Zeroable};
 use ccl_core::{Collective, Result, error};
@@ -90,7 +90,7 @@ pub struct Peers {
     courier: Courier,
     addresses: Vec<Address>,
     exports: Mutex<Exports>,
-    /// No driver is called under this lock, as the thread that opens gates takes it.
+    /// No driver is called under this lock, as the thread that opens stream blocks takes it.
     imports: Mutex<Imports>,
     /// Each rank's, on a worker; elsewhere only this rank's is meaningful.
     bounces: Vec<Place>,
@@ -215,7 +215,7 @@ impl Peers {
     }
 
     /// Runs a call whose ranks meet on the host. `false`, on all ranks, if some buffer is out of reach.
-    pub async fn run(&self, turn: &Turn, call: &DeviceCall, held: &mut Held) -> Result<bool> {
+    pub async fn run(&self, turn: &Turn, call: &DeviceCall, blocked: &mut BlockedQueue) -> Result<bool> {
         let notices = self.settle(turn, offers(call), call.factor, false).await?;
         if !notices.iter().all(Notice::is_all_in_reach) {
             return Ok(false);
@@ -224,9 +224,9 @@ impl Peers {
             let members = self.members(&notices, call.places())?;
             let commands =
                 Shape::new(call, self.size(), usize::MAX).commands(&members, &self.worker_of, self.rank, 0);
-            // SAFETY: every rank has checked its buffers and reached its gate, where it stays until the gather.
-            let ticket = unsafe { held.submit(&commands) }?;
-            turn.poll(|| held.has_finished(ticket)).await?;
+            // SAFETY: every rank has checked its buffers and reached its stream block, where it stays until the gather.
+            let ticket = unsafe { blocked.submit(&commands) }?;
+            turn.poll(|| blocked.has_finished(ticket)).await?;
         }
         turn.barrier().await.map(|()| true)
     }

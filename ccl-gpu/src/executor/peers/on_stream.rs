@@ -159,9 +159,9 @@ impl OnStream {
         if self.previous_stream.replace(stream).is_some_and(|before| before != stream) {
             orders.push(Order::Wait { word: finished, value: previous });
         }
-        let gate = Order::Wait { word: described, value: number };
+        let block = Order::Wait { word: described, value: number };
         let flags = Flags::next(shared.board.ordinary, &mut self.counted, &launches.layout);
-        launches.order(&shared.peers, &shared.board, flags, &notice, Some(gate), &mut orders);
+        launches.order(&shared.peers, &shared.board, flags, &notice, Some(block), &mut orders);
         orders.push(Order::Write { word: finished, value: number });
 
         // The watch comes before the stream can wait, since the driver blocks while the stream's queue is full.

@@ -4,7 +4,7 @@ use super::courier::{Address, Courier, random};
 use super::moves::Home;
 use super::{Offer, Peers};
 use crate::executor::call::{Buffer, INPUT};
-use crate::executor::{held::Side, turn::Turn};
+use crate::executor::{blocked::Side, turn::Turn};
 use crate::kernel::{Combine, Format, OPERANDS};
 use crate::{Backend, Command, Device, MemoryKind, Place};
 use bytemuck::{Pod, Zeroable};

@@ -1,8 +1,8 @@
 //! What a communicator keeps on one device, and the choice of a call's path there.
 
+use super::blocked::{BlockedQueue, Side};
 use super::call::{CallerQueue, DeviceCall};
-use super::exchange::{self, Leg, Replayed};
-use super::held::{Held, Side};
+use super::exchange::{self, Replayed, Transfer};
 use super::peers::on_stream::{OnStream, Shared};
 use super::peers::{self, Peers, ReplayWatch};
 use super::relay::{Recipe, Relays};
@@ -23,7 +23,7 @@ enum Path {
     Staged,
     /// The ranks meet on the host. The first collective fills it in, with `None` if they have to stage.
     Meeting(Arc<OnceLock<Option<Peers>>>),
-    /// They will meet on their streams, once [`Station::begin_setup`]'s request has ended.
+    /// They will meet on their streams, once [`DeviceState::begin_setup`]'s request has ended.
     Unset {
         outcome: Arc<Mutex<Option<Shared>>>,
         setup: Option<Request>,
@@ -32,7 +32,7 @@ enum Path {
 }
 
 /// The station holds on to all that tasks use, so that a driver's frees run on the caller's thread.
-pub struct Station {
+pub struct DeviceState {
     comm: Arc<Comm>,
     path: Path,
     relays: Relays,
@@ -47,7 +47,7 @@ pub struct Station {
     pub device: Arc<dyn Device>,
 }
 
-impl Station {
+impl DeviceState {
     pub fn new(comm: &Arc<Comm>, device: Arc<dyn Device>) -> Result<Self> {
         let path = match (peers::is_eligible(comm, &*device), device.streams()) {
             (false, _) => Path::Staged,
@@ -125,18 +125,23 @@ impl Station {
         unsafe { self.relays.enqueue(&*self.device, stream, format, submissions, is_captured) }
     }
 
-    unsafe fn hold(&mut self, queue: &CallerQueue, format: Format, submissions: usize) -> Result<Held> {
+    unsafe fn hold(
+        &mut self,
+        queue: &CallerQueue,
+        format: Format,
+        submissions: usize,
+    ) -> Result<BlockedQueue> {
         // SAFETY: by the caller's promise.
-        let gate = unsafe {
+        let block = unsafe {
             match (self.stream(queue), queue) {
-                (Some(stream), _) => self.relay(stream, format, submissions, false)?.gate(),
+                (Some(stream), _) => self.relay(stream, format, submissions, false)?.block(),
                 (None, CallerQueue::Raw(queue)) => self.device.hold(*queue)?,
                 (None, CallerQueue::Foreign(queue)) => queue.hold()?,
             }
         };
-        let mut held = Held::new(gate, Some(self.side.clone()));
-        held.timed = self.timer.for_gate(&self.device, &self.algorithm);
-        Ok(held)
+        let mut blocked = BlockedQueue::new(block, Some(self.side.clone()));
+        blocked.timed = self.timer.for_gate(&self.device, &self.algorithm);
+        Ok(blocked)
     }
 
     /// Gives the trace the device's times for what `start` queues.
@@ -179,8 +184,8 @@ impl Station {
                     on_stream.capture(&self.comm, call, stream)
                 }
                 _ if is_capturing && call.collective() == Collective::Alltoallv => {
-                    let legs = exchange::pairs_of(&self.comm, &*self.device, &call)?;
-                    self.start_exchanges(legs, replays)?;
+                    let transfers = exchange::pairs_of(&self.comm, &*self.device, &call)?;
+                    self.start_exchanges(transfers, replays)?;
                     let agree = async |turn: &Turn| turn.barrier().await;
                     Ok(self.comm.start_task(call.signature(), task(AdvancedBy::Anyone, agree), false))
                 }
@@ -208,7 +213,7 @@ impl Station {
         Ok(staging)
     }
 
-    /// Runs a collective behind a gate: through peers' memory if the ranks meet on the host, else staged.
+    /// Runs a collective behind a stream block: through peers' memory if the ranks meet on the host, else staged.
     unsafe fn start_held(&mut self, call: DeviceCall) -> Result<Request> {
         let program = self.comm.compile(&call.arguments())?;
         let staging = self.staging(Needs::of(&program))?;
@@ -217,41 +222,41 @@ impl Station {
         let (comm, device, side, algorithm) =
             (self.comm.clone(), self.device.clone(), self.side.clone(), self.algorithm.clone());
         // SAFETY: by the caller's promise.
-        let held = unsafe {
+        let blocked = unsafe {
             self.hold(&call.queue, call.format(), program.plan.steps.len() * program.chunking.chunks)
         }?;
         let signature = call.signature();
         // In this order, so that the device has stopped before its memory is let go.
-        let mut parts = (held, call, staging);
+        let mut parts = (blocked, call, staging);
         let run = async move |turn: &Turn| {
-            let (held, call, staging) = &mut parts;
+            let (blocked, call, staging) = &mut parts;
             if let Some(meeting) = meeting.as_ref().filter(|meeting| meeting.get().is_none()) {
                 let peers = peers::set_up(turn, &comm, device, &side).await?;
                 meeting.get_or_init(|| peers);
             }
-            turn.poll(|| held.reached()).await?;
-            staged::fetch_factor(turn, call, staging, held).await?;
+            turn.poll(|| blocked.reached()).await?;
+            staged::fetch_factor(turn, call, staging, blocked).await?;
             if let Some(peers) = meeting.as_ref().and_then(|meeting| meeting.get()?.as_ref())
-                && peers.run(turn, call, held).await?
+                && peers.run(turn, call, blocked).await?
             {
                 *algorithm.lock() = peers.algorithm();
                 return Ok(());
             }
             *algorithm.lock() = program.algorithm.name;
-            staged::run(turn, call, &program, staging, held).await
+            staged::run(turn, call, &program, staging, blocked).await
         };
         Ok(self.comm.start_task(signature, task(AdvancedBy::Anyone, run), true))
     }
 
-    /// Starts sends and receives of one queue behind one gate, so that none waits for another.
+    /// Starts sends and receives of one queue behind one stream block, so that none waits for another.
     pub unsafe fn start_exchanges(
         &mut self,
-        mut legs: Vec<Leg>,
+        mut transfers: Vec<Transfer>,
         replays: &mut ReplayProgressHooks,
     ) -> Result<Vec<Request>> {
-        let (bytes, submissions) = (exchange::lay_out(&mut legs), exchange::submissions(&legs));
-        let queue = legs[0].call.queue.clone();
-        let legs: Vec<_> = legs.into_iter().map(Arc::new).collect();
+        let (bytes, submissions) = (exchange::lay_out(&mut transfers), exchange::submissions(&transfers));
+        let queue = transfers[0].call.queue.clone();
+        let transfers: Vec<_> = transfers.into_iter().map(Arc::new).collect();
         // SAFETY: by the caller's promise.
         unsafe {
             let is_capturing = self.is_capturing(&queue)?;
@@ -260,13 +265,13 @@ impl Station {
             }
             let pinned = self.slabs.take(&*self.device, (!is_capturing).then_some(&queue), bytes)?;
             let Some(stream) = self.stream(&queue).filter(|_| is_capturing) else {
-                let held = self.hold(&queue, Format::Bytes, submissions)?;
-                return Ok(exchange::start(&legs, held, pinned));
+                let blocked = self.hold(&queue, Format::Bytes, submissions)?;
+                return Ok(exchange::start(&transfers, blocked, pinned));
             };
-            let recorded = legs.iter().map(|leg| Request::ended(&leg.comm)).collect();
+            let recorded = transfers.iter().map(|transfer| Request::ended(&transfer.comm)).collect();
             let recipe = self.relay(stream, Format::Bytes, submissions, true)?;
             let is_closing = replays.is_closing.clone();
-            let replayed = Replayed { legs, recipe, pinned, running: Vec::new(), is_closing };
+            let replayed = Replayed { transfers, recipe, pinned, running: Vec::new(), is_closing };
             replays.requests.push(self.comm.start_progress_hook(Box::new(replayed)));
             Ok(recorded)
         }

@@ -1,7 +1,7 @@
-//! A caller's queue that stands at a gate, and the device work that is done meanwhile.
+//! A caller's queue that stands at a stream block, and the device work that is done meanwhile.
 
 use super::timing::Pending;
-use crate::{Command, Gate, Queue, driver::monotonic};
+use crate::{Command, Queue, StreamBlock, driver::monotonic};
 use ccl_core::{Result, error};
 use parking_lot::Mutex;
 use std::sync::Arc;
@@ -28,10 +28,10 @@ impl Side {
     }
 }
 
-/// Dropping it opens the gate, once no work of ours touches the caller's buffers.
-pub struct Held {
-    gate: Box<dyn Gate>,
-    /// For a gate that brings no queue of its own.
+/// Dropping it opens the stream block, once no work of ours touches the caller's buffers.
+pub struct BlockedQueue {
+    block: Box<dyn StreamBlock>,
+    /// For a stream block that brings no queue of its own.
     side: Option<Arc<Mutex<Side>>>,
     reached_at: Option<u64>,
     /// For the trace.
@@ -41,13 +41,13 @@ pub struct Held {
     finished: u64,
 }
 
-impl Held {
-    pub fn new(gate: Box<dyn Gate>, side: Option<Arc<Mutex<Side>>>) -> Self {
-        Self { gate, side, reached_at: None, timed: None, last: 0, finished: 0 }
+impl BlockedQueue {
+    pub fn new(block: Box<dyn StreamBlock>, side: Option<Arc<Mutex<Side>>>) -> Self {
+        Self { block, side, reached_at: None, timed: None, last: 0, finished: 0 }
     }
 
     pub fn reached(&mut self) -> Result<bool> {
-        if self.reached_at.is_none() && self.gate.reached()? {
+        if self.reached_at.is_none() && self.block.reached()? {
             self.reached_at = Some(monotonic());
             // What the side queue has done so far is not this call's.
             self.take_span();
@@ -61,7 +61,7 @@ impl Held {
     }
 
     fn with_queue<T>(&mut self, action: impl FnOnce(&mut dyn Queue, &mut u64) -> Result<T>) -> Result<T> {
-        match (&self.side, self.gate.queue()) {
+        match (&self.side, self.block.queue()) {
             (_, Some(queue)) => action(queue, &mut { self.last }),
             (Some(side), None) => {
                 let Side { queue, submitted } = &mut *side.lock();
@@ -74,7 +74,7 @@ impl Held {
     /// Gives a ticket for [`has_finished`](Self::has_finished). Without commands, it is that of those before.
     ///
     /// # Safety
-    /// The gate is reached, and every operand stays valid until the ticket has finished or this is dropped.
+    /// The stream block is reached, and every operand stays valid until the ticket has finished or this is dropped.
     pub unsafe fn submit(&mut self, commands: &[Command]) -> Result<u64> {
         if !commands.is_empty() {
             self.last = self.with_queue(|queue, submitted| {
@@ -97,7 +97,7 @@ impl Held {
     }
 }
 
-impl Drop for Held {
+impl Drop for BlockedQueue {
     fn drop(&mut self) {
         if self.finished < self.last {
             // The call has failed already, and a device that fails too touches nothing more.

@@ -14,7 +14,7 @@ use std::{
     },
 };
 
-/// How long the last owner of a context waits for lists to pass gates that are open already.
+/// How long the last owner of a context waits for lists to pass stream blocks that are open already.
 const PASSING_NANOSECONDS: u64 = 1_000_000_000;
 
 struct Signals {
@@ -24,7 +24,7 @@ struct Signals {
     passed: Event,
 }
 
-/// The gates of one context.
+/// The stream blocks of one context.
 #[derive(Default)]
 pub struct Gates {
     closed: AtomicUsize,
@@ -60,7 +60,7 @@ impl Drop for Gates {
     }
 }
 
-/// Counts as a closed gate for as long as it lives.
+/// Counts as a closed stream block for as long as it lives.
 struct Closed(Arc<Context>);
 
 impl Closed {
@@ -76,12 +76,12 @@ impl Drop for Closed {
     }
 }
 
-pub struct Gate {
+pub struct StreamBlock {
     signals: Option<Signals>,
     closed: Closed,
 }
 
-impl Gate {
+impl StreamBlock {
     /// # Safety
     /// `list` is null or a command list of this context, which no other thread is using.
     pub unsafe fn new(context: &Arc<Context>, list: Raw) -> Result<Self> {
@@ -109,13 +109,13 @@ impl Gate {
     }
 }
 
-impl crate::Gate for Gate {
+impl crate::StreamBlock for StreamBlock {
     fn reached(&mut self) -> Result<bool> {
         self.signals.as_ref().map_or(Ok(true), |signals| signals.reached.is_signalled())
     }
 }
 
-impl Drop for Gate {
+impl Drop for StreamBlock {
     fn drop(&mut self) {
         let Some(signals) = self.signals.take() else { return };
         open(&signals.open);
@@ -123,13 +123,13 @@ impl Drop for Gate {
     }
 }
 
-pub struct Latch {
+pub struct HostEvent {
     event: Event,
     closed: Option<Closed>,
     _context: Arc<Context>,
 }
 
-impl Latch {
+impl HostEvent {
     pub fn new(context: &Arc<Context>) -> Result<Self> {
         Ok(Self {
             event: context.events.take()?,
@@ -139,7 +139,7 @@ impl Latch {
     }
 }
 
-impl crate::Latch for Latch {
+impl crate::HostEvent for HostEvent {
     fn raw(&self) -> *mut c_void {
         self.event.raw.pointer()
     }
