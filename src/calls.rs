@@ -1,9 +1,10 @@
-//! The typed calls. Each is written once, and becomes a blocking method, one of [`Scope`], one on a device, and for the
-//! in-place forms one that owns its buffer.
+//! The typed calls. Each is written once, and becomes a blocking method, one of [`Scope`], one on a device, one of
+//! [`Window`], and for the in-place forms one that owns its buffer.
 
 use crate::lengths::{apart, bare, in_place, input_only, reduction, transfer};
 use crate::raw::{Call, Collective::*};
-use crate::{Communicator, Element, Op, Request, Result, Scope, device};
+use crate::{Communicator, Element, Op, Request, Result, Scope, Window, device};
+use std::ops::RangeBounds;
 
 macro_rules! calls {
     ($(
@@ -19,8 +20,20 @@ macro_rules! calls {
             $(calls!(@scoped $name $buffers $arguments $bind $call);)*
         }
 
+        /// Blocking calls of the window's communicator, on ranges of this rank's own part.
+        impl<T: Element> Window<T> {
+            $(calls!(@window $name $buffers $arguments $bind $call);)*
+        }
+
         impl device::Calls<'_> {
             $(calls!(@device $name $buffers $arguments $bind $call);)*
+        }
+    };
+    (@window $name:ident [$($buffer:ident $($mut:ident)?),+]
+        ($($argument:ident: $type:ty),*) $bind:ident $call:expr) => {
+        #[doc = concat!("[`Communicator::", stringify!($name), "`] on this window.")]
+        pub fn $name(&mut self, $($buffer: impl RangeBounds<usize>,)+ $($argument: $type),*) -> Result<()> {
+            self.run($call, |window, call| $bind(&window.inner.comm, call, $(window.span($buffer)?),+))
         }
     };
     (@device $name:ident [$($buffer:ident $($mut:ident)?),+]

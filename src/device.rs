@@ -21,7 +21,7 @@ use crate::{Communicator, Element, Result};
 use ccl_core::error;
 use ccl_gpu::{Command, Memory, MemoryKind, Place};
 use std::collections::VecDeque;
-use std::ops::{Bound, RangeBounds};
+use std::ops::RangeBounds;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::{fmt, marker::PhantomData, ptr, sync::Arc};
 
@@ -81,15 +81,7 @@ impl<T: Element> Buffer<T> {
 
     /// Some of the elements, as a buffer that shares their memory.
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
-        let edge = |bound, open, included, excluded| match bound {
-            Bound::Included(&at) => usize::saturating_add(at, included),
-            Bound::Excluded(&at) => usize::saturating_add(at, excluded),
-            Bound::Unbounded => open,
-        };
-        let (start, end) = (edge(range.start_bound(), 0, 0, 1), edge(range.end_bound(), self.len, 1, 0));
-        if start > end || end > self.len {
-            return Err(error!(InvalidArgument, "{start}..{end} is not within {} elements", self.len));
-        }
+        let std::ops::Range { start, end } = crate::window::within(range, self.len)?;
         let (memory, device) = (self.memory.clone(), self.device.clone());
         Ok(Self {
             memory,

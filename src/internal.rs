@@ -16,6 +16,11 @@ pub fn core(comm: &Communicator) -> &Comm {
     comm.core()
 }
 
+/// A window without the slices, whose aliasing rules a binding's arrays do not keep.
+pub fn window<T>(window: &crate::Window<T>) -> &ccl_core::comm::Window {
+    &window.inner
+}
+
 /// [`Communicator::close`], for bindings that drop the communicator apart.
 pub fn finalize(comm: &Communicator) -> Result<()> {
     finish_queued(comm)?;

@@ -14,6 +14,8 @@
 //!
 //! Calls come in three forms. Blocking ones borrow their buffers. Those that begin with `start_` own a
 //! `Vec` and give a [`Request`]. Those on a [`Scope`] borrow without blocking, alone or as a group.
+//!
+//! A [`Window`] is memory that the ranks of a host read and write directly.
 #![warn(missing_docs)]
 
 mod calls;
@@ -26,6 +28,7 @@ mod options;
 pub mod raw;
 mod request;
 mod scope;
+mod window;
 
 pub use ccl_core::trace::Range;
 pub use ccl_core::{CustomOp, DataType, Element, Error, ErrorKind, F8E4M3, F8E5M2, Op, Result, Store};
@@ -34,6 +37,7 @@ pub use half::{bf16, f16};
 pub use options::{Options, UniqueId, init, local};
 pub use request::Request;
 pub use scope::Scope;
+pub use window::Window;
 
 /// Names the time until the result is dropped in the trace that `CCL_TRACE` asks for. Without it, does nothing.
 ///

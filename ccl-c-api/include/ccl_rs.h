@@ -63,6 +63,9 @@ typedef struct ccl_rs_comm ccl_rs_comm;
 // A call that was started and has not been seen to end.
 typedef struct ccl_rs_request ccl_rs_request;
 
+// Memory on each rank that the other ranks of its host can read and write.
+typedef struct ccl_rs_window ccl_rs_window;
+
 // The type of a buffer's elements: one of these, or CCL_RS_OPAQUE(bytes).
 typedef uint32_t ccl_rs_dtype;
 
@@ -463,6 +466,45 @@ enum ccl_rs_status ccl_rs_group_start(void);
 // It returns the first error of those. If a call was refused, none starts and it returns that error.
 // Small allreduces travel as one.
 enum ccl_rs_status ccl_rs_group_end(void);
+
+// Collective: gives each rank a part of so many bytes, all zero, which starts on a page. Ranks have to agree on
+// the number. It counts as two calls, and runs at once even inside a group, as all calls on a window do.
+enum ccl_rs_status ccl_rs_window_create(struct ccl_rs_comm *comm,
+                                        size_t bytes,
+                                        struct ccl_rs_window **window);
+
+// Where the part of peer, which may be this rank, is mapped until the window is destroyed. This rank's own part can
+// be the buffer of any call. A peer on another host gives CCL_RS_UNSUPPORTED, here and in the calls below.
+enum ccl_rs_status ccl_rs_window_part(const struct ccl_rs_window *window,
+                                      int peer,
+                                      void **part);
+
+// Copies bytes from source into the part of peer, at offset.
+enum ccl_rs_status ccl_rs_window_put(struct ccl_rs_window *window,
+                                     const void *source,
+                                     size_t bytes,
+                                     int peer,
+                                     size_t offset);
+
+// Copies bytes from the part of peer, at offset, to target.
+enum ccl_rs_status ccl_rs_window_get(struct ccl_rs_window *window,
+                                     void *target,
+                                     size_t bytes,
+                                     int peer,
+                                     size_t offset);
+
+// Lets one wait of peer end. That rank then sees all that this thread wrote before. Signals add up.
+enum ccl_rs_status ccl_rs_window_signal(struct ccl_rs_window *window, int peer);
+
+// Waits for a signal from peer, and uses it up. It fails if peer dies or destroys its window first.
+enum ccl_rs_status ccl_rs_window_wait(struct ccl_rs_window *window, int peer);
+
+// The same without blocking: *done is 1 if there was a signal, and else 0.
+enum ccl_rs_status ccl_rs_window_test(struct ccl_rs_window *window, int peer, int *done);
+
+// Unmaps the window without waiting for any rank, before or after its communicator is destroyed. No running call
+// may have a buffer in it.
+enum ccl_rs_status ccl_rs_window_destroy(struct ccl_rs_window *window);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -228,7 +228,7 @@ impl Snapshot {
     /// What the rank is doing, as the end of a sentence about it.
     pub fn whereabouts(&self) -> String {
         let last = self.calls.last().map(|call| format!("#{}, {}", call.number, call.signature));
-        let transfer = self.transfer.map(|(signature, tag)| format!("{signature} with tag {tag}"));
+        let transfer = self.transfer.map(|(signature, tag)| signature.with_tag(tag));
         match (self.waiting_for, last, transfer) {
             ([Some(peer), _], Some(last), _) => format!("waits for rank {peer} in call {last}"),
             ([_, Some(peer)], _, Some(transfer)) => format!("waits for rank {peer} in a {transfer}"),

@@ -33,6 +33,7 @@ pub mod thread;
 mod topology;
 pub mod trace;
 pub mod transport;
+pub mod window;
 
 pub use call::{Call, Collective};
 pub use deadline::Deadline;

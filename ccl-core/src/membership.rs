@@ -60,6 +60,9 @@ pub unsafe trait Membership: Send + Sync {
     /// For a rank on another host, this also asks for a fresh answer, which a later call gives.
     fn observe(&self, rank: usize) -> PeerStatus;
 
+    /// What [`observe`](Self::observe) says of that, without copying the flight recorder.
+    fn is_alive(&self, rank: usize) -> bool;
+
     /// How a rank on another host was found to be gone, with the addresses that were tried.
     fn evidence(&self, _rank: usize) -> Option<String> {
         None

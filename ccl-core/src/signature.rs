@@ -16,11 +16,13 @@ pub enum Purpose {
     Device,
     Split,
     Close,
+    /// The collectives that make a window. A receive stands for a wait on one.
+    Window,
 }
 
-const PURPOSES: [Purpose; 6] = {
+const PURPOSES: [Purpose; 7] = {
     use Purpose::*;
-    [Plain, Refused, Fused, Device, Split, Close]
+    [Plain, Refused, Fused, Device, Split, Close, Window]
 };
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -99,7 +101,16 @@ impl Signature {
         match self.purpose() {
             Purpose::Split => "split",
             Purpose::Close => "close",
+            Purpose::Window => "window",
             _ => self.collective().name(),
+        }
+    }
+
+    /// A send or receive with its tag, or a wait with its window's number, in words.
+    pub fn with_tag(self, tag: u64) -> String {
+        match self.purpose() {
+            Purpose::Window => format!("{self} on window #{tag}"),
+            _ => format!("{self} with tag {tag}"),
         }
     }
 
@@ -139,10 +150,15 @@ impl Signature {
 impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let collective = self.collective();
+        if (self.purpose(), collective) == (Purpose::Window, Collective::Recv) {
+            return write!(f, "wait for a signal from rank {}", self.detail);
+        }
         f.write_str(self.name())?;
         match (self.purpose(), collective) {
             (Purpose::Refused, _) => return f.write_str(" (refused)"),
-            (Purpose::Split | Purpose::Close, _) | (_, Collective::Barrier) => return Ok(()),
+            (Purpose::Split | Purpose::Close | Purpose::Window, _) | (_, Collective::Barrier) => {
+                return Ok(());
+            }
             (_, Collective::Alltoallv) => write!(f, " of {}", self.dtype())?,
             _ => write!(f, " of {} {}", self.count, self.dtype())?,
         }

@@ -20,6 +20,7 @@ from ._errors import (
 from ._native import VERSION as __version__
 from ._operators import Op, PreMulSum
 from ._tracing import trace_range
+from ._window import Window
 
 __all__ = [
     "AbortedError",
@@ -35,6 +36,7 @@ __all__ = [
     "Request",
     "Shrunk",
     "Store",
+    "Window",
     "__version__",
     "init",
     "local",

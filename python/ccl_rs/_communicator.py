@@ -5,12 +5,13 @@ import threading
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Protocol, Self, TypeAlias, TypeVar
+from typing import Any, Protocol, Self, SupportsIndex, TypeAlias, TypeVar
 
 from . import _native
 from ._arrays import stream_handle
-from ._calls import Bound, Calls, Grouped, Request, Started
+from ._calls import ALLGATHER, Bound, Calls, Grouped, Request, Started
 from ._errors import AbortedError, Error, RankLostError, explain, invalid
+from ._window import Window
 
 T = TypeVar("T")
 
@@ -103,6 +104,13 @@ class Communicator(Calls[int | None]):
         Sends and receives may come in any order, and small allreduces that follow each other travel as one.
         """
         return Grouped(self._native, None if stream is None else stream_handle(stream))
+
+    def window(self, len: int) -> Window:
+        """Collective: gives each rank `len` bytes, all zero, that the other ranks of its host map."""
+        if not isinstance(len, SupportsIndex) or not 0 <= int(len) < 1 << 63:
+            self._native.refuse(ALLGATHER)
+            raise invalid(f"window: len is {len!r}, which is not a number of bytes")
+        return Window(self._native.window(len), self.rank)
 
     def split(self, color: int | None, key: int = 0) -> "Communicator | None":
         """Collective: the ranks of each `color` get a communicator, ordered by `key`, then by rank."""

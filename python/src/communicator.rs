@@ -2,7 +2,7 @@
 
 use crate::call::{Arguments, Call, Collective};
 use crate::request::{Request, Running};
-use crate::{errors, joining::duration, operator::Operator, span::Span, waiting};
+use crate::{errors, joining::duration, operator::Operator, span::Span, waiting, window::Window};
 use ccl::{Error, ErrorKind, Op, raw};
 use ccl_core::ErrorExt;
 use pyo3::prelude::*;
@@ -136,6 +136,12 @@ impl Communicator {
     fn split(&self, py: Python, color: Option<u64>, key: i64) -> PyResult<Option<Self>> {
         let part = self.without_gil(py, || self.inner()?.split(color, key))?;
         Ok(part.map(|part| Self::new(part, self.explain.clone_ref(py))))
+    }
+
+    fn window(this: Bound<Self>, bytes: usize) -> PyResult<Window> {
+        let communicator = this.get();
+        let inner = communicator.without_gil(this.py(), || communicator.inner()?.window(bytes))?;
+        Ok(Window::new(inner, this.unbind()))
     }
 
     fn duplicate(&self, py: Python) -> PyResult<Self> {

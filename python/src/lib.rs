@@ -11,6 +11,7 @@ mod range;
 mod request;
 mod span;
 mod waiting;
+mod window;
 
 use pyo3::prelude::*;
 use std::ffi::OsString;
@@ -34,6 +35,8 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<range::Range>()?;
     module.add_class::<request::Request>()?;
     module.add_class::<span::Span>()?;
+    module.add_class::<window::Part>()?;
+    module.add_class::<window::Window>()?;
     module.add_function(wrap_pyfunction!(command, module)?)?;
     module.add_function(wrap_pyfunction!(joining::unique_id, module)?)
 }

@@ -8,6 +8,7 @@ mod lateness;
 mod mismatch;
 mod operators;
 mod recovery;
+mod windows;
 
 use ccl::{Communicator, Error, ErrorKind, Options, Result};
 use test_support::Process;

@@ -10,6 +10,7 @@ mod nonblocking;
 mod point_to_point;
 mod properties;
 mod shapes;
+mod windows;
 
 use ccl::{Communicator, Options, Result};
 

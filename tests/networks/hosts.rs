@@ -112,3 +112,28 @@ fn a_connection_that_is_reset_is_an_error_and_a_shrink_mends_it() {
         succeed(ranks);
     });
 }
+
+#[test]
+#[ignore = "needs network-tools"]
+fn a_window_reaches_the_ranks_of_its_host_and_says_so_for_the_others() {
+    as_rank(|comm| {
+        let (rank, mut window) = (comm.rank(), comm.window::<u32>(300_000).unwrap());
+        let (near, far) = (rank ^ 2, rank ^ 1);
+        assert_eq!(window.peers(), [rank % 2, rank % 2 + 2]);
+        window.put(&vec![1 << rank; 300_000], near, 0).and_then(|()| window.signal(near)).unwrap();
+        for result in
+            [window.put(&[1], far, 0), window.get(&mut [1], far, 0), window.signal(far), window.wait(far)]
+        {
+            expect(
+                &result.unwrap_err(),
+                ccl::ErrorKind::Unsupported,
+                &[&format!("rank {far} ("), "one host"],
+            );
+        }
+        let mut sums = vec![0; 300_000];
+        window.wait(near).and_then(|()| window.allreduce(.., ccl::Op::Sum)).unwrap();
+        window.get(&mut sums, rank, 0).unwrap();
+        assert!(sums.iter().all(|&sum| sum == 15));
+    });
+    in_loopback_namespace(|| _ = succeed(start(&Hosts::new(2), &[0, 1, 0, 1], &[])));
+}

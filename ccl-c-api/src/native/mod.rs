@@ -7,6 +7,7 @@ mod operators;
 mod queue;
 mod ranges;
 mod requests;
+mod windows;
 
 use crate::boundary::{self, Voice};
 use ccl::Result;

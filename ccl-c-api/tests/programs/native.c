@@ -148,6 +148,36 @@ static void store_and_split(void) {
     OK(ccl_rs_comm_close(copy));
 }
 
+static void windows(void) {
+    join();
+    const int next = (rank + 1) % size, previous = (rank + size - 1) % size;
+    ccl_rs_window *window;
+    void *part;
+    int done = 1;
+    OK(ccl_rs_window_create(comm, N * sizeof(int), &window));
+    OK(ccl_rs_window_part(window, rank, &part));
+    int *const mine = part;
+    OK(ccl_rs_window_put(window, in, N * sizeof(int), next, 0));
+    OK(ccl_rs_window_signal(window, next));
+    OK(ccl_rs_window_wait(window, previous));
+    OK(ccl_rs_window_test(window, previous, &done));
+    CHECK(!done && mine[N - 1] == value(previous, N - 1));
+    OK(ccl_rs_allreduce(comm, mine, mine, N, CCL_RS_I32, CCL_RS_SUM, NULL, NULL));
+    OK(ccl_rs_barrier(comm, NULL, NULL));
+    OK(ccl_rs_window_get(window, out, (N - 1) * sizeof(int), next, sizeof(int)));
+    for (int i = 1; i < N; i++) CHECK(out[i - 1] == sum_of_values(i));
+
+    OK(ccl_rs_window_put(window, NULL, 0, next, 0));
+    FAILS(ccl_rs_window_put(window, NULL, 1, next, 0), CCL_RS_INVALID_ARGUMENT, "source is null");
+    FAILS(ccl_rs_window_get(window, out, SIZE_MAX, next, 2), CCL_RS_INVALID_ARGUMENT, "do not fit");
+    FAILS(ccl_rs_window_signal(window, -1), CCL_RS_INVALID_ARGUMENT, "peer is -1");
+    FAILS(ccl_rs_window_create(comm, 1, NULL), CCL_RS_INVALID_ARGUMENT, "window is null");
+    OK(ccl_rs_comm_close(comm));
+    CHECK(mine[0] == sum_of_values(0));
+    OK(ccl_rs_window_destroy(window));
+    FAILS(ccl_rs_window_wait(window, 0), CCL_RS_INVALID_ARGUMENT, "window is stale");
+}
+
 static void death_and_shrink(void) {
     join();
     if (rank == 1) _exit(0);
@@ -259,6 +289,7 @@ int main(int argc, char **argv) {
     SCENARIO(requests_and_groups);
     SCENARIO(operators);
     SCENARIO(store_and_split);
+    SCENARIO(windows);
     SCENARIO(death_and_shrink);
     SCENARIO(abort_and_timeouts);
     SCENARIO(bad_input);

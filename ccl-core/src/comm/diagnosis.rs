@@ -141,7 +141,7 @@ impl Watch {
         let Some((signature, tag, peer)) = hopeless.or(awaited.first().copied()) else { return Ok(()) };
         comm.flight_recorder().note_transfer(signature, tag);
         comm.flight_recorder().note_wait(self.lane, peer);
-        self.judge(comm, &format!("{signature} with tag {tag}"), peer, peer.filter(|_| hopeless.is_some()))
+        self.judge(comm, &signature.with_tag(tag), peer, peer.filter(|_| hopeless.is_some()))
     }
 
     /// Gives up on a rank that stays gone, and warns of, then gives up on, one that is late.

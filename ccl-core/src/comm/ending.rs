@@ -92,6 +92,7 @@ impl Comm {
             self.drain();
         }
         self.tracer.iter().for_each(Tracer::leave);
+        self.has_left.store(true, Relaxed);
         self.membership.leave();
         report::unregister(self);
     }

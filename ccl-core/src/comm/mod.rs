@@ -5,6 +5,7 @@ mod collectives;
 mod diagnosis;
 mod ending;
 mod group;
+mod one_sided;
 mod pending;
 mod point_to_point;
 mod progress;
@@ -17,6 +18,7 @@ mod validate;
 mod waiter;
 
 pub use group::Group;
+pub use one_sided::Window;
 pub use point_to_point::Ring;
 pub use progress_hook::{ProgressHook, Stall};
 pub use report::{live, report};
@@ -89,6 +91,8 @@ pub struct Comm {
     pending_queues: [Pending; 2],
     /// Whether the progress thread knows of this communicator.
     enlisted: AtomicBool,
+    has_left: AtomicBool,
+    pub windows: Arc<crate::window::WindowTable>,
 }
 
 // SAFETY: the only pointer is to the flight recorder, which is all atomics and lives as long as `membership`.
@@ -133,6 +137,8 @@ impl Comm {
             progress_hooks: Default::default(),
             pending_queues: Default::default(),
             enlisted: AtomicBool::new(false),
+            has_left: AtomicBool::new(false),
+            windows: Arc::default(),
         });
         comm.set_timeout(comm.settings.timeout);
         report::register(&comm);

@@ -39,7 +39,7 @@ pub(super) fn last_calls(flight_recorder: &Snapshot) -> String {
         .chain(
             flight_recorder
                 .transfer
-                .map(|(call, tag)| format!("\n    last send or receive: {call} with tag {tag}")),
+                .map(|(call, tag)| format!("\n    last send or receive: {}", call.with_tag(tag))),
         )
         .collect()
 }

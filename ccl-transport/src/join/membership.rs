@@ -55,6 +55,13 @@ unsafe impl Membership for WideMembership {
         }
     }
 
+    fn is_alive(&self, rank: usize) -> bool {
+        match self.flight_recorder(rank) {
+            Some(_) => self.local.host.is_alive(rank),
+            None => matches!(self.remote.observe(rank).0, RemoteStatus::Present),
+        }
+    }
+
     fn evidence(&self, rank: usize) -> Option<String> {
         match self.flight_recorder(rank).is_none().then(|| self.remote.observe(rank))? {
             (RemoteStatus::Lost(why), _) => Some(why.to_string()),

@@ -10,6 +10,7 @@ mod mixed;
 mod network;
 mod rank_info;
 mod shrink;
+mod window;
 
 pub use shrink::Shrunk;
 

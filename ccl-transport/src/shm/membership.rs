@@ -62,6 +62,10 @@ unsafe impl Membership for HostMembership {
         PeerStatus { liveness, flight_recorder: self.flight_recorder(rank).map(FlightRecorder::snapshot) }
     }
 
+    fn is_alive(&self, rank: usize) -> bool {
+        self.segment.index_of(rank).is_none_or(|index| self.liveness(index) == Liveness::Alive)
+    }
+
     fn identity(&self, rank: usize) -> Identity {
         (self.identity)(rank)
     }

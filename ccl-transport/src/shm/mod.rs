@@ -10,7 +10,9 @@ mod pair;
 mod process;
 mod queue;
 mod segment;
+mod sharing;
 mod transport;
+mod window;
 
 pub use descriptor_server::{DescriptorServer, DescriptorServerAddress};
 pub use layout::message_bytes;
@@ -18,6 +20,7 @@ pub use membership::HostMembership;
 pub use process::Process;
 pub use segment::Segment;
 pub use transport::Shm;
+pub use window::share_window;
 
 /// What the queues run on. The model checker swaps this module for its own.
 mod platform {

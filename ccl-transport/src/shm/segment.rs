@@ -1,11 +1,11 @@
 //! The memory that one communicator's ranks on this host share.
 
-use super::mapping::{Mapping, memory_file};
+use super::mapping::Mapping;
 use super::membership::{Header, Record};
-use super::{DescriptorServer, DescriptorServerAddress, Process, layout::Layout};
+use super::{DescriptorServerAddress, Process, layout::Layout, sharing::Sharing};
 use ccl_core::eventcount::{EventCount, Sleepers};
 use ccl_core::{Error, Result, signature::mix};
-use std::{os::fd::OwnedFd, ptr::NonNull, sync::Arc};
+use std::{ptr::NonNull, sync::Arc};
 
 pub struct Segment {
     pub(super) mapping: Mapping,
@@ -29,8 +29,7 @@ impl Waker {
 }
 
 impl Segment {
-    /// The first member makes the segment, and the others fetch it from its process at `leader`. `watch` is
-    /// called with the live ranks that are waited for, and with the first member whether it lives or not.
+    /// The arguments are those of [`Sharing`].
     pub fn share(
         id: u64,
         members: Vec<(usize, Arc<Process>)>,
@@ -42,37 +41,8 @@ impl Segment {
         let (layout, index) = (Layout::new(members.len()), members.partition_point(|member| member.0 < rank));
         // Ranks that are told not to share memory may still be threads of one process.
         let id = mix(id, members[0].0 as u64);
-        let map = |file: &OwnedFd| {
-            let mapping = Mapping::new(file, layout.segment_bytes())?;
-            mapping.reserve(0..layout.record(layout.ranks)).map(|()| mapping)
-        };
-        let mapping = if index > 0 {
-            map(&leader.fetch_segment(id, rank, &mut || watch(&[members[0].0]))?).map_err(own_fault)?
-        } else {
-            let made = memory_file(layout.segment_bytes())
-                .and_then(|file| Ok((map(&file)?, file)))
-                .map_err(own_fault);
-            let (mapping, file) = match made {
-                Ok((mapping, file)) => (Ok(mapping), Ok(file)),
-                Err(error) => (Err(error.clone()), Err(error)),
-            };
-            DescriptorServer::get()?.offer(
-                id,
-                file,
-                members[1..].iter().map(|member| member.0).collect(),
-                &mut |awaited| {
-                    // The others still need the segment if one dies, and their first call will name it.
-                    awaited
-                        .retain(|rank| !members.iter().any(|member| member.0 == *rank && member.1.is_dead()));
-                    if awaited.is_empty() {
-                        Ok(())
-                    } else {
-                        watch(&awaited.iter().copied().collect::<Vec<_>>())
-                    }
-                },
-            )?;
-            mapping?
-        };
+        let sharing = Sharing { id, members: &members, rank, leader, watch, own_fault };
+        let mapping = sharing.map(layout.segment_bytes(), 0..layout.record(layout.ranks))?;
         Ok(Arc::new(Self { mapping, layout, members, index }))
     }
 

@@ -13,9 +13,10 @@ from ranks import ROOT, run
 
 PAGE = "python.md"
 SITE = Path(ccl_rs.__file__).parents[1]
+SNIPPETS = blocks(PAGE, "python") + blocks("windows.md", "python")
 
 
-@pytest.mark.parametrize("snippet", blocks(PAGE, "python"), ids=lambda snippet: str(len(snippet)))
+@pytest.mark.parametrize("snippet", SNIPPETS, ids=lambda snippet: str(len(snippet)))
 def test_snippets(snippet):
     assert "assert " in snippet, "a snippet checks its own result"
     run([SITE / "bin/ccl", "run", "-n", "3", sys.executable, "-c", snippet])

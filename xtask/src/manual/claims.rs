@@ -65,6 +65,7 @@ const CLAIMS: &[Claim] = &[
     ("docs/sycl.md sh CMPLR_ROOT=", By("xtask/src/suites/sycl.rs")),
     ("docs/tracing.md sh", By("tests/tracing/manual.rs")),
     ("docs/tracing.md rust", By("tests/tracing/manual.rs")),
+    ("docs/windows.md python", By("python/tests/arrays/test_page.py")),
     ("examples/candle/src/main.rs", Suite(Everyday, candle)),
     ("examples/survive.rs", By("tests/failures/recovery.rs")),
 

@@ -1,0 +1,155 @@
+//! Where a window's memory lies in this process: a part for each rank of the host, all of one length.
+//!
+//! This says nothing of how the parts came to be mapped, and never touches their data.
+
+use crate::eventcount::EventCount;
+use crate::sync::lock;
+use std::collections::BTreeMap;
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::*};
+use std::sync::{Arc, Mutex};
+
+/// A word of shared memory on cache lines of its own.
+#[repr(C, align(128))]
+pub struct Counter(AtomicU64);
+
+/// One rank's part of a window.
+pub struct Part {
+    pub rank: usize,
+    pub data: NonNull<u8>,
+    /// Whether the rank has freed the window, and then the signals that each part's rank has sent it.
+    pub counters: NonNull<Counter>,
+    /// That of the rank's process.
+    pub eventcount: NonNull<EventCount>,
+}
+
+pub struct WindowMap {
+    /// The same on all ranks: the number of the collective that began to make the window.
+    pub id: u64,
+    /// In each part.
+    pub bytes: usize,
+    /// In rank order.
+    parts: Vec<Part>,
+    _owner: Box<dyn Send + Sync>,
+}
+
+// SAFETY: it hands out addresses, and touches only atomics.
+unsafe impl Send for WindowMap {}
+// SAFETY: as above.
+unsafe impl Sync for WindowMap {}
+
+impl WindowMap {
+    /// The room for one part's counters among so many ranks.
+    pub fn counter_bytes(ranks: usize) -> usize {
+        (1 + ranks) * size_of::<Counter>()
+    }
+
+    /// # Safety
+    /// While `owner` lives, each part has `bytes` of data, [`counter_bytes`](Self::counter_bytes) of counters
+    /// that began as zeroes, and its eventcount.
+    pub unsafe fn new(id: u64, bytes: usize, parts: Vec<Part>, owner: Box<dyn Send + Sync>) -> Self {
+        Self { id, bytes, parts, _owner: owner }
+    }
+
+    /// The place of `rank` among the ranks of this host, if it is one.
+    #[inline]
+    pub fn index_of(&self, rank: usize) -> Option<usize> {
+        self.parts.binary_search_by_key(&rank, |part| part.rank).ok()
+    }
+
+    /// Where `len` bytes at `offset` in the part of `rank` are mapped, if that rank is on this host and has them.
+    #[inline]
+    pub fn address(&self, rank: usize, offset: usize, len: usize) -> Option<NonNull<u8>> {
+        let part = &self.parts[self.index_of(rank)?];
+        // SAFETY: the offset is within the part.
+        (offset.checked_add(len)? <= self.bytes).then(|| unsafe { part.data.add(offset) })
+    }
+
+    /// Not 0 once the rank at `index` has freed the window. Its part stays mapped here.
+    pub fn freed(&self, index: usize) -> &AtomicU64 {
+        &self.counters(index)[0].0
+    }
+
+    /// How many signals the rank at index `from` has sent the one at `to`.
+    #[inline]
+    pub fn signals(&self, from: usize, to: usize) -> &AtomicU64 {
+        &self.counters(to)[1 + from].0
+    }
+
+    #[inline]
+    pub fn eventcount(&self, index: usize) -> &EventCount {
+        // SAFETY: promised to `new`.
+        unsafe { self.parts[index].eventcount.as_ref() }
+    }
+
+    #[inline]
+    fn counters(&self, index: usize) -> &[Counter] {
+        // SAFETY: promised to `new`.
+        unsafe { std::slice::from_raw_parts(self.parts[index].counters.as_ptr(), 1 + self.parts.len()) }
+    }
+}
+
+/// The windows that one rank has on one communicator.
+#[derive(Default)]
+pub struct WindowTable {
+    /// By the address of this rank's own part.
+    maps: Mutex<BTreeMap<usize, Arc<WindowMap>>>,
+    /// Spares the lock to communicators that never had a window.
+    is_used: AtomicBool,
+}
+
+impl WindowTable {
+    pub fn insert(&self, own: NonNull<u8>, map: Arc<WindowMap>) {
+        lock(&self.maps).insert(own.addr().get(), map);
+        self.is_used.store(true, Release);
+    }
+
+    pub fn remove(&self, own: NonNull<u8>) {
+        lock(&self.maps).remove(&own.addr().get());
+    }
+
+    /// The window in whose own part these bytes lie, and their offset.
+    #[inline]
+    pub fn find(&self, start: *const u8, len: usize) -> Option<(Arc<WindowMap>, usize)> {
+        if !self.is_used.load(Acquire) {
+            return None;
+        }
+        let maps = lock(&self.maps);
+        let (base, map) = maps.range(..=start.addr()).next_back()?;
+        let offset = start.addr() - base;
+        (offset.checked_add(len)? <= map.bytes).then(|| (map.clone(), offset))
+    }
+
+    pub fn get(&self, id: u64) -> Option<Arc<WindowMap>> {
+        lock(&self.maps).values().find(|map| map.id == id).cloned()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_range_is_found_only_within_the_own_part() {
+        let memory = Box::new([0u8; 300]);
+        let at = |offset| NonNull::from(&*memory).cast::<u8>().map_addr(|start| start.saturating_add(offset));
+        let (counters, eventcount) = (NonNull::dangling(), NonNull::dangling());
+        let parts =
+            [(2, 0), (5, 100)].map(|(rank, offset)| Part { rank, data: at(offset), counters, eventcount });
+        // SAFETY: the data outlives the table, and nothing here looks at the rest.
+        let map = unsafe { WindowMap::new(7, 100, parts.into(), Box::new(())) };
+        let table = WindowTable::default();
+        table.insert(at(100), Arc::new(map));
+
+        let find = |offset, len| table.find(at(offset).as_ptr(), len).map(|(map, offset)| (map.id, offset));
+        assert_eq!([find(100, 100), find(130, 70)], [Some((7, 0)), Some((7, 30))]);
+        assert_eq!([find(99, 2), find(130, 71), find(0, 1), find(130, usize::MAX)], [None; 4]);
+        let map = table.get(7).unwrap();
+        assert_eq!(
+            [map.address(2, 30, 70), map.address(2, 30, 71), map.address(3, 0, 0)],
+            [Some(at(30)), None, None]
+        );
+        table.remove(at(100));
+        assert!(find(100, 1).is_none() && table.get(7).is_none());
+    }
+}
