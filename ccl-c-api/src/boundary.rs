@@ -10,10 +10,10 @@ use std::{
 };
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Voice {
-    Quiet,
+pub enum Logging {
+    Silent,
     /// Errors go to stderr too, except for one that repeats the thread's last.
-    Loud,
+    ToStderr,
 }
 
 thread_local! {
@@ -23,11 +23,11 @@ thread_local! {
 
 /// Runs the body of the exported `function`.
 #[inline(always)]
-pub fn attempt(function: &str, voice: Voice, body: impl FnOnce() -> Result<()>) -> ccl_rs_status {
+pub fn attempt(function: &str, logging: Logging, body: impl FnOnce() -> Result<()>) -> ccl_rs_status {
     match catch_unwind(AssertUnwindSafe(body)) {
         Ok(Ok(())) => CCL_RS_OK,
-        Ok(Err(error)) => failed(function, voice, error),
-        Err(panic) => panicked(function, voice, panic),
+        Ok(Err(error)) => failed(function, logging, error),
+        Err(panic) => panicked(function, logging, panic),
     }
 }
 
@@ -41,8 +41,8 @@ pub fn last_blamed_rank() -> Option<usize> {
 }
 
 #[cold]
-fn failed(function: &str, voice: Voice, error: ccl::Error) -> ccl_rs_status {
-    remember(format!("{function}: {error}"), error.rank(), voice);
+fn failed(function: &str, logging: Logging, error: ccl::Error) -> ccl_rs_status {
+    remember(format!("{function}: {error}"), error.rank(), logging);
     match error.kind() {
         ErrorKind::InvalidArgument => CCL_RS_INVALID_ARGUMENT,
         ErrorKind::InvalidUsage => CCL_RS_INVALID_USAGE,
@@ -60,17 +60,17 @@ fn failed(function: &str, voice: Voice, error: ccl::Error) -> ccl_rs_status {
 }
 
 #[cold]
-fn panicked(function: &str, voice: Voice, panic: Box<dyn Any + Send>) -> ccl_rs_status {
+fn panicked(function: &str, logging: Logging, panic: Box<dyn Any + Send>) -> ccl_rs_status {
     let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-    remember(format!("{function}: a bug in ccl-rs: {}", text.unwrap_or("no message")), None, voice);
+    remember(format!("{function}: a bug in ccl-rs: {}", text.unwrap_or("no message")), None, logging);
     CCL_RS_INTERNAL_ERROR
 }
 
-fn remember(message: String, rank: Option<usize>, voice: Voice) {
+fn remember(message: String, rank: Option<usize>, logging: Logging) {
     let text = CString::new(message.replace('\0', "\\0")).unwrap_or_default();
     // Destructors of C++ statics call in after the thread's own variables are gone.
     let before = LAST_ERROR.try_with(|last| last.replace((text, rank)).0);
-    if voice == Voice::Loud && !before.is_ok_and(|before| before.as_bytes() == message.as_bytes()) {
+    if logging == Logging::ToStderr && !before.is_ok_and(|before| before.as_bytes() == message.as_bytes()) {
         ccl_core::log!(Error, "{message}");
     }
 }
@@ -81,7 +81,7 @@ mod tests {
 
     #[test]
     fn a_panic_becomes_a_status_and_a_message() {
-        assert!(attempt("call", Voice::Quiet, || panic!("planted")) == CCL_RS_INTERNAL_ERROR);
+        assert!(attempt("call", Logging::Silent, || panic!("planted")) == CCL_RS_INTERNAL_ERROR);
         // SAFETY: the message is valid until this thread's next error.
         assert_eq!(unsafe { std::ffi::CStr::from_ptr(last_message()) }, c"call: a bug in ccl-rs: planted");
     }

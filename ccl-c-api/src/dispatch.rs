@@ -1,7 +1,7 @@
 //! The way of a call from either C face: run at once, started, or kept for the end of the thread's group.
 
 use crate::{
-    handles::{Held, Table, Visit},
+    handles::{OwnerRef, Ref, Table},
     oneccl,
 };
 use ccl::{
@@ -50,7 +50,7 @@ pub fn adopt<T>(communicator: Communicator, oneccl: oneccl::State) -> Result<*mu
 /// Who sees a grouped call end.
 enum Ending {
     GroupEnd,
-    Request(Held<Started>),
+    Request(Ref<Started>),
     Queue,
 }
 
@@ -61,7 +61,7 @@ struct OpenGroup {
     /// One for each accepted call.
     endings: Vec<Ending>,
     /// By handle. They may be destroyed before the group ends.
-    comms: BTreeMap<u64, Held<Comm>>,
+    comms: BTreeMap<u64, Ref<Comm>>,
     /// Our copies of its calls' queues, whose originals may be destroyed too.
     queues: Vec<Box<dyn Any>>,
 }
@@ -137,15 +137,15 @@ fn with_group<T>(action: impl FnOnce(&mut OpenGroup) -> Result<T>) -> Result<T> 
 /// The communicator, for the short way: a blocking call that needs no lock, thread-local variable or count.
 /// Whatever that way declines, a bad argument too, starts again the general way.
 #[inline(always)]
-pub fn visit(handle: u64) -> Option<Visit<Comm>> {
-    if THREAD_STATES.load(Relaxed) > 0 { None } else { COMMS.visit(handle) }
+pub fn borrow(handle: u64) -> Option<OwnerRef<Comm>> {
+    if THREAD_STATES.load(Relaxed) > 0 { None } else { COMMS.borrow(handle) }
 }
 
 /// Runs `call` to its end, or keeps it if a group is open.
 ///
 /// # Safety
 /// The call's buffers are valid until it has ended.
-pub unsafe fn run(comm: &Held<Comm>, call: &Call) -> Result<()> {
+pub unsafe fn run(comm: &Ref<Comm>, call: &Call) -> Result<()> {
     if in_group() {
         // SAFETY: by the caller's promise.
         return unsafe { keep(comm, call, None, Ending::GroupEnd) };
@@ -158,7 +158,7 @@ pub unsafe fn run(comm: &Held<Comm>, call: &Call) -> Result<()> {
 ///
 /// # Safety
 /// As for [`Communicator::start_on`].
-pub unsafe fn enqueue(comm: &Held<Comm>, call: &Call, on: &On) -> Result<()> {
+pub unsafe fn enqueue(comm: &Ref<Comm>, call: &Call, on: &On) -> Result<()> {
     // SAFETY: by the caller's promise.
     unsafe {
         if in_group() {
@@ -185,7 +185,7 @@ pub fn keep_queue(queue: impl Any) -> Result<()> {
 ///
 /// # Safety
 /// As for [`run`], or with `on` as for [`enqueue`].
-pub unsafe fn start(comm: &Held<Comm>, call: &Call, on: Option<&On>) -> Result<u64> {
+pub unsafe fn start(comm: &Ref<Comm>, call: &Call, on: Option<&On>) -> Result<u64> {
     let handle = REQUESTS.insert(OnceLock::new()).map_err(|error| refuse(comm, call.collective, error))?;
     let request = REQUESTS.get(handle)?;
     let bind = |started| drop(request.set(Ok(started)));
@@ -201,7 +201,7 @@ pub unsafe fn start(comm: &Held<Comm>, call: &Call, on: Option<&On>) -> Result<u
 }
 
 #[inline(never)]
-unsafe fn keep(comm: &Held<Comm>, call: &Call, on: Option<&On>, ending: Ending) -> Result<()> {
+unsafe fn keep(comm: &Ref<Comm>, call: &Call, on: Option<&On>, ending: Ending) -> Result<()> {
     with_group(|group| {
         group.hold(comm)?;
         let added = match on {
@@ -215,7 +215,7 @@ unsafe fn keep(comm: &Held<Comm>, call: &Call, on: Option<&On>, ending: Ending) 
 
 /// Counts a call that could not be translated, so that the ranks stay in step.
 #[cold]
-pub fn refuse(comm: &Held<Comm>, collective: Collective, error: Error) -> Error {
+pub fn refuse(comm: &Ref<Comm>, collective: Collective, error: Error) -> Error {
     if !in_group() {
         return comm.communicator.refuse(collective, error);
     }
@@ -227,7 +227,7 @@ pub fn refuse(comm: &Held<Comm>, collective: Collective, error: Error) -> Error 
 }
 
 impl OpenGroup {
-    fn hold(&mut self, comm: &Held<Comm>) -> Result<()> {
+    fn hold(&mut self, comm: &Ref<Comm>) -> Result<()> {
         if let Entry::Vacant(place) = self.comms.entry(comm.handle()) {
             place.insert(COMMS.get(comm.handle()).inspect_err(|error| self.calls.fail(error.clone()))?);
         }

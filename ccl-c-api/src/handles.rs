@@ -3,7 +3,7 @@
 //! Looking one up takes no lock. An object that is removed while other threads use it, as when a watchdog
 //! aborts a communicator, lives until the last of them is done.
 //!
-//! Users are counted, but for a slot's *regular*: the first thread to [`Table::claim`] it. Its visits only set a
+//! Users are counted, but for a slot's *owner*: the first thread to [`Table::claim`] it. Its borrows only set a
 //! flag, with no atomic update and no fence, and the rare other thread that frees the object pays for both.
 
 use crate::threads::{can_fence_all, fence_all, this_thread};
@@ -35,9 +35,9 @@ const CHUNKS: usize = INDEX_BITS as usize;
 struct Slot<T> {
     /// 0 while there is no value.
     state: AtomicU64,
-    /// A thread, or 0. It outlasts the value, so that only one thread ever writes `visited`.
-    regular: AtomicUsize,
-    visited: AtomicBool,
+    /// A thread, or 0. It outlasts the value, so that only one thread ever writes `is_borrowed`.
+    owner: AtomicUsize,
+    is_borrowed: AtomicBool,
     next_free: AtomicU64,
     value: UnsafeCell<Option<T>>,
 }
@@ -56,14 +56,14 @@ pub struct Table<T: 'static> {
 }
 
 /// Keeps a table's object alive.
-pub struct Held<T: 'static> {
+pub struct Ref<T: 'static> {
     table: &'static Table<T>,
     slot: &'static Slot<T>,
     handle: u64,
 }
 
 /// Keeps a table's object alive during one call on this thread.
-pub struct Visit<T: 'static> {
+pub struct OwnerRef<T: 'static> {
     table: &'static Table<T>,
     slot: &'static Slot<T>,
     handle: u64,
@@ -96,34 +96,34 @@ impl<T> Table<T> {
     }
 
     #[inline]
-    pub fn get(&'static self, handle: u64) -> Result<Held<T>> {
+    pub fn get(&'static self, handle: u64) -> Result<Ref<T>> {
         self.enter(handle, MAX_USERS, |state| state + 1)
     }
 
-    /// As [`get`](Self::get), and makes this thread the slot's regular if it has none.
-    pub fn claim(&'static self, handle: u64) -> Result<Held<T>> {
+    /// As [`get`](Self::get), and makes this thread the slot's owner if it has none.
+    pub fn claim(&'static self, handle: u64) -> Result<Ref<T>> {
         let held = self.get(handle)?;
-        if held.slot.regular.load(Relaxed) == 0 && can_fence_all() {
-            let _ = held.slot.regular.compare_exchange(0, this_thread(), Relaxed, Relaxed);
+        if held.slot.owner.load(Relaxed) == 0 && can_fence_all() {
+            let _ = held.slot.owner.compare_exchange(0, this_thread(), Relaxed, Relaxed);
         }
         Ok(held)
     }
 
-    /// The object, if the handle is valid and this thread is its regular, and not visiting already.
+    /// The object, if the handle is valid and this thread is its owner, and not borrowing already.
     #[inline(always)]
-    pub fn visit(&'static self, handle: u64) -> Option<Visit<T>> {
+    pub fn borrow(&'static self, handle: u64) -> Option<OwnerRef<T>> {
         let slot = self.slot(handle)?;
-        if slot.regular.load(Relaxed) != this_thread() || slot.visited.load(Relaxed) {
+        if slot.owner.load(Relaxed) != this_thread() || slot.is_borrowed.load(Relaxed) {
             return None;
         }
-        slot.visited.store(true, Relaxed);
+        slot.is_borrowed.store(true, Relaxed);
         // With `fence_all`: either we see that the handle has ended, or whoever ended it sees the flag.
         compiler_fence(SeqCst);
-        let visit = Visit { table: self, slot, handle, stays_on_its_thread: PhantomData };
+        let borrow = OwnerRef { table: self, slot, handle, stays_on_its_thread: PhantomData };
         if slot.state.load(Acquire) & !USERS != live(handle) {
             return None;
         }
-        Some(visit)
+        Some(borrow)
     }
 
     /// Frees the object at `index` if its handle has ended and nobody uses it. Else its last user will.
@@ -133,9 +133,9 @@ impl<T> Table<T> {
         if state == 0 || state & (LIVE | USERS) != 0 {
             return;
         }
-        let flag_is_current = [0, this_thread()].contains(&slot.regular.load(Relaxed)) || fence_all();
+        let flag_is_current = [0, this_thread()].contains(&slot.owner.load(Relaxed)) || fence_all();
         if !flag_is_current
-            || slot.visited.load(Acquire)
+            || slot.is_borrowed.load(Acquire)
             || slot.state.compare_exchange(state, 0, Acquire, Relaxed).is_err()
         {
             return;
@@ -151,17 +151,17 @@ impl<T> Table<T> {
     }
 
     /// Ends the handle, and gives the object for a last use.
-    pub fn remove(&'static self, handle: u64) -> Result<Held<T>> {
+    pub fn remove(&'static self, handle: u64) -> Result<Ref<T>> {
         self.enter(handle, USERS, |state| (state & !LIVE) + 1)
     }
 
     #[inline]
-    fn enter(&'static self, handle: u64, max_users: u64, change: impl Fn(u64) -> u64) -> Result<Held<T>> {
+    fn enter(&'static self, handle: u64, max_users: u64, change: impl Fn(u64) -> u64) -> Result<Ref<T>> {
         let is_valid = |state| state & !USERS == live(handle);
         let update = |state| (is_valid(state) && state & USERS < max_users).then(|| change(state));
         let slot = self.slot(handle).ok_or_else(|| self.refusal(handle))?;
         match slot.state.fetch_update(Acquire, Relaxed, update) {
-            Ok(_) => Ok(Held { table: self, slot, handle }),
+            Ok(_) => Ok(Ref { table: self, slot, handle }),
             Err(state) if is_valid(state) => Err(error!(
                 InvalidUsage,
                 "the {} is in use {MAX_USERS} times over, which is the limit", self.noun
@@ -202,8 +202,8 @@ impl<T> Table<T> {
         })? as usize;
         let empty = |_| Slot {
             state: 0.into(),
-            regular: 0.into(),
-            visited: false.into(),
+            owner: 0.into(),
+            is_borrowed: false.into(),
             next_free: 0.into(),
             value: None.into(),
         };
@@ -213,13 +213,13 @@ impl<T> Table<T> {
     }
 }
 
-impl<T> Held<T> {
+impl<T> Ref<T> {
     pub fn handle(&self) -> u64 {
         self.handle
     }
 }
 
-impl<T> Deref for Held<T> {
+impl<T> Deref for Ref<T> {
     type Target = T;
 
     #[inline]
@@ -229,7 +229,7 @@ impl<T> Deref for Held<T> {
     }
 }
 
-impl<T> Drop for Held<T> {
+impl<T> Drop for Ref<T> {
     #[inline]
     fn drop(&mut self) {
         if self.slot.state.fetch_sub(1, AcqRel) & (LIVE | USERS) == 1 {
@@ -238,7 +238,7 @@ impl<T> Drop for Held<T> {
     }
 }
 
-impl<T> Deref for Visit<T> {
+impl<T> Deref for OwnerRef<T> {
     type Target = T;
 
     #[inline(always)]
@@ -248,10 +248,10 @@ impl<T> Deref for Visit<T> {
     }
 }
 
-impl<T> Drop for Visit<T> {
+impl<T> Drop for OwnerRef<T> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.slot.visited.store(false, Release);
+        self.slot.is_borrowed.store(false, Release);
         compiler_fence(SeqCst);
         if self.slot.state.load(Relaxed) & LIVE == 0 {
             self.table.retire(self.slot, self.handle & INDEX);
@@ -283,7 +283,7 @@ mod tests {
     }
 
     #[test]
-    fn a_visit_keeps_alive_what_another_thread_removes() {
+    fn a_borrow_keeps_alive_what_another_thread_removes() {
         static TABLE: Table<Arc<()>> = Table::new("thing", 0xC1);
         let watched = Arc::new(());
         let remove_elsewhere =
@@ -291,28 +291,28 @@ mod tests {
         for is_also_held in [false, true] {
             let handle = TABLE.insert(watched.clone()).unwrap();
             let held = Some(TABLE.claim(handle).unwrap()).filter(|_| is_also_held);
-            let visit = TABLE.visit(handle).unwrap();
-            assert!(TABLE.visit(handle).is_none());
+            let borrow = TABLE.borrow(handle).unwrap();
+            assert!(TABLE.borrow(handle).is_none());
             remove_elsewhere(handle);
             assert_eq!(Arc::strong_count(&watched), 2);
-            drop(visit);
+            drop(borrow);
             assert_eq!(Arc::strong_count(&watched), 1 + usize::from(is_also_held));
             drop(held);
-            assert!(TABLE.visit(handle).is_none() && Arc::strong_count(&watched) == 1);
+            assert!(TABLE.borrow(handle).is_none() && Arc::strong_count(&watched) == 1);
         }
         remove_elsewhere(TABLE.insert(watched.clone()).unwrap());
         assert_eq!(Arc::strong_count(&watched), 1);
     }
 
     #[test]
-    fn a_removal_that_races_with_visits_frees_the_object_after_them() {
+    fn a_removal_that_races_with_borrows_frees_the_object_after_them() {
         static TABLE: Table<Arc<()>> = Table::new("thing", 0xC1);
         let watched = Arc::new(());
         for _ in 0..100 {
             let handle = TABLE.insert(watched.clone()).unwrap();
             TABLE.claim(handle).unwrap();
             let remover = thread::spawn(move || drop(TABLE.remove(handle).unwrap()));
-            while let Some(_visit) = TABLE.visit(handle) {
+            while let Some(_borrow) = TABLE.borrow(handle) {
                 assert_eq!(Arc::strong_count(&watched), 2);
             }
             remover.join().unwrap();

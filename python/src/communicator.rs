@@ -49,7 +49,7 @@ impl Communicator {
     }
 
     /// Forgets the calls that have ended, and looks after those whose request was dropped.
-    fn sweep(&self, py: Python) -> PyResult<()> {
+    fn reap_ended(&self, py: Python) -> PyResult<()> {
         let is_dropped = |running: &&Arc<Running>| Arc::strong_count(running) == 1 && !running.has_ended();
         let dropped: Vec<_> = lock(&self.running).iter().filter(is_dropped).cloned().collect();
         if !dropped.is_empty() {
@@ -115,7 +115,7 @@ impl Communicator {
     /// Starts all of `calls` as a group, or refuses all.
     fn start(this: Bound<Self>, mut calls: Vec<Py<Call>>) -> PyResult<Request> {
         let (py, communicator) = (this.py(), this.get());
-        communicator.sweep(py)?;
+        communicator.reap_ended(py)?;
         let running = communicator.without_gil(py, || {
             // SAFETY: the calls hold their arrays, and are kept until they have ended.
             let requests = unsafe { start_together(&*communicator.inner()?, &calls) }?;

@@ -26,12 +26,12 @@ impl Operator {
     #[staticmethod]
     fn custom(combine: Py<PyAny>) -> Self {
         Self(Op::custom_bytes(move |total, next| {
-            let mut fold = |py: Python| -> PyResult<()> {
+            let mut reduce = |py: Python| -> PyResult<()> {
                 let result = combine.bind(py).call1((PyBytes::new(py, total), PyBytes::new(py, next)))?;
                 total.copy_from_slice(result.cast::<PyBytes>()?.as_bytes());
                 Ok(())
             };
-            let outcome = Python::try_attach(|py| fold(py).map_err(|raised| raised.to_string()));
+            let outcome = Python::try_attach(|py| reduce(py).map_err(|raised| raised.to_string()));
             if let Err(message) = outcome.unwrap_or_else(|| Err("Python is exiting".to_owned())) {
                 // The way for an operator to fail its call. Unlike `panic!` it prints nothing.
                 std::panic::resume_unwind(Box::new(message));

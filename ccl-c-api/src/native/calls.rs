@@ -40,7 +40,7 @@ fn submit<'a>(
         if queue.is_null()
             && request.is_none()
             && let Ok(dtype) = data_type(dtype)
-            && let Some(comm) = dispatch::visit(handle(comm))
+            && let Some(comm) = dispatch::borrow(handle(comm))
         {
             let mut call = Call::new(collective, input.cast(), output.cast(), count, dtype);
             if complete(&comm, &mut call).is_ok() {

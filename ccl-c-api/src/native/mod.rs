@@ -9,7 +9,7 @@ mod ranges;
 mod requests;
 mod windows;
 
-use crate::boundary::{self, Voice};
+use crate::boundary::{self, Logging};
 use ccl::Result;
 use ccl_rs_status::*;
 use std::ffi::{CStr, c_char, c_int};
@@ -53,7 +53,7 @@ pub enum ccl_rs_status {
 
 #[inline(always)]
 fn attempt(function: &str, body: impl FnOnce() -> Result<()>) -> ccl_rs_status {
-    boundary::attempt(function, Voice::Quiet, body)
+    boundary::attempt(function, Logging::Silent, body)
 }
 
 /// The library's version, such as "0.1.0".

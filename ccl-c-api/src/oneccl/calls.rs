@@ -45,7 +45,7 @@ fn submit_with_op<'a>(
     attempt(function, || {
         if stream.is_null()
             && !sycl::is_in_use()
-            && let Some(comm) = dispatch::visit(handle(comm))
+            && let Some(comm) = dispatch::borrow(handle(comm))
             && let Some(dtype) = known_type(datatype)
             && let Some(op) = built_in(op)
         {

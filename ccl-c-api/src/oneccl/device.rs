@@ -3,7 +3,7 @@
 use super::{attempt, onecclResult_t};
 use crate::{
     dispatch::{self, Comm},
-    handles::Held,
+    handles::Ref,
     sycl,
 };
 use ccl::{Error, Result, raw::Call};
@@ -31,7 +31,7 @@ pub fn current() -> c_int {
 /// `stream` is null or points to a `sycl::queue`, and the buffers are valid until that has passed the call.
 #[inline(never)]
 pub unsafe fn enqueue(
-    comm: &Held<Comm>,
+    comm: &Ref<Comm>,
     call: &Call,
     stream: *mut c_void,
     factor_at: Option<usize>,

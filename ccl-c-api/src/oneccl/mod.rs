@@ -8,7 +8,7 @@ mod operators;
 
 use crate::{
     arguments::required,
-    boundary::{self, Voice},
+    boundary::{self, Logging},
     dispatch::{COMMS, handle},
     native::ccl_rs_status::*,
 };
@@ -68,7 +68,7 @@ const RESULT_NAMES: [&CStr; 13] = [
 /// Errors are printed too, since callers of this face often drop return codes.
 #[inline(always)]
 fn attempt(function: &str, body: impl FnOnce() -> Result<()>) -> onecclResult_t {
-    match boundary::attempt(function, Voice::Loud, body) {
+    match boundary::attempt(function, Logging::ToStderr, body) {
         CCL_RS_OK => onecclResult_t::Success,
         CCL_RS_INVALID_ARGUMENT => onecclResult_t::InvalidArgument,
         CCL_RS_INVALID_USAGE | CCL_RS_BAD_SETTING | CCL_RS_MISMATCH => onecclResult_t::InvalidUsage,
@@ -122,7 +122,7 @@ extern "C" fn onecclGetLastError(comm: onecclComm_t) -> *const c_char {
     if let Ok(comm) = COMMS.get(handle(comm)) {
         // SAFETY: the message is valid until this thread's next error.
         let last = unsafe { CStr::from_ptr(boundary::last_message()) }.to_string_lossy().into_owned();
-        boundary::attempt("oneccl", Voice::Quiet, || {
+        boundary::attempt("oneccl", Logging::Silent, || {
             comm.communicator
                 .check()
                 .or_else(|error| last.ends_with(&error.to_string()).then_some(()).ok_or(error))

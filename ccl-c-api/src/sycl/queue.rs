@@ -17,7 +17,7 @@ const FLAGS_AT_A_TIME: usize = 64;
 const MAX_QUEUES: usize = 256;
 
 /// A device in a SYCL context. Like the plug-in's own, it lasts as long as the process.
-struct Site {
+struct ContextDevice {
     plugin: &'static Plugin,
     object: Object,
     device: Arc<dyn Device>,
@@ -25,14 +25,14 @@ struct Site {
     flags: Mutex<Vec<&'static AtomicU8>>,
 }
 
-static SITES: Mutex<Vec<&'static Site>> = Mutex::new(Vec::new());
+static CONTEXT_DEVICES: Mutex<Vec<&'static ContextDevice>> = Mutex::new(Vec::new());
 
 /// Stream blocks that are open, and that their queue may not have passed yet.
 static OPENED: Mutex<BTreeMap<usize, VecDeque<Hold>>> = Mutex::new(BTreeMap::new());
 
-impl Site {
+impl ContextDevice {
     fn of(plugin: &'static Plugin, object: Object, native: Native) -> Result<&'static Self> {
-        let mut sites = lock(&SITES);
+        let mut sites = lock(&CONTEXT_DEVICES);
         if let Some(site) = sites.iter().find(|site| site.object == object) {
             return Ok(site);
         }
@@ -70,7 +70,7 @@ impl Site {
 
 /// All that a queue uses until it has passed a stream block.
 struct Hold {
-    site: &'static Site,
+    site: &'static ContextDevice,
     object: Object,
     flag: &'static AtomicU8,
     host_event: Box<dyn HostEvent>,
@@ -117,7 +117,7 @@ impl Drop for StreamBlock {
 }
 
 struct Queue {
-    site: &'static Site,
+    site: &'static ContextDevice,
     /// That of a [`QueueCopy`].
     object: Object,
     identity: usize,
@@ -184,6 +184,6 @@ pub unsafe fn on_queue(stream: *mut c_void, factor_at: Option<usize>) -> Result<
         unsafe { (plugin.copy_queue)(&mut object, &mut site, &mut native, &mut identity) }.into_result();
     copied.map_err(|cause| error!(InvalidArgument, "stream: {cause}"))?;
     let copy = QueueCopy(plugin, object);
-    let queue = Queue { site: Site::of(plugin, site, native)?, object, identity };
+    let queue = Queue { site: ContextDevice::of(plugin, site, native)?, object, identity };
     Ok((ccl_gpu::on_foreign(Arc::new(queue), factor_at), copy))
 }

@@ -26,7 +26,7 @@ pub(super) fn check(op: &CustomOp, dtype: DataType) -> Result<()> {
 /// As for [`Reduction::combine`].
 pub(super) unsafe fn combine(reduction: &Reduction, op: &CustomOp, operands: &Operands) -> Result<()> {
     // SAFETY: the caller vouches for the operands.
-    catch_unwind(AssertUnwindSafe(|| unsafe { fold_blocks(reduction, op, operands) })).map_err(|panic| {
+    catch_unwind(AssertUnwindSafe(|| unsafe { reduce_blocks(reduction, op, operands) })).map_err(|panic| {
         let text = panic.downcast_ref::<String>().map(String::as_str);
         let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
         let error = error!(Aborted, "op: the custom operator panicked: {text}");
@@ -36,7 +36,7 @@ pub(super) unsafe fn combine(reduction: &Reduction, op: &CustomOp, operands: &Op
     })
 }
 
-unsafe fn fold_blocks(reduction: &Reduction, op: &CustomOp, operands: &Operands) {
+unsafe fn reduce_blocks(reduction: &Reduction, op: &CustomOp, operands: &Operands) {
     let (mut total, mut next) = (Block::new(), Block::new());
     let (total, next) = (total.start(), next.start());
     let width = reduction.element_width;

@@ -28,9 +28,9 @@ pub(super) unsafe fn combine(reduction: &Reduction, stages: &Stages, operands: &
             for source in &operands.sources[1..] {
                 if source.form == Form::Raw && (stages.widen.is_some() || stages.scale.is_some()) {
                     accumulators(source, spare);
-                    (stages.fold)(total, spare, count);
+                    (stages.reduce)(total, spare, count);
                 } else {
-                    (stages.fold)(total, start(source), count);
+                    (stages.reduce)(total, start(source), count);
                 }
             }
             let mut result = total;

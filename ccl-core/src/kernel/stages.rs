@@ -25,7 +25,7 @@ pub(super) struct Stages {
     pub width: usize,
     pub widen: Option<Stage>,
     pub scale: Option<Stage>,
-    pub fold: Stage,
+    pub reduce: Stage,
     pub divide: Option<Stage>,
     pub narrow: Option<Stage>,
     /// The input of `scale` or `divide`.
@@ -62,9 +62,9 @@ impl Stages {
         stages.ok_or_else(|| error!(InvalidArgument, "op: {op} is for integers, not {dtype}"))
     }
 
-    fn folding<T>(fold: Stage) -> Self {
+    fn reducing<T>(reduce: Stage) -> Self {
         let width = size_of::<T>();
-        Self { width, widen: None, scale: None, fold, divide: None, narrow: None, constant: [0; 16] }
+        Self { width, widen: None, scale: None, reduce, divide: None, narrow: None, constant: [0; 16] }
     }
 
     fn with_constant<T: Accumulator>(mut self, value: T) -> Self {
@@ -87,9 +87,9 @@ where
     Some(match op {
         Op::Avg => average::<T::Wide>(isa, ranks).converting::<T>(isa),
         Op::Min | Op::Max => extreme::<T>(isa, op),
-        Op::BitAnd => Stages::folding::<T>(and::<Bits>(isa)),
-        Op::BitOr => Stages::folding::<T>(or::<Bits>(isa)),
-        Op::BitXor => Stages::folding::<T>(xor::<Bits>(isa)),
+        Op::BitAnd => Stages::reducing::<T>(and::<Bits>(isa)),
+        Op::BitOr => Stages::reducing::<T>(or::<Bits>(isa)),
+        Op::BitXor => Stages::reducing::<T>(xor::<Bits>(isa)),
         _ => sum_or_product::<Bits>(isa, op)?,
     })
 }
@@ -104,19 +104,19 @@ fn float<F: Format>(isa: Isa, op: &Op, ranks: usize) -> Option<Stages> {
 }
 
 fn average<T: Accumulator>(isa: Isa, ranks: usize) -> Stages {
-    let sum = Stages::folding::<T>(add::<T>(isa));
+    let sum = Stages::reducing::<T>(add::<T>(isa));
     Stages { divide: Some(divide::<T>(isa)), ..sum }.with_constant(T::from_ranks(ranks))
 }
 
 fn extreme<T: Accumulator>(isa: Isa, op: &Op) -> Stages {
-    Stages::folding::<T>(if matches!(op, Op::Min) { least::<T>(isa) } else { greatest::<T>(isa) })
+    Stages::reducing::<T>(if matches!(op, Op::Min) { least::<T>(isa) } else { greatest::<T>(isa) })
 }
 
 fn sum_or_product<T: Accumulator>(isa: Isa, op: &Op) -> Option<Stages> {
-    let sum = Stages::folding::<T>(add::<T>(isa));
+    let sum = Stages::reducing::<T>(add::<T>(isa));
     match *op {
         Op::Sum => Some(sum),
-        Op::Prod => Some(Stages::folding::<T>(multiply::<T>(isa))),
+        Op::Prod => Some(Stages::reducing::<T>(multiply::<T>(isa))),
         Op::PreMulSum(factor) => {
             let _mode = StandardFloatMode::enter();
             // The compiler must not move the rounding out from under the mode.
@@ -171,13 +171,13 @@ stages! {
     narrow<F: Format> = convert_each(F::narrow);
     scale<T: Accumulator> = apply_constant(T::times);
     divide<T: Accumulator> = apply_constant(T::over);
-    add<T: Accumulator> = fold_each(T::plus);
-    multiply<T: Accumulator> = fold_each(T::times);
-    least<T: Accumulator> = fold_each(T::least);
-    greatest<T: Accumulator> = fold_each(T::greatest);
-    and<T: Bitwise> = fold_each(T::bitand);
-    or<T: Bitwise> = fold_each(T::bitor);
-    xor<T: Bitwise> = fold_each(T::bitxor);
+    add<T: Accumulator> = reduce_each(T::plus);
+    multiply<T: Accumulator> = reduce_each(T::times);
+    least<T: Accumulator> = reduce_each(T::least);
+    greatest<T: Accumulator> = reduce_each(T::greatest);
+    and<T: Bitwise> = reduce_each(T::bitand);
+    or<T: Bitwise> = reduce_each(T::bitor);
+    xor<T: Bitwise> = reduce_each(T::bitxor);
 }
 
 #[inline(always)]
@@ -195,7 +195,7 @@ unsafe fn convert_each<A: Copy, B: Copy>(
 }
 
 #[inline(always)]
-unsafe fn fold_each<T: Copy>(output: *mut u8, input: *const u8, count: usize, f: impl Fn(T, T) -> T) {
+unsafe fn reduce_each<T: Copy>(output: *mut u8, input: *const u8, count: usize, f: impl Fn(T, T) -> T) {
     for index in 0..count {
         let at = index.wrapping_mul(size_of::<T>());
         // SAFETY: both buffers hold `count` elements.

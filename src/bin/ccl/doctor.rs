@@ -1,6 +1,6 @@
 //! `ccl doctor`: finds out why a job does not run.
 
-mod checkup;
+mod findings;
 mod host;
 mod job;
 mod process;
@@ -15,5 +15,5 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Outcome {
-    args.pid.map_or_else(checkup::run, process::examine)
+    args.pid.map_or_else(findings::run, process::examine)
 }

@@ -14,7 +14,7 @@ use std::{
 
 pub struct Hosts {
     /// A sleeping process in each namespace, which keeps it in being.
-    keepers: Vec<Process>,
+    holders: Vec<Process>,
     /// What delays links.
     relays: Vec<Process>,
     folder: tempfile::TempDir,
@@ -30,15 +30,15 @@ impl Hosts {
     /// Each has `lo`, and `eth0` with [`ipv4`](Self::ipv4) and [`ipv6`](Self::ipv6). All have the same name.
     pub fn new(count: usize) -> Self {
         assert!(crate::namespace::is_inside(), "hosts must be made in a namespace of the test's own");
-        let keeper = |_| Process::spawn(loopback_only(Command::new("sleep").arg("infinity")));
+        let holder = |_| Process::spawn(loopback_only(Command::new("sleep").arg("infinity")));
         let hosts = Self {
-            keepers: (0..count).map(keeper).collect(),
+            holders: (0..count).map(holder).collect(),
             relays: Vec::new(),
             folder: tempfile::tempdir().unwrap(),
         };
         run(&mut shell("ip link add switch up type bridge")).success();
-        for (host, keeper) in hosts.keepers.iter().enumerate() {
-            let (pid, ipv4, ipv6) = (keeper.id(), Self::ipv4(host), Self::ipv6(host));
+        for (host, holder) in hosts.holders.iter().enumerate() {
+            let (pid, ipv4, ipv6) = (holder.id(), Self::ipv4(host), Self::ipv6(host));
             run(&mut shell(&format!(
                 "ip link add port{host} up master switch type veth peer name eth0 netns {pid}"
             )))
@@ -62,7 +62,7 @@ impl Hosts {
 
     /// The file that stands for a host's namespace, as `nsenter --net` takes it.
     pub fn namespace(&self, host: usize) -> String {
-        format!("/proc/{}/ns/net", self.keepers[host].id())
+        format!("/proc/{}/ns/net", self.holders[host].id())
     }
 
     /// Makes a command start on a host. As a rank it meets the others on host 0.
@@ -122,7 +122,7 @@ impl Hosts {
     /// Sets the MTU of a host's port on the switch, which then drops larger packets and tells nobody.
     pub fn limit_packets(&self, host: usize, bytes: usize) {
         // Packets that the kernel has yet to cut into segments pass a veth pair whatever their size.
-        (0..self.keepers.len()).for_each(|host| _ = self.run(host, "ip link set eth0 gso_max_segs 1"));
+        (0..self.holders.len()).for_each(|host| _ = self.run(host, "ip link set eth0 gso_max_segs 1"));
         run(&mut shell(&format!("ip link set port{host} mtu {bytes}"))).success();
     }
 
@@ -152,7 +152,7 @@ impl Hosts {
 
     /// The bytes that a host has sent to the others, packet headers included.
     pub fn bytes_sent(&self, host: usize) -> u64 {
-        let table = std::fs::read_to_string(format!("/proc/{}/net/dev", self.keepers[host].id())).unwrap();
+        let table = std::fs::read_to_string(format!("/proc/{}/net/dev", self.holders[host].id())).unwrap();
         let counters = table.split_once("eth0:").unwrap().1;
         counters.split_whitespace().nth(8).unwrap().parse().unwrap()
     }

@@ -49,14 +49,14 @@ pub fn in_loopback_namespace(body: impl FnOnce()) {
     assert!(end.stdout.contains("running 1 test"), "the test did not run in the namespace: {end}");
 }
 
-/// The same for a test that takes up to `patience`, and whose output should show while it runs.
+/// The same for a test that takes up to `timeout`, and whose output should show while it runs.
 #[track_caller]
-pub fn in_loopback_namespace_aloud(patience: std::time::Duration, body: impl FnOnce()) {
+pub fn in_loopback_namespace_aloud(timeout: std::time::Duration, body: impl FnOnce()) {
     if is_inside() {
         return body();
     }
     let copy = crate::Process::start(loopback_only(crate::this_test().env(INSIDE_VARIABLE, "1")));
-    copy.expect("cannot enter a network namespace").finish_within(patience).success();
+    copy.expect("cannot enter a network namespace").finish_within(timeout).success();
 }
 
 pub(crate) fn is_inside() -> bool {

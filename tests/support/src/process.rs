@@ -90,9 +90,9 @@ impl Process {
         }
     }
 
-    /// The exit status, if the command ends within `patience`.
-    pub fn wait(&mut self, patience: Duration) -> Option<ExitStatus> {
-        let deadline = Instant::now() + patience;
+    /// The exit status, if the command ends within `timeout`.
+    pub fn wait(&mut self, timeout: Duration) -> Option<ExitStatus> {
+        let deadline = Instant::now() + timeout;
         // Left unreaped, the child keeps its group's id from being given to a stranger.
         let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
         while self.status.is_none() {
@@ -114,11 +114,11 @@ impl Process {
     }
 
     #[track_caller]
-    pub(crate) fn finish_within(mut self, patience: Duration) -> Finished {
-        let status = self.wait(patience);
+    pub(crate) fn finish_within(mut self, timeout: Duration) -> Finished {
+        let status = self.wait(timeout);
         let (stdout, stderr) = (self.stdout(), self.stderr());
         let Some(status) = status else {
-            panic!("{} still runs after {patience:?}\n{stdout}{stderr}", self.description)
+            panic!("{} still runs after {timeout:?}\n{stdout}{stderr}", self.description)
         };
         Finished { status, stdout, stderr, description: std::mem::take(&mut self.description) }
     }

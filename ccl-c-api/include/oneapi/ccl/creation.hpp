@@ -23,7 +23,7 @@ inline const ccl_rs_options *options() {
 struct joiner {
     kvs_interface &store;
     std::string prefix;
-    shield guarded;
+    callback_guard guarded;
 
     explicit joiner(kvs_interface &store_)
         : store(store_), prefix(std::to_string(store_.ccl_rs_meetings_++) + "/") {}

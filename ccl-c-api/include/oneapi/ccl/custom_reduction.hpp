@@ -20,7 +20,7 @@ struct custom_reduction {
     reduction_fn function;
     datatype dtype;
     std::string match_id;
-    shield &guarded;
+    callback_guard &guarded;
     size_t width, count;
     ccl_rs_op op;
 

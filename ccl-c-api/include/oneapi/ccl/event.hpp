@@ -12,7 +12,7 @@ struct staging {
     std::unique_ptr<char[]> input, output;
     std::function<void()> deliver;
     std::shared_ptr<void> reduction;
-    shield guarded;
+    callback_guard guarded;
 };
 
 // A call that has been made.

@@ -63,7 +63,7 @@ inline bool is_switched_on(const char *variable) {
 }
 
 // Runs a function of the user's for the C API, which no exception may cross.
-class shield {
+class callback_guard {
 public:
     template <class Action> int operator()(Action action) noexcept {
         try {

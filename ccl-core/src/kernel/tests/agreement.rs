@@ -1,4 +1,4 @@
-//! Every instruction set, placement and way of splitting a fold gives the portable kernels' bits.
+//! Every instruction set, placement and way of splitting a reduction gives the portable kernels' bits.
 
 use super::*;
 use crate::kernel::{copy, fetch};

@@ -34,7 +34,7 @@ fn narrow_floats_round_once() {
 }
 
 #[test]
-fn sources_fold_from_the_left() {
+fn sources_reduce_from_the_left() {
     check(Op::Sum, &[1e8, 1.0, -1e8, 1.0], 1f32);
     check(Op::Sum, &[-0f32, -0.0], -0.0);
     let digits = Op::custom(|total: &mut [u32], next: &[u32]| {

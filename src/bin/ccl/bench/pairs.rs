@@ -89,7 +89,7 @@ fn slow_pairs(times: &[(Pair, &str, f64)]) -> BTreeMap<Pair, bool> {
 #[derive(Default)]
 struct Tally {
     slow_pairs: Vec<Pair>,
-    /// The other party of each of those.
+    /// The other end of each of those.
     slow_with: Vec<String>,
     all: usize,
 }
@@ -99,10 +99,10 @@ fn findings(slow: &BTreeMap<Pair, bool>, hosts: &[String]) -> Vec<String> {
     let (mut unexplained, mut findings) = (slow.clone(), Vec::new());
     let host = |rank: usize| format!("host {}", hosts[rank]);
     let rank = |rank: usize| format!("rank {rank} on {}", hosts[rank]);
-    for party in [&host as &dyn Fn(usize) -> String, &rank] {
+    for end in [&host as &dyn Fn(usize) -> String, &rank] {
         let mut tallies = BTreeMap::<String, Tally>::new();
         for (&pair, &is_slow) in &unexplained {
-            let [first, second] = pair.map(party);
+            let [first, second] = pair.map(end);
             for (one, other) in [(&first, &second), (&second, &first)].into_iter().filter(|_| first != second)
             {
                 let Tally { slow_pairs, slow_with, all } = tallies.entry(one.clone()).or_default();
@@ -112,7 +112,7 @@ fn findings(slow: &BTreeMap<Pair, bool>, hosts: &[String]) -> Vec<String> {
             }
         }
         for (name, Tally { slow_pairs, slow_with, all }) in tallies {
-            // With one other party alone, either end may be at fault.
+            // With one other end alone, either end may be at fault.
             if 3 * slow_pairs.len() > 2 * all && slow_with.iter().any(|other| *other != slow_with[0]) {
                 findings.push(format!("slow: {name}, in {} of its {all} pairs", slow_pairs.len()));
                 slow_pairs.iter().for_each(|pair| _ = unexplained.remove(pair));

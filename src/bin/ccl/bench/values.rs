@@ -6,7 +6,7 @@
 use crate::{DataType, Op};
 use half::{bf16, f16};
 
-/// A block repeats after this many elements. No tile or slot size is a multiple of this prime.
+/// A block repeats after this many elements. No chunk or slot size is a multiple of this prime.
 const PERIOD: usize = 4093;
 
 #[derive(Clone, Copy)]
@@ -69,7 +69,7 @@ impl Values {
     }
 
     fn reduced(&self, block: usize, index: usize) -> f64 {
-        let fold = |total: u64, next: u64| match self.op {
+        let combine = |total: u64, next: u64| match self.op {
             Some(Op::Prod) => total * next,
             Some(Op::Min) => total.min(next),
             Some(Op::Max) => total.max(next),
@@ -79,7 +79,7 @@ impl Values {
             _ => total + next,
         };
         let total =
-            (0..self.ranks).map(|rank| self.input(rank, block, index)).reduce(fold).unwrap_or(0) as f64;
+            (0..self.ranks).map(|rank| self.input(rank, block, index)).reduce(combine).unwrap_or(0) as f64;
         if matches!(self.op, Some(Op::Avg)) { total / self.ranks as f64 } else { total }
     }
 }

@@ -1,6 +1,6 @@
 //! What one host can tell by itself. Nothing here sends a packet.
 
-use super::checkup::Finding;
+use super::findings::Finding;
 use ccl_core::{Result, Settings, settings::Network};
 use ccl_transport::{mpi, ofi, socket};
 use rustix::{

@@ -1,7 +1,7 @@
 //! Under a launcher: every rank's findings, and whether each rank reaches every other.
 
 use super::{
-    checkup::{Finding, Verdict},
+    findings::{Finding, Verdict},
     host,
 };
 use ccl_core::{Error, ErrorExt, Result, Settings, error};

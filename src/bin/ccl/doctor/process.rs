@@ -7,12 +7,12 @@ use std::io::Write;
 use std::time::{Duration, Instant};
 
 /// The thread that answers does nothing else, so only a stopped process takes this long.
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(3);
 
 pub fn examine(pid: u32) -> Outcome {
     let asked_at = Instant::now();
     let report = DescriptorServerAddress::of_process(pid)?.report(&mut || {
-        if asked_at.elapsed() < PATIENCE {
+        if asked_at.elapsed() < TIMEOUT {
             return Ok(());
         }
         Err(error!(

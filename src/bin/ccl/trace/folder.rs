@@ -21,12 +21,12 @@ fn read_files(dir: &Path, names: &mut Names, warnings: &mut Vec<String>) -> Resu
         let file = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
         let outcome = if path.is_file() { read::read(&path, names) } else { Err("is not a file".into()) };
         let outcome = outcome.and_then(|(rank, fault)| {
-            let seats = || rank.members.iter().map(|member| (member.id, member.rank));
-            if let Some(&owner) = seats().find_map(|seat| owners.get(&seat)) {
+            let members = || rank.members.iter().map(|member| (member.id, member.rank));
+            if let Some(&owner) = members().find_map(|member| owners.get(&member)) {
                 let Rank { file: original, .. } = &ranks[owner];
                 return Err(format!("is a copy of {original}"));
             }
-            owners.extend(seats().map(|seat| (seat, ranks.len())));
+            owners.extend(members().map(|member| (member, ranks.len())));
             Ok((rank, fault))
         });
         match outcome {
