@@ -1,5 +1,6 @@
 //! The one error type. It is a pointer wide, cheap to clone, and can travel to other ranks.
 
+use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
 use std::{fmt::Display, sync::Arc};
 
@@ -89,7 +90,15 @@ impl ErrorExt for Error {
     }
 
     fn system<E: Display>(action: impl Display) -> impl FnOnce(E) -> Self {
-        move |cause| Self::new(ErrorKind::System, format_args!("cannot {action}: {cause}"))
+        move |cause| {
+            let mut message = format!("cannot {action}: {cause}");
+            // Causes come from several crates, which all end in the error's number.
+            if message.ends_with(&format!("(os error {})", libc::EMFILE)) {
+                let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+                message += &format!("; the limit is {limit}, so raise `ulimit -n`");
+            }
+            Self::new(ErrorKind::System, message)
+        }
     }
 }
 

@@ -34,3 +34,16 @@ pub fn ancestors() -> impl Iterator<Item = u32> {
         status.lines().find_map(|line| line.strip_prefix("PPid:")?.trim().parse().ok())
     })
 }
+
+/// A variable's value at the time when a process started its program.
+pub fn initial_variable(pid: u32, name: &str) -> Option<String> {
+    let all = std::fs::read(format!("/proc/{pid}/environ")).ok()?;
+    let all = String::from_utf8_lossy(&all);
+    all.split('\0').find_map(|entry| Some(entry.strip_prefix(name)?.strip_prefix('=')?.to_owned()))
+}
+
+/// Whether this process and its parent run the same executable.
+pub fn runs_parents_program() -> bool {
+    let parents = std::fs::read_link(format!("/proc/{}/exe", std::os::unix::process::parent_id()));
+    parents.is_ok_and(|parents| std::env::current_exe().is_ok_and(|own| own == parents))
+}

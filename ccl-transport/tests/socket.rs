@@ -1,11 +1,11 @@
 //! The handshake, frames and listeners, on loopback.
 
-use ccl_transport::socket::{self, Acceptor, Address, Dialer, Frames, JobKey, Uninherited};
+use ccl_transport::socket::{self, Acceptor, Address, Dialer, Frames, JobKey, Poller, Uninherited};
 use rand::{Rng, SeedableRng, rngs::SmallRng};
 use std::{
     io::{ErrorKind, Write},
     net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream},
-    os::{fd::OwnedFd, unix::net::UnixStream},
+    os::unix::net::UnixStream,
     time::{Duration, Instant},
 };
 
@@ -17,9 +17,19 @@ fn listener() -> (Uninherited, SocketAddr) {
     (listener, address)
 }
 
-fn acceptor() -> (Acceptor, SocketAddr) {
+struct Server(Acceptor, Poller);
+
+impl Server {
+    fn accept(&mut self) -> Vec<Uninherited> {
+        self.0.accept(&mut self.1).sockets
+    }
+}
+
+fn acceptor() -> (Server, SocketAddr) {
     let (listener, address) = listener();
-    (Acceptor::new(vec![listener], KEY), address)
+    let mut server = Server(Acceptor::new(KEY), Poller::new().unwrap());
+    server.0.add(listener, &mut server.1);
+    (server, address)
 }
 
 fn until<T>(mut step: impl FnMut() -> Option<T>) -> T {
@@ -34,11 +44,11 @@ fn until<T>(mut step: impl FnMut() -> Option<T>) -> T {
 }
 
 /// Returns the client's end and the server's.
-fn connect(acceptor: &mut Acceptor, addresses: &[SocketAddr]) -> (OwnedFd, OwnedFd) {
+fn connect(acceptor: &mut Server, addresses: &[SocketAddr]) -> (Uninherited, Uninherited) {
     let mut dialer = Dialer::new(addresses.iter().copied().map(Address::Tcp), KEY);
     let mut accepted = Vec::new();
     let client = until(|| {
-        accepted.extend(acceptor.accept().unwrap());
+        accepted.extend(acceptor.accept());
         dialer.advance()
     });
     assert_eq!(accepted.len(), 1);
@@ -66,7 +76,7 @@ fn a_wrong_key_is_refused_and_told_so() {
     let (mut acceptor, address) = acceptor();
     let mut dialer = Dialer::new([Address::Tcp(address)], JobKey::NONE);
     until(|| {
-        assert!(acceptor.accept().unwrap().is_empty() && dialer.advance().is_none());
+        assert!(acceptor.accept().is_empty() && dialer.advance().is_none());
         dialer.failures().find(|&kind| kind == Some(ErrorKind::PermissionDenied))
     });
     assert_eq!(dialer.to_string(), format!("{address}: the two ends have different job keys"));
@@ -96,7 +106,7 @@ fn a_recorded_handshake_holds_no_key_and_cannot_be_replayed() {
             (&ends[1 - from]).write_all(&bytes[..length]).unwrap();
             recorded[from].extend_from_slice(&bytes[..length]);
         }
-        accepted.extend(acceptor.accept().unwrap());
+        accepted.extend(acceptor.accept());
         dialer.advance()
     });
     assert!(!recorded.concat().windows(8).any(|window| window == &KEY.0[..8]));
@@ -104,7 +114,7 @@ fn a_recorded_handshake_holds_no_key_and_cannot_be_replayed() {
     let mut replay = TcpStream::connect(address).unwrap();
     replay.write_all(&recorded[0]).unwrap();
     until(|| {
-        assert!(acceptor.accept().unwrap().is_empty());
+        assert!(acceptor.accept().is_empty());
         socket::receive_some(&replay, &mut [0; 256]).err()
     });
 }
@@ -117,7 +127,7 @@ fn random_junk_never_gets_in() {
         let mut junk = if round % 2 == 0 { b"ccl-rs?\n".to_vec() } else { Vec::new() };
         junk.extend((0..random.random_range(0..100)).map(|_| random.random::<u8>()));
         TcpStream::connect(address).unwrap().write_all(&junk).unwrap();
-        assert!(acceptor.accept().unwrap().is_empty());
+        assert!(acceptor.accept().is_empty());
     }
     connect(&mut acceptor, &[address]);
 }

@@ -145,6 +145,54 @@ fn ranks_that_no_mpirun_started_are_refused() {
 
 #[test]
 #[ignore = "needs MPI"]
+fn an_mpi_that_starts_as_a_singleton_is_refused() {
+    if std::env::var_os("PMIX_RANK").is_some() {
+        let error = ccl::init().unwrap_err().to_string();
+        return assert!(error.contains("started 2 ranks") && error.contains("sees one"), "{error}");
+    }
+    for rank in ["0", "1"] {
+        let mut test = this_test();
+        test.env("PMIX_RANK", rank).env("SLURM_STEP_NUM_TASKS", "2");
+        run(loopback_only(
+            test.env("CCL_ATL_TRANSPORT", "mpi").env("CCL_MPI_LIBRARY_PATH", "libmpich.so.12"),
+        ))
+        .success();
+    }
+}
+
+#[test]
+#[ignore = "needs MPI"]
+fn a_running_mpi_of_any_name_joins_ranks_that_no_variable_shows() {
+    if let Some(path) = std::env::var_os("TEST_RENAMED_MPI") {
+        // SAFETY: these are the standard's signatures, and no other thread of the test reads the environment.
+        unsafe {
+            let mpi =
+                Library::open(Some(path), libc::RTLD_NOW | libc::RTLD_LOCAL | libc::RTLD_NODELETE).unwrap();
+            assert_eq!(mpi.get::<extern "C" fn(usize, usize) -> i32>(b"MPI_Init").unwrap()(0, 0), 0);
+            std::env::vars()
+                .filter(|(name, _)| name.starts_with("PMI_"))
+                .for_each(|(name, _)| std::env::remove_var(name));
+            let (comm, mut sum) = (ccl::init().unwrap(), [1u32]);
+            comm.allreduce(&mut sum, Op::Sum).unwrap();
+            assert_eq!(sum, [2]);
+            comm.close().unwrap();
+            return assert_eq!(mpi.get::<extern "C" fn() -> i32>(b"MPI_Finalize").unwrap()(), 0);
+        }
+    }
+    // The loader also knows a library by the name inside it.
+    let (known, novel) = (b"libmpich.so.12", b"libmpi_x.so.12");
+    let mut bytes =
+        std::fs::read(format!("/usr/lib/{}-linux-gnu/libmpich.so.12", std::env::consts::ARCH)).unwrap();
+    let at = bytes.windows(known.len()).position(|window| window == known).unwrap();
+    bytes[at..][..novel.len()].copy_from_slice(novel);
+    let copy = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&copy, bytes).unwrap();
+    let mut launcher = Mpi::DebianMpich.launch(2, this_test().env("TEST_RENAMED_MPI", copy.path()));
+    run(loopback_only(&mut launcher)).success();
+}
+
+#[test]
+#[ignore = "needs MPI"]
 fn the_plugin_is_found_from_the_programs_folder_or_asked_for() {
     if Mpi::current().is_some() {
         return ccl::init().unwrap().close().unwrap();

@@ -4,6 +4,7 @@ mod chaos;
 #[path = "../collective_check/mod.rs"]
 mod collective_check;
 mod death;
+mod descriptors;
 mod lateness;
 mod mismatch;
 mod operators;

@@ -41,7 +41,6 @@ fn one_rank_may_use_ipv4_and_another_ipv6() {
             logs[0].contains("listens on [192.0.2.1:") && logs[1].contains("listens on [[2001:db8::2]:"),
             "{logs:?}"
         );
-        assert!(logs.iter().all(|log| log.matches("no job key").count() == 1), "{logs:?}");
         succeed(start(&hosts, &[0, 1, 1], &[("MASTER_ADDR", &Hosts::ipv6(0).to_string())]));
     });
 }
@@ -122,7 +121,7 @@ fn command(hosts: &Hosts, size: usize, arguments: &str, variables: &[(&str, &str
 fn the_doctor_finds_the_rank_that_cannot_be_reached() {
     in_loopback_namespace(|| {
         let hosts = Hosts::new(3);
-        let healthy = command(&hosts, 3, "doctor", &[]).success().stdout;
+        let healthy = command(&hosts, 3, "doctor", &[("CCL_JOB_KEY", "none")]).success().stdout;
         assert!(healthy.contains("ok       reach (all ranks): connected to all 3"), "{healthy}");
         assert!(healthy.contains("warning  job key (all ranks)"), "{healthy}");
         firewall(&hosts, 2, "drop");

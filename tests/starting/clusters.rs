@@ -1,8 +1,9 @@
 //! The real launchers, starting three ranks on two hosts, over each network. The hosts are network namespaces.
 
 use crate::launchers::{mpis, torchrun};
+use crate::{as_ranks, assert_all_joined, assert_joined, serve_as_rank};
 use std::{fs, os::unix::fs::PermissionsExt, process::Command};
-use test_support::{Finished, Hosts, Libfabric, Process, in_loopback_namespace, run};
+use test_support::{Finished, Hosts, Libfabric, Process, component, in_loopback_namespace, run, start_ranks};
 
 pub const NETWORKS: [&str; 2] = ["tcp", "ofi"];
 
@@ -55,7 +56,7 @@ fn every_mpi_launcher_goes_with_each_network() {
             if launcher.get_envs().all(|(name, _)| name != "I_MPI_ROOT") {
                 launcher.env("CCL_OFI_LIBRARY_PATH", Libfabric::CondaTcp.path());
             }
-            hosts.enter(0, &mut launcher).env_remove("MASTER_ADDR");
+            hosts.enter(0, &mut launcher).env_remove("MASTER_ADDR").env_remove("CCL_JOB_KEY");
             assert_carried(run(bench_over(network, &mut launcher)), network);
         }
     });
@@ -78,5 +79,72 @@ fn torchrun_goes_with_each_network() {
             assert_carried(first.finish(), network);
             second.finish().success();
         }
+    });
+}
+
+#[test]
+#[ignore = "needs PyTorch"]
+fn two_torchrun_agents_restart_a_job() {
+    serve_as_rank();
+    in_loopback_namespace(|| {
+        let hosts = Hosts::new(2);
+        // The first host's worker fails while the second's waits in its second start. Only the first agent then
+        // counts a restart.
+        let script = r#"if mkdir "$FOLDER/tried$HOST" 2> /dev/null; then
+                "$@" > /dev/null; [ $HOST = 0 ] && { sleep 1; exit 1; }; "$@" > /dev/null 2>&1; exec sleep 300
+            fi; echo "restarts $TORCHELASTIC_RESTART_COUNT"; exec "$@""#;
+        let agents = [0, 1].map(|host| {
+            let options = format!(
+                "--nnodes=2 --nproc-per-node=1 --max-restarts=3 --rdzv-backend=c10d --rdzv-id=job --rdzv-endpoint={}:29500 \
+                 --rdzv-conf=is_host={},last_call_timeout=1 --local-addr={} --no-python",
+                Hosts::ipv4(0),
+                host == 0,
+                Hosts::ipv4(host)
+            );
+            let mut agent = torchrun();
+            agent.args(options.split(' ')).args(["sh", "-c", script, "sh"]);
+            agent.env("HOST", host.to_string()).env("FOLDER", hosts.folder());
+            Process::spawn(as_ranks(hosts.enter(host, &mut agent)))
+        });
+        let [mut first, second] = agents.map(|agent| agent.finish().success());
+        assert!(
+            first.stdout.contains("restarts 1") && second.stdout.contains("restarts 0"),
+            "{first}{second}"
+        );
+        first.stdout += &second.stdout;
+        assert_joined(first, 2, 2);
+    });
+}
+
+#[test]
+#[ignore = "needs PyTorch"]
+fn ranks_meet_through_the_store_that_holds_their_port() {
+    serve_as_rank();
+    in_loopback_namespace(|| {
+        let hosts = Hosts::new(2);
+        let script = "import sys, time, torch.distributed as dist\n\
+            store = dist.TCPStore('localhost', int(sys.argv[1]), is_master=True)\n\
+            print('listening', flush=True)\n\
+            time.sleep(300)";
+        let mut stores = [("pytorch-newest", "29500"), ("pytorch-oldest", "29501")].map(|(version, port)| {
+            let mut python = Command::new(component(version).join("bin/python"));
+            Process::spawn(hosts.enter(0, python.args(["-c", script, port])))
+        });
+        stores.iter_mut().for_each(|store| store.wait_for_output("listening"));
+        let start = |port: &str, far_home: &std::path::Path| {
+            start_ranks(3, |rank, command| {
+                hosts.enter(rank / 2, command).env("TEST_IS_RANK", "1").env("MASTER_PORT", port);
+                command
+                    .env("HOME", if rank < 2 { hosts.folder() } else { far_home })
+                    .env_remove("CCL_JOB_KEY");
+            })
+        };
+        for port in ["29500", "29501"] {
+            assert_all_joined(start(port, hosts.folder()), 2);
+        }
+        // The store answers anyone, so what it holds is no proof.
+        let other_home = tempfile::tempdir().unwrap();
+        let mut ranks = start("29500", other_home.path());
+        ranks.remove(2).finish().failure(&["CCL_JOB_KEY"]);
     });
 }

@@ -1,9 +1,9 @@
 //! Start-up on hosts with awkward names, firewalls and interfaces. The hosts are network namespaces.
 
-use crate::{assert_joined, report};
+use crate::{assert_all_joined, report};
 use ccl::{Communicator, Store, UniqueId};
 use std::{fs, path::PathBuf, process::Command, sync::Arc, time::Duration};
-use test_support::{Finished, Hosts, Process, in_loopback_namespace, in_ranks, rank, start_ranks};
+use test_support::{Hosts, Process, in_loopback_namespace, in_ranks, rank, start_ranks};
 
 const SOURCES: [&str; 3] = ["variables", "store", "id"];
 
@@ -49,28 +49,16 @@ fn start(
     places: &[usize],
     source: &str,
     configure: impl Fn(usize, &mut Command),
-) -> Vec<Finished> {
-    let folder = tempfile::tempdir().unwrap();
-    let ranks = start_ranks(places.len(), |rank, command| {
+) -> Vec<Process> {
+    let folder = tempfile::tempdir_in(hosts.folder()).unwrap().keep();
+    start_ranks(places.len(), |rank, command| {
         hosts.enter(places[rank], command).env("MASTER_PORT", "29500");
-        command.env("TEST_SOURCE", source).env("TEST_FOLDER", folder.path());
+        command.env("TEST_SOURCE", source).env("TEST_FOLDER", &folder);
         if source == "variables" {
             command.env("CCL_JOB_KEY", "secret");
         }
         configure(rank, command);
-    });
-    ranks.into_iter().map(Process::finish).collect()
-}
-
-#[track_caller]
-fn assert_all_joined(ranks: Vec<Finished>) {
-    let size = ranks.len();
-    let merge = |mut job: Finished, rank: Finished| {
-        job.stdout += &rank.stdout;
-        job.stderr += &rank.stderr;
-        job
-    };
-    assert_joined(ranks.into_iter().map(Finished::success).reduce(merge).unwrap(), size, 1);
+    })
 }
 
 #[test]
@@ -87,7 +75,7 @@ fn only_loopback_and_a_host_name_that_does_not_resolve() {
                     .env("TEST_SOURCE", source)
                     .env("TEST_FOLDER", folder.path());
             });
-            assert_all_joined(ranks.into_iter().map(Process::finish).collect());
+            assert_all_joined(ranks, 1);
         }
     });
 }
@@ -117,9 +105,12 @@ fn a_name_that_means_loopback_on_its_own_host_is_not_advertised() {
             "0.0.0.0"
         };
         for address in [Hosts::ipv4(0).to_string(), Hosts::ipv6(0).to_string()] {
-            assert_all_joined(start(&hosts, &[0, 1, 0, 1], "variables", |rank, command| {
-                command.env("MASTER_ADDR", if rank % 2 == 0 { name } else { &address });
-            }));
+            assert_all_joined(
+                start(&hosts, &[0, 1, 0, 1], "variables", |rank, command| {
+                    command.env("MASTER_ADDR", if rank % 2 == 0 { name } else { &address });
+                }),
+                1,
+            );
         }
     });
 }
@@ -133,9 +124,12 @@ fn one_open_port_a_rank_is_enough() {
             .for_each(|host| hosts.filter(host, "tcp flags == syn tcp dport != { 29500, 20000-20002 } drop"));
         for source in SOURCES {
             let ports = if source == "id" { "20000-20002" } else { "20000-20001" };
-            assert_all_joined(start(&hosts, &[0, 0, 1, 1], source, |_, command| {
-                command.env("CCL_TCP_PORT_RANGE", ports);
-            }));
+            assert_all_joined(
+                start(&hosts, &[0, 0, 1, 1], source, |_, command| {
+                    command.env("CCL_TCP_PORT_RANGE", ports);
+                }),
+                1,
+            );
         }
     });
 }
@@ -156,25 +150,13 @@ fn dead_interfaces_carry_nothing_on_one_host_and_delay_nobody_on_two() {
         let counters = || hosts.run(0, "awk 'NR > 2 { print $1, $11 }' /proc/net/dev");
         for source in ["store", "id"] {
             let before = counters();
-            assert_all_joined(start(&hosts, &[0, 0, 0], source, |_, _| {}));
+            assert_all_joined(start(&hosts, &[0, 0, 0], source, |_, _| {}), 1);
             assert_eq!(counters(), before);
         }
-        // The hub's first address now swallows what is sent to it.
+        // The root's first address now swallows what is sent to it.
         hosts.run(1, &format!("ip route add default via {}", Hosts::ipv4(0)));
         hosts.filter(0, &format!("ip daddr {} tcp flags == syn drop", Hosts::ipv4(0)));
-        assert_all_joined(start(&hosts, &[0, 1], "id", |_, _| {}));
-    });
-}
-
-#[test]
-#[ignore = "needs network-tools"]
-fn without_a_key_each_listening_rank_warns_once() {
-    as_rank_or(|| {
-        for rank in
-            start(&Hosts::new(2), &[0, 1], "variables", |_, command| _ = command.env_remove("CCL_JOB_KEY"))
-        {
-            assert_eq!(rank.success().stderr.matches("set CCL_JOB_KEY").count(), 1);
-        }
+        assert_all_joined(start(&hosts, &[0, 1], "id", |_, _| {}), 1);
     });
 }
 
@@ -185,7 +167,10 @@ fn a_failed_start_names_the_absent_rank_and_the_addresses_tried() {
         let hosts = Hosts::new(2);
         hosts.filter(0, "tcp flags == syn drop");
         let mut ranks = start(&hosts, &[0, 1], "id", |_, command| _ = command.env("CCL_TIMEOUT", "2"));
-        ranks.remove(1).failure(&[&format!("{}:", Hosts::ipv4(0)), &format!("[{}]:", Hosts::ipv6(0))]);
-        ranks.remove(0).failure(&["rank 1 never came"]);
+        ranks
+            .remove(1)
+            .finish()
+            .failure(&[&format!("{}:", Hosts::ipv4(0)), &format!("[{}]:", Hosts::ipv6(0))]);
+        ranks.remove(0).finish().failure(&["rank 1 never came"]);
     });
 }

@@ -83,6 +83,20 @@ fn a_rank_that_never_comes_is_named() {
 }
 
 #[test]
+#[ignore = "needs the MPIs"]
+fn a_ranks_child_with_variables_of_its_own_is_a_job_of_its_own() {
+    serve_as_rank();
+    let script = r#"[ "$PMI_RANK$PMIX_RANK" = 1 ] && RANK=0 WORLD_SIZE=1 "$@"; true"#;
+    for (mut launcher, _) in mpis().into_iter().skip(1).step_by(2) {
+        assert_joined(run(as_ranks(loopback_only(&mut launcher).args(["sh", "-c", script, "sh"]))), 1, 2);
+    }
+    // The same variables from outside the launcher say nothing about its ranks.
+    let [(mut launcher, _), ..] = mpis();
+    launcher.env("RANK", "0").env("WORLD_SIZE", "1").args(["sh", "-c", r#""$@"; true"#, "sh"]);
+    assert_joined(run(as_ranks(loopback_only(&mut launcher))), 3, 2);
+}
+
+#[test]
 #[ignore = "needs PyTorch"]
 fn torchrun_starts_and_restarts_a_job() {
     serve_as_rank();

@@ -2,6 +2,8 @@
 
 mod clusters;
 mod hosts;
+mod imitated;
+mod keys;
 mod launchers;
 mod manual;
 mod run;
@@ -9,7 +11,7 @@ mod slurm;
 
 use ccl::{Communicator, Op};
 use std::{ffi::OsString, io::Write, process::Command};
-use test_support::{Finished, this_test};
+use test_support::{Finished, Process, this_test};
 
 /// Makes the calling test the program of `launcher`, in which [`is_rank`] is true.
 fn as_ranks(launcher: &mut Command) -> &mut Command {
@@ -63,4 +65,16 @@ fn assert_joined(job: Finished, size: usize, times: usize) {
         assert_eq!(job.stdout.matches(&line).count(), times, "{job}");
     }
     assert!(!job.stderr.contains("ccl "), "{job}");
+}
+
+/// The same for ranks that were started one by one.
+#[track_caller]
+fn assert_all_joined(ranks: Vec<Process>, times: usize) {
+    let size = ranks.len();
+    let merge = |mut job: Finished, rank: Finished| {
+        job.stdout += &rank.stdout;
+        job.stderr += &rank.stderr;
+        job
+    };
+    assert_joined(test_support::succeed(ranks).into_iter().reduce(merge).unwrap(), size, times);
 }

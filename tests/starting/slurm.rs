@@ -42,6 +42,7 @@ fn srun_starts_a_job_with_each_mpi_plug_in() {
             let mut command = Command::new(words.next().unwrap());
             hosts.enter(host, &mut command).args(words).env_remove("MASTER_ADDR");
             command.env("SLURM_CONF", folder.path().join("slurm.conf"));
+            command.env("HOME", folder.path()).env_remove("CCL_JOB_KEY");
             command
         };
         let mut controller = Process::spawn(&mut slurm(0, "/usr/sbin/slurmctld -D"));
@@ -59,6 +60,13 @@ fn srun_starts_a_job_with_each_mpi_plug_in() {
                 assert_carried(run(bench_over(network, &mut srun)), network);
             }
         }
+        // Slurm's plug-in for Cray writes the file that PALS does, which has to do without Slurm's variables.
+        let only_pals =
+            "srun -N 2 -n 3 --mpi cray_shasta env -u SLURM_STEP_ID -u SLURM_NTASKS -u PMI_RANK -u PMI_SIZE";
+        assert_joined(run(as_ranks(&mut slurm(0, only_pals))), 3, 2);
+        let mut without_pmix = slurm(0, "srun -N 2 -n 3 --mpi pmix env");
+        without_pmix.arg(format!("LD_LIBRARY_PATH={}", crate::imitated::broken_libpmix(&hosts).display()));
+        assert_joined(run(as_ranks(without_pmix.args(["unshare", "--pid", "--fork"]))), 3, 2);
         for (plug_in, library) in [("pmi2", "libmpich.so.12"), ("pmix", "libmpi.so.40")] {
             let mut srun = slurm(0, &format!("srun -N 1 -n 3 --mpi {plug_in}"));
             assert_joined(run(as_ranks(srun.env("TEST_LIBMPI", library))), 3, 2);

@@ -137,7 +137,8 @@ settings! {
         |text| parse::or_auto(text, |text| parse::range(text, 65535));
     /// The interface on which a unique id is served, in the form of CCL_TCP_IFACE, which is the default.
     store_interface: Option<String> = "CCL_KVS_IFACE", "", parse::text;
-    /// The secret that connections must prove, where no launcher or unique id brings one.
+    /// The secret that connections must prove, where no launcher or unique id brings one. The default is the
+    /// uid on one host, and the file ~/.ccl-rs.key between hosts; none lets anyone join.
     job_key: Option<String> = "CCL_JOB_KEY", "", parse::text;
     /// Seconds of silence after which another host counts as gone; 0 is never.
     heartbeat_timeout: Option<Duration> = "CCL_HEARTBEAT_TIMEOUT", "20", parse::seconds;

@@ -6,7 +6,7 @@ use super::{
     wire::{self, MAX_BYTES, MAX_REPLY, PROTOCOL, Reply, Request, check_rank},
 };
 use crate::process::ProcessId;
-use crate::socket::{self, Frames, JobKey};
+use crate::socket::{self, Credential, Frames, JobKey};
 use ccl_core::{Error, ErrorExt, ErrorKind, Result, Settings, error};
 use rustix::event::PollFd;
 use std::{
@@ -17,7 +17,6 @@ use std::{
 
 /// How long a rank that holds the root stays after a failure, to tell the ranks that have yet to come.
 const LINGER: Duration = Duration::from_secs(2);
-const POLL_KVS_EVERY: Duration = Duration::from_millis(500);
 
 enum State {
     Unconnected(Connect),
@@ -90,9 +89,10 @@ impl Rendezvous for Client {
     }
 
     fn job_key(&self) -> Option<JobKey> {
-        let connection = &self.joined()?.connection;
+        let Joined { connection, key, .. } = self.joined()?;
+        let key = key.as_ref().filter(|_| !matches!(connection.credential, Credential::Public(_)))?;
         // One root's key serves many sessions, whose ranks are not to reach each other.
-        connection.key.as_ref().map(|key| key.derive(&connection.session))
+        Some(key.derive(&connection.session))
     }
 
     fn local_address(&self) -> Option<IpAddr> {
@@ -111,6 +111,7 @@ struct Joined {
     frames: Frames,
     root_process: Option<ProcessId>,
     root_address: Option<IpAddr>,
+    key: Option<JobKey>,
 }
 
 impl Joined {
@@ -123,11 +124,11 @@ impl Joined {
             rank: client.rank,
         }));
         frames.queue(wire::encode(&Request::Join { size: client.size, who: ProcessId::own()? }));
-        Ok(Self { connection, frames, root_process: None, root_address: None })
+        Ok(Self { connection, frames, root_process: None, root_address: None, key: None })
     }
 
     fn collect(&mut self, waiter: &mut Waiter, client: &Client) -> Result<Vec<Vec<u8>>> {
-        let mut polled = Instant::now();
+        let mut kvs_due = Instant::now();
         loop {
             // If sending fails, what the root said before it went is still to be read.
             let _ = self.frames.flush(&self.connection.socket);
@@ -143,6 +144,10 @@ impl Joined {
                     self.root_process = Some(who);
                     self.connection.root_rank = self.connection.root_rank.or(rank);
                 }
+                Some(Reply::Key(masked, nonce)) => {
+                    let proved = self.connection.credential.key_for(&self.connection.socket);
+                    self.key = Some(JobKey(proved.map_err(|cause| self.lost(&cause))?.mask(masked, &nonce)));
+                }
                 Some(Reply::Missing(ranks)) => {
                     waiter.missing =
                         ranks.into_iter().filter(|&rank| rank < client.size && rank != client.rank).collect();
@@ -156,22 +161,28 @@ impl Joined {
                         client.rank
                     ));
                 }
-                None => {
-                    if let Some(poll_kvs) = &mut self.connection.poll_kvs
-                        && polled.elapsed() > POLL_KVS_EVERY
-                    {
-                        poll_kvs()?;
-                        polled = Instant::now();
-                    }
-                    let limit = Some(waiter.tick()?);
-                    let mut socket = [PollFd::new(&self.connection.socket, self.frames.interest())];
-                    match &mut self.connection.root {
-                        Some(root) => root.poll(&socket, limit),
-                        None => socket::wait(&mut socket, limit),
-                    }
-                }
+                None => self.wait(waiter, &mut kvs_due)?,
             }
         }
+    }
+
+    /// Sleeps until the root may have answered. The rank that holds the root serves the others meanwhile.
+    fn wait(&mut self, waiter: &mut Waiter, kvs_due: &mut Instant) -> Result<()> {
+        let Connection { socket, root, poll_kvs, .. } = &mut self.connection;
+        let Some(root) = root else {
+            socket::wait(&mut [PollFd::new(socket, self.frames.interest())], Some(waiter.tick()?));
+            return Ok(());
+        };
+        let mut limit = waiter.tick().map_err(|error| root.explain(error))?;
+        if let Some(poll_kvs) = poll_kvs {
+            if Instant::now() >= *kvs_due {
+                poll_kvs(waiter)?;
+                *kvs_due = Instant::now() + waiter.pause();
+            }
+            limit = limit.min(kvs_due.saturating_duration_since(Instant::now()));
+        }
+        root.poll(Some(limit));
+        Ok(())
     }
 
     fn receive(&mut self) -> io::Result<Option<Reply>> {
@@ -193,11 +204,11 @@ impl Joined {
         self.frames.queue(wire::encode(&Request::Abort(error.clone())));
         let _ = self.frames.flush(&self.connection.socket);
         let Some(root) = &mut self.connection.root else { return };
-        root.poll(&[], Some(Duration::ZERO));
+        root.poll(Some(Duration::ZERO));
         let end = Instant::now() + LINGER;
         let more_may_come = !matches!(error.kind(), ErrorKind::Timeout | ErrorKind::Aborted);
         while more_may_come && root.sessions.has_unnotified() && Instant::now() < end {
-            root.poll(&[], Some(end.saturating_duration_since(Instant::now())));
+            root.poll(Some(end.saturating_duration_since(Instant::now())));
         }
     }
 }

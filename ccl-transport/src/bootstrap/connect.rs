@@ -1,12 +1,12 @@
 //! A rank's way to the root, and its waiting on the way.
 
 use super::{root::Root, wire::SessionId};
-use crate::socket::{self, Dialer, ForkLock, JobKey, Uninherited};
+use crate::socket::{self, Credential, Dialer, Uninherited};
 use ccl_core::{Deadline, Error, ErrorExt, Result, Settings, error, log};
 use rustix::event::{PollFd, PollFlags};
 use std::{
     fmt::Display,
-    os::fd::{BorrowedFd, OwnedFd},
+    os::fd::BorrowedFd,
     time::{Duration, Instant},
 };
 
@@ -21,29 +21,37 @@ pub struct Connection {
     pub socket: Uninherited,
     pub session: SessionId,
     /// What the connection proved.
-    pub key: Option<JobKey>,
+    pub credential: Credential,
     /// The rank whose process holds the root, where the way there tells it.
     pub root_rank: Option<usize>,
     /// The root, if this rank has to poll it.
     pub root: Option<Root>,
-    /// Called while the first exchange takes long, to look for a reason.
-    pub poll_kvs: Option<Box<dyn FnMut() -> Result<()>>>,
+    /// Rank 0 calls it while it waits for the others to join.
+    pub poll_kvs: Option<PollKvs>,
 }
+
+type PollKvs = Box<dyn FnMut(&mut Waiter) -> Result<()>>;
 
 impl Connection {
     pub fn remote(
-        socket: OwnedFd,
+        socket: Uninherited,
         session: SessionId,
-        key: Option<JobKey>,
+        credential: Credential,
         root_rank: Option<usize>,
     ) -> Self {
-        let socket = ForkLock::acquire().keep(socket);
-        Self { socket, session, key, root_rank, root: None, poll_kvs: None }
+        Self { socket, session, credential, root_rank, root: None, poll_kvs: None }
     }
 
-    pub fn with_root(mut root: Root, session: SessionId, key: Option<JobKey>) -> Result<Self> {
-        let client = Self::remote(root.connect()?, session, key, Some(0));
-        Ok(Self { root: Some(root), ..client })
+    /// Makes this rank, which is rank 0, the root.
+    pub fn with_root(
+        listeners: Vec<Uninherited>,
+        session: SessionId,
+        credential: Credential,
+        settings: &Settings,
+    ) -> Result<Self> {
+        let mut root = Root::new(listeners, credential.clone(), settings)?;
+        let own = Self::remote(root.connect()?, session, credential, Some(0));
+        Ok(Self { root: Some(root), ..own })
     }
 }
 
@@ -66,6 +74,11 @@ impl<'a> Waiter<'a> {
         let interval = Duration::from_millis((size as u64 / 2).clamp(25, 500));
         let deadline = Deadline::new(None, settings.warn_after);
         Self { settings, missing: Vec::new(), watch, interval, deadline, watched: Instant::now() }
+    }
+
+    /// How long to wait before asking again.
+    pub fn pause(&mut self) -> Duration {
+        socket::pause(self.deadline.waited())
     }
 
     /// Calls `watch` if that is due, and returns how long it is until the next time.
@@ -106,7 +119,7 @@ impl<'a> Waiter<'a> {
             if let Some(found) = look(self)? {
                 return Ok(found);
             }
-            let pause = socket::pause(self.deadline.waited());
+            let pause = self.pause();
             self.sleep(pause, &tried)?;
         }
     }
@@ -138,15 +151,15 @@ impl<'a> Waiter<'a> {
     pub fn dial(
         &mut self,
         dialer: &mut Dialer,
-        should_stop: impl Fn(&Dialer) -> bool,
-    ) -> Result<Option<OwnedFd>> {
+        mut should_stop: impl FnMut(&Dialer) -> bool,
+    ) -> Result<Option<Uninherited>> {
         loop {
             let socket = dialer.advance();
             if socket.is_some() || should_stop(dialer) {
                 return Ok(socket);
             }
-            if dialer.is_out_of_descriptors() {
-                return Err(error!(System, "cannot connect to {dialer}; raise ulimit -n"));
+            if let Some(shortage) = dialer.shortage() {
+                return Err(error!(System, "cannot connect to where the ranks meet: {shortage}"));
             }
             self.wait(&mut dialer.poll_fds().collect::<Vec<_>>(), dialer.timeout(), &dialer)?;
         }

@@ -7,7 +7,6 @@ mod client;
 mod connect;
 mod kvs;
 mod launcher;
-mod mpi;
 mod root;
 mod sessions;
 mod threads;
@@ -17,8 +16,7 @@ mod wire;
 
 pub use crate::socket::JobKey;
 pub use kvs::from_store;
-pub use launcher::{Launcher, LauncherRoot, from_address, from_launcher, launcher};
-pub use mpi::from_mpi;
+pub use launcher::{Launcher, LauncherRoot, from_address, from_launcher, from_mpi, launcher};
 pub use threads::threads;
 pub use unique_id::{UniqueId, from_unique_id};
 
@@ -41,7 +39,7 @@ pub trait Rendezvous {
         watch: &mut dyn FnMut(&[usize]) -> Result<()>,
     ) -> Result<Vec<Vec<u8>>>;
 
-    /// The key that came with the launcher, the unique id or `CCL_JOB_KEY`. Known after an exchange.
+    /// A random key that only the ranks have, unless `CCL_JOB_KEY=none` let anyone in. Known after an exchange.
     fn job_key(&self) -> Option<JobKey>;
 
     /// This host's address on the way to the session place, which is the one to advertise. It is loopback

@@ -7,9 +7,10 @@ use super::{
     root::Root,
     wire::{PROTOCOL, SessionId},
 };
-use crate::socket::{self, Address, Dialer, JobKey, Uninherited, random};
+use crate::socket::{self, Address, Credential, Dialer, JobKey, Uninherited, random};
 use ccl_core::{
-    Error, ErrorExt, Result, Settings, error, fork::PerProcess, membership::Identity, sync::lock, thread,
+    Deadline, Error, ErrorExt, Result, Settings, error, fork::PerProcess, membership::Identity, sync::lock,
+    thread,
 };
 use serde::{Deserialize, Serialize};
 use std::{
@@ -17,7 +18,6 @@ use std::{
     io::ErrorKind,
     net::{IpAddr, SocketAddr},
     sync::Mutex,
-    time::Instant,
 };
 
 const MAGIC: [u8; 4] = *b"cclr";
@@ -136,10 +136,10 @@ impl UniqueId {
 
     fn serve(settings: &Settings) -> Result<Self> {
         let (id, listeners) = Self::listen(settings)?;
-        let mut root = Root::new(listeners, id.key(), settings)?;
+        let mut root = Root::new(listeners, id.key().into(), settings)?;
         thread::spawn("ccl-root", move || {
             loop {
-                root.poll(&[], None);
+                root.poll(None);
             }
         })?;
         Ok(id)
@@ -152,15 +152,14 @@ impl UniqueId {
     /// Connects to the root, which is known to have been listening and to belong to `root_rank`.
     pub(super) fn connect(
         &self,
-        key: JobKey,
+        credential: Credential,
         root_rank: Option<usize>,
         waiter: &mut Waiter,
     ) -> Result<Connection> {
-        let met = |dialer: &Dialer, kind| dialer.failures().any(|failure| failure == Some(kind));
-        let last = |dialer: &Dialer| {
-            met(dialer, ErrorKind::ConnectionRefused) || met(dialer, ErrorKind::PermissionDenied)
-        };
-        let mut dialer = Dialer::new([Address::Local(self.local_name())], key.clone());
+        let met = |dialer: &Dialer, kind| dialer.has_failed(&[kind]);
+        let last =
+            |dialer: &Dialer| dialer.has_failed(&[ErrorKind::ConnectionRefused, ErrorKind::PermissionDenied]);
+        let mut dialer = Dialer::new([Address::Local(self.local_name())], credential.clone());
         let mut socket = waiter.dial(&mut dialer, last)?;
         let mut host = Identity::own().host;
         if socket.is_none() && met(&dialer, ErrorKind::ConnectionRefused) {
@@ -171,21 +170,20 @@ impl UniqueId {
                 host = ip.to_string();
                 dialer = Dialer::new(
                     foreign.iter().map(|&&ip| Address::Tcp(SocketAddr::new(ip, self.0.port))),
-                    key.clone(),
+                    credential.clone(),
                 );
-                let (since, limit) = (Instant::now(), waiter.settings.heartbeat_timeout);
+                let mut deadline = Deadline::new(waiter.settings.heartbeat_timeout, None);
                 socket = waiter.dial(&mut dialer, |dialer| {
-                    // An oversubscribed listener lets connections time out, or resets them.
-                    let oversubscribed =
-                        met(dialer, ErrorKind::TimedOut) || met(dialer, ErrorKind::ConnectionReset);
+                    // A busy listener lets connections time out, or resets them.
+                    let is_busy = dialer.has_failed(&[ErrorKind::TimedOut, ErrorKind::ConnectionReset]);
+                    let has_expired = deadline.has_expired();
                     dialer.failures().all(|failure| failure.is_some())
-                        && (last(dialer) && !oversubscribed
-                            || limit.is_some_and(|limit| since.elapsed() > limit))
+                        && (last(dialer) && !is_busy || has_expired)
                 })?;
             }
         }
         if let Some(socket) = socket {
-            return Ok(Connection::remote(socket, self.0.session, Some(key), root_rank));
+            return Ok(Connection::remote(socket, self.0.session, credential, root_rank));
         }
         let maker =
             root_rank.map_or("the process where the ranks meet".into(), |rank| format!("rank {rank}"));
@@ -226,5 +224,5 @@ pub fn from_unique_id(
     settings: &Settings,
 ) -> Result<Box<dyn Rendezvous>> {
     let id = id.clone();
-    client(rank, size, settings, move |waiter| id.connect(id.key(), None, waiter))
+    client(rank, size, settings, move |waiter| id.connect(id.key().into(), None, waiter))
 }

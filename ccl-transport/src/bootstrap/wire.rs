@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use std::{net::IpAddr, sync::Arc};
 
 /// Raise it with any change to what ranks send each other.
-pub const PROTOCOL: u32 = 1;
+pub const PROTOCOL: u32 = 2;
 /// The largest world size.
 pub const MAX_RANKS: usize = 1 << 20;
 /// The most that one rank gives to an exchange.
@@ -43,6 +43,8 @@ pub enum Reply {
     OtherProtocol(u32),
     /// The root's process, and its rank if it has joined: the one to name if the connection ends.
     Root(ProcessId, Option<usize>),
+    /// The key for the job's other connections, masked with a nonce and the key that this one proved.
+    Key([u8; 32], [u8; 16]),
     Missing(Vec<usize>),
     /// Every rank's bytes, and an address at which another host reached the root.
     Values(Vec<Vec<u8>>, Option<IpAddr>),

@@ -11,9 +11,9 @@ use crate::{
 use ccl_core::log;
 use rustix::event::PollFlags;
 use std::{
-    collections::HashMap,
+    collections::{BTreeSet, HashMap},
     io,
-    sync::Arc,
+    os::fd::{AsRawFd, RawFd},
     time::{Duration, Instant},
 };
 
@@ -25,7 +25,7 @@ type LinkId = (NodeId, bool);
 
 struct Link {
     /// `None` while the connection is being made.
-    socket: Option<Arc<Uninherited>>,
+    socket: Option<Uninherited>,
     frames: Frames,
     timer: SilenceTimer,
     /// A write that fails takes the socket's error, after which a reset reads like an orderly close.
@@ -92,26 +92,29 @@ impl Links {
         let waiting = self.0.remove(&(node, outgoing)).filter(|link| link.socket.is_none());
         match socket {
             Ok(socket) => {
-                let link = Link { socket: Some(Arc::new(socket)), ..waiting.unwrap_or_else(Link::new) };
+                let link = Link { socket: Some(socket), ..waiting.unwrap_or_else(Link::new) };
                 self.0.insert((node, outgoing), link);
             }
             Err(why) => plane.lose(node, why, Instant::now()),
         }
     }
 
-    /// The sockets to wait on, each with the other process and whether this one made the connection.
-    pub fn interests(&self) -> impl Iterator<Item = (NodeId, bool, Arc<Uninherited>, PollFlags)> {
-        self.0.iter().filter_map(|(&(node, outgoing), link)| {
-            // An asker gets its next answer once it has taken the last.
-            let interest =
-                if link.is_flushed() || outgoing { link.frames.interest() } else { PollFlags::OUT };
-            Some((node, outgoing, link.socket.clone()?, interest))
-        })
+    /// Serves the links whose sockets are among `ready`.
+    pub fn serve_ready(&mut self, ready: &BTreeSet<RawFd>, plane: &mut Plane) {
+        let is_ready = |socket: &Uninherited| ready.contains(&socket.as_raw_fd());
+        let links = self.0.iter().filter(|(_, link)| link.socket.as_ref().is_some_and(is_ready));
+        for (node, outgoing) in links.map(|(&id, _)| id).collect::<Vec<_>>() {
+            self.serve(node, outgoing, plane);
+        }
     }
 
-    pub fn serve(&mut self, node: NodeId, outgoing: bool, plane: &mut Plane) {
+    fn serve(&mut self, node: NodeId, outgoing: bool, plane: &mut Plane) {
         let Some(link) = self.0.get_mut(&(node, outgoing)) else { return };
         link.flush();
+        if !outgoing && !link.is_flushed() && !link.has_failed {
+            // An asker gets its next answer once it has taken the last.
+            return;
+        }
         let Some(socket) = &link.socket else { return };
         let cause = loop {
             match link.frames.receive(socket).map(|frame| frame.map(|bytes| postcard::from_bytes(&bytes))) {

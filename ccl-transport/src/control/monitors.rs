@@ -10,13 +10,14 @@
 use super::plane::{Plane, remember};
 use crate::{
     net::NodeId,
-    socket::{Frames, Uninherited},
+    socket::{Frames, Uninherited, receive_some},
     tcp::{Connection, ConnectionManager, Purpose, Unreachable},
 };
 use rustix::net::sockopt;
 use std::{
-    collections::{HashMap, VecDeque},
+    collections::{BTreeSet, HashMap, VecDeque},
     io,
+    os::fd::{AsRawFd, RawFd},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -33,7 +34,7 @@ enum State {
     Connecting,
     /// It counts only once the first message, which has all earlier notices, is here.
     Connected {
-        socket: Arc<Uninherited>,
+        socket: Uninherited,
         frames: Frames,
         is_current: bool,
     },
@@ -58,7 +59,7 @@ pub struct MonitorHandle {
 #[derive(Default)]
 pub struct Monitors {
     watched: HashMap<NodeId, Monitor>,
-    watchers: HashMap<NodeId, Arc<Uninherited>>,
+    watchers: HashMap<NodeId, Uninherited>,
     notices: VecDeque<Notice>,
 }
 
@@ -113,10 +114,10 @@ impl Monitors {
         if !outgoing {
             let Ok(socket) = socket else { return };
             if send(&socket, self.notices.make_contiguous()) {
-                self.watchers.insert(node, Arc::new(socket)).inspect(|old| reset_on_close(old));
+                self.watchers.insert(node, socket).inspect(reset_on_close);
             }
         } else if let Some(monitor) = self.watched.get_mut(&node) {
-            monitor.state = match socket.map(Arc::new) {
+            monitor.state = match socket {
                 Ok(socket) => {
                     State::Connected { socket, frames: Frames::new(MAX_MESSAGE), is_current: false }
                 }
@@ -125,21 +126,23 @@ impl Monitors {
         }
     }
 
-    /// The sockets to read from, each with the other process and whether this one is the watcher.
-    pub fn sockets(&self) -> impl Iterator<Item = (NodeId, bool, Arc<Uninherited>)> {
-        let watched = self.watched.iter().filter_map(|(&node, monitor)| match &monitor.state {
-            State::Connected { socket, .. } => Some((node, true, socket.clone())),
-            _ => None,
-        });
-        watched.chain(self.watchers.iter().map(|(&node, socket)| (node, false, socket.clone())))
+    /// Reads the monitors whose sockets are among `ready`.
+    pub fn serve_ready(&mut self, ready: &BTreeSet<RawFd>, plane: &Plane, manager: &ConnectionManager) {
+        let is_ready = |socket: &Uninherited| ready.contains(&socket.as_raw_fd());
+        // A watcher never writes, so whatever there is to read means that it has gone.
+        let has_gone =
+            |socket: &Uninherited| is_ready(socket) && !matches!(receive_some(socket, &mut [0]), Ok(0));
+        self.watchers
+            .extract_if(|_, socket| has_gone(socket))
+            .for_each(|(_, socket)| reset_on_close(&socket));
+        let has_news =
+            |monitor: &Monitor| matches!(&monitor.state, State::Connected { socket, .. } if is_ready(socket));
+        let nodes: Vec<_> =
+            self.watched.iter().filter(|(_, it)| has_news(it)).map(|(&node, _)| node).collect();
+        nodes.into_iter().for_each(|node| self.serve(node, plane, manager));
     }
 
-    pub fn serve(&mut self, node: NodeId, outgoing: bool, plane: &Plane, manager: &ConnectionManager) {
-        if !outgoing {
-            // A watcher never writes, so it has gone.
-            self.watchers.remove(&node).inspect(|socket| reset_on_close(socket));
-            return;
-        }
+    fn serve(&mut self, node: NodeId, plane: &Plane, manager: &ConnectionManager) {
         let Some(monitor) = self.watched.get_mut(&node) else { return };
         let State::Connected { socket, frames, is_current } = &mut monitor.state else { return };
         let is_closed = loop {

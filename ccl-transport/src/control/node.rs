@@ -3,12 +3,12 @@
 use super::{links::Links, monitors::Monitors, plane::Plane};
 use crate::{
     net::Endpoint,
-    socket::wait,
     tcp::{ConnectionManager, Connector, Flow, Keepalive, Purpose, StallDetector},
 };
 use ccl_core::{Result, sync::lock, thread};
-use rustix::event::{PollFd, PollFlags};
 use std::{
+    collections::BTreeSet,
+    os::fd::{AsRawFd, RawFd},
     sync::{Arc, Mutex, MutexGuard, Weak},
     time::{Duration, Instant},
 };
@@ -38,7 +38,8 @@ impl Node {
         let keepalive = Keepalive::new(heartbeat_timeout);
         let node = Arc::new(Self { manager, keepalive, shared: Mutex::default() });
         let own = node.clone();
-        thread::spawn("ccl-control", move || own.run())?;
+        let connector = Connector::new(node.manager.clone(), keepalive)?;
+        thread::spawn("ccl-control", move || own.run(connector))?;
         Ok(node)
     }
 
@@ -60,21 +61,26 @@ impl Node {
         lock(&self.shared)
     }
 
-    fn run(&self) {
-        let mut connector = Connector::new(self.manager.clone(), self.keepalive);
+    fn run(&self, mut connector: Connector) {
         let mut detectors = Vec::new();
         let mut checked = Instant::now();
         let mut driven = Instant::now();
         let mut drive_after = DRIVE_IDLE;
         loop {
-            self.wait_and_serve(&connector, drive_after.saturating_sub(driven.elapsed()));
-            let outcome = connector.advance();
+            let outcome = connector.poll(drive_after.saturating_sub(driven.elapsed()));
             self.update(|shared| {
+                self.serve(shared, &outcome.ready);
+                let new = outcome.control.iter().flat_map(|it| &it.socket).map(AsRawFd::as_raw_fd).collect();
                 for connection in outcome.control {
                     match connection.purpose {
                         Purpose::Monitor => shared.monitors.add(connection),
                         _ => shared.links.add(connection, &mut shared.plane),
                     }
+                }
+                // Their events may have come while they were being made.
+                self.serve(shared, &new);
+                for &(node, shortage) in &outcome.shortages {
+                    shared.plane.fail_for_shortage(node, shortage, Instant::now());
                 }
                 if let Some(passed) = Keepalive::tick(&mut checked) {
                     self.check(shared, &mut detectors, passed);
@@ -90,31 +96,10 @@ impl Node {
         }
     }
 
-    /// Sleeps until a socket is ready or `limit` has passed, and serves the links and monitors that are ready.
-    fn wait_and_serve(&self, connector: &Connector, limit: Duration) {
-        let shared = self.lock();
-        let monitors = shared.monitors.sockets();
-        let mut own: Vec<_> =
-            monitors.map(|(node, outgoing, it)| (node, outgoing, it, PollFlags::IN)).collect();
-        let monitor_count = own.len();
-        own.extend(shared.links.interests());
-        drop(shared);
-
-        let (connecting, timeout) = connector.interests();
-        let mut sockets: Vec<_> = own.iter().map(|(.., socket, flags)| PollFd::new(socket, *flags)).collect();
-        sockets.extend(connecting);
-        wait(&mut sockets, Some(timeout.min(limit)));
-
-        let Shared { plane, links, monitors, .. } = &mut *self.lock();
-        for (index, &(node, outgoing, ..)) in own.iter().enumerate() {
-            if sockets[index].revents().is_empty() {
-                continue;
-            }
-            if index < monitor_count {
-                monitors.serve(node, outgoing, plane, &self.manager);
-            } else {
-                links.serve(node, outgoing, plane);
-            }
+    fn serve(&self, shared: &mut Shared, ready: &BTreeSet<RawFd>) {
+        if !ready.is_empty() {
+            shared.monitors.serve_ready(ready, &shared.plane, &self.manager);
+            shared.links.serve_ready(ready, &mut shared.plane);
         }
     }
 

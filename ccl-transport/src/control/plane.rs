@@ -2,8 +2,8 @@
 
 use super::agreement::Ballot;
 use super::message::{Message, RankId, Status};
-use crate::{net::NodeId, tcp::Unreachable};
-use ccl_core::Error;
+use crate::{net::NodeId, socket::Shortage, tcp::Unreachable};
+use ccl_core::{Error, ErrorExt, error};
 use std::{
     collections::{BTreeSet, HashMap, VecDeque},
     sync::Arc,
@@ -171,6 +171,24 @@ impl Plane {
             }
         }
         local.askers.clone().into_iter().for_each(|asker| self.answer(asker, id));
+    }
+
+    /// Fails this process's ranks in each communicator that also has ranks in `node`.
+    pub fn fail_for_shortage(&mut self, node: NodeId, shortage: Shortage, now: Instant) {
+        let mut failures = Vec::new();
+        for (&communicator, group) in &self.groups {
+            let Some(peer) = group.nodes.iter().position(|&other| other == node) else { continue };
+            for &rank in group.locals.keys() {
+                let (culprit, limit) = match shortage {
+                    Shortage::Here(limit) => (rank, limit),
+                    Shortage::There(limit) => (peer, limit),
+                };
+                let error =
+                    error!(System, "rank {rank} cannot connect to rank {peer}: rank {culprit} is {limit}");
+                failures.push((RankId { communicator, rank }, error.blaming(culprit)));
+            }
+        }
+        failures.into_iter().for_each(|(id, error)| self.fail(id, &error, now));
     }
 
     /// The processes to which a rank passes a failure, and which are not known to be lost.

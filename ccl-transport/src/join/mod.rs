@@ -45,7 +45,11 @@ impl Member {
     /// firewall or a wrong interface at once.
     fn wait_for_monitors(&self, patience: &mut Patience, watch: &dyn Fn() -> Result<()>) -> Result<()> {
         let Some(remote) = &self.remote else { return Ok(()) };
-        let mut check = |other| watch().and_then(|()| patience.check(&[other])).map(|()| false);
+        let mut check = |other| match self.comm.check() {
+            // One end is out of descriptors.
+            Err(error) if error.kind() == ccl_core::ErrorKind::System => Err(error),
+            _ => watch().and_then(|()| patience.check(&[other])).map(|()| false),
+        };
         let Some((other, why)) = remote.wait_for_monitors(&mut check)? else { return Ok(()) };
         let (rank, who) = (self.comm.rank, self.comm.membership.identity(other));
         let advice = "unless it has died, see CCL_TCP_IFACE and CCL_TCP_PORT_RANGE";

@@ -32,6 +32,11 @@ impl Communicator {
         self.info.rank as usize
     }
 
+    /// The library's name, if its `MPI_COMM_WORLD` has only this process.
+    pub(crate) fn singleton(&self) -> Option<&'static str> {
+        (self.session.world.size == 1).then_some(&self.session.title)
+    }
+
     pub(crate) fn size(&self) -> usize {
         self.info.size as usize
     }

@@ -6,13 +6,14 @@ use ccl_core::{Result, Settings, error};
 use libc::{RTLD_GLOBAL, RTLD_LAZY, RTLD_LOCAL, RTLD_NODELETE, RTLD_NOLOAD, RTLD_NOW};
 use libloading::os::unix::Library;
 use std::{
-    ffi::{CStr, OsStr, c_int},
+    ffi::{CStr, CString, OsStr, c_int, c_void},
     fs,
     os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
 };
 
-const OPEN_MPI: [&str; 1] = ["libmpi.so.40"];
+/// The names by which to load a library. One that is loaded already may have any.
+const OPEN_MPI: [&str; 2] = ["libmpi.so.40", "libmpi.so.80"];
 /// MPICH's ABI is also that of Intel MPI, MVAPICH and Cray MPICH. Debian has the second name.
 const MPICH: [&str; 4] = ["libmpi.so.12", "libmpich.so.12", "libmpi_cray.so.12", "libmpi_gnu.so.12"];
 
@@ -29,25 +30,81 @@ fn has(library: &Library, symbol: &CStr) -> bool {
     unsafe { library.get::<*const u8>(symbol.to_bytes_with_nul()) }.is_ok()
 }
 
-/// The libmpi that is in the process already, opened with `visibility`.
+/// The paths of the libraries in this process.
+fn loaded_objects() -> Vec<CString> {
+    unsafe extern "C" fn note(object: *mut libc::dl_phdr_info, _: usize, paths: *mut c_void) -> c_int {
+        // SAFETY: the loader describes one object, and passes on the list given below.
+        unsafe {
+            if !(*object).dlpi_name.is_null() {
+                (*paths.cast::<Vec<CString>>()).push(CStr::from_ptr((*object).dlpi_name).to_owned());
+            }
+        }
+        0
+    }
+    let mut paths = Vec::new();
+    // SAFETY: the callback takes that list, which outlives the call.
+    unsafe { libc::dl_iterate_phdr(Some(note), (&raw mut paths).cast()) };
+    paths
+}
+
+/// The path of the object that defines `MPI_Initialized` for the one at `path`: itself, or one that it needs.
+fn mpi_behind(path: &CStr) -> Option<PathBuf> {
+    // SAFETY: nothing new is loaded. `Dl_info` is plain data, whose name lasts while `object` is open.
+    unsafe {
+        let object = Library::open(Some(OsStr::from_bytes(path.to_bytes())), RTLD_LAZY | RTLD_NOLOAD).ok()?;
+        let function = *object.get::<*const c_void>(b"MPI_Initialized\0").ok()?;
+        let mut owner: libc::Dl_info = std::mem::zeroed();
+        (libc::dladdr(function, &mut owner) != 0 && !owner.dli_fname.is_null())
+            .then(|| OsStr::from_bytes(CStr::from_ptr(owner.dli_fname).to_bytes()).into())
+    }
+}
+
+/// The libmpi that is in the process already, whatever its name, opened with `visibility`.
 fn loaded(visibility: c_int) -> Option<Library> {
-    // Python loads mpi4py's privately, so it can only be found by name.
-    let mut named =
-        OPEN_MPI.iter().chain(&MPICH).flat_map(|name| open(name, RTLD_LAZY | RTLD_NOLOAD | visibility));
-    Some(Library::this()).filter(|program| has(program, c"MPI_Initialized")).or_else(|| named.next())
+    let program = Library::this();
+    if has(&program, c"MPI_Initialized") {
+        return Some(program);
+    }
+    // Python loads mpi4py's privately, so each object has to be asked.
+    let path = loaded_objects().iter().find_map(|path| mpi_behind(path))?;
+    open(path, RTLD_LAZY | RTLD_NOLOAD | visibility).ok()
 }
 
 pub fn is_loaded() -> bool {
     loaded(RTLD_LOCAL).is_some()
 }
 
-pub fn is_initialised() -> bool {
+/// Calls `MPI_Initialized` or `MPI_Finalized`.
+fn flag(libmpi: &Library, name: &CStr) -> bool {
     let mut flag = 0;
-    // SAFETY: the signature is the standard's, which allows this call at any time.
-    loaded(RTLD_LOCAL).is_some_and(|libmpi| unsafe {
-        let query = libmpi.get::<unsafe extern "C" fn(*mut c_int) -> c_int>(b"MPI_Initialized\0");
+    // SAFETY: the signature is the standard's, which allows these calls at any time.
+    unsafe {
+        let query = libmpi.get::<unsafe extern "C" fn(*mut c_int) -> c_int>(name.to_bytes_with_nul());
         query.is_ok_and(|query| query(&mut flag) == 0) && flag != 0
-    })
+    }
+}
+
+pub fn is_initialised() -> bool {
+    loaded(RTLD_LOCAL).is_some_and(|libmpi| flag(&libmpi, c"MPI_Initialized"))
+}
+
+/// The size of `MPI_COMM_WORLD`, if the program's MPI is running. It needs no plug-in.
+pub fn world_size() -> Option<usize> {
+    const MPICH_WORLD: usize = 0x4400_0000;
+    let libmpi =
+        loaded(RTLD_LOCAL).filter(|it| flag(it, c"MPI_Initialized") && !flag(it, c"MPI_Finalized"))?;
+    let mut size = 0;
+    // SAFETY: MPI is running, and this is its ABI's handle. A pointer and an `int` go in the same register.
+    unsafe {
+        let world = match abi_of(&libmpi, &title(&libmpi)?)? {
+            "openmpi" => *libmpi.get::<usize>(b"ompi_mpi_comm_world\0").ok()?,
+            _ => MPICH_WORLD,
+        };
+        libmpi.get::<unsafe extern "C" fn(usize, *mut c_int) -> c_int>(b"MPI_Comm_size\0").ok()?(
+            world, &mut size,
+        );
+    }
+    size.try_into().ok()
 }
 
 /// The nearest ancestor that is an MPI launcher: its installation's prefix, and its library's names.

@@ -6,7 +6,7 @@ mod library;
 mod network;
 
 pub use communicator::Communicator;
-pub(crate) use library::is_loaded;
+pub(crate) use library::{is_loaded, world_size};
 pub use network::{create_comm, open};
 
 use ccl_core::{
@@ -72,15 +72,6 @@ impl Session {
         }
         let session = Self { title, plugin, world, any_thread, process: Generation::current() };
         session.check(code, "start")?;
-        let launched =
-            ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE"].iter().find_map(|name| settings.environment.get(name));
-        if let Some(size) = launched.filter(|size| world.size == 1 && *size != "1") {
-            return Err(error!(
-                Startup,
-                "the launcher started {size} ranks, but {} sees one: it is not that launcher's library",
-                session.title
-            ));
-        }
         let threads =
             if any_thread { "" } else { ", below MPI_THREAD_MULTIPLE: only the program's threads call it" };
         log!(Info, "{}{threads}", session.title);

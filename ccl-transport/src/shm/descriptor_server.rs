@@ -2,7 +2,7 @@
 //! abstract Unix socket. Both ends check that the other is the same user.
 
 use super::{mapping::memory_file, process::Process};
-use crate::socket::{random, wait};
+use crate::socket::{Poller, RETRY, Reserve, Uninherited, is_same_user, random, wait};
 use ccl_core::{Error, ErrorExt, Result, error, fork::PerProcess, log, sync::lock, thread};
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
@@ -11,8 +11,7 @@ use serde::{Deserialize, Serialize};
 use std::collections::{BTreeSet, HashMap};
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak, mpsc};
 use std::time::Duration;
 
@@ -68,14 +67,6 @@ pub struct DescriptorServer {
     neighbours: Mutex<HashMap<u64, Weak<Process>>>,
 }
 
-/// A forked child closes it, or callers of a dead parent would wait for an answer.
-static LISTENER: AtomicI32 = AtomicI32::new(-1);
-
-extern "C" fn close_in_child() {
-    // SAFETY: the descriptor's owner is the descriptor server thread, which the child does not have. -1 is refused.
-    unsafe { libc::close(LISTENER.swap(-1, Relaxed)) };
-}
-
 impl DescriptorServer {
     /// This process's descriptor server, started at the first use.
     pub fn get() -> Result<&'static Self> {
@@ -91,11 +82,12 @@ impl DescriptorServer {
             DescriptorServerAddress { pid: std::process::id(), nonce: u64::from_ne_bytes(random()?) };
         let page = memory_file(Process::BYTES)?;
         let process = Arc::new(Process::map(&page)?);
-        let listener = new_socket().and_then(|socket| {
+        let listener = Uninherited::open(new_socket).and_then(|socket| {
             bind(&socket, &address.socket_address()?)?;
             listen(&socket, i32::MAX).map(|()| socket)
         });
         let listener = listener.map_err(Error::system("listen for the other ranks of this host"))?;
+        let (poller, reserve) = (Poller::new()?, Reserve::new());
         let (offers, fetched, neighbours) = Default::default();
         let descriptor_server = Self { address, process, page, offers, fetched, neighbours };
         let (started, has_started) = mpsc::sync_channel(1);
@@ -107,28 +99,30 @@ impl DescriptorServer {
                     "this host's ranks will notice this one's death only by timing out: set_robust_list: {cause}"
                 );
             }
-            LISTENER.store(listener.as_raw_fd(), Relaxed);
-            // SAFETY: the handler is async-signal-safe, and harmless when it is registered twice.
-            unsafe { libc::pthread_atfork(None, None, Some(close_in_child)) };
             let _ = started.send(descriptor_server);
-            descriptor_server.serve(&listener);
+            descriptor_server.serve(&listener, poller, reserve);
         })?;
         has_started.recv().map_err(Error::system("start the descriptor server"))
     }
 
-    fn serve(&self, listener: &OwnedFd) {
-        let mut waiting = Vec::<OwnedFd>::new();
+    /// A caller needs a descriptor only until it has its answer, so the reserve serves all of them in turn.
+    fn serve(&self, listener: &Uninherited, mut poller: Poller, mut reserve: Reserve) {
+        let mut waiting = Vec::new();
+        poller.add(listener);
         loop {
-            let open = Some(listener).filter(|_| waiting.len() < MAX_WAITING);
-            wait(
-                &mut waiting.iter().chain(open).map(|fd| PollFd::new(fd, PollFlags::IN)).collect::<Vec<_>>(),
-                None,
-            );
-            match open.map(|open| accept_with(open, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)) {
-                Some(Ok(caller)) if is_same_user(&caller) => waiting.push(caller),
-                Some(Err(Errno::MFILE | Errno::NFILE | Errno::NOMEM)) => std::thread::sleep(WATCH_EVERY),
-                _ => {}
-            }
+            let accepted = match waiting.len() {
+                MAX_WAITING.. => Err(Errno::AGAIN),
+                _ => reserve.accept(listener, true),
+            };
+            let limit = match accepted {
+                Ok(Some(caller)) => {
+                    poller.add(&caller);
+                    waiting.extend(Some(caller).filter(|caller| is_same_user(caller)));
+                    Some(Duration::ZERO)
+                }
+                Ok(None) => None,
+                Err(_) => Some(RETRY),
+            };
             waiting.retain(|caller| {
                 let mut question = [0; 64];
                 let heard = recv(caller, &mut question, RecvFlags::empty());
@@ -139,11 +133,13 @@ impl DescriptorServer {
                 }
                 heard == Err(Errno::AGAIN)
             });
+            reserve.restore();
+            poller.wait(limit);
         }
     }
 
     /// Gives whether the answer was sent.
-    fn answer(&self, caller: &OwnedFd, question: Question) -> bool {
+    fn answer(&self, caller: &Uninherited, question: Question) -> bool {
         let (id, rank) = match question {
             Question::Report => {
                 let report = ccl_core::comm::report().chars().take(MAX_ANSWER / 2).collect();
@@ -294,24 +290,7 @@ fn new_socket() -> rustix::io::Result<OwnedFd> {
     )
 }
 
-fn is_same_user(socket: &OwnedFd) -> bool {
-    // rustix's wrapper assumes a pid, but that of a peer in another PID namespace is 0.
-    let (mut peer, mut len) =
-        (libc::ucred { pid: 0, uid: 0, gid: 0 }, size_of::<libc::ucred>() as libc::socklen_t);
-    // SAFETY: the buffer and its length are ours.
-    let result = unsafe {
-        libc::getsockopt(
-            socket.as_raw_fd(),
-            libc::SOL_SOCKET,
-            libc::SO_PEERCRED,
-            (&raw mut peer).cast(),
-            &mut len,
-        )
-    };
-    result == 0 && peer.uid == rustix::process::geteuid().as_raw()
-}
-
-fn send_message(socket: &OwnedFd, message: &impl Serialize, descriptor: Option<BorrowedFd>) -> bool {
+fn send_message(socket: impl AsFd, message: &impl Serialize, descriptor: Option<BorrowedFd>) -> bool {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut extras = SendAncillaryBuffer::new(&mut space);
     if descriptor.is_some() {

@@ -28,8 +28,11 @@ impl Sharing<'_> {
         };
         let first = members[0].0;
         if rank != first {
-            let file = leader.fetch_segment(id, rank, &mut || watch(&[first]))?;
-            return map(&file).map_err(own_fault);
+            let file = leader.fetch_segment(id, rank, &mut || watch(&[first]));
+            let blame = |error: Error| {
+                if error.kind() == ccl_core::ErrorKind::System { own_fault(error) } else { error }
+            };
+            return file.and_then(|file| map(&file)).map_err(blame);
         }
         let (mapping, file) =
             match memory_file(bytes).and_then(|file| Ok((map(&file)?, file))).map_err(own_fault) {

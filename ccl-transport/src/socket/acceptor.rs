@@ -1,124 +1,134 @@
 //! The listening end: it lets in whoever proves the key, and lets nobody else hold them up.
 
 use super::{
-    FLAGS, JobKey, Uninherited,
-    handshake::{Handshake, Role},
+    Credential, Poller, RETRY, Reserve, Uninherited,
+    handshake::{Handshake, OverLimit, Role},
 };
 use ccl_core::log;
-use rustix::{
-    event::{PollFd, PollFlags},
-    io::Errno,
-    net::accept_with,
-};
+use rustix::net::getpeername;
 use std::{
     collections::VecDeque,
-    io,
-    os::fd::{AsFd, OwnedFd},
+    io::ErrorKind,
+    net::SocketAddr,
     time::{Duration, Instant},
 };
 
 /// Connections that may be unproved at once. More wait in the listener's backlog.
-const MAX_WAITING: usize = 64;
+const MAX_PENDING: usize = 64;
 /// How long one that greeted us keeps its place while others want it.
 const GRACE: Duration = Duration::from_secs(1);
 const MAX_STAY: Duration = Duration::from_secs(30);
 
 struct Pending {
-    socket: OwnedFd,
+    socket: Uninherited,
     handshake: Handshake,
     since: Instant,
+}
+
+/// What one call of [`Acceptor::accept`] brought.
+#[derive(Default)]
+pub struct Accepted {
+    /// They have proved the key. They stay in the poller, and may have more to read already.
+    pub sockets: Vec<Uninherited>,
+    /// A caller proved the key, and was told that this process is out of descriptors.
+    pub over_limit: Option<OverLimit>,
+    /// Who was refused for their key, and why.
+    pub wrong_key: Option<String>,
 }
 
 /// Listeners, and the connections to them that have yet to prove the key.
 pub struct Acceptor {
     listeners: Vec<Uninherited>,
-    key: JobKey,
-    waiting: VecDeque<Pending>,
+    credential: Credential,
+    pending: VecDeque<Pending>,
+    reserve: Reserve,
+    /// Whether callers were left in a backlog, of which no new event will tell.
+    has_backlog: bool,
 }
 
 impl Acceptor {
-    pub fn new(listeners: Vec<Uninherited>, key: JobKey) -> Self {
-        Self { listeners, key, waiting: VecDeque::new() }
+    pub fn new(credential: impl Into<Credential>) -> Self {
+        Self {
+            listeners: Vec::new(),
+            credential: credential.into(),
+            pending: VecDeque::new(),
+            reserve: Reserve::new(),
+            has_backlog: false,
+        }
     }
 
-    pub fn add(&mut self, listener: Uninherited) {
+    pub fn add(&mut self, listener: Uninherited, poller: &mut Poller) {
+        poller.add(&listener);
         self.listeners.push(listener);
     }
 
-    /// The connections that have proved the key since the last call. An error means that this process can
-    /// accept no more, as when it is out of descriptors.
-    pub fn accept(&mut self) -> io::Result<Vec<OwnedFd>> {
-        let mut accepted = Vec::new();
-        for pending in std::mem::take(&mut self.waiting) {
+    /// Takes new callers, and advances all handshakes. Call it after every wait of `poller`.
+    pub fn accept(&mut self, poller: &mut Poller) -> Accepted {
+        let mut accepted = Accepted::default();
+        for pending in std::mem::take(&mut self.pending) {
             self.advance(pending, &mut accepted);
         }
+        self.has_backlog = false;
         for listener in 0..self.listeners.len() {
-            // Bounded, so that a flood of connections cannot keep the caller here.
-            for _ in 0..MAX_WAITING {
-                if !self.has_room() {
-                    break;
+            self.has_backlog |= !self.drain(listener, poller, &mut accepted);
+        }
+        self.reserve.restore();
+        accepted
+    }
+
+    /// How long the next wait may last, if there is a limit.
+    pub fn timeout(&self) -> Option<Duration> {
+        if self.has_backlog { Some(RETRY) } else { (!self.pending.is_empty()).then_some(GRACE) }
+    }
+
+    /// Tells whether the listener's backlog is empty now. A flood of connections cannot keep it here.
+    fn drain(&mut self, listener: usize, poller: &mut Poller, accepted: &mut Accepted) -> bool {
+        for _ in 0..MAX_PENDING {
+            let is_full = self.pending.len() >= MAX_PENDING;
+            let is_idle = |it: &Pending| !it.handshake.heard_hello() || it.since.elapsed() > GRACE;
+            let idle = self.pending.iter().position(is_idle).filter(|_| is_full);
+            if is_full && idle.is_none() {
+                return false;
+            }
+            // Descriptors that unproved callers hold come back soon, so they are no reason to refuse a rank.
+            let socket = match self.reserve.accept(&self.listeners[listener], self.pending.is_empty()) {
+                Ok(Some(socket)) => socket,
+                Ok(None) => return true,
+                Err(_) => {
+                    self.pending.retain(|pending| pending.since.elapsed() <= GRACE);
+                    return false;
                 }
-                let socket = match accept_with(&self.listeners[listener], FLAGS) {
-                    Ok(socket) => socket,
-                    Err(cause @ (Errno::MFILE | Errno::NFILE | Errno::NOBUFS | Errno::NOMEM)) => {
-                        if self.evict() {
-                            continue;
-                        } else if accepted.is_empty() && self.waiting.is_empty() {
-                            return Err(cause.into());
-                        }
-                        break;
-                    }
-                    // Nobody is there, or the error is that connection's own.
-                    Err(_) => break,
-                };
-                if self.waiting.len() >= MAX_WAITING {
-                    self.evict();
-                }
-                let pending =
-                    Pending { socket, handshake: Handshake::new(Role::Server)?, since: Instant::now() };
-                self.advance(pending, &mut accepted);
+            };
+            if let Some(idle) = idle {
+                // A rank that was only slow dials again.
+                self.pending.remove(idle);
+            }
+            if let Ok(handshake) = Handshake::new(Role::Server) {
+                poller.add(&socket);
+                self.advance(Pending { socket, handshake, since: Instant::now() }, accepted);
             }
         }
-        Ok(accepted)
+        false
     }
 
-    /// What to wait for before the next [`accept`](Self::admit).
-    pub fn poll_fds(&self) -> impl Iterator<Item = PollFd<'_>> {
-        let listeners = if self.has_room() { &self.listeners[..] } else { &[] };
-        let pending = self.waiting.iter().map(|pending| pending.socket.as_fd());
-        listeners
-            .iter()
-            .map(AsFd::as_fd)
-            .chain(pending)
-            .map(|socket| PollFd::from_borrowed_fd(socket, PollFlags::IN))
-    }
-
-    /// How long that wait may last, if there is a limit.
-    pub fn timeout(&self) -> Option<Duration> {
-        (!self.waiting.is_empty()).then_some(GRACE)
-    }
-
-    fn advance(&mut self, mut pending: Pending, accepted: &mut Vec<OwnedFd>) {
-        match pending.handshake.advance(&pending.socket, &self.key) {
-            Ok(true) => accepted.push(pending.socket),
-            Ok(false) if pending.since.elapsed() < MAX_STAY => self.waiting.push_back(pending),
+    fn advance(&mut self, mut pending: Pending, accepted: &mut Accepted) {
+        pending.handshake.over_limit = (!self.reserve.restore()).then(OverLimit::own);
+        match pending.handshake.advance(&pending.socket, &self.credential) {
+            Ok(true) => accepted.sockets.push(pending.socket),
+            Ok(false) if pending.since.elapsed() < MAX_STAY => self.pending.push_back(pending),
             Ok(false) => log!(Debug, "dropped a connection that stayed silent"),
-            Err(cause) => log!(Debug, "dropped a connection: {cause}"),
+            Err(cause) => {
+                log!(Debug, "dropped a connection: {cause}");
+                accepted.over_limit = accepted.over_limit.or(OverLimit::of(&cause));
+                if cause.kind() == ErrorKind::PermissionDenied {
+                    accepted.wrong_key = Some(format!("{}: {cause}", caller(&pending.socket)));
+                }
+            }
         }
     }
+}
 
-    fn has_room(&self) -> bool {
-        self.waiting.len() < MAX_WAITING || self.evictable().is_some()
-    }
-
-    fn evictable(&self) -> Option<usize> {
-        self.waiting
-            .iter()
-            .position(|pending| !pending.handshake.heard_hello() || pending.since.elapsed() > GRACE)
-    }
-
-    /// A rank that was only slow dials again.
-    fn evict(&mut self) -> bool {
-        self.evictable().and_then(|evictable| self.waiting.remove(evictable)).is_some()
-    }
+fn caller(socket: &Uninherited) -> String {
+    let address = getpeername(socket).ok().flatten().and_then(|address| SocketAddr::try_from(address).ok());
+    address.map_or("a caller".into(), |address| format!("a caller from {}", address.ip().to_canonical()))
 }

@@ -1,8 +1,8 @@
 //! The connecting end: it tries a peer's addresses, backing off, until one proves the key.
 
 use super::{
-    JobKey, disable_loopback_pacing, family,
-    handshake::{Handshake, Role},
+    Credential, Uninherited, disable_loopback_pacing, family,
+    handshake::{Handshake, OverLimit, Role},
     random, stream_socket,
 };
 use rustix::{
@@ -13,7 +13,7 @@ use rustix::{
 use std::{
     fmt, io,
     net::SocketAddr,
-    os::fd::{AsRawFd, OwnedFd},
+    os::fd::AsRawFd,
     time::{Duration, Instant},
 };
 
@@ -22,6 +22,9 @@ const STAGGER: Duration = Duration::from_millis(100);
 /// A connection that the other host ignores is made anew after a time between these. The kernel's own retries
 /// come in waves, all ranks at once, and grow a minute apart.
 const UNANSWERED: (Duration, Duration) = (Duration::from_millis(200), Duration::from_secs(3));
+
+/// A lack of descriptors that passes sooner than this fails nothing.
+const SHORTAGE_GRACE: Duration = Duration::from_secs(2);
 
 /// Where a listener is.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -42,11 +45,11 @@ impl fmt::Display for Address {
 
 impl Address {
     /// Begins to connect. The socket becomes writable when that has worked or failed.
-    pub fn connect(&self) -> io::Result<OwnedFd> {
+    pub fn connect(&self) -> io::Result<Uninherited> {
         self.connect_with(None)
     }
 
-    fn connect_with(&self, max_segment: Option<u16>) -> io::Result<OwnedFd> {
+    fn connect_with(&self, max_segment: Option<u16>) -> io::Result<Uninherited> {
         let (family, address): (_, SocketAddrAny) = match self {
             Self::Tcp(address) => (family(*address), (*address).into()),
             Self::Local(name) => {
@@ -72,7 +75,7 @@ impl Address {
 struct Attempt {
     address: Address,
     max_segment: Option<u16>,
-    link: Option<(OwnedFd, Handshake)>,
+    link: Option<(Uninherited, Handshake)>,
     /// When to connect, or when to give up on the connection in progress.
     due: Instant,
     failure: Option<io::Error>,
@@ -81,13 +84,22 @@ struct Attempt {
 /// Attempts to reach one listener. It never gives up: the caller reads [`failures`](Self::failures) and decides.
 pub struct Dialer {
     attempts: Vec<Attempt>,
-    key: JobKey,
+    credential: Credential,
     since: Instant,
+}
+
+/// Which end of a connection lacks the descriptor for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Shortage {
+    #[error("this process is {0}")]
+    Here(OverLimit),
+    #[error("the process at the other end is {0}")]
+    There(OverLimit),
 }
 
 impl Dialer {
     /// `addresses` all lead to the same listener, the most promising first.
-    pub fn new(addresses: impl IntoIterator<Item = Address>, key: JobKey) -> Self {
+    pub fn new(addresses: impl IntoIterator<Item = Address>, credential: impl Into<Credential>) -> Self {
         let since = Instant::now();
         let attempt = |(address, place)| Attempt {
             address,
@@ -96,7 +108,11 @@ impl Dialer {
             due: since + STAGGER * place,
             failure: None,
         };
-        Self { attempts: addresses.into_iter().zip(0..).map(attempt).collect(), key, since }
+        Self {
+            attempts: addresses.into_iter().zip(0..).map(attempt).collect(),
+            credential: credential.into(),
+            since,
+        }
     }
 
     /// Limits the payload of the connection's packets, in both directions.
@@ -110,11 +126,11 @@ impl Dialer {
     }
 
     /// The connection, once there is one whose ends have both proved the key.
-    pub fn advance(&mut self) -> Option<OwnedFd> {
+    pub fn advance(&mut self) -> Option<Uninherited> {
         let now = Instant::now();
         let mut earlier_failed = true;
         for attempt in &mut self.attempts {
-            match attempt.advance(&self.key, now, now - self.since, earlier_failed) {
+            match attempt.advance(&self.credential, now, now - self.since, earlier_failed) {
                 Ok(None) => {}
                 Ok(connection) => return connection,
                 Err(cause) => {
@@ -141,11 +157,27 @@ impl Dialer {
         due.map_or(UNANSWERED.1, |due| due.saturating_duration_since(Instant::now()))
     }
 
-    /// Whether the last attempts all failed because this process may open no more descriptors.
-    pub fn is_out_of_descriptors(&self) -> bool {
-        self.attempts
-            .iter()
-            .all(|attempt| attempt.failure.as_ref().and_then(Errno::from_io_error) == Some(Errno::MFILE))
+    /// Whether the attempts keep failing because one end is out of descriptors.
+    pub fn shortage(&self) -> Option<Shortage> {
+        if self.since.elapsed() < SHORTAGE_GRACE {
+            return None;
+        }
+        let mut failures = self.attempts.iter().map(|attempt| attempt.failure.as_ref());
+        let theirs = failures.clone().flatten().find_map(OverLimit::of).map(Shortage::There);
+        let is_own = |cause| matches!(Errno::from_io_error(cause), Some(Errno::MFILE | Errno::NFILE));
+        let is_here = self.poll_fds().next().is_none() && failures.any(|failure| failure.is_some_and(is_own));
+        theirs.or_else(|| is_here.then(|| Shortage::Here(OverLimit::own())))
+    }
+
+    /// Whether a connection stands, on which the other end has yet to greet us.
+    pub fn awaits_greeting(&self) -> bool {
+        let mut handshakes = self.attempts.iter().flat_map(|attempt| &attempt.link);
+        handshakes.any(|(_, handshake)| !handshake.wants_to_write() && !handshake.heard_hello())
+    }
+
+    /// Whether some address last failed in one of these ways.
+    pub fn has_failed(&self, kinds: &[io::ErrorKind]) -> bool {
+        self.failures().flatten().any(|kind| kinds.contains(&kind))
     }
 
     /// How each address last failed, if it has. `PermissionDenied` means that the keys differ.
@@ -174,11 +206,11 @@ impl fmt::Display for Dialer {
 impl Attempt {
     fn advance(
         &mut self,
-        key: &JobKey,
+        credential: &Credential,
         now: Instant,
         waited: Duration,
         earlier_failed: bool,
-    ) -> io::Result<Option<OwnedFd>> {
+    ) -> io::Result<Option<Uninherited>> {
         let limit = || now + jittered((waited / 4).clamp(UNANSWERED.0, UNANSWERED.1));
         if self.link.is_none() && (now >= self.due || earlier_failed && self.failure.is_none()) {
             // A firewall's refusal must not read as a wrong key.
@@ -191,7 +223,7 @@ impl Attempt {
             self.due = limit();
         }
         let Some((socket, handshake)) = &mut self.link else { return Ok(None) };
-        if handshake.advance(&socket, key)? {
+        if handshake.advance(&socket, credential)? {
             return Ok(self.link.take().map(|(socket, _)| socket));
         }
         if now >= self.due {
@@ -206,7 +238,7 @@ impl Attempt {
     }
 }
 
-fn has_unacknowledged(socket: &OwnedFd) -> bool {
+fn has_unacknowledged(socket: &Uninherited) -> bool {
     let mut bytes: libc::c_int = 0;
     // SAFETY: this request writes one int.
     unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &mut bytes) };

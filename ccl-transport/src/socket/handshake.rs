@@ -4,8 +4,9 @@
 //! right does the server send its own, so a stranger who connects gets nothing to guess a key against. These
 //! bytes never change: versions are compared afterwards, where a stranger cannot fail the job with one.
 
-use super::{JobKey, random, receive_some, send_some};
+use super::{Credential, JobKey, random, receive_some, send_some};
 use hmac_sha256::HMAC;
+use rustix::process::{Resource, getrlimit};
 use std::{
     io::{self, ErrorKind},
     os::fd::AsFd,
@@ -35,7 +36,37 @@ impl Role {
     }
 }
 
+/// A process is out of descriptors. It holds that process's limit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("out of file descriptors (the limit is {0}; raise `ulimit -n`)")]
+pub struct OverLimit(pub u64);
+
+impl OverLimit {
+    pub fn own() -> Self {
+        Self(getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX))
+    }
+
+    pub(super) fn of(cause: &io::Error) -> Option<Self> {
+        cause.get_ref()?.downcast_ref().copied()
+    }
+
+    /// What a server sends in place of its proof: a shorter one, and the limit.
+    fn encode(self, key: &JobKey, challenge: &[u8]) -> [u8; 32] {
+        let limit = self.0.to_le_bytes();
+        let mut answer = HMAC::mac([challenge, &limit].concat(), key.0);
+        answer[24..].copy_from_slice(&limit);
+        answer
+    }
+
+    fn decode(answer: &[u8; 32], key: &JobKey, challenge: &[u8]) -> Option<Self> {
+        let claimed = Self(u64::from_le_bytes(*answer.last_chunk()?));
+        (claimed.encode(key, challenge) == *answer).then_some(claimed)
+    }
+}
+
 pub struct Handshake {
+    /// Makes a server turn the client away once that has proved the key.
+    pub over_limit: Option<OverLimit>,
     role: Role,
     mine: Vec<u8>,
     sent: usize,
@@ -47,7 +78,7 @@ impl Handshake {
     pub fn new(role: Role) -> io::Result<Self> {
         let nonce = random::<{ HELLO - GREETING }>().map_err(io::Error::other)?;
         let mine = [role.greeting(), &nonce[..]].concat();
-        Ok(Self { role, mine, sent: 0, theirs: [0; WHOLE], received: 0 })
+        Ok(Self { over_limit: None, role, mine, sent: 0, theirs: [0; WHOLE], received: 0 })
     }
 
     pub fn wants_to_write(&self) -> bool {
@@ -58,29 +89,57 @@ impl Handshake {
         self.received >= HELLO
     }
 
-    /// Goes as far as the socket allows, and tells whether both ends have proved `key`.
+    /// Goes as far as the socket allows, and tells whether both ends have proved the key.
     /// Differing keys give `PermissionDenied`.
-    pub fn advance(&mut self, socket: impl AsFd, key: &JobKey) -> io::Result<bool> {
+    pub fn advance(&mut self, socket: impl AsFd, credential: &Credential) -> io::Result<bool> {
         self.flush(&socket)?;
-        self.received += receive_some(&socket, &mut self.theirs[self.received..])?;
-        if !self.role.other().greeting().starts_with(&self.theirs[..self.received.min(GREETING)]) {
-            return Err(io::Error::new(ErrorKind::InvalidData, "what answers there is not ccl-rs"));
-        }
-        let complete = self.received == WHOLE;
-        let proof = self.theirs.last_chunk().unwrap_or(&REFUSAL);
-        let proved = complete && HMAC::verify(challenge(&self.theirs, &self.mine), key.0, proof);
-        if self.mine.len() == HELLO {
-            if proved || self.role == Role::Client && self.heard_hello() {
-                self.mine.extend(HMAC::mac(challenge(&self.mine, &self.theirs), key.0));
-            } else if complete {
-                self.mine.extend(REFUSAL);
-            }
+        self.receive(&socket)?;
+        if self.role == Role::Client && self.heard_hello() && self.mine.len() == HELLO {
+            let key = credential.key_for(&socket)?;
+            self.mine.extend(HMAC::mac(challenge(&self.mine, &self.theirs), key.0));
             self.flush(&socket)?;
         }
-        if complete && !proved {
-            return Err(io::Error::new(ErrorKind::PermissionDenied, "the two ends have different job keys"));
+        if self.received < WHOLE {
+            return Ok(false);
         }
-        Ok(proved && !self.wants_to_write())
+        let verdict = credential.key_for(&socket).and_then(|key| self.verify(key));
+        if self.mine.len() == HELLO {
+            let challenge = challenge(&self.mine, &self.theirs);
+            self.mine.extend(match (&verdict, self.over_limit) {
+                (Ok(key), None) => HMAC::mac(challenge, key.0),
+                (Ok(key), Some(limit)) => limit.encode(key, &challenge),
+                (Err(_), _) => REFUSAL,
+            });
+            self.flush(&socket)?;
+        }
+        verdict?;
+        self.over_limit.map_or(Ok(!self.wants_to_write()), |limit| Err(io::Error::other(limit)))
+    }
+
+    /// Reads until the socket is empty, but nothing beyond the other end's proof.
+    fn receive(&mut self, socket: impl AsFd) -> io::Result<()> {
+        while self.received < WHOLE {
+            match receive_some(&socket, &mut self.theirs[self.received..])? {
+                0 => break,
+                length => self.received += length,
+            }
+            if !self.role.other().greeting().starts_with(&self.theirs[..self.received.min(GREETING)]) {
+                return Err(io::Error::new(ErrorKind::InvalidData, "what answers there is not ccl-rs"));
+            }
+        }
+        Ok(())
+    }
+
+    fn verify(&self, key: JobKey) -> io::Result<JobKey> {
+        let challenge = challenge(&self.theirs, &self.mine);
+        let proof = self.theirs.last_chunk().unwrap_or(&REFUSAL);
+        if HMAC::verify(&challenge, key.0, proof) {
+            return Ok(key);
+        }
+        Err(match OverLimit::decode(proof, &key, &challenge) {
+            Some(limit) => io::Error::other(limit),
+            None => io::Error::new(ErrorKind::PermissionDenied, "the two ends have different job keys"),
+        })
     }
 
     fn flush(&mut self, socket: impl AsFd) -> io::Result<()> {

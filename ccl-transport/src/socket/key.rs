@@ -1,6 +1,6 @@
 //! The job's secret.
 
-use ccl_core::{Error, ErrorExt, Result, Settings};
+use ccl_core::{Error, ErrorExt, Result};
 use hmac_sha256::HMAC;
 use rustix::{
     io::retry_on_intr,
@@ -19,9 +19,15 @@ impl JobKey {
         random().map(Self)
     }
 
-    /// The key that `CCL_JOB_KEY` stands for.
-    pub fn from_settings(settings: &Settings) -> Option<Self> {
-        settings.job_key.as_ref().map(|text| Self::NONE.derive(text.as_bytes()))
+    /// The key that a user's secret stands for.
+    pub fn from_text(text: &str) -> Self {
+        Self::NONE.derive(text.as_bytes())
+    }
+
+    /// Hides `secret` from whoever lacks this key, or reveals it again. A `nonce` serves one secret only.
+    pub fn mask(&self, secret: [u8; 32], nonce: &[u8]) -> [u8; 32] {
+        let pad = self.derive(b"mask").derive(nonce);
+        std::array::from_fn(|at| secret[at] ^ pad.0[at])
     }
 
     /// A key for one purpose, which tells nothing about this one.

@@ -1,7 +1,7 @@
 //! Non-blocking listeners, which a forked child does not keep open.
 
-use super::{ForkLock, Uninherited, disable_loopback_pacing, family, random, stream_socket};
-use ccl_core::{Result, error, log};
+use super::{Uninherited, disable_loopback_pacing, family, random, stream_socket};
+use ccl_core::{Result, error};
 use rustix::{
     io::Errno,
     net::{self, AddressFamily, SocketAddrUnix},
@@ -10,22 +10,15 @@ use std::{
     io,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     ops::RangeInclusive,
-    os::fd::OwnedFd,
-    sync::atomic::{AtomicBool, Ordering},
 };
 
 /// The kernel cuts this to `net.core.somaxconn`.
 const BACKLOG: i32 = i32::MAX;
 
-fn uninherited_socket(family: AddressFamily) -> io::Result<Uninherited> {
-    let mut fork_lock = ForkLock::acquire();
-    stream_socket(family).map(|socket| fork_lock.keep(socket))
-}
-
 /// Listens on `port` of one address, or with `None` of all this host's, IPv4 and IPv6.
 pub fn listen_at(ip: Option<IpAddr>, port: u16) -> io::Result<Uninherited> {
     let address = SocketAddr::new(ip.unwrap_or(Ipv6Addr::UNSPECIFIED.into()), port);
-    let socket = match uninherited_socket(family(address)) {
+    let socket = match stream_socket(family(address)) {
         Err(cause) if ip.is_none() && Errno::from_io_error(&cause) == Some(Errno::AFNOSUPPORT) => {
             return listen_at(Some(Ipv4Addr::UNSPECIFIED.into()), port);
         }
@@ -61,7 +54,7 @@ pub fn listen_in_range(ip: Option<IpAddr>, ports: Option<&RangeInclusive<usize>>
 
 /// A free port. While the socket lives the kernel gives the port to nobody else by chance, yet a
 /// server that asks for it with `SO_REUSEADDR` gets it.
-pub fn reserve_port() -> io::Result<(OwnedFd, u16)> {
+pub fn reserve_port() -> io::Result<(Uninherited, u16)> {
     let socket = stream_socket(AddressFamily::INET)?;
     net::bind(&socket, &SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0)))?;
     let address = SocketAddr::try_from(net::getsockname(&socket)?)?;
@@ -70,24 +63,8 @@ pub fn reserve_port() -> io::Result<(OwnedFd, u16)> {
 
 /// Listens on an abstract Unix socket, which leaves no file and uses no interface.
 pub fn listen_locally(name: &str) -> io::Result<Uninherited> {
-    let socket = uninherited_socket(AddressFamily::UNIX)?;
+    let socket = stream_socket(AddressFamily::UNIX)?;
     net::bind(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
     net::listen(&socket, BACKLOG)?;
     Ok(socket)
-}
-
-/// For a job that has no key to call before it listens on `ip` (`None` is every address). It warns once.
-pub fn warn_without_key(ip: Option<IpAddr>) {
-    static WARNED: AtomicBool = AtomicBool::new(false);
-    let exposed = match ip {
-        Some(ip) => !ip.is_loopback(),
-        None => !super::interfaces().is_ok_and(|all| all.iter().all(|interface| interface.ip.is_loopback())),
-    };
-    if exposed && !WARNED.swap(true, Ordering::Relaxed) {
-        log!(
-            Warn,
-            "listening beyond loopback with no job key, so anyone who reaches this host can join the job; \
-             set CCL_JOB_KEY to the same secret on every rank"
-        );
-    }
 }

@@ -1,26 +1,35 @@
 //! Non-blocking stream sockets that prove the job's key, for start-up and for TCP alike.
 //!
-//! A [`Dialer`] at one end and a [`Acceptor`] at the other each yield a connection that has proved the key, and of
+//! A [`Dialer`] at one end and an [`Acceptor`] at the other each yield a connection that has proved the key, and of
 //! which not a byte beyond the proof has been read. Nothing here blocks except [`wait`].
 
 mod acceptor;
+mod credential;
 mod dial;
 mod frames;
 mod handshake;
 mod interface;
 mod key;
+mod key_file;
 mod listen;
+mod poller;
+mod reserve;
 mod uninherited;
 
-pub use acceptor::Acceptor;
+pub use acceptor::{Accepted, Acceptor};
+pub use credential::Credential;
+pub(crate) use credential::is_same_user;
 pub(crate) use dial::pause;
-pub use dial::{Address, Dialer};
+pub use dial::{Address, Dialer, Shortage};
 pub use frames::Frames;
+pub use handshake::OverLimit;
 pub use interface::{Interface, choose_interfaces, interfaces};
 pub use key::{JobKey, random};
+pub(crate) use listen::listen_locally;
 pub use listen::{listen_at, listen_in_range, reserve_port};
-pub(crate) use listen::{listen_locally, warn_without_key};
-pub(crate) use uninherited::ForkLock;
+pub use poller::Poller;
+pub(crate) use poller::RETRY;
+pub(crate) use reserve::Reserve;
 pub use uninherited::Uninherited;
 
 use rustix::{
@@ -28,17 +37,12 @@ use rustix::{
     io::{Errno, retry_on_intr},
     net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType},
 };
-use std::{
-    io,
-    net::SocketAddr,
-    os::fd::{AsFd, OwnedFd},
-    time::Duration,
-};
+use std::{io, net::SocketAddr, os::fd::AsFd, time::Duration};
 
 const FLAGS: SocketFlags = SocketFlags::NONBLOCK.union(SocketFlags::CLOEXEC);
 
-fn stream_socket(family: AddressFamily) -> io::Result<OwnedFd> {
-    let socket = net::socket_with(family, SocketType::STREAM, FLAGS, None)?;
+fn stream_socket(family: AddressFamily) -> io::Result<Uninherited> {
+    let socket = Uninherited::open(|| net::socket_with(family, SocketType::STREAM, FLAGS, None))?;
     if family != AddressFamily::UNIX {
         // On clients too: one that is given a job's port by chance must not keep its listener out.
         net::sockopt::set_socket_reuseaddr(&socket, true)?;

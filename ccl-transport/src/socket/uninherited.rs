@@ -7,53 +7,27 @@ use std::{
     collections::BTreeSet,
     mem::ManuallyDrop,
     os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd},
+    os::unix::net::UnixStream,
     sync::{Mutex, MutexGuard, Once},
 };
 
-struct Descriptors {
-    /// Those of [`Uninherited`] values.
-    kept: BTreeSet<RawFd>,
-    /// Connections that are still being made.
-    passing: BTreeSet<RawFd>,
-}
+type Descriptors = MutexGuard<'static, BTreeSet<RawFd>>;
 
-static DESCRIPTORS: Mutex<Descriptors> =
-    Mutex::new(Descriptors { kept: BTreeSet::new(), passing: BTreeSet::new() });
+thread_local!(static FORKING: Cell<Option<Descriptors>> = const { Cell::new(None) });
 
-thread_local!(static FORKING: Cell<Option<ForkLock>> = const { Cell::new(None) });
-
-/// While this exists no fork happens, so a descriptor can be opened and listed in one step.
-pub struct ForkLock(MutexGuard<'static, Descriptors>);
-
-impl ForkLock {
-    pub fn acquire() -> Self {
-        static HANDLERS: Once = Once::new();
-        HANDLERS.call_once(|| {
-            // SAFETY: the handlers are plain functions, and the child's only closes descriptors and frees memory.
-            unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
-        });
-        Self(lock(&DESCRIPTORS))
-    }
-
-    /// The result must not be dropped while the lock is held.
-    pub fn keep(&mut self, descriptor: OwnedFd) -> Uninherited {
-        self.0.kept.insert(descriptor.as_raw_fd());
-        Uninherited { descriptor: ManuallyDrop::new(descriptor), made_in: Generation::current() }
-    }
-
-    /// Lists descriptors that their owner opens and closes only under the lock.
-    pub fn list(&mut self, descriptors: impl Iterator<Item = impl AsFd>) {
-        self.0.passing.extend(descriptors.map(|descriptor| descriptor.as_fd().as_raw_fd()));
-    }
-
-    /// Undoes [`list`](Self::list), before the owner may close them.
-    pub fn unlist(&mut self, descriptors: impl Iterator<Item = impl AsFd>) {
-        descriptors.for_each(|descriptor| _ = self.0.passing.remove(&descriptor.as_fd().as_raw_fd()));
-    }
+/// The descriptors of all [`Uninherited`] values. No fork happens while they are locked.
+fn descriptors() -> Descriptors {
+    static DESCRIPTORS: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
+    static HANDLERS: Once = Once::new();
+    HANDLERS.call_once(|| {
+        // SAFETY: the handlers are plain functions, and the child's only closes descriptors and frees memory.
+        unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
+    });
+    lock(&DESCRIPTORS)
 }
 
 extern "C" fn before() {
-    let _ = FORKING.try_with(|forking| forking.set(Some(ForkLock::acquire())));
+    let _ = FORKING.try_with(|forking| forking.set(Some(descriptors())));
 }
 
 extern "C" fn in_parent() {
@@ -61,19 +35,43 @@ extern "C" fn in_parent() {
 }
 
 extern "C" fn in_child() {
-    let Ok(Some(ForkLock(mut listed))) = FORKING.try_with(Cell::take) else { return };
-    for &number in listed.kept.union(&listed.passing) {
-        // SAFETY: its owner is a thread that the child lacks, or an `Uninherited`, which leaves it alone here.
+    let Ok(Some(mut listed)) = FORKING.try_with(Cell::take) else { return };
+    for number in std::mem::take(&mut *listed) {
+        // SAFETY: its owner is an `Uninherited`, which leaves it alone in a child.
         unsafe { libc::close(number) };
     }
-    listed.kept.clear();
-    listed.passing.clear();
 }
 
 #[derive(Debug)]
 pub struct Uninherited {
     descriptor: ManuallyDrop<OwnedFd>,
     made_in: Generation,
+}
+
+impl Uninherited {
+    /// Keeps forks out while `open` runs, so that no child misses the descriptor.
+    pub fn open<E>(open: impl FnOnce() -> Result<OwnedFd, E>) -> Result<Self, E> {
+        let made_in = Generation::current();
+        let mut listed = descriptors();
+        let descriptor = open()?;
+        listed.insert(descriptor.as_raw_fd());
+        Ok(Self { descriptor: ManuallyDrop::new(descriptor), made_in })
+    }
+
+    /// Two connected Unix sockets.
+    pub fn pair() -> std::io::Result<[Self; 2]> {
+        let made_in = Generation::current();
+        let mut listed = descriptors();
+        let (near, far) = UnixStream::pair()?;
+        listed.extend([near.as_raw_fd(), far.as_raw_fd()]);
+        Ok([near, far].map(|end| Self { descriptor: ManuallyDrop::new(end.into()), made_in }))
+    }
+}
+
+impl AsRawFd for Uninherited {
+    fn as_raw_fd(&self) -> RawFd {
+        self.descriptor.as_raw_fd()
+    }
 }
 
 impl AsFd for Uninherited {
@@ -85,8 +83,8 @@ impl AsFd for Uninherited {
 impl Drop for Uninherited {
     fn drop(&mut self) {
         if !self.made_in.is_inherited() {
-            let mut fork_lock = ForkLock::acquire();
-            fork_lock.0.kept.remove(&self.descriptor.as_raw_fd());
+            let mut listed = descriptors();
+            listed.remove(&self.descriptor.as_raw_fd());
             // SAFETY: it is not used again.
             unsafe { ManuallyDrop::drop(&mut self.descriptor) };
         }

@@ -6,13 +6,13 @@ use super::{
 };
 use crate::{
     net::NodeId,
-    socket::{Acceptor, Address, Dialer, ForkLock, Frames, Uninherited},
+    socket::{Acceptor, Address, Dialer, Frames, Poller, Shortage, Uninherited},
 };
-use ccl_core::log;
-use rustix::event::{PollFd, PollFlags};
+use ccl_core::{Result, log};
 use std::{
+    collections::BTreeSet,
     io::{self, ErrorKind},
-    os::fd::AsFd,
+    os::fd::{AsFd, RawFd},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -23,8 +23,6 @@ const ACCEPTED: &[u8] = &[1];
 const CROSSED: &[u8] = &[0];
 /// A connection that breaks before it stands is most often a death, which the next attempt shows.
 const ATTEMPTS: u32 = 4;
-/// How long the listeners rest when the process is out of descriptors.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 /// Control messages travel in packets that every path carries, so that they can report a path that drops larger ones.
 const CONTROL_SEGMENT_BYTES: u16 = 536;
 
@@ -50,6 +48,10 @@ struct Incoming {
 /// What a round brought.
 #[derive(Default)]
 pub struct Outcome {
+    /// The sockets that have woken the poller, among them the control connections of earlier rounds.
+    pub ready: BTreeSet<RawFd>,
+    /// The processes that cannot be called, because one end is out of descriptors.
+    pub shortages: Vec<(NodeId, Shortage)>,
     pub control: Vec<Connection>,
     /// Whether the data network has mail.
     pub delivered: bool,
@@ -59,58 +61,38 @@ pub struct Connector {
     manager: Arc<ConnectionManager>,
     keepalive: Keepalive,
     acceptor: Acceptor,
-    /// When the gate last failed.
-    paused_since: Option<Instant>,
+    poller: Poller,
     calls: Vec<Outgoing>,
     accepted: Vec<Incoming>,
     checked: Instant,
 }
 
 impl Connector {
-    pub fn new(manager: Arc<ConnectionManager>, keepalive: Keepalive) -> Self {
-        let acceptor = Acceptor::new(Vec::new(), manager.secret.clone());
-        Self {
+    pub fn new(manager: Arc<ConnectionManager>, keepalive: Keepalive) -> Result<Self> {
+        let mut poller = Poller::new()?;
+        poller.add(&manager.waker);
+        Ok(Self {
+            acceptor: Acceptor::new(manager.secret.clone()),
             manager,
             keepalive,
-            acceptor,
-            paused_since: None,
+            poller,
             calls: Vec::new(),
             accepted: Vec::new(),
             checked: Instant::now(),
-        }
+        })
     }
 
-    /// What to wait for before the next [`advance`](Self::advance), and for how long at most.
-    pub fn interests(&self) -> (Vec<PollFd<'_>>, Duration) {
-        let mut sockets = vec![PollFd::new(&self.manager.waker, PollFlags::IN)];
-        let mut timeout = Keepalive::CHECK_EVERY;
-        if self.is_paused() {
-            timeout = ACCEPT_PAUSE;
-        } else {
-            sockets.extend(self.acceptor.poll_fds());
-        }
-        for call in &self.calls {
-            match &call.stage {
-                Stage::Dialing(dialer) => {
-                    sockets.extend(dialer.poll_fds());
-                    timeout = timeout.min(dialer.timeout());
-                }
-                Stage::Requesting(socket, frames) => sockets.push(PollFd::new(socket, frames.interest())),
-            }
-        }
-        let unheard = self.accepted.iter().filter(|incoming| incoming.request.is_none());
-        sockets.extend(unheard.map(|incoming| PollFd::new(&incoming.socket, PollFlags::IN)));
-        (sockets, timeout)
-    }
-
-    pub fn advance(&mut self) -> Outcome {
-        let mut outcome = Outcome::default();
+    /// Sleeps until there is something to do or `limit` has passed, and does it.
+    pub fn poll(&mut self, limit: Duration) -> Outcome {
+        let dialers = self.calls.iter().filter_map(Outgoing::dialer).map(Dialer::timeout);
+        let limit = dialers.chain(self.acceptor.timeout()).chain([limit, Keepalive::CHECK_EVERY]).min();
+        let mut outcome = Outcome { ready: self.poller.wait(limit), ..Outcome::default() };
         let _ = rustix::io::read(&self.manager.waker, &mut [0; 8]);
         let mut requests = self.manager.requests();
         let (listeners, wanted) =
             (std::mem::take(&mut requests.new_listeners), std::mem::take(&mut requests.calls));
         drop(requests);
-        listeners.into_iter().for_each(|listener| self.acceptor.add(listener));
+        listeners.into_iter().for_each(|listener| self.acceptor.add(listener, &mut self.poller));
         for (node, purpose) in wanted {
             if !self.calls.iter().any(|call| (call.node, call.purpose) == (node, purpose)) {
                 self.calls.push(Outgoing {
@@ -126,15 +108,18 @@ impl Connector {
         for call in std::mem::take(&mut self.calls) {
             self.advance_outgoing(call, passed, &mut outcome);
         }
-        self.admit();
+        for socket in self.acceptor.accept(&mut self.poller).sockets {
+            self.accepted.push(Incoming { socket, frames: Frames::new(MAX_REQUEST), request: None });
+        }
         for incoming in std::mem::take(&mut self.accepted) {
             self.advance_incoming(incoming, &mut outcome);
         }
+        for call in &self.calls {
+            let Some(dialer) = call.dialer() else { continue };
+            dialer.poll_fds().for_each(|socket| self.poller.add(socket));
+            outcome.shortages.extend(dialer.shortage().map(|shortage| (call.node, shortage)));
+        }
         outcome
-    }
-
-    fn is_paused(&self) -> bool {
-        self.paused_since.is_some_and(|since| since.elapsed() < ACCEPT_PAUSE)
     }
 
     fn dial(&self, node: NodeId, purpose: Purpose) -> Stage {
@@ -146,10 +131,11 @@ impl Connector {
         )
     }
 
-    fn complete(&self, connection: Connection, outcome: &mut Outcome) {
+    fn complete(&mut self, connection: Connection, outcome: &mut Outcome) {
         if matches!(connection.purpose, Purpose::Control | Purpose::Monitor) {
             outcome.control.push(connection);
         } else {
+            connection.socket.iter().for_each(|socket| self.poller.remove(socket));
             self.manager.deliver(connection);
             outcome.delivered = true;
         }
@@ -157,7 +143,7 @@ impl Connector {
 
     fn advance_outgoing(&mut self, mut call: Outgoing, passed: Option<Duration>, outcome: &mut Outcome) {
         let Outgoing { node, purpose, .. } = call;
-        let failure = match call.advance(self.manager.node, self.keepalive) {
+        let failure = match call.advance(self.manager.node, self.keepalive, &mut self.poller) {
             Ok(Some(accepted)) => {
                 if let (true, Stage::Requesting(socket, _)) = (accepted, call.stage) {
                     self.complete(Connection { node, purpose, outgoing: true, socket: Ok(socket) }, outcome);
@@ -174,30 +160,7 @@ impl Connector {
             }
         };
         let Some(failure) = failure else { return self.calls.push(call) };
-        call.abandon();
         self.complete(Connection { node, purpose, outgoing: true, socket: Err(failure) }, outcome);
-    }
-
-    fn admit(&mut self) {
-        if self.is_paused() {
-            return;
-        }
-        let mut fork_lock = ForkLock::acquire();
-        fork_lock.unlist(self.acceptor.poll_fds());
-        let admitted = self.acceptor.accept();
-        fork_lock.list(self.acceptor.poll_fds());
-        match admitted {
-            Ok(sockets) => self.accepted.extend(sockets.into_iter().map(|socket| Incoming {
-                socket: fork_lock.keep(socket),
-                frames: Frames::new(MAX_REQUEST),
-                request: None,
-            })),
-            Err(cause) => {
-                if self.paused_since.replace(Instant::now()).is_none() {
-                    log!(Warn, "cannot accept a connection from another rank: {cause}; raise `ulimit -n`");
-                }
-            }
-        }
     }
 
     fn advance_incoming(&mut self, mut incoming: Incoming, outcome: &mut Outcome) {
@@ -224,7 +187,7 @@ impl Connector {
             Some(own) if matches!(self.calls[own].stage, Stage::Requesting(..)) => {
                 return self.accepted.push(incoming);
             }
-            Some(own) => self.calls.swap_remove(own).abandon(),
+            Some(own) => drop(self.calls.swap_remove(own)),
         }
         incoming.frames.queue(Frames::encode(reply));
         // If the reply fails, so does the link's first use.
@@ -240,21 +203,26 @@ impl Connector {
 }
 
 impl Outgoing {
+    fn dialer(&self) -> Option<&Dialer> {
+        if let Stage::Dialing(dialer) = &self.stage { Some(dialer) } else { None }
+    }
+
     /// Whether the call was accepted, once it has been answered.
-    fn advance(&mut self, caller: NodeId, keepalive: Keepalive) -> io::Result<Option<bool>> {
+    fn advance(
+        &mut self,
+        caller: NodeId,
+        keepalive: Keepalive,
+        poller: &mut Poller,
+    ) -> io::Result<Option<bool>> {
         if let Stage::Dialing(dialer) = &mut self.stage {
-            let mut fork_lock = ForkLock::acquire();
-            fork_lock.unlist(dialer.poll_fds());
-            let Some(socket) = dialer.advance() else {
-                fork_lock.list(dialer.poll_fds());
-                return Ok(None);
-            };
+            let Some(socket) = dialer.advance() else { return Ok(None) };
+            poller.add(&socket);
             keepalive.start(&socket);
             let mut frames = Frames::new(ACCEPTED.len());
             frames.queue(Frames::encode(
                 &postcard::to_stdvec(&(caller, self.purpose)).map_err(io::Error::other)?,
             ));
-            self.stage = Stage::Requesting(fork_lock.keep(socket), frames);
+            self.stage = Stage::Requesting(socket, frames);
         }
         let Stage::Requesting(socket, frames) = &mut self.stage else { return Ok(None) };
         frames.flush(&*socket)?;
@@ -296,14 +264,6 @@ impl Outgoing {
             }
             (Verdict::Silent(why), _) => Some(Unreachable::Silent(why)),
             _ => None,
-        }
-    }
-
-    fn abandon(self) {
-        if let Stage::Dialing(dialer) = self.stage {
-            let mut fork_lock = ForkLock::acquire();
-            fork_lock.unlist(dialer.poll_fds());
-            drop(dialer);
         }
     }
 }

@@ -17,20 +17,20 @@ pub struct Contact {
 
 impl Contact {
     pub(super) fn new(node: NodeId, addresses: Vec<SocketAddr>, secret: &JobKey, key: &JobKey) -> Self {
-        Self { node, addresses, sealed_secret: mask(&secret.0, key, node), seal: secret.derive(b"seal").0 }
+        Self {
+            node,
+            addresses,
+            sealed_secret: key.mask(secret.0, &node.to_le_bytes()),
+            seal: secret.derive(b"seal").0,
+        }
     }
 
     /// The listener's secret.
     pub fn open(&self, key: &JobKey) -> Result<JobKey> {
-        Some(JobKey(mask(&self.sealed_secret, key, self.node)))
+        Some(JobKey(key.mask(self.sealed_secret, &self.node.to_le_bytes())))
             .filter(|secret| secret.derive(b"seal").0 == self.seal)
             .ok_or_else(|| {
                 error!(Startup, "its job key differs; set CCL_JOB_KEY to the same secret on every rank")
             })
     }
-}
-
-fn mask(secret: &[u8; 32], key: &JobKey, node: NodeId) -> [u8; 32] {
-    let pad = key.derive(b"listener").derive(&node.to_le_bytes());
-    std::array::from_fn(|place| secret[place] ^ pad.0[place])
 }

@@ -5,7 +5,7 @@ use crate::socket::Address;
 use rustix::net::{getpeername, sockopt};
 use std::{
     net::SocketAddr,
-    os::fd::{AsFd, AsRawFd, OwnedFd},
+    os::fd::{AsFd, AsRawFd},
     time::{Duration, Instant},
 };
 
@@ -96,7 +96,7 @@ pub enum Verdict {
 #[derive(Default)]
 pub struct SilenceTimer {
     silent: Duration,
-    probes: Vec<OwnedFd>,
+    probes: Vec<crate::socket::Uninherited>,
     probe_rounds: u32,
 }
 

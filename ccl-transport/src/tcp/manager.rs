@@ -3,7 +3,7 @@
 use super::{Contact, StallDetector};
 use crate::{
     net::NodeId,
-    socket::{self, ForkLock, JobKey, Uninherited, listen_at, listen_in_range, local_address, random},
+    socket::{self, JobKey, Uninherited, listen_at, listen_in_range, local_address, random},
 };
 use ccl_core::{Error, ErrorExt, Result, Settings, sync::lock};
 use rustix::event::{EventfdFlags, eventfd};
@@ -86,9 +86,8 @@ pub struct ConnectionManager {
 impl ConnectionManager {
     pub fn new() -> Result<Self> {
         let (node, secret) = (NodeId::from_le_bytes(random()?), JobKey::random()?);
-        let waker = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
+        let waker = Uninherited::open(|| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK))
             .map_err(Error::system("make an eventfd"))?;
-        let waker = ForkLock::acquire().keep(waker);
         Ok(Self { node, secret, waker, has_established: AtomicBool::new(false), requests: Mutex::default() })
     }
 
@@ -106,9 +105,6 @@ impl ConnectionManager {
             }
             None => vec![reached_by.unwrap_or(Ipv4Addr::LOCALHOST.into())],
         };
-        if key.is_none() {
-            ips.iter().for_each(|&ip| socket::warn_without_key(Some(ip)));
-        }
         self.listen(&ips, settings.tcp_ports.as_ref(), &key.unwrap_or(JobKey::NONE))
     }
 

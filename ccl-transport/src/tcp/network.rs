@@ -5,7 +5,7 @@ use super::{
     stream::{EAGER_BYTES, Reader, Receive, Receives, Writer},
 };
 use crate::net::{Completion, Limits, Loss, Network, NodeId, Peer, Posted, Sending, Span, Token};
-use crate::socket::{ForkLock, Uninherited};
+use crate::socket::Uninherited;
 use ccl_core::{Error, ErrorExt, Result, error, transport::NETWORK_MESSAGE_BYTES};
 use rustix::event::{Timespec, epoll};
 use std::{collections::HashMap, io, mem::MaybeUninit, os::fd::AsFd, sync::Arc};
@@ -60,10 +60,11 @@ unsafe impl Send for Tcp {}
 impl Tcp {
     /// A connection manager serves one of these. Peers have to be introduced to it as well.
     pub fn new(manager: Arc<ConnectionManager>) -> Result<Self> {
-        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(Error::system("make an epoll set"))?;
+        let epoll = Uninherited::open(|| epoll::create(epoll::CreateFlags::CLOEXEC))
+            .map_err(Error::system("make an epoll set"))?;
         Ok(Self {
             manager,
-            epoll: ForkLock::acquire().keep(epoll),
+            epoll,
             unwatched: Vec::new(),
             watching: false,
             states: Vec::new(),

@@ -1,7 +1,7 @@
 //! For `ccl doctor`: whether this process gets through to others.
 
 use super::{Connection, ConnectionManager, Connector, Contact, Keepalive, Purpose};
-use crate::socket::{JobKey, wait};
+use crate::socket::JobKey;
 use ccl_core::Result;
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -17,7 +17,7 @@ pub struct Prober {
 impl Prober {
     pub fn new() -> Result<Self> {
         let manager = Arc::new(ConnectionManager::new()?);
-        Ok(Self { connector: Connector::new(manager.clone(), Keepalive::new(Some(PROBE_TIMEOUT))), manager })
+        Ok(Self { connector: Connector::new(manager.clone(), Keepalive::new(Some(PROBE_TIMEOUT)))?, manager })
     }
 
     /// The places in `contacts` of those that cannot be reached, each with the reason.
@@ -49,8 +49,6 @@ impl Prober {
 
     /// Waits no longer than `limit` for something to do, and does it. Others' probes need this to be called.
     pub fn answer(&mut self, limit: Duration) -> Vec<Connection> {
-        let (mut sockets, timeout) = self.connector.interests();
-        wait(&mut sockets, Some(timeout.min(limit)));
-        self.connector.advance().control
+        self.connector.poll(limit).control
     }
 }

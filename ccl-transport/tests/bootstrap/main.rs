@@ -1,5 +1,6 @@
 //! How ranks find each other, before there is a communicator.
 
+mod keys;
 mod launchers;
 mod ports;
 mod sessions;
@@ -19,8 +20,13 @@ fn settings(variables: &[(&str, &str)]) -> Settings {
 /// Later entries of `more` replace the usual ones.
 fn plain(rank: usize, size: usize, more: &[(&str, &str)]) -> Result<Box<dyn Rendezvous>> {
     let (rank, size) = (rank.to_string(), size.to_string());
-    let usual =
-        [("RANK", &*rank), ("WORLD_SIZE", &size), ("MASTER_ADDR", "127.0.0.1"), ("MASTER_PORT", PORT)];
+    let usual = [
+        ("RANK", &*rank),
+        ("WORLD_SIZE", &size),
+        ("MASTER_ADDR", "127.0.0.1"),
+        ("MASTER_PORT", PORT),
+        ("HOME", "/nonexistent"),
+    ];
     from_launcher(&settings(&[&usual, more].concat()))
 }
 

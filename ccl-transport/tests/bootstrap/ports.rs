@@ -8,10 +8,10 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use std::{
     io::{Read, Write},
     net::{TcpListener, TcpStream},
-    os::unix::net::UnixStream,
+    os::{fd::AsFd, unix::net::UnixStream},
     thread,
 };
-use test_support::{DEADLINE, in_loopback_namespace};
+use test_support::{DEADLINE, Process, in_loopback_namespace, this_test};
 
 #[test]
 fn loopback_is_one_place_however_it_is_spelt_and_can_be_used_again() {
@@ -20,10 +20,7 @@ fn loopback_is_one_place_however_it_is_spelt_and_can_be_used_again() {
         let names = ["127.0.0.1", ipv6, " LocalHost\r"];
         together(3, |rank| {
             for round in 0..20 {
-                assert_eq!(
-                    meet(plain(rank, 3, &[("MASTER_ADDR", names[(rank + round) % 3])])).unwrap(),
-                    None
-                );
+                meet(plain(rank, 3, &[("MASTER_ADDR", names[(rank + round) % 3])])).unwrap();
             }
         });
     });
@@ -61,7 +58,7 @@ fn junk_and_oversized_frames_behind_the_proof_cost_only_their_connection() {
                     None => socket::wait(&mut dialer.poll_fds().collect::<Vec<_>>(), Some(dialer.timeout())),
                 }
             };
-            let mut stream = TcpStream::from(socket);
+            let mut stream = TcpStream::from(socket.as_fd().try_clone_to_owned().unwrap());
             stream.set_nonblocking(false).unwrap();
             stream.set_read_timeout(Some(DEADLINE)).unwrap();
             stream.write_all(bytes).unwrap();
@@ -78,7 +75,7 @@ fn junk_and_oversized_frames_behind_the_proof_cost_only_their_connection() {
                     intrude(&Frames::encode(&junk));
                 }
             }
-            meet(plain(rank, 2, &[])).unwrap();
+            meet(plain(rank, 2, &[("CCL_JOB_KEY", "none")])).unwrap();
         });
     });
 }
@@ -91,7 +88,7 @@ fn junk_from_torchruns_store_is_an_error() {
         for round in 0..50 {
             let mut junk: Vec<u8> = (0..300).map(|_| random.random()).collect();
             if round % 2 == 0 {
-                junk[9..17].copy_from_slice(&256_u64.to_ne_bytes());
+                junk[9..17].copy_from_slice(&264_u64.to_ne_bytes());
             }
             junk.truncate(random.random_range(0..600));
             thread::scope(|scope| {
@@ -100,10 +97,7 @@ fn junk_from_torchruns_store_is_an_error() {
                 connection.write_all(&junk).unwrap();
                 let _ = connection.shutdown(std::net::Shutdown::Write);
                 let error = rank.join().unwrap().unwrap_err().to_string();
-                assert!(
-                    error.contains("torchrun's store") || error.contains("what rank 0 posted"),
-                    "{error}"
-                );
+                assert!(error.contains("PyTorch's store") || error.contains("what rank 0 posted"), "{error}");
             });
         }
     });
@@ -139,6 +133,36 @@ fn a_child_forked_during_a_session_does_not_keep_the_port() {
         drop(TcpListener::bind(format!("127.0.0.1:{PORT}")).expect("the child has the port"));
         parent_end.write_all(&[1]).unwrap();
         rustix::process::wait(rustix::process::WaitOptions::empty()).unwrap();
+    });
+}
+
+#[test]
+fn a_root_that_runs_out_of_descriptors_tells_every_rank_its_limit() {
+    if std::env::var_os("TEST_ROOT").is_some() {
+        setrlimit(Resource::Nofile, Rlimit { current: Some(24), maximum: Some(24) }).unwrap();
+        assert_error(meet(plain(0, 30, &[])), ErrorKind::System, &["the limit is 24"]);
+        return;
+    }
+    in_loopback_namespace(|| {
+        let root = Process::spawn(this_test().env("TEST_ROOT", "1"));
+        for outcome in together(29, |index| meet(plain(index + 1, 30, &[]))) {
+            assert_error(outcome, ErrorKind::System, &["the limit is 24", "ulimit -n"]);
+        }
+        root.finish().success();
+    });
+}
+
+#[test]
+fn a_root_raises_its_soft_limit_on_descriptors() {
+    if std::env::var_os("TEST_ROOT").is_some() {
+        setrlimit(Resource::Nofile, Rlimit { current: Some(24), maximum: Some(64) }).unwrap();
+        meet(plain(0, 30, &[])).unwrap();
+        return;
+    }
+    in_loopback_namespace(|| {
+        let root = Process::spawn(this_test().env("TEST_ROOT", "1"));
+        together(29, |index| meet(plain(index + 1, 30, &[])).unwrap());
+        root.finish().success();
     });
 }
 

@@ -94,7 +94,10 @@ fn junk_costs_the_sender_its_connection_and_the_job_nothing() {
             socket::wait(&mut dialer.poll_fds().collect::<Vec<_>>(), Some(Duration::from_millis(10)));
             dialer.advance()
         });
-        assert!(is_dropped(connection.into(), &junk));
+        assert!(is_dropped(
+            std::os::fd::AsFd::as_fd(&connection).try_clone_to_owned().unwrap().into(),
+            &junk
+        ));
         let ranks = &mut (world.communicator)();
         cases::send(ranks, 1, 0, world.longest, 1);
         cases::receive(ranks, 0, 1, world.longest, 1);

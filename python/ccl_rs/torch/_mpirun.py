@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from .._communicator import init
 
-LAUNCHER_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")
+LAUNCHER_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "PALS_RANKID", "FLUX_TASK_RANK")
 ADDRESS_BYTES = 272
 """Room for the longest host name and a port."""
 

@@ -20,6 +20,10 @@ impl Ranks {
     /// `None` if this process is a rank already. `advice` is for a user who gave `-n` under a launcher.
     pub fn to_start(&self, advice: Option<&str>) -> Outcome<Option<usize>> {
         match ccl_transport::bootstrap::launcher(Settings::global()?) {
+            // A variable that merely looks like a launcher's does not outweigh the flag.
+            Some(ccl_transport::bootstrap::Launcher::Unknown) if self.ranks.is_some() => {
+                Ok(self.ranks.map(|it| it as usize))
+            }
             Some(launcher) if self.ranks.is_some() && !self.as_rank => {
                 let advice = advice.map_or(String::new(), |advice| format!("; {advice}"));
                 Err(format!("-n is the number of ranks to start, but {launcher} has started them{advice}")

@@ -89,9 +89,10 @@ struct Job {
 impl Job {
     fn supervise(&mut self, signals: &Signals, keep_going: bool) {
         let mut interrupted: Option<Instant> = None;
+        self.root.wake_on(signals);
         while self.ranks.iter().any(Rank::is_running) {
             // The limit is for a host process whose other threads take our SIGCHLD.
-            self.root.serve(signals, Some(Duration::from_millis(100)));
+            self.root.serve(Some(Duration::from_millis(100)));
             let mut first_child = None;
             while let Some((signal, sender)) = signals.next() {
                 match signal {

@@ -65,8 +65,17 @@ impl Hosts {
         format!("/proc/{}/ns/net", self.holders[host].id())
     }
 
-    /// Makes a command start on a host. As a rank it meets the others on host 0.
+    /// A folder that all hosts see, and that ends with them.
+    pub fn folder(&self) -> &std::path::Path {
+        self.folder.path()
+    }
+
+    /// Makes a command start on a host. As a rank it meets the others on host 0, with a job key that keeps
+    /// it from making a key file in the real home folder.
     pub fn enter<'a>(&self, host: usize, command: &'a mut Command) -> &'a mut Command {
+        if command.get_envs().all(|(name, _)| name != "CCL_JOB_KEY") {
+            command.env("CCL_JOB_KEY", "test");
+        }
         let namespace = File::open(self.namespace(host)).unwrap();
         let enter = move || {
             // SAFETY: this changes only the calling process's network namespace.

@@ -16,6 +16,7 @@ pub const SUITE: Suite = Suite {
         &peers::MPICH,
         &peers::ONECCL,
         &python::NEWEST_PYTORCH,
+        &python::OLDEST_PYTORCH,
         &fabrics::DEBIAN_LIBFABRIC,
         &fabrics::LIBFABRIC_2,
     ],

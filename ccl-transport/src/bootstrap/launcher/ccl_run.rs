@@ -1,9 +1,8 @@
 //! `ccl run`'s side of start-up, and its ranks' way to it.
 
-use super::Variables;
+use super::variables::Variables;
 use crate::bootstrap::{Rendezvous, UniqueId, client, root::Root};
 use ccl_core::{ErrorExt, Result, Settings, error, membership::Identity};
-use rustix::event::{PollFd, PollFlags};
 use std::{fmt::Display, os::fd::AsFd, process::Command, time::Duration};
 
 pub const VARIABLE: &str = "CCLRUN_ID";
@@ -21,7 +20,7 @@ pub struct LauncherRoot {
 impl LauncherRoot {
     pub fn new(settings: &Settings) -> Result<Self> {
         let (id, listener) = UniqueId::listen_locally()?;
-        let mut root = Root::new(vec![listener], id.key(), settings)?;
+        let mut root = Root::new(vec![listener], id.key().into(), settings)?;
         // A rank may be a script that runs several programs in turn.
         root.sessions.reusable = true;
         Ok(Self { id, root })
@@ -38,9 +37,14 @@ impl LauncherRoot {
             .env("WORLD_SIZE", size.to_string());
     }
 
-    /// Serves the ranks until something has happened: perhaps `wake` is readable, or `limit` has passed.
-    pub fn serve(&mut self, wake: impl AsFd, limit: Option<Duration>) {
-        self.root.poll(&[PollFd::new(&wake, PollFlags::IN)], limit);
+    /// Makes [`serve`](Self::serve) return when `wake` becomes readable. Read it empty each time.
+    pub fn wake_on(&mut self, wake: impl AsFd) {
+        self.root.wake_on(wake);
+    }
+
+    /// Serves the ranks until something has happened, or `limit` has passed.
+    pub fn serve(&mut self, limit: Option<Duration>) {
+        self.root.poll(limit);
     }
 
     /// Fails the ranks that wait for this one, now or later. `how` is a phrase such as "exited with code 3".
@@ -56,5 +60,5 @@ pub fn client(settings: &Settings) -> Result<Box<dyn Rendezvous>> {
     let (rank, size) = variables.rank_and_size("RANK", "WORLD_SIZE")?;
     let id =
         UniqueId::from_text(variables.text(VARIABLE)?.as_bytes()).map_err(|error| error.within(VARIABLE))?;
-    client::client(rank, size, settings, move |waiter| id.connect(id.key(), None, waiter))
+    client::client(rank, size, settings, move |waiter| id.connect(id.key().into(), None, waiter))
 }

@@ -1,209 +1,310 @@
-//! Session at an agreed host and port, where rank 0 listens.
+//! Start-up at an agreed host and port, where rank 0 listens.
 
-use super::Variables;
+use super::{
+    endpoint::{Endpoint, LOOPBACK},
+    torch::TcpStore,
+    variables::Variables,
+};
 use crate::{
     bootstrap::{
         JobKey, Rendezvous, client,
         connect::{Connection, Waiter},
-        root::Root,
+        kvs::connect_through,
         threads::alone,
         wire::SessionId,
     },
-    socket::{self, Address, Dialer, Uninherited},
+    socket::{self, Address, Credential, Dialer, Uninherited},
 };
-use ccl_core::{Result, Settings, error, membership::Identity};
+use ccl_core::{Error, ErrorExt, Result, Settings, error};
 use rustix::io::Errno;
 use std::{
-    fmt,
-    io::{self, ErrorKind},
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs},
-    os::fd::OwnedFd,
+    io::{self, ErrorKind::*},
+    net::{IpAddr, SocketAddr},
+    ops::RangeInclusive,
     time::{Duration, Instant},
 };
 
-const LOOPBACK: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
 /// Rank 0 opens a new root for each session, so they need no ids.
 const ONLY_SESSION: SessionId = [0; 16];
-/// How long rank 0 asks whoever has its port whether that is another rank 0.
-const PROBE_TIME: Duration = Duration::from_millis(500);
-/// A host's name may be registered only when it starts, or move when it restarts.
+/// Below the ports that Linux hands out by itself.
+const JOB_PORTS: RangeInclusive<usize> = 20000..=29999;
+/// How long a listener may be silent before it is asked whether it is PyTorch's store.
+const GREETING_TIME: Duration = Duration::from_millis(50);
+/// How long rank 0 waits for a greeting from whoever has its port.
+const INQUIRY_TIME: Duration = Duration::from_millis(500);
+/// A host's name may move when it restarts.
 const RESOLVE_AGAIN: Duration = Duration::from_secs(5);
 
-#[derive(Clone)]
 pub struct Master {
-    pub host: String,
-    pub port: u16,
+    pub endpoint: Endpoint,
+    /// Ranks for which this differs are kept apart even if their keys are the same.
+    job: String,
 }
 
-impl fmt::Display for Master {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let Self { host, port } = self;
-        if host.contains(':') { write!(out, "[{host}]:{port}") } else { write!(out, "{host}:{port}") }
-    }
+/// What answers at the port.
+enum Found {
+    Root(Uninherited),
+    /// A root, with what came of each address.
+    OtherKey(String),
+    Store(TcpStore),
+    Nothing,
 }
 
+/// At `MASTER_ADDR` and `MASTER_PORT`.
 pub fn client((rank, size): (usize, usize), settings: &Settings) -> Result<Box<dyn Rendezvous>> {
     if size == 1 {
         return Ok(alone());
     }
-    Master::new(Variables(&settings.environment))?.client((rank, size), "", settings)
+    Master::new(Variables(&settings.environment))?.client((rank, size), settings)
 }
 
-/// The client of `rank` among the `size` ranks that meet at `host:port`, whatever launched them.
+/// The part of `rank` among the `size` ranks that meet at `host:port`, whatever launched them.
 pub fn from_address(
     address: &str,
     rank: usize,
     size: usize,
     settings: &Settings,
 ) -> Result<Box<dyn Rendezvous>> {
-    let master = address.trim().rsplit_once(':').and_then(|(host, port)| {
-        let (host, port) = (host.trim_matches(['[', ']']).to_owned(), port.parse().ok()?);
-        (!host.is_empty() && port != 0).then_some(Master { host, port })
+    let endpoint = address.trim().rsplit_once(':').and_then(|(host, port)| {
+        let host = host.trim_matches(['[', ']']).to_owned();
+        let port = port.parse().ok()?;
+        (!host.is_empty() && port != 0).then_some(Endpoint { host, port })
     });
-    let master =
-        master.ok_or_else(|| error!(InvalidArgument, "the address {address:?} is not a host and a port"))?;
-    master.client((rank, size), "", settings)
+    let endpoint = endpoint
+        .ok_or_else(|| error!(InvalidArgument, "the address {address:?} is not a host and a port"))?;
+    Master { endpoint, job: String::new() }.client((rank, size), settings)
+}
+
+fn master_addr(variables: Variables) -> Result<String> {
+    variables.0.read("MASTER_ADDR", "", |text| {
+        let host = text.trim_matches(['[', ']']);
+        let is_plausible = !host.contains(['/', ' ', ']']) && host.matches(':').count() != 1;
+        is_plausible
+            .then(|| host.to_owned())
+            .ok_or_else(|| "a host name or an IP address, without a port".into())
+    })
 }
 
 impl Master {
-    pub(super) fn new(variables: Variables) -> Result<Self> {
+    pub fn new(variables: Variables) -> Result<Self> {
         variables.require(&["MASTER_ADDR", "MASTER_PORT"])?;
-        let host = variables.0.read("MASTER_ADDR", "", |text| {
-            let host = text.trim_matches(['[', ']']);
-            let plausible =
-                !host.contains(['/', ' ']) && host.matches(':').count() != 1 && !host.contains(']');
-            plausible
-                .then(|| host.to_owned())
-                .ok_or_else(|| "a host name or an IP address, without a port".into())
-        })?;
-        Ok(Self { host, port: variables.number("MASTER_PORT", 1..=65535)? as u16 })
+        let host = master_addr(variables)?;
+        let port = variables.number("MASTER_PORT", 1..=65535)? as u16;
+        Ok(Self { endpoint: Endpoint { host, port }, job: String::new() })
     }
 
-    /// Ranks whose `job` differs are kept apart even without a key.
-    pub fn client(
-        self,
-        (rank, size): (usize, usize),
-        job: &str,
-        settings: &Settings,
-    ) -> Result<Box<dyn Rendezvous>> {
-        let secret = JobKey::from_settings(settings);
-        let key = secret.clone().unwrap_or(JobKey::NONE).derive(job.as_bytes());
-        client::client(rank, size, settings, move |waiter| {
-            let keyed = secret.map(|_| key.clone());
-            let socket = if rank == 0 {
-                match self.listen(keyed.is_some()) {
-                    Ok(listeners) => {
-                        return Connection::with_root(
-                            Root::new(listeners, key, waiter.settings)?,
-                            ONLY_SESSION,
-                            keyed,
-                        );
-                    }
-                    Err(cause) => self.join_other_root(&cause, key, waiter)?,
-                }
-            } else {
-                waiter.missing = vec![0];
-                self.dial(&key, waiter)?
-            };
-            Ok(Connection::remote(socket, ONLY_SESSION, keyed, Some(0)))
+    /// For a launcher that names the `job` and the host of rank 0, which is `None` if there is only one host.
+    /// `MASTER_ADDR` and `MASTER_PORT` go before what follows from those.
+    pub fn for_job(first_host: Option<&str>, job: &str, settings: &Settings) -> Result<Self> {
+        let variables = Variables(&settings.environment);
+        let host = match first_host {
+            None => LOOPBACK[0].to_string(),
+            Some(_) if variables.has("MASTER_ADDR") => master_addr(variables)?,
+            Some(host) => host.to_owned(),
+        };
+        let port = if variables.has("MASTER_PORT") {
+            variables.number("MASTER_PORT", 1..=65535)?
+        } else {
+            let ports = settings.tcp_ports.clone().unwrap_or(JOB_PORTS);
+            let JobKey([low, high, ..]) = JobKey::from_text(job);
+            ports.start() + usize::from(u16::from_le_bytes([low, high])) % ports.clone().count()
+        };
+        Ok(Self { endpoint: Endpoint { host, port: port as u16 }, job: job.to_owned() })
+    }
+
+    pub fn client(self, (rank, size): (usize, usize), settings: &Settings) -> Result<Box<dyn Rendezvous>> {
+        let credential = Credential::for_public(JobKey::from_text(&self.job), settings);
+        client::client(rank, size, settings, move |waiter| match rank {
+            0 => self.open_root(size, credential, waiter),
+            _ => self.join_root(rank, credential, waiter),
         })
     }
 
-    /// Whether `host` means loopback on every host, which a name that only resolves to it here does not.
-    fn is_loopback(&self) -> bool {
-        self.host.eq_ignore_ascii_case("localhost")
-            || self.host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
-    }
-
-    fn resolve(&self) -> io::Result<Vec<SocketAddr>> {
-        let loopback = LOOPBACK.map(|ip| SocketAddr::new(ip, self.port)).to_vec();
-        if self.host.eq_ignore_ascii_case("localhost") {
-            return Ok(loopback);
-        }
-        match (&*self.host, self.port).to_socket_addrs() {
-            Ok(addresses) => Ok(addresses.collect()),
-            // Hosts often cannot resolve their own name.
-            Err(_) if self.host.eq_ignore_ascii_case(&Identity::own().host) => Ok(loopback),
-            Err(cause) => Err(cause),
-        }
-    }
-
-    fn listen(&self, keyed: bool) -> io::Result<Vec<Uninherited>> {
-        if !self.is_loopback() {
-            if !keyed {
-                socket::warn_without_key(None);
+    fn open_root(&self, size: usize, credential: Credential, waiter: &mut Waiter) -> Result<Connection> {
+        let Endpoint { port, .. } = self.endpoint;
+        let cause = match self.listen(size, Variables(&waiter.settings.environment)) {
+            Ok(mut listeners) => {
+                if matches!(credential, Credential::User { .. }) {
+                    // If the name is taken, this host's ranks use the key file like the others.
+                    listeners.extend(socket::listen_locally(&local_name(port)));
+                }
+                return Connection::with_root(listeners, ONLY_SESSION, credential, waiter.settings);
             }
-            return Ok(vec![socket::listen_at(None, self.port)?]);
+            Err(cause) if Errno::from_io_error(&cause) == Some(Errno::MFILE) => {
+                return Err(Error::system(format_args!("listen on {}", self.endpoint))(cause));
+            }
+            Err(cause) => cause,
+        };
+        if cause.kind() == AddrInUse {
+            let since = Instant::now();
+            let mut give_up =
+                |dialer: &Dialer| since.elapsed() > INQUIRY_TIME || dialer.failures().all(|it| it.is_some());
+            match self.find(&self.endpoint.on_loopback(), &credential, &mut give_up, waiter)? {
+                // Joining another rank 0 lets every rank know that there are two.
+                Found::Root(socket) => {
+                    return Ok(Connection::remote(socket, ONLY_SESSION, credential, Some(0)));
+                }
+                Found::Store(store) => return connect_through(store, 0, Credential::for_public, waiter),
+                Found::OtherKey(_) | Found::Nothing => {}
+            }
+        }
+        Err(error!(
+            Startup,
+            "rank 0 cannot listen on {}: {cause}; set MASTER_PORT to a free port", self.endpoint
+        ))
+    }
+
+    /// Whether all ranks are sure to come through loopback. Some Kubernetes operators give rank 0 `localhost`, and
+    /// the others its real name.
+    fn stays_on_loopback(&self, size: usize, variables: Variables) -> bool {
+        let is_loopback = self.endpoint.host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
+        match variables.count("LOCAL_WORLD_SIZE") {
+            Some(local_size) => local_size >= size && (is_loopback || self.endpoint.is_localhost()),
+            None => is_loopback && !variables.has("KUBERNETES_SERVICE_HOST"),
+        }
+    }
+
+    fn listen(&self, size: usize, variables: Variables) -> io::Result<Vec<Uninherited>> {
+        let Endpoint { host, port } = &self.endpoint;
+        if !self.stays_on_loopback(size, variables) {
+            return Ok(vec![socket::listen_at(None, *port)?]);
         }
         // Other ranks may spell loopback another way. A host may lack one of the two families.
-        let named = self.host.parse().ok().filter(|ip| !LOOPBACK.contains(ip));
-        let absent = |cause: &io::Error| {
-            matches!(Errno::from_io_error(cause), Some(Errno::ADDRNOTAVAIL | Errno::AFNOSUPPORT))
-        };
-        let attempts = named.into_iter().chain(LOOPBACK).map(|ip| socket::listen_at(Some(ip), self.port));
-        let listeners: Vec<_> =
-            attempts.filter(|attempt| !attempt.as_ref().is_err_and(absent)).collect::<io::Result<_>>()?;
+        let named = host.parse().ok().filter(|ip| !LOOPBACK.contains(ip));
+        let mut listeners = Vec::new();
+        for ip in named.into_iter().chain(LOOPBACK) {
+            match socket::listen_at(Some(ip), *port) {
+                Err(cause)
+                    if matches!(
+                        Errno::from_io_error(&cause),
+                        Some(Errno::ADDRNOTAVAIL | Errno::AFNOSUPPORT)
+                    ) => {}
+                listener => listeners.push(listener?),
+            }
+        }
         if listeners.is_empty() { Err(Errno::ADDRNOTAVAIL.into()) } else { Ok(listeners) }
     }
 
-    /// If another rank 0 has the port, joining it lets every rank know.
-    fn join_other_root(&self, cause: &io::Error, key: JobKey, waiter: &mut Waiter) -> Result<OwnedFd> {
-        let mut socket = None;
-        if cause.kind() == ErrorKind::AddrInUse {
-            let mut dialer =
-                Dialer::new(LOOPBACK.map(|ip| Address::Tcp(SocketAddr::new(ip, self.port))), key);
-            let since = Instant::now();
-            let should_stop = |dialer: &Dialer| {
-                since.elapsed() > PROBE_TIME || dialer.failures().all(|kind| kind.is_some())
+    fn join_root(&self, rank: usize, credential: Credential, waiter: &mut Waiter) -> Result<Connection> {
+        let endpoint = &self.endpoint;
+        loop {
+            waiter.missing = vec![0];
+            let addresses = endpoint.await_addresses(waiter)?;
+            let mut resolved_at = Instant::now();
+            let mut has_moved = |_: &Dialer| {
+                if resolved_at.elapsed() < RESOLVE_AGAIN {
+                    return false;
+                }
+                resolved_at = Instant::now();
+                endpoint.resolve().is_ok_and(|now| now.iter().any(|address| !addresses.contains(address)))
             };
-            socket = waiter.dial(&mut dialer, should_stop)?;
+            match self.find(&addresses, &credential, &mut has_moved, waiter)? {
+                Found::Root(socket) => {
+                    return Ok(Connection::remote(socket, ONLY_SESSION, credential, Some(0)));
+                }
+                Found::OtherKey(tried) => {
+                    return Err(error!(
+                        Startup,
+                        "cannot prove the job's key to rank 0 at {endpoint} ({tried}); set CCL_JOB_KEY to the same \
+                         secret on every rank, which hosts without a shared home folder need, or see whether \
+                         another job uses that port"
+                    ));
+                }
+                Found::Store(store) => match connect_through(store, rank, Credential::for_public, waiter) {
+                    // The store was on its way out, and rank 0 will find the port free.
+                    Err(error)
+                        if error.kind() == ccl_core::ErrorKind::Startup
+                            && TcpStore::probe(endpoint, &addresses, waiter)?.is_none() => {}
+                    outcome => return outcome,
+                },
+                Found::Nothing => {
+                    let pause = waiter.pause();
+                    waiter.sleep(pause, format_args!("{endpoint}, which closes each connection"))?;
+                }
+            }
         }
-        socket.ok_or_else(|| {
-            error!(Startup, "rank 0 cannot listen on {self}: {cause}; set MASTER_PORT to a free port")
+    }
+
+    /// Dials until something answers, or until `give_up`.
+    fn find(
+        &self,
+        addresses: &[SocketAddr],
+        credential: &Credential,
+        give_up: &mut dyn FnMut(&Dialer) -> bool,
+        waiter: &mut Waiter,
+    ) -> Result<Found> {
+        if matches!(credential, Credential::User { .. }) && is_this_host(addresses)? {
+            if let Some(socket) = self.dial_locally(credential, waiter)? {
+                return Ok(Found::Root(socket));
+            }
+            // A root that greets us over TCP has its Unix socket too. A job on one host never needs the key file.
+            match self.dial(addresses, credential.without_key_file(), give_up, waiter)? {
+                Found::OtherKey(_) => {}
+                found => return Ok(found),
+            }
+            if let Some(socket) = self.dial_locally(credential, waiter)? {
+                return Ok(Found::Root(socket));
+            }
+        }
+        self.dial(addresses, credential.clone(), give_up, waiter)
+    }
+
+    /// PyTorch's store ignores our greeting, or in some versions hangs up. Either is a reason to ask in its words.
+    fn dial(
+        &self,
+        addresses: &[SocketAddr],
+        credential: Credential,
+        give_up: &mut dyn FnMut(&Dialer) -> bool,
+        waiter: &mut Waiter,
+    ) -> Result<Found> {
+        let mut dialer = Dialer::new(addresses.iter().copied().map(Address::Tcp), credential);
+        let mut tolerated = GREETING_TIME;
+        loop {
+            let mut heard_at = Instant::now();
+            let mut is_suspect = false;
+            let mut has_given_up = false;
+            let socket = waiter.dial(&mut dialer, |dialer| {
+                if !dialer.awaits_greeting() {
+                    heard_at = Instant::now();
+                }
+                let has_hung_up =
+                    !dialer.awaits_greeting() && dialer.has_failed(&[UnexpectedEof, ConnectionReset]);
+                is_suspect = has_hung_up || heard_at.elapsed() > tolerated;
+                has_given_up = has_hung_up || give_up(dialer);
+                is_suspect || has_given_up || dialer.has_failed(&[PermissionDenied])
+            })?;
+            if let Some(socket) = socket {
+                return Ok(Found::Root(socket));
+            }
+            if dialer.has_failed(&[PermissionDenied]) {
+                return Ok(Found::OtherKey(dialer.to_string()));
+            }
+            if is_suspect && let Some(store) = TcpStore::probe(&self.endpoint, addresses, waiter)? {
+                return Ok(Found::Store(store));
+            }
+            if has_given_up || give_up(&dialer) {
+                return Ok(Found::Nothing);
+            }
+            tolerated *= 4;
+        }
+    }
+
+    fn dial_locally(&self, credential: &Credential, waiter: &mut Waiter) -> Result<Option<Uninherited>> {
+        let mut dialer = Dialer::new([Address::Local(local_name(self.endpoint.port))], credential.clone());
+        waiter.dial(&mut dialer, |dialer| {
+            dialer.has_failed(&[ConnectionRefused, PermissionDenied, InvalidData])
         })
     }
+}
 
-    fn dial(&self, key: &JobKey, waiter: &mut Waiter) -> Result<OwnedFd> {
-        let mut addresses = self.await_addresses(waiter)?;
-        let dial =
-            |addresses: &[SocketAddr]| Dialer::new(addresses.iter().copied().map(Address::Tcp), key.clone());
-        let mut dialer = dial(&addresses);
-        loop {
-            let since = Instant::now();
-            let denied =
-                |dialer: &Dialer| dialer.failures().any(|kind| kind == Some(ErrorKind::PermissionDenied));
-            if let Some(socket) =
-                waiter.dial(&mut dialer, |dialer| denied(dialer) || since.elapsed() > RESOLVE_AGAIN)?
-            {
-                return Ok(socket);
-            }
-            if denied(&dialer) {
-                return Err(error!(
-                    Startup,
-                    "rank 0 at {self} has another job key: CCL_JOB_KEY differs, or another job uses that port"
-                ));
-            }
-            if let Some(now) =
-                self.resolve().ok().filter(|now| !now.iter().all(|address| addresses.contains(address)))
-            {
-                addresses = now;
-                dialer = dial(&addresses);
-            }
-        }
-    }
+/// The Unix socket of the rank 0 that has `port`.
+fn local_name(port: u16) -> String {
+    format!("ccl-rs/master/{}/{port}", rustix::process::geteuid().as_raw())
+}
 
-    /// A name that does not resolve for as long as a host may be silent is taken for a mistake.
-    pub fn await_addresses(&self, waiter: &mut Waiter) -> Result<Vec<SocketAddr>> {
-        let since = Instant::now();
-        loop {
-            let cause = match self.resolve() {
-                Ok(addresses) => return Ok(addresses),
-                Err(cause) => cause,
-            };
-            if waiter.settings.heartbeat_timeout.is_some_and(|limit| since.elapsed() > limit) {
-                return Err(error!(Startup, "cannot resolve the host name in {self}: {cause}"));
-            }
-            waiter.sleep(Duration::from_millis(500), format_args!("{self}: {cause}"))?;
-        }
+fn is_this_host(addresses: &[SocketAddr]) -> Result<bool> {
+    if addresses.iter().any(|address| address.ip().is_loopback() || address.ip().is_unspecified()) {
+        return Ok(true);
     }
+    Ok(socket::interfaces()?.iter().any(|own| addresses.iter().any(|address| address.ip() == own.ip)))
 }

@@ -3,7 +3,7 @@
 //! A process has only this one connection, and the program's own MPI may want it later. So it is borrowed: every
 //! answer is read, nothing past it is, and `finalize` is sent at exit, and only if nobody else has.
 
-use super::Variables;
+use super::variables::Variables;
 use crate::{
     bootstrap::{connect::Waiter, kvs::Kvs},
     socket,

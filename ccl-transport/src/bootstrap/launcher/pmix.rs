@@ -2,7 +2,7 @@
 //!
 //! The library counts its users, so the program's own Open MPI can start before or after a session.
 
-use super::Variables;
+use super::variables::Variables;
 use crate::bootstrap::{connect::Waiter, kvs::Kvs};
 use crate::process::ancestors;
 use ccl_core::{Result, error};

@@ -1,11 +1,8 @@
 //! `srun` without a PMI plug-in, which offers only a list of hosts and the step's number.
 
-use super::{Variables, master::Master};
-use crate::bootstrap::{JobKey, Rendezvous, threads::alone};
+use super::{master::Master, variables::Variables};
+use crate::bootstrap::{Rendezvous, threads::alone};
 use ccl_core::{Result, Settings, error};
-
-/// Below the ports that Linux hands out by itself.
-const PORTS: std::ops::RangeInclusive<usize> = 20000..=29999;
 
 /// Whether `srun` started this task. Steps from 2³² - 16 on are the shells of `sbatch` and `salloc`.
 pub fn in_step(variables: Variables) -> bool {
@@ -31,26 +28,16 @@ pub fn client(settings: &Settings) -> Result<Box<dyn Rendezvous>> {
     let job =
         ["SLURM_JOB_ID", "SLURM_STEP_ID"].map(|name| variables.0.get(name).unwrap_or_default()).join(".");
     if variables.has("MASTER_ADDR") && variables.has("MASTER_PORT") {
-        return Master::new(variables)?.client(rank_and_size, &job, settings);
+        return Master::for_job(variables.0.get("MASTER_ADDR"), &job, settings)?
+            .client(rank_and_size, settings);
     }
     variables.require(&["SLURM_STEP_NODELIST", "SLURM_STEP_ID"]).map_err(no_way)?;
     if !in_step(variables) {
         return Err(no_way(error!(Startup, "this process is not one of srun's tasks")));
     }
-    let host = match variables.0.get("SLURM_STEP_NUM_NODES") {
-        Some("1") => "localhost".into(),
-        _ => first_host(
-            variables.0.get("MASTER_ADDR").map_or_else(|| variables.text("SLURM_STEP_NODELIST"), Ok)?,
-        ),
-    };
-    let port = if variables.has("MASTER_PORT") {
-        variables.number("MASTER_PORT", 1..=65535)?
-    } else {
-        let ports = settings.tcp_ports.clone().unwrap_or(PORTS);
-        let JobKey([low, high, ..]) = JobKey::NONE.derive(job.as_bytes());
-        ports.start() + usize::from(u16::from_le_bytes([low, high])) % ports.clone().count()
-    };
-    Master { host, port: port as u16 }.client(rank_and_size, &job, settings)
+    let host = first_host(variables.text("SLURM_STEP_NODELIST")?);
+    let is_spread = variables.count("SLURM_STEP_NUM_NODES") != Some(1);
+    Master::for_job(is_spread.then_some(&host), &job, settings)?.client(rank_and_size, settings)
 }
 
 /// `rack[3-4]n[07,09],login` starts with `rack3n07`.

@@ -28,7 +28,9 @@ fn another_protocol_version_is_named_to_early_and_late_ranks() {
     assert!(!sessions.has_unnotified());
     assert!(sessions.outbox.contains(&(vec![1], Reply::OtherProtocol(PROTOCOL))));
     for client in [0, 2] {
-        assert!(failure(&sessions, client).unwrap().contains("protocol version is 99 on rank 1 but 1"));
+        assert!(
+            failure(&sessions, client).unwrap().contains(&format!("version is 99 on rank 1 but {PROTOCOL}"))
+        );
     }
 }
 

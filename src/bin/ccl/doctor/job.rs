@@ -59,10 +59,10 @@ fn meet(settings: &Settings, mut own: Vec<Finding>) -> Result<Vec<Finding>> {
     let is_local = cards.iter().flat_map(|card| &card.addresses).all(|address| address.ip().is_loopback());
     own.push(match job.job_key() {
         Some(_) => Finding::fine("job key", "connections have to prove it"),
-        None if is_local => Finding::fine("job key", "there is none, and the job stays on loopback"),
+        None if is_local => Finding::fine("job key", "CCL_JOB_KEY is none, and the job stays on loopback"),
         None => Finding::warning(
             "job key",
-            "there is none, so anyone who reaches a host can join",
+            "CCL_JOB_KEY is none, so anyone who reaches a host can join",
             "set CCL_JOB_KEY to the same secret on every rank",
         ),
     });

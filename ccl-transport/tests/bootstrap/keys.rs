@@ -1,0 +1,66 @@
+//! Who may join at `MASTER_PORT` from the same host.
+
+use crate::{assert_error, meet, patient, plain, together};
+use ccl_core::{ErrorKind, error};
+use rustix::process::{Uid, geteuid};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use test_support::in_loopback_namespace;
+
+#[test]
+fn one_user_on_one_host_needs_no_file_and_each_job_gets_a_new_key() {
+    in_loopback_namespace(|| {
+        let home = tempfile::tempdir().unwrap();
+        let job = || {
+            together(3, |rank| {
+                meet(plain(rank, 3, &[("HOME", home.path().to_str().unwrap())])).unwrap().unwrap()
+            })
+        };
+        let [first, second] = [job(), job()];
+        assert!(first == [first[0]; 3] && second == [second[0]; 3] && first != second);
+        assert_eq!(home.path().read_dir().unwrap().count(), 0);
+    });
+}
+
+#[test]
+fn none_opts_out_however_it_is_typed() {
+    in_loopback_namespace(|| {
+        let keys =
+            together(2, |rank| meet(plain(rank, 2, &[("CCL_JOB_KEY", ["none", " NONE\r"][rank])])).unwrap());
+        assert_eq!(keys, [None, None]);
+    });
+}
+
+#[test]
+fn a_rank_without_proof_is_refused_and_rank_0_says_so() {
+    in_loopback_namespace(|| {
+        let [own, other] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        let refused = AtomicBool::new(false);
+        together(2, |rank| {
+            if rank == 1 {
+                for key in ["none", "guess"] {
+                    assert_error(
+                        meet(plain(1, 2, &[("CCL_JOB_KEY", key)])),
+                        ErrorKind::Startup,
+                        &["CCL_JOB_KEY"],
+                    );
+                }
+                // Only root can be another user, here in one thread. In a user namespace there is no other.
+                let nobody = Uid::from_raw(65534);
+                if rustix::fs::chown(other.path(), Some(nobody), None).is_ok() {
+                    rustix::thread::set_thread_res_uid(nobody, nobody, nobody).unwrap();
+                    assert_eq!(geteuid(), nobody);
+                    let stranger = meet(plain(1, 2, &[("HOME", other.path().to_str().unwrap())]));
+                    assert_error(stranger, ErrorKind::Startup, &["different job keys", "CCL_JOB_KEY"]);
+                }
+                return refused.store(true, Relaxed);
+            }
+            let mut patient = patient();
+            let mut watch = |missing: &[usize]| {
+                if refused.load(Relaxed) { Err(error!(Timeout, "late")) } else { patient(missing) }
+            };
+            let outcome =
+                plain(0, 2, &[("HOME", own.path().to_str().unwrap())]).unwrap().exchange(&[], &mut watch);
+            assert_error(outcome, ErrorKind::Timeout, &["refused a caller from 127.0.0.1", "CCL_JOB_KEY"]);
+        });
+    });
+}
