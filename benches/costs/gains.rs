@@ -16,14 +16,7 @@ pub fn bf16(comm: &Communicator) -> Result<()> {
             _ => comm.allreduce_into(&narrow, &mut narrow_sum, Op::Sum),
         })?;
         assert_eq!([wide_sum[0], narrow_sum[0].to_f32()], [1.5 * comm.size() as f32; 2]);
-        let ratio = narrow_us / wide_us;
-        say(
-            comm,
-            format_args!(
-                "{}  f32 {wide_us:>9.2} µs  bf16 {narrow_us:>9.2} µs  ratio {ratio:.2}",
-                show(bytes)
-            ),
-        );
+        say_ratio(comm, bytes, ("f32", wide_us), ("bf16", narrow_us));
     }
     Ok(())
 }
@@ -57,8 +50,47 @@ pub fn overlap(comm: &Communicator) -> Result<()> {
     Ok(())
 }
 
+pub fn start_and_wait(comm: &Communicator) -> Result<()> {
+    for bytes in [8, 256, 64 * KIB] {
+        let mut buffer = vec![1.5f32; bytes / 4];
+        let [blocking_us, started_us] = race(comm, |way| match way {
+            0 => comm.allreduce(&mut buffer, Op::Avg),
+            _ => comm.start_allreduce(std::mem::take(&mut buffer), Op::Avg).wait().map(|back| buffer = back),
+        })?;
+        say_ratio(comm, bytes, ("blocking", blocking_us), ("start and wait", started_us));
+    }
+    Ok(())
+}
+
+pub fn changing_counts(comm: &Communicator) -> Result<()> {
+    let (rank, size) = (comm.rank(), comm.size());
+    for bytes in [256, 64 * KIB] {
+        let part = bytes / 4 / size;
+        let (input, mut output) = (vec![1.5f32; 2 * part * size], vec![0.0; 2 * part * size]);
+        // Two ranks exchange as much each way, and no call has the counts of the one before.
+        let counts_of = |call| (0..size).map(|peer| part + (call + rank + peer) % 7 - 3).collect();
+        let all_counts: Vec<Vec<usize>> = (0..7).map(counts_of).collect();
+        let mut next_counts = all_counts.iter().cycle();
+        let [even_us, ragged_us] = race(comm, |way| match way {
+            0 => comm.alltoall_into(&input[..part * size], &mut output[..part * size]),
+            _ => {
+                let counts = next_counts.next().expect("a cycle has no end");
+                let total = counts.iter().sum();
+                comm.alltoallv_into(&input[..total], &mut output[..total], counts, counts)
+            }
+        })?;
+        say_ratio(comm, bytes, ("alltoall", even_us), ("alltoallv", ragged_us));
+    }
+    Ok(())
+}
+
+fn say_ratio(comm: &Communicator, bytes: usize, first: (&str, f64), second: (&str, f64)) {
+    let [first_text, second_text] = [first, second].map(|(name, us)| format!("{name} {us:>9.2} µs"));
+    say(comm, format_args!("{}  {first_text}  {second_text}  ratio {:.2}", show(bytes), second.1 / first.1));
+}
+
 pub fn fusion(comm: &Communicator) -> Result<()> {
-    for bytes in [8, 256, 4 * KIB] {
+    for bytes in [8, 256, KIB, 4 * KIB, 16 * KIB] {
         let mut tensors = vec![vec![1.5f32; bytes / 4]; 100];
         let [single_us, fused_us] = race(comm, |way| match way {
             0 => tensors.iter_mut().try_for_each(|tensor| comm.allreduce(tensor, Op::Avg)),

@@ -36,6 +36,18 @@ const PARTS: &[Part] = &[
         rank: gains::overlap,
     },
     Part {
+        name: "requests",
+        about: "an allreduce that is started and waited for, over the blocking call",
+        jobs: &[2],
+        rank: gains::start_and_wait,
+    },
+    Part {
+        name: "alltoallv",
+        about: "with counts that change from call to call, over alltoall",
+        jobs: &[2],
+        rank: gains::changing_counts,
+    },
+    Part {
         name: "fusion",
         about: "100 allreduces, one by one and as a group",
         jobs: &[2, 4],

@@ -76,7 +76,7 @@ pub fn run(
 }
 
 impl World<'_> {
-    fn in_order(&mut self, time: f64, who: usize) {
+    fn schedule(&mut self, time: f64, who: usize) {
         self.events.push(Reverse((time.to_bits(), who)));
     }
 
@@ -85,7 +85,7 @@ impl World<'_> {
         let rank = &mut self.ranks[peer as usize];
         if rank.waits_for.take_if(|awaited| *awaited == queue).is_some() {
             let time = rank.clock.max(time);
-            self.in_order(time, peer as usize);
+            self.schedule(time, peer as usize);
         }
     }
 
@@ -99,7 +99,7 @@ impl World<'_> {
     fn arrive(&mut self, from: usize) {
         let Some((start, to, duration)) = self.links[from].under_way.pop_front() else { return };
         if let Some(&(next, ..)) = self.links[from].under_way.front() {
-            self.in_order(next, self.ranks.len() + from);
+            self.schedule(next, self.ranks.len() + from);
         }
         let link = &mut self.links[self.topology.host_of(to.peer as usize)];
         link.receiving = link.receiving.max(start) + duration;
@@ -169,7 +169,7 @@ impl World<'_> {
             let is_early = self.events.peek().is_some_and(|Reverse((next, _))| *next < state.clock.to_bits());
             if is_early && is_remote(to) {
                 state.committed = Some(committed);
-                self.in_order(state.clock, rank);
+                self.schedule(state.clock, rank);
                 return false;
             }
             let (depth, latency, overhead) = way(to);
@@ -184,7 +184,7 @@ impl World<'_> {
             link.sending = start + duration;
             link.under_way.push_back((start + latency, *to, duration));
             if link.under_way.len() == 1 {
-                self.in_order(start + latency, self.ranks.len() + host);
+                self.schedule(start + latency, self.ranks.len() + host);
             }
         }
         (state.gathered, state.committed) = (0, None);
