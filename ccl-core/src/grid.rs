@@ -1,5 +1,5 @@
 //! A host's ranks, set out in rows. A rank that talks only to its row and its column has few peers however many
-//! ranks there are, so shared memory can give those pairs longer messages.
+//! ranks there are, so what it has in flight stays in its caches.
 
 use std::ops::Range;
 
@@ -38,16 +38,5 @@ impl Grid {
     /// The most ranks in a rank's row and column, itself included.
     pub fn reach(self) -> usize {
         self.ranks.div_ceil(self.rows) + self.rows - 1
-    }
-
-    /// For two ranks in one row or column, a number below `ranks * reach` that no other pair has.
-    pub fn pair(self, one: usize, other: usize) -> Option<usize> {
-        let (low, high) = (one.min(other), one.max(other));
-        let [(row, column), (later_row, later_column)] = [low, high].map(|rank| self.place(rank));
-        match (row == later_row, column == later_column) {
-            (true, _) => Some(low * self.reach() + later_column),
-            (_, true) => Some((low + 1) * self.reach() - later_row),
-            _ => None,
-        }
     }
 }

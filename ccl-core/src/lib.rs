@@ -30,7 +30,7 @@ pub mod sim;
 mod store;
 pub mod sync;
 pub mod thread;
-mod topology;
+pub mod topology;
 pub mod trace;
 pub mod transport;
 pub mod window;

@@ -1,13 +1,14 @@
 //! Proves every algorithm of the registry, and that the checker catches what it should.
 
-use ccl_core::algorithms::{Algorithm, ONE_SHOT, Participant, RING, serving};
+use ccl_core::algorithms::{Algorithm, KNOMIAL, ONE_SHOT, Participant, RING, TWO_SHOT, serving};
 use ccl_core::plan::{Place, Plan, check::prove};
 use ccl_core::selection::{Method, choose};
+use ccl_core::topology::{Level, Locality};
 use ccl_core::{Collective, Collective::*, Settings, Topology};
 use rand::{Rng, SeedableRng, rngs::SmallRng, seq::SliceRandom};
 
 fn one_host(size: usize) -> Topology {
-    Topology::new(vec![0; size], |_| 1 << 16)
+    Topology::new(vec![0; size])
 }
 
 fn plans(algorithm: &Algorithm, collective: Collective, topology: &Topology, root: usize) -> Vec<Plan> {
@@ -60,7 +61,7 @@ fn placements(size: usize) -> [Topology; 3] {
     lopsided.shuffle(&mut random);
     let any = (0..size).map(|_| random.random_range(0..hosts)).collect();
     [(0..size).map(|rank| rank / per_host).collect(), any, lopsided]
-        .map(|labels: Vec<_>| Topology::new(labels, |_| 1 << 16))
+        .map(|labels: Vec<_>| Topology::new(labels))
 }
 
 /// Also shows that all reproducible methods reduce in one order, whatever the collective and its root.
@@ -111,7 +112,7 @@ fn two_levels_are_proven_for_25_to_33_ranks() {
 #[test]
 fn the_cube_has_one_tree_for_every_reduction_and_root() {
     for size in 2..=20 {
-        let (topology, mut orders) = (Topology::new(0..size, |_| 0), Vec::new());
+        let (topology, mut orders) = (Topology::new(0..size), Vec::new());
         for (collective, root) in
             (0..size).map(|root| (Reduce, root)).chain([(Allreduce, 0), (ReduceScatter, 0)])
         {
@@ -138,6 +139,48 @@ fn defaults_on_one_host_fold_in_rank_order() {
             );
         }
     }
+}
+
+#[test]
+fn two_shot_is_proven_for_any_number_of_owners() {
+    for (size, collective) in [2, 5, 12].into_iter().flat_map(|size| [(size, Allreduce), (size, Reduce)]) {
+        let topology = one_host(size);
+        for owners in 1..=size {
+            let participant = |rank| Participant { owners, ..Participant::new(&topology, rank, size / 2) };
+            let plans: Vec<_> =
+                (0..size).map(|rank| TWO_SHOT.plan(collective, participant(rank)).unwrap()).collect();
+            assert!(prove(collective, size / 2, &topology, &plans).unwrap().in_rank_order);
+        }
+    }
+}
+
+#[test]
+fn the_knomial_tree_leaves_each_cache_and_node_once() {
+    // Ranks go round two nodes of three caches each, as when a launcher maps them by socket.
+    let locality = |rank| Locality { node: Some(rank as u32 % 2), cache: Some(rank as u32 % 6) };
+    let topology = one_host(47).with_localities(locality);
+    for collective in [Allreduce, Reduce, Broadcast, Allgather] {
+        let root = if collective.has_root() { 17 } else { 0 };
+        let plans = plans(&KNOMIAL, collective, &topology, root);
+        assert!(prove(collective, root, &topology, &plans).unwrap().in_rank_order);
+        let messages_across = |level| {
+            let sent_by = |(rank, plan): (usize, &Plan)| {
+                let receivers = plan.steps.iter().flat_map(|step| step.receivers());
+                receivers.filter(|&peer| topology.distance(rank, peer) == level).count()
+            };
+            plans.iter().enumerate().map(sent_by).sum::<usize>()
+        };
+        let ways = if collective.has_root() { 1 } else { 2 };
+        assert_eq!([Level::Node, Level::Host].map(messages_across), [4 * ways, ways]);
+    }
+}
+
+#[test]
+fn a_plan_that_needs_more_slots_than_it_says_is_caught() {
+    let topology = one_host(64);
+    let mut plans = plans(&ONE_SHOT, Alltoall, &topology, 0);
+    plans.iter_mut().for_each(|plan| plan.shape.needs_few_slots = true);
+    assert!(prove(Alltoall, 0, &topology, &plans).unwrap_err().contains("deadlock"));
 }
 
 #[test]

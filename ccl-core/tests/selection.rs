@@ -9,11 +9,9 @@ use std::collections::BTreeSet;
 const PLANNED: [Collective; 8] =
     [Allreduce, Reduce, Broadcast, Allgather, ReduceScatter, Gather, Scatter, Alltoall];
 
-/// Ranks in order on hosts that differ by one at most, with about the messages that shared memory takes.
+/// Ranks in order on hosts that differ by one at most.
 fn spread(hosts: usize, ranks: usize) -> Topology {
-    let message_bytes =
-        |ranks: usize| ((188 << 10) / (ranks.max(2) - 1) / 256 * 256).clamp(2 << 10, 128 << 10);
-    Topology::new((0..ranks).map(|rank| rank * hosts / ranks), message_bytes)
+    Topology::new((0..ranks).map(|rank| rank * hosts / ranks))
 }
 
 fn settings(variables: &[(&str, &str)]) -> Settings {
@@ -91,7 +89,7 @@ fn plans_and_peers_grow_slower_than_the_ranks() {
 
 #[test]
 fn every_rank_carries_a_share_between_uneven_hosts() {
-    let topology = Topology::new([0, 1, 0, 2, 1, 0, 0, 2, 1], |_| 1 << 16);
+    let topology = Topology::new([0, 1, 0, 2, 1, 0, 0, 2, 1]);
     for collective in [Allreduce, Reduce, Broadcast, Allgather, ReduceScatter] {
         let choice = choose(collective, 16 << 20, &topology, &settings(&[]));
         for rank in 0..topology.size() {
@@ -113,7 +111,7 @@ fn wide_partials_fit_where_hosts_have_many_ranks() {
         Call::new(ReduceScatter, std::ptr::null(), std::ptr::null_mut(), 1, DataType::I64).with_op(Op::Avg);
     let choice = choose(ReduceScatter, 8, &topology, &settings(&[("CCL_REDUCE_SCATTER", "leaders")]));
     let shape = Schedule::new(&call, choice, &topology, 1).unwrap().plan.shape;
-    assert!(shape.widest_local * 16 <= topology.local_message_bytes);
+    assert!(shape.widest_local * 16 <= topology.local_message_bytes());
 }
 
 #[test]

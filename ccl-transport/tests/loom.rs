@@ -1,8 +1,11 @@
-//! Model-checks the shared-memory queues and their sleep and wake path. The two protocols are the real source
+//! Model-checks the shared-memory queues and their sleep and wake path. The protocols are the real source
 //! files, compiled against loom's atomics and a model of the futex in which a lost wake-up is a deadlock.
 
 #[path = "../../ccl-core/src/eventcount/protocol.rs"]
 mod eventcount;
+#[path = "../src/shm/pool.rs"]
+#[expect(dead_code, reason = "the model never gives a slot back unused")]
+mod pool;
 #[path = "../src/shm/queue.rs"]
 mod queue;
 
@@ -42,7 +45,8 @@ mod platform {
 
 use eventcount::{EventCount, Sleepers};
 use loom::cell::UnsafeCell;
-use queue::{End, Header, Received, SLOTS_OF_A_PAIR};
+use pool::Pool;
+use queue::{End, Header, IN_BUFFER, PUBLISHED, Received, SLOTS_OF_A_PAIR};
 use std::{sync::Arc, time::Duration};
 
 const CELLS: usize = 8;
@@ -61,6 +65,27 @@ struct Memory {
 // SAFETY: that the cells are never raced on is what is being checked.
 unsafe impl Sync for Memory {}
 
+impl Memory {
+    fn wait<T>(&self, side: usize, mut ready: impl FnMut() -> Option<T>) -> T {
+        let mut wait_key = None;
+        loop {
+            if let Some(value) = ready() {
+                return value;
+            }
+            let eventcount = &self.eventcounts[side];
+            match wait_key.take() {
+                Some(wait_key) => eventcount.sleep(wait_key, Duration::MAX),
+                None => self.sleepers[side].register(*wait_key.insert(eventcount.wait_key(0))),
+            }
+        }
+    }
+
+    fn wake(&self, side: usize) {
+        eventcount::before_waking();
+        self.sleepers[side].wake(&self.eventcounts[side]);
+    }
+}
+
 struct Rank {
     memory: Arc<Memory>,
     side: usize,
@@ -70,17 +95,7 @@ struct Rank {
 
 impl Rank {
     fn wait<T>(&mut self, mut ready: impl FnMut(&mut End, &Memory) -> Option<T>) -> T {
-        let mut wait_key = None;
-        loop {
-            if let Some(value) = ready(&mut self.end, &self.memory) {
-                return value;
-            }
-            let eventcount = &self.memory.eventcounts[self.side];
-            match wait_key.take() {
-                Some(wait_key) => eventcount.sleep(wait_key, Duration::MAX),
-                None => self.memory.sleepers[self.side].register(*wait_key.insert(eventcount.wait_key(0))),
-            }
-        }
+        self.memory.wait(self.side, || ready(&mut self.end, &self.memory))
     }
 
     fn wake_peer(&self) {
@@ -175,6 +190,84 @@ fn slots_travel_in_an_exchange() {
             rank.receive(theirs + round + 1);
         }
     });
+}
+
+const READERS: usize = 2;
+
+/// A rank's send buffer, and its queue to each reader. A cell holds the number of a slot. The rank sleeps in the
+/// memory of the first pair.
+#[derive(Default)]
+struct Publisher {
+    pairs: [Memory; READERS],
+    buffer: [UnsafeCell<u64>; 2],
+}
+
+// SAFETY: that the slots are never raced on is what is being checked.
+unsafe impl Sync for Publisher {}
+
+/// Sends each value to the readers that are listed for it, through a buffer of `slots`. The sender waits for the
+/// acks of only the first `heeded` readers.
+fn publish(slots: usize, heeded: usize, messages: &'static [(u64, &'static [usize])]) {
+    let mut checker = loom::model::Builder::new();
+    checker.preemption_bound = Some(1);
+    checker.check(move || {
+        let shared = Arc::new(Publisher::default());
+        let read = |reader: usize| {
+            let shared = shared.clone();
+            loom::thread::spawn(move || {
+                let (pair, mut end) = (&shared.pairs[reader], End::new(CELLS, true));
+                for &(value, _) in messages.iter().filter(|(_, readers)| readers.contains(&reader)) {
+                    let cell = end.incoming_cell(0);
+                    pair.wait(1, || end.peek(&pair.headers[0][cell]));
+                    // SAFETY: loom checks it.
+                    let slot = pair.cells[0][cell].with(|slot| unsafe { *slot }) as usize;
+                    // SAFETY: loom checks it.
+                    assert_eq!(shared.buffer[slot].with(|data| unsafe { *data }), value);
+                    end.release(&pair.acks[0]);
+                    shared.pairs[0].wake(0);
+                }
+            })
+        };
+        let threads: Vec<_> = (0..READERS).map(read).collect();
+        let (mut pool, mut ends) = (Pool::new(slots), [(); READERS].map(|()| End::new(CELLS, false)));
+        for &(value, readers) in messages {
+            let mut is_released = |peer: usize, message| {
+                peer >= heeded || ends[peer].is_released(&shared.pairs[peer].acks[0], message)
+            };
+            let slot = shared.pairs[0].wait(0, || pool.take(&mut is_released));
+            // SAFETY: loom checks it.
+            shared.buffer[slot as usize].with_mut(|data| unsafe { *data = value });
+            for &peer in readers {
+                let (pair, end) = (&shared.pairs[peer], &mut ends[peer]);
+                assert!(end.has_room(&pair.acks[0], true));
+                let cell = end.outgoing_cell();
+                // SAFETY: loom checks it.
+                pair.cells[0][cell].with_mut(|place| unsafe { *place = slot.into() });
+                let kind = if readers.len() > 1 { PUBLISHED } else { IN_BUFFER };
+                pool.lend(slot, peer, end.commit_lent(&pair.headers[0][cell], 8, value, kind));
+                pair.wake(1);
+            }
+        }
+        threads.into_iter().for_each(|thread| thread.join().unwrap());
+    });
+}
+
+#[test]
+fn a_published_slot_is_written_again_only_after_all_have_read_it() {
+    publish(1, READERS, &[(1, &[0, 1]), (2, &[0, 1])]);
+}
+
+#[test]
+fn slots_come_back_in_any_order() {
+    publish(2, READERS, &[(1, &[0]), (2, &[1]), (3, &[0, 1])]);
+}
+
+#[test]
+fn the_model_catches_a_reader_that_is_not_waited_for() {
+    if test_support::rank().is_some() {
+        return publish(1, 1, &[(1, &[0, 1]), (2, &[0, 1])]);
+    }
+    test_support::start_ranks(1, |_, _| ()).remove(0).finish().failure(&["left == right"]);
 }
 
 #[test]

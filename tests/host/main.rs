@@ -2,6 +2,7 @@
 
 mod arithmetic;
 mod bad_input;
+mod channels;
 #[path = "../collective_check/mod.rs"]
 mod collective_check;
 mod communicators;

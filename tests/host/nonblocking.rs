@@ -2,7 +2,10 @@
 
 use crate::collective_check::{COLLECTIVES, check};
 use crate::{options, ranks};
-use ccl::{Communicator, Op, raw::Collective::Allreduce};
+use ccl::{
+    Communicator, Op,
+    raw::Collective::{Allgatherv, Allreduce, Alltoallv},
+};
 use std::time::{Duration, Instant};
 
 fn eventually(mut holds: impl FnMut() -> bool) {
@@ -129,13 +132,30 @@ fn grouped_calls_on_one_buffer_follow_each_other() {
 }
 
 #[test]
-fn workers_give_right_values() {
-    for size in [1, 2, 3] {
-        ranks(options().set("CCL_WORKER_COUNT", "4").set("CCL_WORKER_AFFINITY", "0"), size, |comm| {
-            COLLECTIVES
-                .into_iter()
-                .for_each(|collective| check(comm, collective, 600_001 / size, 0, size == 2));
+fn alltoallv_follows_counts_that_change_from_call_to_call() {
+    // Through a cell, a slot, the executor and several chunks, and back again.
+    let counts = [3, 0, 70, 1, 3000, 5000, 2, 100_000, 9, 9, 4000, 0];
+    for (size, algorithm) in [(2, "auto"), (3, "auto"), (3, "pairwise")] {
+        ranks(options().set("CCL_ALLTOALLV", algorithm), size, |comm| {
+            for collective in [Alltoallv, Allgatherv] {
+                counts.into_iter().for_each(|count| check(comm, collective, count, 0, false));
+            }
             Ok(())
         });
     }
+}
+
+#[test]
+fn a_small_call_whose_peer_is_late_goes_on_in_the_background() {
+    let has_started = std::sync::Barrier::new(2);
+    ranks(options(), 2, |comm| {
+        for round in 0..3 {
+            let early = (comm.rank() == round % 2).then(|| comm.start_allreduce(vec![round as u8], Op::Sum));
+            has_started.wait();
+            let request = early.unwrap_or_else(|| comm.start_allreduce(vec![10], Op::Sum));
+            eventually(|| comm.completed_calls() > round as u64);
+            assert_eq!(request.wait()?, [10 + round as u8]);
+        }
+        Ok(())
+    });
 }

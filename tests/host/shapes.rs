@@ -45,7 +45,7 @@ fn every_algorithm_on_counts_up_to_130() {
 }
 
 #[test]
-fn every_algorithm_on_many_tiles() {
+fn every_algorithm_on_many_chunks() {
     for_every_algorithm(&[2, 3, 4, 7], |comm, collective| {
         let whole = matches!(collective, Allreduce | Reduce | Broadcast);
         let count = if whole { 1_000_003 } else { 1_000_003 / comm.size() / 2 };
@@ -58,7 +58,7 @@ fn every_algorithm_on_many_tiles() {
 fn defaults_on_both_sides_of_each_threshold() {
     for size in [2, 3, 8, 9] {
         let rank = |comm: Communicator| {
-            let slot = ccl_transport::shm::message_bytes(size);
+            let slot = ccl_core::topology::local_message_bytes(size);
             let thresholds =
                 (5..=16).map(|shift| 1 << shift).chain([48, 1088, (16 << 10) / size, slot, slot * size]);
             for (bytes, collective) in
@@ -84,7 +84,7 @@ fn defaults_of_ranks_that_take_turns() {
         let rank = |comm: Communicator| {
             let allreduce = |count| Call::new(Allreduce, ptr::null(), ptr::null_mut(), count, DataType::F32);
             let chosen = [8192, 8193].map(|count| ccl::internal::core(&comm).algorithm(&allreduce(count)));
-            assert_eq!(chosen, ["star", if size > 8 { "grid" } else { "two_shot" }]);
+            assert_eq!(chosen, ["star", "two_shot"]);
             for collective in [Allreduce, Reduce, Broadcast, Allgather, ReduceScatter] {
                 let whole = matches!(collective, Allreduce | Reduce | Broadcast);
                 let counts = if whole { [4096, 8192, 100_001] } else { [1, 1024 / size, 2000] };

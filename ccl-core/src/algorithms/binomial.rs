@@ -49,7 +49,7 @@ pub fn reduce(participant: Participant) -> Plan {
 }
 
 pub fn broadcast(participant: Participant) -> Plan {
-    node(participant).broadcast()
+    node(participant).broadcast(participant.topology)
 }
 
 pub fn gather(participant: Participant) -> Plan {

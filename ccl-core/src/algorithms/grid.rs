@@ -23,7 +23,7 @@ impl Cell {
     }
 
     fn shape(self) -> Shape {
-        Shape { is_within_grid: true, ..Shape::of(self.grid.columns) }
+        Shape::of(self.grid.columns).with_few_slots()
     }
 
     fn is_owner(self) -> bool {

@@ -6,6 +6,7 @@ mod circulant;
 mod cube;
 mod double_tree;
 mod grid;
+mod knomial;
 mod one_shot;
 mod pairwise;
 mod rabenseifner;
@@ -15,6 +16,8 @@ mod star;
 mod tree;
 mod two_level;
 mod two_shot;
+
+pub use knomial::RADIX as KNOMIAL_RADIX;
 
 use crate::Collective::{self, *};
 use crate::Topology;
@@ -32,11 +35,14 @@ pub struct Participant<'a> {
     pub between: &'static Algorithm,
     /// The fewest messages in which such an algorithm moves a stripe within a host, where messages are smaller.
     pub pieces: usize,
+    /// How many ranks own a block in `two_shot`, from 1 to `size`.
+    pub owners: usize,
 }
 
 impl<'a> Participant<'a> {
     pub fn new(topology: &'a Topology, rank: usize, root: usize) -> Self {
-        Self { rank, size: topology.size(), root, topology, between: &ONE_SHOT, pieces: 1 }
+        let size = topology.size();
+        Self { rank, size, root, topology, between: &ONE_SHOT, pieces: 1, owners: size }
     }
 
     fn ahead(self, places: usize) -> usize {
@@ -106,6 +112,10 @@ algorithms! {
     ];
     STAR = "star", true, flat![
         Allreduce: star::allreduce, Allgather: star::allgather, ReduceScatter: star::reduce_scatter,
+    ];
+    KNOMIAL = "knomial", true, flat![
+        Allreduce: knomial::allreduce, Reduce: knomial::reduce, Broadcast: knomial::broadcast,
+        Allgather: knomial::allgather,
     ];
     RING = "ring", false, flat![
         Allreduce: ring::allreduce, Reduce: ring::reduce, Broadcast: ring::broadcast, Allgather: ring::allgather,

@@ -11,20 +11,8 @@ pub(super) fn contributions(participant: Participant) -> impl Iterator<Item = Va
 }
 
 /// Each rank's own block from that rank.
-pub(super) fn collect(plan: &mut Plan, participant: Participant) {
+fn collect(plan: &mut Plan, participant: Participant) {
     participant.others().rev().for_each(|peer| plan.copy(peer, Peer(peer).done(), [Output]));
-}
-
-/// Leaves each rank's block reduced in `destinations`, one chunk behind the sends.
-pub(super) fn scatter_and_reduce(
-    participant: Participant,
-    destinations: impl IntoIterator<Item = crate::plan::Place>,
-) -> Plan {
-    let mut plan = Plan::new(Shape::of(participant.size));
-    participant.others().for_each(|peer| plan.copy(peer, Input.raw(), [Peer(peer)]));
-    plan.stage = 1;
-    plan.reduce(participant.rank, contributions(participant), Final, destinations);
-    plan
 }
 
 pub fn allreduce(participant: Participant) -> Plan {
@@ -36,11 +24,15 @@ pub fn allreduce(participant: Participant) -> Plan {
 }
 
 pub fn reduce_scatter(participant: Participant) -> Plan {
-    scatter_and_reduce(participant, [Output])
+    let mut plan = Plan::new(Shape::of(participant.size));
+    participant.others().for_each(|peer| plan.copy(peer, Input.raw(), [Peer(peer)]));
+    plan.stage = 1;
+    plan.reduce(participant.rank, contributions(participant), Final, [Output]);
+    plan
 }
 
 pub fn allgather(participant: Participant) -> Plan {
-    let mut plan = Plan::new(Shape::of(participant.size));
+    let mut plan = Plan::new(Shape::of(participant.size).with_few_slots());
     if participant.topology.is_one_host() {
         plan.copy(participant.rank, Input.done(), participant.others().map(Peer).chain([Output]));
     } else {
@@ -63,7 +55,7 @@ pub fn alltoall(participant: Participant) -> Plan {
 }
 
 pub fn gather(participant: Participant) -> Plan {
-    let mut plan = Plan::new(Shape::of(participant.size));
+    let mut plan = Plan::new(Shape::of(participant.size).with_few_slots());
     if participant.rank == participant.root {
         plan.copy(participant.rank, Input.done(), [Output]);
         collect(&mut plan, participant);
@@ -74,7 +66,7 @@ pub fn gather(participant: Participant) -> Plan {
 }
 
 pub fn scatter(participant: Participant) -> Plan {
-    let mut plan = Plan::new(Shape::of(participant.size));
+    let mut plan = Plan::new(Shape::of(participant.size).with_few_slots());
     if participant.rank == participant.root {
         participant.others().for_each(|peer| plan.copy(peer, Input.done(), [Peer(peer)]));
         plan.copy(participant.rank, Input.done(), [Output]);
@@ -101,5 +93,5 @@ pub fn reduce(participant: Participant) -> Plan {
 }
 
 pub fn broadcast(participant: Participant) -> Plan {
-    star(participant).broadcast()
+    star(participant).broadcast(participant.topology)
 }

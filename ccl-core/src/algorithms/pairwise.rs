@@ -10,7 +10,7 @@ fn partners(participant: Participant) -> impl Iterator<Item = usize> {
 }
 
 fn exchange(participant: Participant, block_for: impl Fn(usize) -> usize) -> Plan {
-    let mut plan = Plan::new(Shape::of(participant.size));
+    let mut plan = Plan::new(Shape::of(participant.size).with_few_slots());
     for partner in partners(participant) {
         if partner == participant.rank {
             plan.copy(partner, Input.done(), [Output]);

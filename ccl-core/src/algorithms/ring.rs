@@ -58,5 +58,5 @@ pub fn reduce(participant: Participant) -> Plan {
 }
 
 pub fn broadcast(participant: Participant) -> Plan {
-    chain(participant).broadcast()
+    chain(participant).broadcast(participant.topology)
 }

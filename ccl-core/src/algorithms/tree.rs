@@ -1,5 +1,6 @@
 //! Reducing up a tree and copying down it, whatever its form.
 
+use crate::Topology;
 use crate::plan::{Form, Place, Place::*, Plan, Shape};
 
 /// One rank's place in a tree.
@@ -53,9 +54,15 @@ impl Node {
         plan
     }
 
-    pub fn broadcast(&self) -> Plan {
-        let mut plan = Plan::new(Shape::of(1));
-        self.down(&mut plan, 0);
+    pub fn broadcast(&self, topology: &Topology) -> Plan {
+        let mut plan = Plan::new(Shape::of(1).with_few_slots());
+        if self.parent.is_none() && topology.is_one_host() {
+            // In one step, so that it is written once for all.
+            plan.copy(0, Input.done(), self.below());
+            plan.copy(0, Input.done(), [Output]);
+        } else {
+            self.down(&mut plan, 0);
+        }
         plan
     }
 

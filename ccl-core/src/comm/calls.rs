@@ -1,12 +1,13 @@
 //! The ways in which a call enters a communicator.
 
-use super::collectives::{self, Key, Queued};
+use super::cache::{self, Key};
+use super::collectives::{Collectives, Queued};
 use super::{Comm, Extent, Request, Ring, Task, extent, task};
 use crate::executor::Schedule;
 use crate::flight_recorder::Lane;
 use crate::signature::{Purpose, Signature};
 use crate::{Call, Collective, Error, ErrorExt, Result, sync::lock, sync::try_lock, trace::Announcement};
-use std::sync::{Arc, atomic::Ordering::*};
+use std::sync::{Arc, MutexGuard, atomic::Ordering::*};
 
 /// A non-blocking call up to this size takes its first steps at once, as that costs less than waking a thread.
 const EAGER_BYTES: usize = 32 << 10;
@@ -21,19 +22,22 @@ impl Comm {
         // First, while the compiler still knows what the caller put into the call.
         let key = Key::new(call, purpose);
         self.check()?;
-        let is_queued = self.pending(Lane::Collectives).pending.load(Acquire) > 0;
         // SAFETY: by the caller's promise.
         unsafe {
-            let is_plain = !key.collective.is_point_to_point() && call.match_id.is_empty();
-            if is_plain
-                && !is_queued
-                && self.tracer.is_none()
-                && let Some(mut collectives) = try_lock(&self.collectives)
-            {
-                return collectives.run(self, call, key).map(|()| None);
+            match self.idle_collectives(call) {
+                Some(mut collectives) => collectives.run(self, call, key).map(|()| None),
+                None => self.run_any(call, purpose),
             }
-            self.run_any(call, purpose)
         }
+    }
+
+    /// The lane of collectives, if `call` is a plain one that can begin at once.
+    #[inline(always)]
+    fn idle_collectives(&self, call: &Call) -> Option<MutexGuard<'_, Collectives>> {
+        let is_plain =
+            !call.collective.is_point_to_point() && call.match_id.is_empty() && self.tracer.is_none();
+        let is_next = self.pending(Lane::Collectives).pending.load(Acquire) == 0;
+        if is_plain && is_next { try_lock(&self.collectives) } else { None }
     }
 
     /// What [`run`](Self::run) keeps out of its callers' code.
@@ -68,8 +72,27 @@ impl Comm {
     ///
     /// # Safety
     /// As for [`run`](Self::run), until the request has ended or this communicator has been left.
+    #[inline]
     pub unsafe fn start(self: &Arc<Self>, call: &Call) -> Result<Request> {
+        let key = Key::new(call, Purpose::Plain);
         self.check()?;
+        // SAFETY: by the caller's promise.
+        let begun =
+            self.idle_collectives(call).map(|mut collectives| unsafe { collectives.start(self, call, key) });
+        match begun.transpose()?.flatten() {
+            Some(request) if request.is_known_ended() => Ok(request),
+            Some(request) => {
+                self.register(false);
+                Ok(request)
+            }
+            // SAFETY: by the caller's promise.
+            None => unsafe { self.start_any(call) },
+        }
+    }
+
+    /// What [`start`](Self::start) keeps out of its callers' code.
+    #[inline(never)]
+    unsafe fn start_any(self: &Arc<Self>, call: &Call) -> Result<Request> {
         self.check_reentry()?;
         let _announcement = self.announce_call(call);
         if call.collective.is_point_to_point() {
@@ -93,10 +116,10 @@ impl Comm {
 
     /// Queues `task` as the next collective. A `lengthy` one is left to the progress thread from the start.
     pub fn start_task(self: &Arc<Self>, signature: Signature, task: Box<dyn Task>, lengthy: bool) -> Request {
-        let request = Request::new(self.clone(), Lane::Collectives);
+        let (request, outcome) = Request::new(self.clone(), Lane::Collectives);
         let task = if let Some(tracer) = &self.tracer { tracer.wrap(signature, task) } else { task };
         let first = self.pending(Lane::Collectives).pending.fetch_add(1, SeqCst) == 0;
-        self.submitted.push(Queued { signature, task, outcome: request.outcome() });
+        self.submitted.push(Queued { signature, task, outcome });
         if first && !lengthy {
             self.drive(Lane::Collectives);
         }
@@ -129,13 +152,13 @@ impl Comm {
 
     /// The algorithm that a valid collective would run.
     pub fn algorithm(&self, call: &Call) -> &'static str {
-        collectives::choose(self, call).algorithm.name
+        cache::choose(self, call).algorithm.name
     }
 
     /// What a valid collective would run on the host.
     pub fn compile(&self, call: &Call) -> Result<Schedule> {
         let call = &call.clone().with_op(self.guard_operator(&call.op));
-        Schedule::new(call, collectives::choose(self, call), &self.topology, self.rank)
+        Schedule::new(call, cache::choose(self, call), &self.topology, self.rank)
     }
 
     /// Queues a send or receive, which the caller or a progress hook's thread has to drive.
@@ -145,13 +168,13 @@ impl Comm {
     pub unsafe fn post(self: &Arc<Self>, call: &Call, ring: Option<Arc<Ring>>) -> Result<Request> {
         self.check_reentry()?;
         self.validate(call).map_err(|error| error.within(call.collective))?;
-        let request = Request::new(self.clone(), Lane::PointToPoint);
+        let (request, outcome) = Request::new(self.clone(), Lane::PointToPoint);
         if let Some(tracer) = &self.tracer {
-            request.outcome().traced_as.store(tracer.post(self, call), Relaxed);
+            outcome.traced_as.store(tracer.post(self, call), Relaxed);
         }
         self.pending(Lane::PointToPoint).pending.fetch_add(1, SeqCst);
         // SAFETY: the caller lends the buffer until the request ends.
-        unsafe { lock(&self.point_to_point).post(self, call, ring, request.outcome()) };
+        unsafe { lock(&self.point_to_point).post(self, call, ring, outcome) };
         Ok(request)
     }
 }

@@ -1,92 +1,23 @@
 //! The lane of collectives: one call at a time, in the order in which they were made.
 
+use super::cache::{Cached, Key, Schedules};
 use super::diagnosis::Watch;
-use super::{Comm, Extent, Session, Task, Turn, calls::refusal, extent, request::Outcome, waiter::Waiter};
+use super::task::{Begun, Run};
+use super::{Comm, Request, Session, Task, Turn, calls::refusal, request::Outcome, waiter::Waiter};
 use crate::executor::{Cursor, Executor, Progress, Schedule};
 use crate::flight_recorder::Lane;
-use crate::selection::{self, Choice, Method, Problem};
-use crate::signature::{Purpose, Signature};
-use crate::{Call, Collective, Error, ErrorExt, Op, Result, sync::lock};
-use std::sync::{Arc, atomic::Ordering::Relaxed};
-
-/// Each call has one place in the cache, so a hit is one comparison.
-const CACHED_SCHEDULES: usize = 64;
-
-pub(super) fn choose(comm: &Comm, call: &Call) -> Choice {
-    let count = match call.collective {
-        Collective::Allgatherv => call.output_counts.iter().sum::<usize>() / comm.size(),
-        Collective::Alltoallv => 0,
-        _ => call.count,
-    };
-    let (collective, bytes, topology) = (call.collective, count * call.dtype.size(), &*comm.topology);
-    match *lock(&comm.trial) {
-        Some((tried, method)) if tried == collective => Problem { collective, bytes, topology }.by(method),
-        _ => selection::choose(collective, bytes, topology, &comm.settings),
-    }
-}
+use crate::selection::Method;
+use crate::signature::Signature;
+use crate::transport::Buffers;
+use crate::{Call, Collective, Error, ErrorExt, Result, sync::lock};
+use std::sync::{Arc, atomic::Ordering::*};
 
 impl Comm {
     /// For `ccl tune`: runs a collective by this method until the next is tried. All ranks call it between calls.
     pub fn try_method(&self, collective: Collective, method: Method) {
         *lock(&self.trial) = Some((collective, method));
-        lock(&self.collectives).schedules.0.fill_with(|| None);
+        lock(&self.collectives).schedules = Schedules::EMPTY;
     }
-}
-
-/// What a schedule is cached by.
-#[derive(Clone, Copy)]
-pub(super) struct Key {
-    pub collective: Collective,
-    signature: Signature,
-    /// What tells two operators of one kind apart. The schedule keeps a custom one, and so its address, alive.
-    parameter: u64,
-}
-
-impl Key {
-    #[inline(always)]
-    pub fn new(call: &Call, purpose: Purpose) -> Self {
-        let parameter = match &call.op {
-            Op::PreMulSum(factor) => factor.to_bits(),
-            Op::Custom(custom) => Arc::as_ptr(&custom.fold).addr() as u64,
-            _ => 0,
-        };
-        Self { collective: call.collective, signature: Signature::new(call, purpose), parameter }
-    }
-}
-
-/// What it takes to repeat a call.
-pub(super) struct Cached {
-    key: Key,
-    hash: u64,
-    extent: Extent,
-    pub schedule: Arc<Schedule>,
-}
-
-pub(super) struct Schedules([Option<Box<Cached>>; CACHED_SCHEDULES]);
-
-impl Schedules {
-    /// Fails if an argument other than the addresses is bad.
-    #[inline(always)]
-    pub fn get(&mut self, comm: &Comm, call: &Call, key: Key) -> Result<&Cached> {
-        let place = &mut self.0[key.signature.quick_hash() % CACHED_SCHEDULES];
-        let ragged = matches!(key.collective, Collective::Allgatherv | Collective::Alltoallv);
-        if ragged
-            || matches!(place, Some(cached) if (cached.key.signature, cached.key.parameter) != (key.signature, key.parameter))
-        {
-            *place = None;
-        }
-        Ok(match place {
-            Some(cached) => cached,
-            none => none.insert(compile(comm, call, key)?),
-        })
-    }
-}
-
-#[inline(never)]
-fn compile(comm: &Comm, call: &Call, key: Key) -> Result<Box<Cached>> {
-    let extent = extent(call, comm.rank, comm.size())?;
-    let schedule = Arc::new(comm.compile(call)?);
-    Ok(Box::new(Cached { key, hash: key.signature.hash(), extent, schedule }))
 }
 
 pub(super) struct Queued {
@@ -105,8 +36,7 @@ pub(super) struct Collectives {
 
 impl Collectives {
     pub fn new(executor: Executor) -> Self {
-        let schedules = Schedules([const { None }; CACHED_SCHEDULES]);
-        Self { executor, schedules, current: None, watch: Watch::new(Lane::Collectives) }
+        Self { executor, schedules: Schedules::EMPTY, current: None, watch: Watch::new(Lane::Collectives) }
     }
 
     /// A blocking call. With a cached schedule this allocates nothing.
@@ -118,21 +48,49 @@ impl Collectives {
         if self.current.is_some() {
             self.finish_current(comm)?;
         }
+        let cached = checked_schedule(&mut self.schedules, comm, call, key)?;
         let flight_recorder = comm.flight_recorder();
-        let refused = |error| count_refusal(comm, call.collective, error);
-        let Cached { schedule, hash, extent, .. } = self.schedules.get(comm, call, key).map_err(refused)?;
-        extent.check_addresses(call).map_err(refused)?;
-        let mut cursor = Cursor::new(call, flight_recorder.begin(key.signature, *hash));
+        let buffers = Buffers::of(call, flight_recorder.begin(cached.key.signature, cached.hash));
         let (executor, watch) = (&mut self.executor, &mut self.watch);
-        // SAFETY: by the caller's promise; on an error the transport is revoked below.
+        // SAFETY: by the caller's promise; on an error the executor is cancelled below.
         let ended = unsafe {
-            match executor.begin(schedule, &mut cursor) {
-                Ok(true) => Ok(()),
-                Ok(false) => run_to_end(comm, executor, watch, schedule, &mut cursor),
+            match executor.begin(&cached.schedule, buffers) {
+                Ok(None) => Ok(()),
+                Ok(Some(cursor)) => run_to_end(comm, executor, watch, &cached.schedule, cursor),
                 Err(error) => Err(own_fault(comm, error)),
             }
         };
         ended.map(|()| flight_recorder.complete()).map_err(|error| self.fail(comm, error))
+    }
+
+    /// Starts a call by its fast path, so that one whose peers are on time ends here, and allocates nothing.
+    /// `None` if it has no fast path, or has to wait for its turn.
+    ///
+    /// # Safety
+    /// As for [`Comm::start`].
+    #[inline(always)]
+    pub unsafe fn start(&mut self, comm: &Arc<Comm>, call: &Call, key: Key) -> Result<Option<Request>> {
+        if self.current.is_some() {
+            return Ok(None);
+        }
+        let cached = checked_schedule(&mut self.schedules, comm, call, key)?;
+        if !cached.schedule.has_fast_path() {
+            return Ok(None);
+        }
+        let signature = cached.key.signature;
+        let stamp = comm.flight_recorder().begin(signature, cached.hash);
+        // SAFETY: by the caller's promise.
+        let begun = unsafe { self.executor.begin(&cached.schedule, Buffers::of(call, stamp)) };
+        let Some(rest) = begun.transpose() else {
+            comm.flight_recorder().complete();
+            return Ok(Some(Request::ENDED));
+        };
+        // SAFETY: by the caller's promise.
+        let task = unsafe { Begun::new(rest.map(|cursor| Run::new(cached.schedule.clone(), cursor))) };
+        let (request, outcome) = Request::new(comm.clone(), Lane::Collectives);
+        comm.pending(Lane::Collectives).pending.fetch_add(1, SeqCst);
+        self.current = Some((Queued { signature, task: Box::new(task), outcome }, stamp));
+        Ok(Some(request))
     }
 
     /// Another thread's call got in between.
@@ -151,7 +109,7 @@ impl Collectives {
     #[cold]
     fn fail(&mut self, comm: &Comm, error: Error) -> Error {
         let error = comm.fail(error);
-        self.executor.transport.cancel();
+        self.executor.cancel();
         self.watch.rest(comm);
         error
     }
@@ -209,6 +167,20 @@ impl Collectives {
     }
 }
 
+/// A call with a bad argument is counted, and refused.
+#[inline(always)]
+fn checked_schedule<'a>(
+    schedules: &'a mut Schedules,
+    comm: &Comm,
+    call: &Call,
+    key: Key,
+) -> Result<&'a Cached> {
+    let refused = |error| count_refusal(comm, call.collective, error);
+    let cached = schedules.get(comm, call, key).map_err(refused)?;
+    cached.extent.check_addresses(call).map_err(refused)?;
+    Ok(cached)
+}
+
 /// Advances a blocking call and waits, by turns.
 ///
 /// # Safety
@@ -218,15 +190,15 @@ unsafe fn run_to_end(
     comm: &Comm,
     executor: &mut Executor,
     watch: &mut Watch,
-    schedule: &Schedule,
-    cursor: &mut Cursor,
+    schedule: &Arc<Schedule>,
+    mut cursor: Cursor,
 ) -> Result<()> {
     let (flight_recorder, mut waiter, mut seen) =
         (comm.flight_recorder(), Waiter::default(), executor.steps_done);
     let first_step = seen - cursor.step() as u64;
     loop {
         // SAFETY: by the caller's promise.
-        match unsafe { executor.advance(schedule, cursor) }.map_err(|error| own_fault(comm, error))? {
+        match unsafe { executor.advance(schedule, &mut cursor) }.map_err(|error| own_fault(comm, error))? {
             Progress::Done => break,
             Progress::Paused => {}
             progress => {
@@ -242,6 +214,7 @@ unsafe fn run_to_end(
                 if !waiter.is_spinning() {
                     watch.inspect(comm, executor, progress)?;
                 }
+                waiter.awaited = if let Progress::Waiting(peer) = progress { Some(peer) } else { None };
                 waiter.pause(comm, if comm.topology.is_one_host() { Turn::Stuck } else { Turn::Polling });
             }
         }

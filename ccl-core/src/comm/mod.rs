@@ -1,5 +1,7 @@
 //! A communicator's engine: it orders calls, drives them, waits, and finds out why a wait does not end.
 
+mod batch;
+mod cache;
 mod calls;
 mod collectives;
 mod diagnosis;
@@ -56,6 +58,8 @@ pub struct Parts {
     pub membership: Arc<dyn Membership>,
     pub eventcount: &'static EventCount,
     pub collectives: Box<dyn Transport>,
+    /// For large collectives. All ranks have equally many.
+    pub further_channels: Vec<Box<dyn Transport>>,
     pub point_to_point: Box<dyn Transport>,
     pub worker_pool: Option<Arc<WorkerPool>>,
     /// The host has more ranks than cores for them.
@@ -111,12 +115,10 @@ impl Comm {
             .ok_or_else(|| error!(Startup, "rank {rank} has no flight recorder"))?
             .into();
         let spins = !oversubscribed && topology.is_one_host();
+        let executor =
+            Executor::new(parts.collectives, spins).with_channels(parts.further_channels, parts.worker_pool);
         let comm = Arc::new(Self {
-            collectives: Mutex::new(Collectives::new(Executor::new(
-                parts.collectives,
-                parts.worker_pool,
-                spins,
-            ))),
+            collectives: Mutex::new(Collectives::new(executor)),
             point_to_point: Mutex::new(PointToPoint::new(parts.point_to_point)),
             id,
             rank,

@@ -55,9 +55,9 @@ impl ProgressHooks {
 
 impl Comm {
     pub fn start_progress_hook(self: &Arc<Self>, progress_hook: Box<dyn ProgressHook>) -> Request {
-        let request = Request::new(self.clone(), Lane::PointToPoint);
+        let (request, outcome) = Request::new(self.clone(), Lane::PointToPoint);
         self.pending(Lane::PointToPoint).pending.fetch_add(1, SeqCst);
-        self.progress_hooks.new.push((progress_hook, request.outcome()));
+        self.progress_hooks.new.push((progress_hook, outcome));
         self.register(true);
         request
     }

@@ -23,35 +23,62 @@ impl Outcome {
 
 /// Dropping it does not stop the call.
 #[derive(Clone)]
-pub struct Request {
+pub struct Request(Option<Running>);
+
+#[derive(Clone)]
+struct Running {
     comm: Arc<Comm>,
     lane: Lane,
     outcome: Arc<Outcome>,
 }
 
 impl Request {
-    pub(super) fn new(comm: Arc<Comm>, lane: Lane) -> Self {
-        Self { comm, lane, outcome: Arc::default() }
+    /// For a call that has succeeded, or needs nothing more of the host.
+    pub const ENDED: Self = Self(None);
+
+    pub(super) fn new(comm: Arc<Comm>, lane: Lane) -> (Self, Arc<Outcome>) {
+        let outcome = Arc::<Outcome>::default();
+        (Self(Some(Running { comm, lane, outcome: outcome.clone() })), outcome)
     }
 
-    /// For a call that needs nothing more of the host.
-    pub fn ended(comm: &Arc<Comm>) -> Self {
-        let request = Self::new(comm.clone(), Lane::PointToPoint);
-        request.outcome.set(Ok(None));
-        request
-    }
-
-    pub(super) fn outcome(&self) -> Arc<Outcome> {
-        self.outcome.clone()
+    /// Whether it is [`ENDED`](Self::ENDED).
+    #[inline]
+    pub(super) fn is_known_ended(&self) -> bool {
+        self.0.is_none()
     }
 
     /// The result if the call has ended, without advancing it. For a receive it holds the rank that sent.
+    #[inline]
     pub fn result(&self) -> Option<Result<Option<usize>>> {
-        self.outcome.result.get().cloned().or_else(|| self.comm.check_owned().err().map(Err))
+        self.0.as_ref().map_or(Some(Ok(None)), Running::result)
     }
 
     /// Advances the call as far as is quick, and gives [`result`](Self::result).
+    #[inline]
     pub fn test(&self) -> Option<Result<Option<usize>>> {
+        self.0.as_ref().map_or(Some(Ok(None)), Running::test)
+    }
+
+    /// Inside a custom operator of the communicator this fails, although the call goes on.
+    #[inline]
+    pub fn wait(&self) -> Result<Option<usize>> {
+        self.0.as_ref().map_or(Ok(None), Running::wait)
+    }
+
+    /// Keeps `buffer` alive until the call has ended.
+    pub fn keep(&self, buffer: Box<dyn Send>) {
+        if let Some(running) = self.0.as_ref().filter(|running| running.result().is_none()) {
+            *lock(&running.outcome.kept) = Some(buffer);
+        }
+    }
+}
+
+impl Running {
+    fn result(&self) -> Option<Result<Option<usize>>> {
+        self.outcome.result.get().cloned().or_else(|| self.comm.check_owned().err().map(Err))
+    }
+
+    fn test(&self) -> Option<Result<Option<usize>>> {
         for _ in 0..TURNS_IN_A_TEST {
             if self.result().is_some() {
                 break;
@@ -64,21 +91,13 @@ impl Request {
         self.result()
     }
 
-    /// Inside a custom operator of the communicator this fails, although the call goes on.
-    pub fn wait(&self) -> Result<Option<usize>> {
+    fn wait(&self) -> Result<Option<usize>> {
         loop {
             match self.result() {
                 Some(result) => return result,
                 None => self.comm.check_reentry()?,
             }
             self.comm.drive_until(self.lane, || self.outcome.result.get().is_some());
-        }
-    }
-
-    /// Keeps `buffer` alive until the call has ended.
-    pub fn keep(&self, buffer: Box<dyn Send>) {
-        if self.result().is_none() {
-            *lock(&self.outcome.kept) = Some(buffer);
         }
     }
 }

@@ -1,11 +1,10 @@
 //! Work that takes one turn in a communicator's order of collectives.
 
-use super::{
-    Comm,
-    collectives::{Key, Schedules},
-};
+use super::Comm;
+use super::cache::{Key, Schedules};
 use crate::executor::{Cursor, Executor, Progress, Schedule};
 use crate::signature::Purpose;
+use crate::transport::Buffers;
 use crate::{Call, Error, Result};
 use std::sync::Arc;
 
@@ -44,11 +43,17 @@ pub struct Run {
     cursor: Cursor,
 }
 
+impl Run {
+    pub(super) fn new(schedule: Arc<Schedule>, cursor: Cursor) -> Self {
+        Self { schedule, cursor }
+    }
+}
+
 impl Session<'_> {
     /// `call` must be valid.
     pub fn prepare(&mut self, call: &Call) -> Result<Run> {
         let schedule = self.schedules.get(self.comm, call, Key::new(call, Purpose::Plain))?.schedule.clone();
-        Ok(Run { schedule, cursor: Cursor::new(call, self.stamp) })
+        Ok(Run::new(schedule, Cursor::new(Buffers::of(call, self.stamp))))
     }
 
     /// # Safety
@@ -124,6 +129,25 @@ impl Task for HostCall {
 
     fn call(&self) -> Option<Call<'_>> {
         Some(self.call.get())
+    }
+}
+
+/// The rest of a host call whose first attempt had to wait, or failed.
+pub(super) struct Begun(Result<Run>);
+
+impl Begun {
+    /// # Safety
+    /// The call's buffers stay valid until the task has ended.
+    pub unsafe fn new(rest: Result<Run>) -> Self {
+        Self(rest)
+    }
+}
+
+impl Task for Begun {
+    fn advance(&mut self, session: &mut Session) -> Result<Progress> {
+        let run = self.0.as_mut().map_err(|error| error.clone())?;
+        // SAFETY: promised to `new`.
+        unsafe { session.advance(run) }
     }
 }
 

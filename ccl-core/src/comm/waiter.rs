@@ -2,6 +2,7 @@
 
 use super::{Comm, Turn, progress};
 use crate::eventcount::{EventCount, WaitKey};
+use crate::flight_recorder::FlightRecorder;
 use crate::{Result, error};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
@@ -22,7 +23,7 @@ const YIELD_TIME: Duration = Duration::from_millis(1);
 /// Sleepers wake this often to look for dead peers, whom nobody announces.
 const MAX_SLEEP: Duration = Duration::from_millis(50);
 
-/// Among more ranks than this that take turns, finding out whether to yield costs more than yielding.
+/// Among more ranks of a host than this, looking at them all costs more than a yield that was not needed.
 const MAX_WATCHED_RANKS: usize = 8;
 
 static INTERRUPTED: OnceLock<fn() -> bool> = OnceLock::new();
@@ -59,6 +60,8 @@ pub(super) fn sleep_limit(turn: Turn, waited: Duration) -> Duration {
 
 #[derive(Default)]
 pub(super) struct Waiter {
+    /// The rank that is waited for, if the caller knows.
+    pub awaited: Option<usize>,
     spins: u32,
     since: Option<Instant>,
     wait_key: Option<WaitKey>,
@@ -95,8 +98,8 @@ impl Waiter {
     #[inline(never)]
     fn pause_longer(&mut self, comm: &Comm, turn: Turn) {
         if self.spins < if comm.oversubscribed { OVERSUBSCRIBED_SPINS } else { SPINS } {
-            let spin_count = comm.oversubscribed || self.spins.is_multiple_of(SPINS_BEFORE_LOOKING);
-            if spin_count && is_in_the_way(comm) {
+            let is_time_to_look = comm.oversubscribed || self.spins.is_multiple_of(SPINS_BEFORE_LOOKING);
+            if is_time_to_look && should_yield(comm, self.awaited) {
                 self.spins += 8;
                 return std::thread::yield_now();
             }
@@ -126,22 +129,25 @@ impl Waiter {
 }
 
 /// Whether a rank that last ran on this core has yet to come as far as we have.
-fn is_in_the_way(comm: &Comm) -> bool {
-    if comm.topology.oversubscribed && comm.size() > MAX_WATCHED_RANKS {
+fn should_yield(comm: &Comm, awaited: Option<usize>) -> bool {
+    let neighbours = comm.topology.neighbours(comm.rank);
+    let are_few = neighbours.len() <= MAX_WATCHED_RANKS;
+    // Ranks that share no memory with us may still share the core.
+    if comm.oversubscribed && !(are_few && comm.topology.is_one_host()) {
         return true;
     }
-    let (flight_recorder, here) = (comm.flight_recorder(), rustix::thread::sched_getcpu() as u32 + 1);
+    let flight_recorder = comm.flight_recorder();
+    let here = rustix::thread::sched_getcpu() as u32 + 1;
     if flight_recorder.flags.cpu.load(Relaxed) != here {
         flight_recorder.flags.cpu.store(here, Relaxed);
     }
     // Positions are kept only by blocking collectives; for other calls, any rank on this core counts.
-    let position =
-        Some(flight_recorder.position.load(Relaxed)).filter(|_| !comm.has_pending()).unwrap_or(u64::MAX);
-    let others = comm.topology.neighbours(comm.rank).iter().filter(|&&rank| rank != comm.rank);
-    let nobody_here = !others.filter_map(|&rank| comm.membership.flight_recorder(rank)).any(|other| {
+    let position = if comm.has_pending() { u64::MAX } else { flight_recorder.position.load(Relaxed) };
+    let is_behind_here = |other: &FlightRecorder| {
         let cpu = other.flags.cpu.load(Relaxed);
         (cpu == here || cpu == 0 && comm.oversubscribed) && other.position.load(Relaxed) < position
-    });
-    // Ranks that share no memory with us may still share the core.
-    !nobody_here || comm.oversubscribed && !comm.topology.is_one_host()
+    };
+    let watched = if are_few { neighbours } else { awaited.as_slice() };
+    let others = watched.iter().filter(|&&rank| rank != comm.rank);
+    others.filter_map(|&rank| comm.membership.flight_recorder(rank)).any(is_behind_here)
 }

@@ -1,13 +1,11 @@
 //! Cutting buffers into chunks and blocks, so that every message fits and memory does not grow with the call.
 
 use crate::algorithms::Participant;
-use crate::plan::{Place, Plan, Step};
+use crate::plan::{MAX_CHUNK_BYTES, Place, Plan, Step};
+use crate::topology::{LOCAL_MESSAGE_BYTES, MAX_PAIRED_RANKS};
 use crate::transport::NETWORK_MESSAGE_BYTES;
 use crate::{Call, Collective::*, Result, Topology, error, selection::Choice};
 use std::ops::Range;
-
-/// Bounds a chunk whose plan uses scratch, or sends nothing.
-pub(crate) const MAX_CHUNK_BYTES: usize = 2 << 20;
 
 pub(super) const CACHE_LINE: usize = 64;
 
@@ -16,6 +14,8 @@ pub(super) const CACHE_LINE: usize = 64;
 pub(super) enum Parts {
     /// Not at all: a chunk is a stretch of so many elements.
     Whole(usize),
+    /// Not at all, and each block is the whole of a chunk.
+    Stacked(usize),
     /// The buffer is this rank's part alone.
     Own,
     /// A part of this length for each rank.
@@ -50,9 +50,10 @@ impl Chunking {
         rank: usize,
         partial_width: usize,
     ) -> Result<(Self, Plan, Participant<'a>)> {
-        let Choice { algorithm, between, pieces, .. } = choice;
+        let Choice { algorithm, between, pieces, owners, .. } = choice;
         let (collective, root) = (call.collective, if call.collective.has_root() { call.root } else { 0 });
-        let mut participant = Participant { between, pieces, ..Participant::new(topology, rank, root) };
+        let mut participant =
+            Participant { between, pieces, owners, ..Participant::new(topology, rank, root) };
         loop {
             let unserved = || error!(Unsupported, "{} has no {collective}", algorithm.name);
             let plan = algorithm.plan(collective, participant).ok_or_else(unserved)?;
@@ -87,6 +88,7 @@ impl Chunking {
             Alltoall => (Parts::Even(count), Parts::Even(count)),
             Allgatherv => (Parts::Own, ragged(call.output_counts)),
             Alltoallv => (ragged(call.input_counts), ragged(call.output_counts)),
+            _ if shape.stacks_inputs => (Parts::Stacked(count), Parts::Stacked(count)),
             _ => (Parts::Whole(count), Parts::Whole(count)),
         };
 
@@ -94,8 +96,9 @@ impl Chunking {
         let wire_width = if reduces && (shape.sends_partials || scaled) { partial_width } else { width };
         let fitting =
             |bytes: usize, blocks: usize| bytes.min(choice.message_bytes) / (blocks.max(1) * wire_width);
-        let local_bytes =
-            if shape.is_within_grid { topology.grid_message_bytes } else { topology.local_message_bytes };
+        let has_long_slots =
+            shape.needs_few_slots && topology.is_one_host() && topology.size() > MAX_PAIRED_RANKS;
+        let local_bytes = if has_long_slots { LOCAL_MESSAGE_BYTES } else { topology.local_message_bytes() };
         let limits = [
             topology.shares_hosts().then(|| fitting(local_bytes, shape.widest_local)),
             (!topology.is_one_host()).then(|| fitting(NETWORK_MESSAGE_BYTES, shape.widest_remote)),
@@ -113,7 +116,7 @@ impl Chunking {
         let longest = [&input, &output].map(|parts| match parts {
             Parts::Whole(count) => count.div_ceil(shape.blocks),
             Parts::Own => 0,
-            Parts::Even(count) => *count,
+            Parts::Even(count) | Parts::Stacked(count) => *count,
             Parts::Ragged(starts) => starts.windows(2).map(|part| part[1] - part[0]).max().unwrap_or(0),
         });
         let longest = longest[0].max(longest[1]).max(1);
@@ -136,10 +139,39 @@ impl Chunking {
         matches!(self.output, Parts::Ragged(_))
     }
 
+    /// Whether an allgatherv has the counts that this was made for.
+    pub(super) fn has_counts(&self, call: &Call) -> bool {
+        let Parts::Ragged(starts) = &self.output else { return false };
+        let lengths = starts.windows(2).map(|part| part[1] - part[0]);
+        lengths.eq(call.output_counts.iter().map(|count| count * call.dtype.size()))
+    }
+
+    /// Takes over the counts of a valid alltoallv, and gives where its parts start in the input and the output.
+    /// `None` if they take more than one chunk.
+    #[inline]
+    pub(super) fn set_counts(&mut self, call: &Call) -> Option<[&[usize]; 2]> {
+        let (Parts::Ragged(input), Parts::Ragged(output)) = (&mut self.input, &mut self.output) else {
+            return None;
+        };
+        let width = call.dtype.size();
+        for (starts, counts) in [(&mut *input, call.input_counts), (&mut *output, call.output_counts)] {
+            let mut end = 0;
+            for (start, count) in starts[1..].iter_mut().zip(counts) {
+                if count * width > self.block {
+                    return None;
+                }
+                end += count * width;
+                *start = end;
+            }
+        }
+        Some([input, output])
+    }
+
     /// The elements of one block in an area, counted from the chunk's start there.
     pub fn locate(&self, place: Place, block: usize, chunk: usize) -> Range<usize> {
         let (parts, block) = match place {
             Place::InputAt(block) => (&self.input, block),
+            Place::ScratchAt(block) => return self.locate(Place::Scratch, block, chunk),
             Place::Input => (&self.input, block),
             _ => (&self.output, block),
         };
@@ -152,6 +184,7 @@ impl Chunking {
             }
             Parts::Even(count) => (block * count, *count),
             Parts::Ragged(starts) => (starts[block], starts[block + 1] - starts[block]),
+            Parts::Stacked(count) => (0, *count),
             Parts::Own => (0, 0),
         };
         let start = match (place, parts) {

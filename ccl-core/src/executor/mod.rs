@@ -1,5 +1,6 @@
 //! Runs schedules over a transport, one step at a time, without ever blocking.
 
+mod channels;
 mod chunking;
 mod fast_path;
 pub mod schedule;
@@ -7,17 +8,18 @@ mod work;
 mod worker_pool;
 
 pub use chunking::Chunking;
-pub(crate) use chunking::MAX_CHUNK_BYTES;
-pub use fast_path::FastPath;
 pub use schedule::Schedule;
 pub use worker_pool::WorkerPool;
 
 use crate::kernel::{Form, Source, StandardFloatMode};
-use crate::transport::{Delivery, Message, Transport};
-use crate::{Call, Error, ErrorExt, Result};
+use crate::transport::{Buffers, Delivery, FastPath, Transport, spin_for};
+use crate::{Error, ErrorExt, Result};
+use channels::{Channels, Share};
 use schedule::{Area, BoundStep, Operand};
 use std::{ptr, sync::Arc};
-use work::Work;
+
+/// About as long as a message takes from one core to another.
+const SPINS_FOR_A_MESSAGE: u32 = 24;
 
 /// Where an attempt to advance ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,10 +38,11 @@ pub enum Progress {
 }
 
 /// How far one call has come.
+#[derive(Clone, Copy)]
 pub struct Cursor {
-    input: *mut u8,
-    output: *mut u8,
-    stamp: u64,
+    buffers: Buffers,
+    share: Share,
+    is_new: bool,
     round: usize,
     step: usize,
     /// How many of the step's operands the executor already has the addresses of.
@@ -51,8 +54,8 @@ unsafe impl Send for Cursor {}
 
 impl Cursor {
     #[inline]
-    pub fn new(call: &Call, stamp: u64) -> Self {
-        Self { input: call.input.cast_mut(), output: call.output, stamp, round: 0, step: 0, gathered: 0 }
+    pub fn new(buffers: Buffers) -> Self {
+        Self { buffers, share: Share::ALL, is_new: true, round: 0, step: 0, gathered: 0 }
     }
 
     /// The steps done in this round.
@@ -75,7 +78,7 @@ pub struct Executor {
     sources: Vec<Source>,
     destinations: Vec<*mut u8>,
     scratch: Vec<u8>,
-    worker_pool: Option<worker_pool::PoolHandle>,
+    further_channels: Option<Box<Channels>>,
 }
 
 // SAFETY: the pointers mean something only during a call, under the rule that `Cursor` states.
@@ -83,54 +86,101 @@ unsafe impl Send for Executor {}
 
 impl Executor {
     /// `spins` says whether the peers run on other cores and answer within a few crossings.
-    pub fn new(transport: Box<dyn Transport>, worker_pool: Option<Arc<WorkerPool>>, spins: bool) -> Self {
-        let (sources, destinations, scratch) = Default::default();
-        let (spin_count, worker_pool) =
-            (if spins { 24 } else { 1 }, worker_pool.map(worker_pool::PoolHandle::new));
+    pub fn new(transport: Box<dyn Transport>, spins: bool) -> Self {
         Self {
             transport,
             steps_done: 0,
             salts: [0; 2],
-            spin_count,
-            sources,
-            destinations,
-            scratch,
-            worker_pool,
+            spin_count: if spins { SPINS_FOR_A_MESSAGE } else { 1 },
+            sources: Vec::new(),
+            destinations: Vec::new(),
+            scratch: Vec::new(),
+            further_channels: None,
         }
     }
 
-    /// The first attempt at a call, which is all that most small ones need. Gives whether it is done.
+    /// Spreads large calls over a further channel for each of `transports`. All ranks have equally many.
+    pub fn with_channels(
+        self,
+        transports: Vec<Box<dyn Transport>>,
+        workers: Option<Arc<WorkerPool>>,
+    ) -> Self {
+        let spins = self.spin_count > 1;
+        let channels = (!transports.is_empty()).then(|| Box::new(Channels::new(transports, workers, spins)));
+        Self { further_channels: channels, ..self }
+    }
+
+    /// The first attempt at a call, which is all that most small ones need. Gives where to go on, unless it is done.
     ///
     /// # Safety
-    /// As for [`advance`](Self::advance), and the cursor is new.
+    /// As for [`advance`](Self::advance).
     #[inline(always)]
-    pub unsafe fn begin(&mut self, schedule: &Schedule, cursor: &mut Cursor) -> Result<bool> {
-        let Some(fast_path) = &schedule.fast_path else { return Ok(false) };
+    pub unsafe fn begin(&mut self, schedule: &Schedule, buffers: Buffers) -> Result<Option<Cursor>> {
+        let Some(path) = &schedule.fast_path else { return Ok(Some(Cursor::new(buffers))) };
         // SAFETY: by the caller's promise.
-        let done = unsafe { self.transport.run_fast_path(fast_path, cursor, self.spin_count) };
-        self.steps_done += cursor.step as u64;
-        done
+        match unsafe { self.transport.run_fast_path(path, buffers, self.spin_count) }? {
+            FastPath::DONE => Ok(None),
+            step => {
+                self.steps_done += step as u64;
+                Ok(Some(Cursor { step, is_new: false, ..Cursor::new(buffers) }))
+            }
+        }
     }
 
     /// Runs steps until one cannot run, or a round of the pipeline is over.
     ///
     /// # Safety
     /// The cursor's buffers are valid for the call that `schedule` was made for, and stay so until this gives
-    /// `Done` or the transport is revoked. No other cursor is advanced meanwhile.
-    pub unsafe fn advance(&mut self, schedule: &Schedule, cursor: &mut Cursor) -> Result<Progress> {
+    /// `Done` or [`cancel`](Self::cancel) returns. No other cursor is advanced meanwhile.
+    #[inline]
+    pub unsafe fn advance(&mut self, schedule: &Arc<Schedule>, cursor: &mut Cursor) -> Result<Progress> {
+        if cursor.is_new && schedule.fast_path.is_some() {
+            // SAFETY: by the caller's promise.
+            let Some(stopped) = unsafe { self.begin(schedule, cursor.buffers) }? else {
+                *cursor = Cursor { step: schedule.plan.steps.len(), is_new: false, ..*cursor };
+                self.steps_done += 1;
+                return Ok(Progress::Done);
+            };
+            *cursor = stopped;
+        }
+        let is_large = schedule.chunking.chunks > schedule.chunks_in_a_run;
+        let Some(channels) = self.further_channels.take_if(|_| is_large) else {
+            // SAFETY: by the caller's promise.
+            return unsafe { self.advance_share(schedule, cursor) };
+        };
+        if std::mem::take(&mut cursor.is_new) {
+            channels.open(schedule, cursor);
+        }
+        // SAFETY: by the caller's promise.
+        let first = unsafe { self.advance_share(schedule, cursor) };
+        let progress = first.and_then(|first| channels.advance(self, first));
+        self.further_channels = Some(channels);
+        progress
+    }
+
+    /// Gives up after a failure. On return nothing touches the buffers of the call.
+    pub fn cancel(&mut self) {
+        self.further_channels.iter().for_each(|channels| channels.cancel());
+        self.transport.cancel();
+    }
+
+    /// [`advance`](Self::advance), for one channel. After `Done` it may be called again.
+    unsafe fn advance_share(&mut self, schedule: &Schedule, cursor: &mut Cursor) -> Result<Progress> {
         if schedule.widest_step > self.sources.len() || schedule.scratch_copies > 0 {
             self.make_room(schedule)?;
         }
+        let chunks = cursor.share.len(schedule);
         // SAFETY: by the caller's promise.
-        let stop = unsafe { self.run_round(schedule, cursor) }?;
+        let stop = unsafe { self.run_round(schedule, cursor, chunks) }?;
         let unflushed = self.transport.poll()?;
         Ok(match stop {
             Some(progress) => progress,
-            None if cursor.round + 1 == schedule.rounds => {
+            None if cursor.round + 1 == chunks + schedule.depth => {
                 unflushed.map_or(Progress::Done, Progress::Waiting)
             }
             None => {
-                (cursor.round, cursor.step) = (cursor.round + 1, 0);
+                cursor.round += 1;
+                cursor.step = 0;
                 Progress::Paused
             }
         })
@@ -151,28 +201,45 @@ impl Executor {
     }
 
     #[inline(always)]
-    unsafe fn run_round(&mut self, schedule: &Schedule, cursor: &mut Cursor) -> Result<Option<Progress>> {
-        let (chunks, mut sent) = (schedule.chunking.chunks, false);
+    unsafe fn run_round(
+        &mut self,
+        schedule: &Schedule,
+        cursor: &mut Cursor,
+        chunks: usize,
+    ) -> Result<Option<Progress>> {
+        let mut has_just_sent = false;
         while let Some(planned) = schedule.plan.steps.get(cursor.step) {
-            let (chunk, ragged) = (cursor.round.wrapping_sub(planned.stage), &mut None);
+            let index = cursor.round.wrapping_sub(planned.stage);
+            if index >= chunks {
+                cursor.step += 1;
+                continue;
+            }
+            let chunk = cursor.share.chunk(schedule, index);
+            let ragged_step;
             let step = match &schedule.bound_steps {
-                _ if chunk >= chunks => None,
-                Some(bound_steps) => bound_steps[usize::from(chunk + 1 == chunks)].get(cursor.step),
-                None => schedule.bind(planned, chunk).map(|step| &*ragged.insert(step)),
+                Some(steps) => steps[usize::from(chunk + 1 == schedule.chunking.chunks)].get(cursor.step),
+                None => {
+                    ragged_step = schedule.bind(planned, chunk);
+                    ragged_step.as_ref()
+                }
             };
             if let Some(step) = step {
                 // The peer's answer is on its way by now. Asking for it sooner would take away the cache line
                 // that the peer is about to write, which costs a second crossing.
-                if std::mem::replace(&mut sent, step.sends) && step.receives && chunks == 1 {
+                if has_just_sent && step.receives && chunks == 1 {
                     self.transport.poll()?;
                 }
+                has_just_sent = step.sends;
                 let scratch = match schedule.scratch_copies {
                     0 | 1 => 0,
-                    copies => chunk % copies * schedule.scratch_bytes().iter().sum::<usize>(),
+                    copies => index % copies * schedule.scratch_bytes().iter().sum::<usize>(),
                 };
-                let [input, output] = [cursor.input, cursor.output]
-                    .map(|start| start.wrapping_add(chunk * schedule.stride_bytes));
-                let areas = [input, output, self.scratch.as_mut_ptr().wrapping_add(scratch)];
+                let start = chunk * schedule.stride_bytes;
+                let areas = [
+                    cursor.buffers.input.cast_mut().wrapping_add(start),
+                    cursor.buffers.output.wrapping_add(start),
+                    self.scratch.as_mut_ptr().wrapping_add(scratch),
+                ];
                 // SAFETY: as for `advance`.
                 if let Some(stop) = unsafe { self.attempt(schedule, step, areas, cursor) }? {
                     return Ok(Some(stop));
@@ -198,12 +265,12 @@ impl Executor {
             let (message, data) = if step.sends { (to, local(from)) } else { (from, local(to)) };
             if self.transport.prefers_direct(message.peer, message.bytes) {
                 // SAFETY: as for `advance`.
-                return unsafe { self.move_directly(step, message, data, cursor.stamp) };
+                return unsafe { self.move_directly(step, message, data, cursor.buffers.stamp) };
             }
         }
         // Reading the mode takes longer than a small sum, so it is done while the messages are on their way.
         let mode = (!step.is_copy).then(StandardFloatMode::enter);
-        let (transport, stamp) = (&mut *self.transport, cursor.stamp.wrapping_add(step.salt));
+        let (transport, stamp) = (&mut *self.transport, cursor.buffers.stamp.wrapping_add(step.salt));
         let sources = &mut self.sources[..step.sources.len()];
         let destinations = &mut self.destinations[..step.destinations.len()];
 
@@ -217,7 +284,7 @@ impl Executor {
                     other => {
                         cursor.gathered = gathered;
                         let Some(other) = other else { return Ok(Some(Progress::Waiting(from.peer))) };
-                        self.salts = [other.stamp.wrapping_sub(cursor.stamp), step.salt];
+                        self.salts = [other.stamp.wrapping_sub(cursor.buffers.stamp), step.salt];
                         return Ok(Some(Progress::Refused(from.peer)));
                     }
                 },
@@ -230,6 +297,7 @@ impl Executor {
             let room = match to.area {
                 Area::Message => transport.reserve(to.peer, to.bytes)?.map(ptr::NonNull::as_ptr),
                 Area::Reply => transport.reserve_reply(to.peer, to.bytes)?.map(ptr::NonNull::as_ptr),
+                Area::Published => transport.publish(to.peer, to.bytes)?.map(ptr::NonNull::as_ptr),
                 _ => Some(local(to)),
             };
             let Some(room) = room else {
@@ -240,17 +308,8 @@ impl Executor {
             gathered += 1;
         }
 
-        let work = Work { schedule, step, sources, destinations, count: step.count };
         // SAFETY: binding keeps each operand within its buffer, the scratch or a message of that length.
-        unsafe {
-            match &mut self.worker_pool {
-                Some(worker_pool) if work.is_worth_sharing() => worker_pool.share(&work),
-                _ => work.run(mode.as_ref()),
-            }?;
-            if !step.further.is_empty() {
-                work::run_further(schedule, step, sources, destinations)?;
-            }
-        }
+        unsafe { work::run(schedule, step, sources, &mut destinations[..step.written], mode.as_ref()) }?;
 
         if step.receives {
             step.sources
@@ -292,21 +351,5 @@ impl Executor {
                 Some(Progress::Refused(peer))
             }
         })
-    }
-}
-
-#[inline(always)]
-fn spin_for<T: Transport + ?Sized>(
-    transport: &mut T,
-    peer: usize,
-    mut spin_count: u32,
-) -> Result<Option<Message>> {
-    loop {
-        let message = transport.peek(peer)?;
-        spin_count -= 1;
-        if message.is_some() || spin_count == 0 {
-            return Ok(message);
-        }
-        std::hint::spin_loop();
     }
 }

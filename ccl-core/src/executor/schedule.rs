@@ -1,10 +1,11 @@
 //! A plan bound to a count: every block resolved to byte offsets, so that running it computes nothing.
 
-use super::FastPath;
 use super::chunking::{CACHE_LINE, Chunking, Parts, measure};
+use super::fast_path;
 use crate::algorithms::Algorithm;
 use crate::kernel::{Form, Reduction};
 use crate::plan::{Place, Plan, Step, Value};
+use crate::transport::FastPath;
 use crate::{Call, Collective, Collective::*, Result, Topology, selection::Choice};
 
 /// Outputs from this size on would only push everything else out of the cache, and are written past it.
@@ -12,6 +13,12 @@ const STREAMING_BYTES: usize = 16 << 20;
 
 /// Below this, a copy through staging costs less than asking whether it can be skipped.
 const MIN_DIRECT_BYTES: usize = 4 << 10;
+
+/// A shorter message reaches each reader sooner beside its own header.
+const MIN_PUBLISHED_BYTES: usize = 65;
+
+/// About how much of a call one channel takes before the next has its turn. Less is not worth waking a worker for.
+const CHANNEL_RUN_BYTES: usize = 512 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Area {
@@ -21,6 +28,8 @@ pub enum Area {
     Message,
     /// A message that may be written over the one just received from that peer.
     Reply,
+    /// A message that several ranks of this host read from one place.
+    Published,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -37,7 +46,7 @@ pub struct Operand {
 impl Operand {
     #[inline]
     pub fn is_message(&self) -> bool {
-        matches!(self.area, Area::Message | Area::Reply)
+        matches!(self.area, Area::Message | Area::Reply | Area::Published)
     }
 }
 
@@ -52,7 +61,10 @@ pub struct Stretch {
 #[derive(Clone, Debug)]
 pub struct BoundStep {
     pub sources: Vec<Operand>,
+    /// Those that are published come last.
     pub destinations: Vec<Operand>,
+    /// How many of the destinations have memory of their own: all, up to the first that is published.
+    pub written: usize,
     /// The elements at the operands' own offsets.
     pub count: usize,
     /// Most steps have no more stretches than that.
@@ -86,10 +98,16 @@ pub struct Schedule {
     pub chunking: Chunking,
     collective: Collective,
     pub(super) reduction: Option<Reduction>,
-    /// For all chunks but the last, and for the last. Ragged calls have none, and bind each step as it comes.
+    /// For all chunks but the last, and for the last. Ragged calls of several chunks have none, and bind each
+    /// step as it comes.
     pub(super) bound_steps: Option<[Vec<BoundStep>; 2]>,
     pub(super) fast_path: Option<FastPath>,
-    pub(super) rounds: usize,
+    /// The largest stage.
+    pub(super) depth: usize,
+    /// How many chunks that follow each other go to one channel.
+    pub(super) chunks_in_a_run: usize,
+    /// The ranks of this host, in order, if there are enough of them to publish to.
+    neighbours: Vec<usize>,
     /// The most sources or destinations of a step.
     pub(super) widest_step: usize,
     pub scratch_copies: usize,
@@ -116,7 +134,9 @@ impl Schedule {
             if matches!(chunking.output, Parts::Even(_) | Parts::Ragged(_)) { participant.size } else { 1 };
         let stride_bytes = chunking.stride() * chunking.width;
         let streams = (chunking.chunks * stride_bytes).saturating_mul(parts) >= STREAMING_BYTES;
-        let (rounds, scratch_copies) = (chunking.chunks + plan.depth(), plan.scratch_copies());
+        let (depth, scratch_copies) = (plan.depth(), plan.scratch_copies());
+        let chunk_bytes = chunking.blocks * chunking.block * chunking.width;
+        let neighbours = Some(topology.neighbours(rank)).filter(|ranks| ranks.len() > 2).unwrap_or_default();
         let widest_step =
             plan.steps.iter().map(|step| step.sources.len().max(step.destinations.len())).max().unwrap_or(0);
         let mut schedule = Self {
@@ -127,21 +147,58 @@ impl Schedule {
             reduction,
             bound_steps: None,
             fast_path: None,
-            rounds,
+            depth,
+            chunks_in_a_run: CHANNEL_RUN_BYTES.div_ceil(chunk_bytes),
+            neighbours: neighbours.to_vec(),
             widest_step,
             scratch_copies,
             stride_bytes,
             streams,
         };
-        if !schedule.chunking.is_ragged() {
+        if !schedule.chunking.is_ragged() || schedule.chunking.chunks == 1 {
             let last = schedule.chunking.chunks - 1;
             let bound_steps =
                 [if last > 0 { schedule.bind_chunk(0) } else { Vec::new() }, schedule.bind_chunk(last)];
-            schedule.fast_path =
-                FastPath::new(&bound_steps[1], schedule.reduction.as_ref()).filter(|_| last == 0);
+            if last == 0 {
+                schedule.fast_path = fast_path::compile(&bound_steps[1], schedule.reduction.as_ref());
+            }
             schedule.bound_steps = Some(bound_steps);
         }
         Ok(schedule)
+    }
+
+    #[inline]
+    pub fn has_fast_path(&self) -> bool {
+        self.fast_path.is_some()
+    }
+
+    /// Fits the schedule of an allgatherv or alltoallv to the counts of another valid call with its signature.
+    /// If this gives `false`, the schedule is of no further use.
+    #[inline]
+    pub fn rebind(&mut self, call: &Call) -> bool {
+        if self.collective == Allgatherv {
+            return self.chunking.has_counts(call);
+        }
+        let Some([_, steps]) = &mut self.bound_steps else { return false };
+        let Some([inputs, outputs]) = self.chunking.set_counts(call) else { return false };
+        // Each step of an alltoallv copies one block to one place.
+        for (step, planned) in steps.iter_mut().zip(&self.plan.steps) {
+            let block = planned.blocks.ranges()[0].start;
+            let starts = if step.receives { outputs } else { inputs };
+            let bytes = starts[block + 1] - starts[block];
+            let (from, to) = (&mut step.sources[0], &mut step.destinations[0]);
+            from.offset = if step.receives { 0 } else { inputs[block] };
+            to.offset = if step.sends { 0 } else { outputs[block] };
+            from.bytes = bytes;
+            to.bytes = bytes;
+            step.count = bytes;
+            step.salt = bytes as u64;
+            step.may_go_direct = step.sends != step.receives && bytes >= MIN_DIRECT_BYTES;
+        }
+        if !self.fast_path.as_mut().is_some_and(|path| fast_path::rebind(path, steps)) {
+            self.fast_path = fast_path::compile(steps, None);
+        }
+        true
     }
 
     /// The bytes of one chunk's scratch: first for final values, then for partial ones.
@@ -165,8 +222,8 @@ impl Schedule {
         if scales && form == Form::Raw && place != Place::Input { Form::Partial } else { form }
     }
 
-    /// `step` as it is in `chunk`. `None` for a pair of alltoallv that has had its say: it meets in the first
-    /// chunk even with nothing to say, and later only with data.
+    /// `step` as it is in `chunk`. `None` for a pair of an alltoallv that has no data left. Every pair exchanges
+    /// a message in the first chunk, even an empty one, so that their counts are compared.
     pub fn bind(&self, step: &Step, chunk: usize) -> Option<BoundStep> {
         let (elements, pairwise) = (self.chunking.elements(step, chunk), self.collective == Alltoallv);
         if pairwise && chunk > 0 && elements == 0 {
@@ -176,8 +233,12 @@ impl Schedule {
         let mut values: Vec<_> =
             step.sources.iter().map(|from| from.place.holding(self.form_at(from.place, from.form))).collect();
         values.extend(step.destinations.iter().map(|to| to.holding(result)));
+        let is_local = |peer: &usize| self.neighbours.binary_search(peer).is_ok();
+        let local_readers = step.receivers().filter(is_local).count();
+        let publishes = local_readers > 1 && elements * self.width(result) >= MIN_PUBLISHED_BYTES;
+        let is_published = |to: &Value| publishes && to.place.peer().is_some_and(|peer| is_local(&peer));
         // The output goes first, as that is the destination that the kernels can stream to.
-        values[step.sources.len()..].sort_by_key(|to| to.place != Place::Output);
+        values[step.sources.len()..].sort_by_key(|to| (to.place != Place::Output, is_published(to)));
 
         let mut further = self.stretches(step, chunk, &values);
         let first = if further.is_empty() {
@@ -191,7 +252,8 @@ impl Schedule {
             let area = match value.place {
                 Place::Input | Place::InputAt(_) => Area::Input,
                 Place::Output => Area::Output,
-                Place::Scratch => Area::Scratch,
+                Place::Scratch | Place::ScratchAt(_) => Area::Scratch,
+                Place::Peer(_) if at >= step.sources.len() && is_published(value) => Area::Published,
                 Place::Peer(_)
                     if at >= step.sources.len() && values[..step.sources.len()].iter().any(answered) =>
                 {
@@ -215,6 +277,7 @@ impl Schedule {
             streams: self.streams && step.destinations.contains(&Place::Output),
             salt: if pairwise { self.pair_bytes(step) as u64 } else { 0 },
             count: first.count,
+            written: destinations.len() - if publishes { local_readers - 1 } else { 0 },
             sources,
             destinations,
             further,
@@ -234,7 +297,9 @@ impl Schedule {
                 let start = || self.chunking.locate(place, block, chunk).start * self.width(form);
                 match place {
                     Place::Peer(_) => packed * self.width(form),
-                    Place::Scratch if form == Form::Partial => self.scratch_bytes()[0] + start(),
+                    Place::Scratch | Place::ScratchAt(_) if form == Form::Partial => {
+                        self.scratch_bytes()[0] + start()
+                    }
                     _ => start(),
                 }
             });

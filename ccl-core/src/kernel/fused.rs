@@ -89,6 +89,14 @@ impl Fused {
         }
     }
 
+    /// # Safety
+    /// As for [`Reduction::combine_pair`](super::Reduction::combine_pair), and raw sources are not scaled.
+    #[inline(always)]
+    pub(super) unsafe fn combine_pair(&self, left: *const u8, right: *const u8, to: *mut u8, count: usize) {
+        // SAFETY: the kernels are for this CPU, and the caller vouches for the operands.
+        unsafe { (self.kernels.pair)(self, left, right, to, to, count) }
+    }
+
     /// Whether raw sources go unscaled into a final result, as in most calls within a host.
     #[inline(always)]
     fn is_plain(&self, operands: &Operands) -> bool {

@@ -165,4 +165,27 @@ impl Reduction {
         }
         Ok(())
     }
+
+    /// [`combine_in`](Self::combine_in) for two raw sources and one final destination, with no list of operands.
+    ///
+    /// # Safety
+    /// As for [`combine`](Self::combine).
+    #[inline(always)]
+    pub unsafe fn combine_pair(
+        &self,
+        mode: &StandardFloatMode,
+        left: *const u8,
+        right: *const u8,
+        destination: *mut u8,
+        count: usize,
+    ) -> Result<()> {
+        if let (Method::Fused(fused), false) = (&self.method, self.scales_input) {
+            // SAFETY: the caller vouches for the operands.
+            unsafe { fused.combine_pair(left, right, destination, count) };
+            return Ok(());
+        }
+        let sources = [left, right].map(|data| Source { data, form: Form::Raw });
+        // SAFETY: as above.
+        unsafe { self.combine_in(mode, &sources, &[destination], Form::Final, count, false) }
+    }
 }

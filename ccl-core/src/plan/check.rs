@@ -1,9 +1,10 @@
-//! Proves a set of plans by running them on symbols: no deadlock with bounded queues, each input counted
+//! Proves a set of plans by running them on symbols: no deadlock with bounded queues and send buffers, each input counted
 //! once, the same order of reducing on all ranks, nothing left in a queue, and safe in place.
 
 use super::{Form, Place, Plan, Step};
-use crate::{Collective, Topology, grid::Grid, transport::QUEUE_DEPTH};
+use crate::{Collective, Topology, topology::few_slots, transport::QUEUE_DEPTH};
 use std::collections::VecDeque;
+use std::rc::{Rc, Weak};
 
 /// What a proof found out besides correctness.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,6 +37,8 @@ fn join(left: u64, right: u64) -> u64 {
 /// Input, output, and the scratch of final and of partial values.
 const AREAS: usize = 4;
 
+type Message = Rc<[Symbol]>;
+
 struct World<'a> {
     collective: Collective,
     root: usize,
@@ -45,7 +48,9 @@ struct World<'a> {
     scratch_copies: Vec<usize>,
     memory: Vec<Vec<Option<Symbol>>>,
     /// By sender, then receiver.
-    queues: Vec<Vec<VecDeque<Vec<Symbol>>>>,
+    queues: Vec<Vec<VecDeque<Message>>>,
+    /// For each rank, what it has written into its send buffer. A slot is taken while any queue holds its message.
+    send_buffers: Vec<Vec<Weak<[Symbol]>>>,
 }
 
 macro_rules! ensure {
@@ -72,8 +77,19 @@ pub fn prove(
         let scratch_copies = plans.iter().map(Plan::scratch_copies).collect();
         let memory = vec![vec![None; chunks * AREAS * plans[0].shape.blocks]; plans.len()];
         let queues = vec![vec![VecDeque::new(); plans.len()]; plans.len()];
-        let mut world = World { collective, root, topology, plans, in_place, scratch_copies, memory, queues };
-        let context = |fault| format!("{chunks} tiles, in place {in_place}: {fault}");
+        let send_buffers = vec![Vec::new(); plans.len()];
+        let mut world = World {
+            collective,
+            root,
+            topology,
+            plans,
+            in_place,
+            scratch_copies,
+            memory,
+            queues,
+            send_buffers,
+        };
+        let context = |fault| format!("{chunks} chunks, in place {in_place}: {fault}");
         orders.extend(world.run(chunks).and_then(|()| world.check_outputs(chunks)).map_err(context)?);
     }
     let ranked = (0..plans.len() as u64).reduce(join);
@@ -106,13 +122,21 @@ impl World<'_> {
         let queued = |from: usize, to: usize| self.queues[from][to].len();
         step.senders().all(|from| queued(from, rank) > 0)
             && step.receivers().all(|to| queued(rank, to) < QUEUE_DEPTH)
+            && (step.receivers().next().is_none() || self.has_free_slot(rank))
+    }
+
+    /// Other plans have a slot for every place in their queues.
+    fn has_free_slot(&self, rank: usize) -> bool {
+        let is_limited = self.plans[rank].shape.needs_few_slots && self.topology.is_one_host();
+        let taken = self.send_buffers[rank].iter().filter(|slot| slot.strong_count() > 0);
+        !is_limited || taken.count() < few_slots(self.plans.len())
     }
 
     fn execute(&mut self, rank: usize, step: &Step, chunk: usize) -> Result<(), String> {
         let mut total = Vec::<Symbol>::new();
         for source in &step.sources {
             let symbols = match source.place {
-                Place::Peer(from) => self.queues[from][rank].pop_front().unwrap_or_default(),
+                Place::Peer(from) => self.queues[from][rank].pop_front().unwrap_or_default().to_vec(),
                 place => {
                     let read = |block| self.read(rank, place, source.form, chunk, block);
                     step.blocks.iter().map(read).collect::<Result<_, _>>()?
@@ -120,9 +144,9 @@ impl World<'_> {
             };
             ensure!(symbols.len() == step.blocks.count(), "got {} blocks", symbols.len());
             ensure!(symbols.iter().all(|it| it.form == source.form && it.chunk == chunk), "got {symbols:?}");
-            ensure!(step.is_copy() || source.form != Form::Final, "folds a final value");
+            ensure!(step.is_copy() || source.form != Form::Final, "reduces a final value");
             for (sum, next) in total.iter_mut().zip(&symbols) {
-                ensure!(sum.block == next.block, "folds block {} into block {}", next.block, sum.block);
+                ensure!(sum.block == next.block, "reduces block {} into block {}", next.block, sum.block);
                 (sum.ranks, sum.inputs) = (sum.ranks | next.ranks, sum.inputs + next.inputs);
                 sum.order = join(sum.order, next.order);
             }
@@ -130,8 +154,13 @@ impl World<'_> {
                 total = symbols;
             }
         }
-        ensure!(step.is_copy() || step.result != Form::Raw, "a fold is not raw");
+        ensure!(step.is_copy() || step.result != Form::Raw, "a reduction is not raw");
         total.iter_mut().for_each(|symbol| symbol.form = step.result);
+        let total = Message::from(total);
+        if step.receivers().next().is_some() {
+            self.send_buffers[rank].retain(|slot| slot.strong_count() > 0);
+            self.send_buffers[rank].push(Rc::downgrade(&total));
+        }
         for (at, &place) in step.destinations.iter().enumerate() {
             ensure!(!step.destinations[..at].contains(&place), "writes twice to {place:?}");
             self.write(rank, place, step, chunk, &total)?;
@@ -147,10 +176,15 @@ impl World<'_> {
         chunk: usize,
         block: usize,
     ) -> Result<Symbol, String> {
-        let block = if let Place::InputAt(block) = place { block } else { block };
+        let (place, block) = match place {
+            Place::InputAt(block) => (Place::Input, block),
+            Place::ScratchAt(block) => (Place::Scratch, block),
+            Place::Input if self.plans[rank].shape.stacks_inputs => (place, 0),
+            _ => (place, block),
+        };
         ensure!(block < self.plans[rank].shape.blocks, "there is no block {block}");
         let written = self.memory[rank][self.cell(rank, place, form, chunk, block)];
-        if !matches!(place, Place::Input | Place::InputAt(_)) {
+        if place != Place::Input {
             return written.ok_or_else(|| format!("block {block} is read before it is written"));
         }
         let has_input = match self.collective {
@@ -169,7 +203,7 @@ impl World<'_> {
         place: Place,
         step: &Step,
         chunk: usize,
-        total: &[Symbol],
+        total: &Message,
     ) -> Result<(), String> {
         let shape = self.plans[rank].shape;
         match place {
@@ -177,17 +211,21 @@ impl World<'_> {
                 let local = self.topology.host_of(to) == self.topology.host_of(rank);
                 let widest = if local { shape.widest_local } else { shape.widest_remote };
                 ensure!(to != rank && total.len() <= widest, "sends to itself, or too much");
-                let is_in_line = || Grid::new(self.plans.len()).pair(rank, to).is_some();
-                ensure!(!shape.is_within_grid || is_in_line(), "sends out of its row and column");
                 ensure!(step.result != Form::Partial || shape.sends_partials, "sends a partial");
-                self.queues[rank][to].push_back(total.to_vec());
+                self.queues[rank][to].push_back(total.clone());
                 return Ok(());
             }
             Place::Input | Place::InputAt(_) => return Err("writes the input".into()),
-            Place::Scratch => ensure!(shape.uses_scratch && step.result != Form::Raw, "writes scratch"),
+            Place::ScratchAt(_) => return Err("writes to another block".into()),
+            Place::Scratch => {
+                ensure!(
+                    shape.uses_scratch && (step.result != Form::Raw || shape.stacks_inputs),
+                    "writes scratch"
+                )
+            }
             Place::Output => ensure!(step.result == Form::Final, "writes an unfinished value to the output"),
         }
-        for (block, symbol) in step.blocks.iter().zip(total) {
+        for (block, symbol) in step.blocks.iter().zip(total.iter()) {
             ensure!(
                 place != Place::Output || self.has_output(rank, block),
                 "there is no output block {block}"
@@ -214,6 +252,7 @@ impl World<'_> {
 
     fn has_output(&self, rank: usize, block: usize) -> bool {
         match self.collective {
+            _ if block > 0 && self.plans[rank].shape.stacks_inputs => false,
             Collective::Reduce | Collective::Gather => rank == self.root,
             Collective::ReduceScatter | Collective::Scatter => block == rank,
             _ => true,
@@ -238,9 +277,9 @@ impl World<'_> {
 
                 let right = (got.chunk, got.block) == (chunk, from_block)
                     && (got.ranks, got.inputs) == (wanted, from_ranks.len());
-                ensure!(right, "rank {rank} ends with {got:?} in block {block} of tile {chunk}");
+                ensure!(right, "rank {rank} ends with {got:?} in block {block} of chunk {chunk}");
                 let agrees = !self.reduces() || *orders[block].get_or_insert(got.order) == got.order;
-                ensure!(agrees, "ranks fold block {block} in different orders");
+                ensure!(agrees, "ranks reduce block {block} in different orders");
             }
         }
         Ok(orders.into_iter().flatten().collect())

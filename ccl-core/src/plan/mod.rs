@@ -10,6 +10,9 @@ pub mod check;
 pub use crate::kernel::Form;
 use std::ops::Range;
 
+/// Bounds a chunk whose plan uses scratch, or sends nothing.
+pub(crate) const MAX_CHUNK_BYTES: usize = 2 << 20;
+
 /// Where a step's blocks are read or written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Place {
@@ -19,7 +22,10 @@ pub enum Place {
     Output,
     /// Lasts for one chunk. Partial values have a scratch of their own.
     Scratch,
-    /// One message from or to this rank, with the step's blocks packed in order.
+    /// This block of the scratch, as a source in a step of one block.
+    ScratchAt(usize),
+    /// One message from or to this rank, with the step's blocks packed in order. A source is read where the peer
+    /// wrote it. Several destinations on this host are *published*: written once, in memory that they all read.
     Peer(usize),
 }
 
@@ -144,8 +150,11 @@ pub struct Shape {
     pub widest_remote: usize,
     pub sends_partials: bool,
     pub uses_scratch: bool,
-    /// Messages pass only along the rows and columns of a [`Grid`](crate::grid::Grid).
-    pub is_within_grid: bool,
+    /// The plan ends even if a rank's send buffer has only [`few_slots`](crate::topology::few_slots), so it has
+    /// long messages among any number of ranks.
+    pub needs_few_slots: bool,
+    /// In a reduction: every block is the whole chunk, and block `k` of the scratch is for the input of rank `k`.
+    pub stacks_inputs: bool,
 }
 
 impl Shape {
@@ -160,6 +169,10 @@ impl Shape {
 
     pub fn with_partials(self) -> Self {
         Self { sends_partials: true, ..self }
+    }
+
+    pub fn with_few_slots(self) -> Self {
+        Self { needs_few_slots: true, ..self }
     }
 
     pub fn with_scratch(self) -> Self {
@@ -218,7 +231,7 @@ impl Plan {
     pub fn scratch_copies(&self) -> usize {
         let touches = |step: &&Step| {
             step.destinations.contains(&Place::Scratch)
-                || step.sources.iter().any(|from| from.place == Place::Scratch)
+                || step.sources.iter().any(|from| matches!(from.place, Place::Scratch | Place::ScratchAt(_)))
         };
         let stages = || self.steps.iter().filter(touches).map(|step| step.stage);
         stages().max().zip(stages().min()).map_or(0, |(last, first)| last - first + 1)

@@ -6,7 +6,8 @@ use super::profile::{Profile, is_direct, profile};
 use super::{Choice, Method, Problem};
 use crate::Collective::*;
 use crate::algorithms::{BINOMIAL, HIERARCHICAL, ONE_SHOT, planned_as};
-use crate::{executor::MAX_CHUNK_BYTES, sim::REMOTE_DEPTH, transport::NETWORK_MESSAGE_BYTES};
+use crate::plan::MAX_CHUNK_BYTES;
+use crate::transport::{NETWORK_MESSAGE_BYTES, REMOTE_DEPTH};
 
 /// Below this, a stripe costs more in messages than it gains in overlap.
 const MIN_STRIPE_BYTES: f64 = (64 << 10) as f64;
@@ -90,7 +91,7 @@ impl Pipeline {
             crowding = if collective.has_root() { 1.0 } else { ranks };
             flat.spare_neighbours(method.algorithm, topology);
         }
-        let local_message_bytes = topology.local_message_bytes as f64;
+        let local_message_bytes = topology.local_message_bytes() as f64;
         Self {
             flat,
             has_root: collective.has_root(),
@@ -177,6 +178,7 @@ pub fn estimate(problem: Problem, method: Method) -> (f64, Choice) {
         chunk_bytes: if is_ragged { MAX_DIRECT_CHUNK_BYTES } else { best.1 } as usize,
         between: method.between.unwrap_or(&ONE_SHOT),
         pieces: pipeline.pieces(best.1),
+        owners: problem.topology.size(),
     };
     (best.0, choice)
 }

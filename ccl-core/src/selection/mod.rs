@@ -24,9 +24,10 @@ pub struct Choice {
     pub message_bytes: usize,
     /// Chunks are cut to about this size, so that the stages of a pipeline work side by side.
     pub chunk_bytes: usize,
-    /// These two are as in [`Participant`].
+    /// These three are as in [`Participant`].
     pub between: &'static Algorithm,
     pub pieces: usize,
+    pub owners: usize,
 }
 
 impl Choice {
@@ -61,15 +62,7 @@ impl<'a> Problem<'a> {
         if !self.topology.is_one_host() {
             return estimate::estimate(self, method).1;
         }
-        let streams = matches!(self.collective, Broadcast | Reduce | Gather | Scatter);
-        let message_bytes = if streams { (self.bytes / 4).max(32 << 10) } else { usize::MAX };
-        Choice {
-            algorithm: method.algorithm,
-            message_bytes,
-            chunk_bytes: usize::MAX,
-            between: &ONE_SHOT,
-            pieces: 1,
-        }
+        one_host::choice(self, method.algorithm)
     }
 
     /// The bytes of the larger buffer.

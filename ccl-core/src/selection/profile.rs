@@ -2,7 +2,7 @@
 //! from these against the real plans.
 
 use crate::Collective::{self, *};
-use crate::algorithms::{Algorithm, BINOMIAL, BRUCK, ONE_SHOT, TWO_SHOT, planned_as};
+use crate::algorithms::{Algorithm, BINOMIAL, BRUCK, KNOMIAL_RADIX, ONE_SHOT, TWO_SHOT, planned_as};
 use crate::{Topology, grid::Grid};
 
 /// Fewer parties make one row, and more have too many peers.
@@ -104,6 +104,16 @@ pub(super) fn profile(collective: Collective, algorithm: &Algorithm, parties: us
         (Reduce | Broadcast, "binomial") | (Reduce, "recursive_doubling") => {
             let hops = if algorithm.name == "binomial" { floor } else { rounds };
             row([hops, 2.0 * rounds, rounds, rounds, rounds, 1.0, 0.0])
+        }
+        (Reduce | Broadcast, "knomial") => {
+            // A hop clears one digit of a position, and the root has a child for each position of one digit.
+            let units =
+                || (0..=(parties - 1).max(1).ilog(KNOMIAL_RADIX)).map(|digit| KNOMIAL_RADIX.pow(digit));
+            let hops =
+                units().filter(|unit| (unit * KNOMIAL_RADIX - 1) / (KNOMIAL_RADIX - 1) < parties).count();
+            let children = units().map(|unit| ((parties - 1) / unit).min(KNOMIAL_RADIX - 1)).sum::<usize>();
+            let (hops, children) = (hops as f64, children as f64);
+            row([hops, children + hops, children, children, children, 1.0, 0.0])
         }
         (Reduce | Broadcast, "ring") => row([others, 2.0 * others, others, 2.0, 1.0, 1.0, 0.0]),
         (Reduce | Broadcast, "double_tree") => row([levels, 3.0 * levels, 0.8 * levels, 4.0, 1.0, 2.0, 0.5]),

@@ -67,7 +67,7 @@ settings! {
     /// Seconds to wait for a live rank before warning; 0 is never.
     warn_after: Option<Duration> = "CCL_WARN_AFTER", "60", parse::seconds;
     /// Threads that share a large call's copying and reducing, the caller included. The default is the
-    /// rank's own cores, up to 4.
+    /// rank's own cores, up to 16.
     worker_count: Option<usize> = "CCL_WORKER_COUNT", "auto",
         |text| parse::or_auto(text, |text| parse::number(text, 0..=256));
     /// CPUs for those workers, such as 4-7, shared out in order among the host's ranks.

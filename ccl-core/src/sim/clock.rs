@@ -2,12 +2,9 @@
 //! for room in its queues. A host's link carries one message at a time in each direction.
 
 use super::script::{End, Script, places};
-use crate::{Topology, selection::Model, transport::QUEUE_DEPTH};
+use crate::{Topology, selection::Model, transport::QUEUE_DEPTH, transport::REMOTE_DEPTH};
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
-
-/// Networks take twice the promised depth, since receivers give room back in batches.
-pub const REMOTE_DEPTH: usize = 2 * QUEUE_DEPTH;
 
 #[derive(Clone, Copy, Default)]
 struct Queue {

@@ -3,8 +3,6 @@
 mod clock;
 mod script;
 
-pub(crate) use clock::REMOTE_DEPTH;
-
 use crate::Collective::{self, *};
 use crate::algorithms::planned_as;
 use crate::executor::Chunking;
@@ -53,8 +51,10 @@ impl<'a> Simulator<'a> {
         let call = call.with_counts(&counts, &counts);
         let (chunking, _, participant) =
             Chunking::with_plan(&call, choice, topology, 0, DataType::F32.size())?;
-        let kept =
-            self.script.take().filter(|script| script.made_for == (choice.method(), participant.pieces));
+        let kept = self
+            .script
+            .take()
+            .filter(|script| script.made_for == (choice.method(), participant.pieces, participant.owners));
         let script = self.script.insert(kept.unwrap_or_else(|| Script::new(collective, choice, participant)));
 
         let [full, last] = [0, chunking.chunks - 1].map(|chunk| script.bytes(&chunking, chunk));

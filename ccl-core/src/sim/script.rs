@@ -26,8 +26,8 @@ pub struct End {
 }
 
 pub struct Script {
-    /// With the number of pieces.
-    pub made_for: (Method, usize),
+    /// With the numbers of pieces and of owners.
+    pub made_for: (Method, usize, usize),
     pub steps: Vec<Step>,
     /// For each rank, its places in `steps`.
     pub ranks: Vec<Range<usize>>,
@@ -83,7 +83,8 @@ impl Script {
             depth = depth.max(plan.depth());
             most_remote_peers = most_remote_peers.max(is_remote_peer.iter().filter(|&&is| is).count());
         }
-        let (made_for, queues) = ((choice.method(), participant.pieces), queues.start as usize);
+        let (made_for, queues) =
+            ((choice.method(), participant.pieces, participant.owners), queues.start as usize);
         let most_steps = ranks.iter().map(Range::len).max().unwrap_or(0);
         Self { made_for, steps, ranks, ends, blocks, queues, depth, most_steps, most_remote_peers }
     }

@@ -3,8 +3,7 @@
 
 use super::{format::Record, now, recorder::Recorder};
 use crate::Result;
-use crate::executor::{Cursor, FastPath};
-use crate::transport::{Delivery, Message, Transport};
+use crate::transport::{Buffers, Delivery, FastPath, Message, Transport};
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
@@ -133,6 +132,10 @@ unsafe impl Transport for Metered {
         self.meter.attempt(|| self.inner.reserve_reply(peer, len), Option::is_some)
     }
 
+    fn publish(&mut self, peer: usize, len: usize) -> Result<Option<NonNull<u8>>> {
+        self.meter.attempt(|| self.inner.publish(peer, len), Option::is_some)
+    }
+
     fn poll(&mut self) -> Result<Option<usize>> {
         self.inner.poll()
     }
@@ -146,16 +149,11 @@ unsafe impl Transport for Metered {
     }
 
     /// A fast path looks only for as long as a message is in flight, so it has no waiting to time.
-    unsafe fn run_fast_path(
-        &mut self,
-        fast_path: &FastPath,
-        cursor: &mut Cursor,
-        spin_count: u32,
-    ) -> Result<bool> {
+    unsafe fn run_fast_path(&mut self, path: &FastPath, buffers: Buffers, spin_count: u32) -> Result<usize> {
         // SAFETY: by the caller's promise.
-        let done = unsafe { self.inner.run_fast_path(fast_path, cursor, spin_count) };
-        fast_path.sent(cursor).for_each(|(peer, bytes)| self.meter.count(peer, bytes));
-        done
+        let steps = unsafe { self.inner.run_fast_path(path, buffers, spin_count) }?;
+        path.sent(steps).for_each(|(peer, bytes)| self.meter.count(peer, bytes));
+        Ok(steps)
     }
 
     fn prefers_direct(&self, peer: usize, len: usize) -> bool {

@@ -22,6 +22,8 @@ pub struct Recording {
     pub comm: u32,
     pub collectives: Order,
     pub transfers: Order,
+    /// Of the channels after the first. Only their traffic is recorded, since workers do their waiting.
+    pub further_channels: Vec<Arc<Meter>>,
     /// Of devices that reach each other's memory.
     pub devices: Meter,
     transports: String,
@@ -38,7 +40,16 @@ impl Recording {
         let meter = || Meter::new(recorder.clone(), comm, size);
         let order = || Order { meter: Arc::new(meter()), started: AtomicU64::new(0) };
         let (collectives, transfers, devices) = (order(), order(), meter());
-        Self { recorder, comm, collectives, transfers, devices, transports: parts.seat.transports.clone() }
+        let further_channels = parts.further_channels.iter().map(|_| Arc::new(meter())).collect();
+        Self {
+            recorder,
+            comm,
+            collectives,
+            transfers,
+            further_channels,
+            devices,
+            transports: parts.seat.transports.clone(),
+        }
     }
 
     /// Numbers a call that this thread starts.
@@ -67,6 +78,7 @@ impl Recording {
     pub fn settle(&self) {
         [&*self.collectives.meter, &self.transfers.meter, &self.devices]
             .into_iter()
+            .chain(self.further_channels.iter().map(|meter| &**meter))
             .for_each(Meter::record_all);
         self.recorder.writer().flush();
     }

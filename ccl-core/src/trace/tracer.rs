@@ -1,8 +1,8 @@
 //! What a communicator tells about its calls.
 
 use super::format::{Device, Record, clipped};
-use super::meter::{Metered, SPINS_IN_FLIGHT};
-use super::recording::{Order, Recording, Traced};
+use super::meter::{Meter, Metered, SPINS_IN_FLIGHT};
+use super::recording::{Recording, Traced};
 use super::{Announcement, now, recorder::Recorder};
 use crate::comm::{Comm, Parts, Task, extent};
 use crate::signature::{Purpose, Signature};
@@ -48,11 +48,13 @@ impl Tracer {
         let recording = Recording::new(recorder, &parts);
         let spin_count =
             if parts.oversubscribed || !parts.topology.is_one_host() { 0 } else { SPINS_IN_FLIGHT };
-        let metered = |inner, order: &Order| -> Box<dyn Transport> {
-            Box::new(Metered { inner, meter: order.meter.clone(), spin_count, spun: 0 })
+        let metered = |inner, meter: &Arc<Meter>| -> Box<dyn Transport> {
+            Box::new(Metered { inner, meter: meter.clone(), spin_count, spun: 0 })
         };
-        parts.collectives = metered(parts.collectives, &recording.collectives);
-        parts.point_to_point = metered(parts.point_to_point, &recording.transfers);
+        parts.collectives = metered(parts.collectives, &recording.collectives.meter);
+        let channels = parts.further_channels.into_iter().zip(&recording.further_channels);
+        parts.further_channels = channels.map(|(inner, meter)| metered(inner, meter)).collect();
+        parts.point_to_point = metered(parts.point_to_point, &recording.transfers.meter);
         (Some(Self { announces, recording: Some(Arc::new(recording)) }), parts)
     }
 

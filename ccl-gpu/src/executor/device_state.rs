@@ -268,7 +268,7 @@ impl DeviceState {
                 let blocked = self.hold(&queue, Format::Bytes, submissions)?;
                 return Ok(exchange::start(&transfers, blocked, pinned));
             };
-            let recorded = transfers.iter().map(|transfer| Request::ended(&transfer.comm)).collect();
+            let recorded = transfers.iter().map(|_| Request::ENDED).collect();
             let recipe = self.relay(stream, Format::Bytes, submissions, true)?;
             let is_closing = replays.is_closing.clone();
             let replayed = Replayed { transfers, recipe, pinned, running: Vec::new(), is_closing };

@@ -189,7 +189,7 @@ impl Pipeline<'_> {
                 self.call.places()[area as usize].at(chunk * self.schedule.stride_bytes)
             }
             Area::Scratch => device.at(self.needs.scratch_offset(chunk)),
-            Area::Message | Area::Reply => {
+            Area::Message | Area::Reply | Area::Published => {
                 let received = receives.iter().position(|from| is_source && from.peer == operand.peer);
                 message_area.at(received.map_or(outgoing, |at| offsets[at]))
             }

@@ -58,7 +58,7 @@ mod tests {
     use super::*;
 
     fn hosts_of(sizes: &[usize]) -> Topology {
-        Topology::new(sizes.iter().enumerate().flat_map(|(host, &size)| vec![host; size]), |_| 4096)
+        Topology::new(sizes.iter().enumerate().flat_map(|(host, &size)| vec![host; size]))
     }
 
     #[test]

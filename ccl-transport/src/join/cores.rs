@@ -5,27 +5,32 @@ use ccl_core::{Settings, executor::WorkerPool};
 use rustix::thread::{CpuSet, sched_getaffinity};
 use std::{path::Path, sync::Arc};
 
-/// By default. A few cores already draw all the bandwidth that one rank can use.
-const MAX_WORKERS: usize = 4;
+/// By default. So many cores draw all the memory bandwidth of a large socket.
+const MAX_DEFAULT_WORKERS: usize = 16;
 
-/// The CPUs that the calling thread may run on, as a bit mask. It is empty if the kernel does not say, as on a host
-/// with more CPUs than a [`CpuSet`] holds: the rank then has no workers by default.
-pub fn allowed() -> Vec<u64> {
+/// The CPUs that the calling thread may run on. There are none if the kernel does not say, as on a host with more
+/// CPUs than a [`CpuSet`] holds: the rank then has no workers by default.
+pub fn allowed() -> Vec<usize> {
     let Ok(set) = sched_getaffinity(None) else { return Vec::new() };
-    let word = |first: usize| (0..64).map(|bit| u64::from(set.is_set(first + bit)) << bit).sum();
-    (0..CpuSet::MAX_CPU).step_by(64).map(word).collect()
+    (0..CpuSet::MAX_CPU).filter(|&cpu| set.is_set(cpu)).collect()
+}
+
+pub fn as_mask(cpus: &[usize]) -> Vec<u64> {
+    let mut mask = vec![0; cpus.last().map_or(0, |last| last / 64 + 1)];
+    cpus.iter().for_each(|cpu| mask[cpu / 64] |= 1 << (cpu % 64));
+    mask
 }
 
 pub struct Cores {
     /// The ranks that compete with this one outnumber their CPUs.
     pub oversubscribed: bool,
-    /// Those that share its memory are twice as many as their CPUs. Unlike `oversubscribed`, they all agree on this.
-    pub take_turns: bool,
+    /// The caller included.
+    pub workers: usize,
     pub worker_pool: Option<Arc<WorkerPool>>,
 }
 
 impl Cores {
-    pub fn of(rank: usize, rank_infos: &[RankInfo], leaders: &[usize], settings: &Settings) -> Self {
+    pub fn of(rank: usize, rank_infos: &[RankInfo], settings: &Settings) -> Self {
         let mine = &rank_infos[rank];
         let on_this_machine = |rank_info: &&RankInfo| {
             rank_info.boot == mine.boot
@@ -35,8 +40,6 @@ impl Cores {
             rank_info.cpus.iter().zip(&mine.cpus).any(|(theirs, ours)| theirs & ours != 0)
         };
         let rivals: Vec<_> = rank_infos.iter().filter(on_this_machine).filter(overlaps).collect();
-        let sharers = rank_infos.iter().zip(leaders).filter(|&(_, &leader)| leader == leaders[rank]);
-        let sharers: Vec<_> = sharers.map(|(rank_info, _)| rank_info).collect();
 
         let neighbours = rank_infos.iter().filter(on_this_machine).count();
         let own = (cpus_of(&[mine]) / rivals.len().max(1)).min(quota().unwrap_or(usize::MAX) / neighbours);
@@ -44,13 +47,20 @@ impl Cores {
         let each = listed.len().div_ceil(neighbours);
         let place = rank_infos[..rank].iter().filter(on_this_machine).count();
         let cpus: Vec<_> = listed.iter().copied().cycle().skip(place * each).take(each).collect();
-        let workers = settings.worker_count.unwrap_or(if each > 0 { each + 1 } else { own.min(MAX_WORKERS) });
+        let by_default = if each > 0 { each + 1 } else { own.min(MAX_DEFAULT_WORKERS) };
+        let workers = settings.worker_count.unwrap_or(by_default).max(1);
         Self {
             oversubscribed: rivals.len() > cpus_of(&rivals),
-            take_turns: (1..=sharers.len() / 2).contains(&cpus_of(&sharers)),
+            workers,
             worker_pool: WorkerPool::new(workers, cpus),
         }
     }
+}
+
+/// The CPUs of these ranks, if the ranks are at least twice as many. Unlike [`Cores::oversubscribed`], it is the
+/// same on all of them.
+pub fn shared_among(rank_infos: &[&RankInfo]) -> Option<usize> {
+    Some(cpus_of(rank_infos)).filter(|cpus| (1..=rank_infos.len() / 2).contains(cpus))
 }
 
 /// How many CPUs any of these ranks may run on.

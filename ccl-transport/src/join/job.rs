@@ -2,13 +2,24 @@
 
 use super::meeting::{Patience, own_fault};
 use super::membership::{Local, WideMembership};
-use super::{Member, connectivity, cores::Cores, mixed::Mixed, network::Connection, rank_info::RankInfo};
+use super::{
+    Member, connectivity, cores, cores::Cores, mixed::Mixed, network::Connection, rank_info::RankInfo,
+};
 use crate::control::{RankId, RemoteMembership};
-use crate::shm::{self, DescriptorServer, HostMembership, Process, Segment, Shm};
+use crate::shm::{DescriptorServer, HostMembership, Process, Segment, Shm};
 use ccl_core::comm::{Comm, Parts};
 use ccl_core::{ErrorExt, Result, Settings, Topology, error, flight_recorder::Lane, trace};
 use ccl_core::{membership::Membership, transport::Transport};
 use std::sync::{Arc, atomic::AtomicBool};
+
+/// The lanes before this one are those of [`Lane`].
+const FIRST_FURTHER_CHANNEL: usize = 2;
+
+/// Of all the ranks of a communicator. It keeps a rank's messages in flight under 16 MiB.
+const MAX_CHANNELS_ON_A_HOST: usize = 48;
+
+/// Each has its own staging buffers for the network.
+const MAX_CHANNELS_BETWEEN_HOSTS: usize = 4;
 
 /// What the ranks of one meeting know of each other. Communicators derived from the first share it.
 pub struct Job {
@@ -16,6 +27,8 @@ pub struct Job {
     pub rank_infos: Vec<RankInfo>,
     /// For each rank, the lowest that shares its memory.
     pub leaders: Vec<usize>,
+    /// For each rank, its threads for large calls.
+    pub workers: Vec<usize>,
     /// The processes of the ranks that share this one's memory.
     pub processes: Vec<Option<Arc<Process>>>,
     pub cores: Cores,
@@ -33,9 +46,8 @@ impl Job {
         patience: &mut Patience,
         watch: &dyn Fn() -> Result<()>,
     ) -> Result<Member> {
-        let mut topology = Topology::new(ranks.iter().map(|&rank| self.leaders[rank]), shm::message_bytes);
-        topology.oversubscribed = topology.is_one_host() && self.cores.take_turns;
-        let topology = Arc::new(topology);
+        let topology = Arc::new(self.topology(&ranks));
+        let lanes = FIRST_FURTHER_CHANNEL + self.channels(&ranks, &topology) - 1;
         let neighbour = |&other: &usize| match &self.processes[ranks[other]] {
             Some(process) => Ok((other, process.clone())),
             None => Err(error!(Startup, "ranks {rank} and {other} disagree on whether they share memory")
@@ -52,7 +64,7 @@ impl Job {
             missing.iter().copied().find_map(dead).map_or_else(|| patience.check(missing), Err)
         };
         let segment =
-            Segment::share(id, neighbours, rank, leader, &mut watch, &|error| own_fault(rank, error))?;
+            Segment::share(id, neighbours, rank, lanes, leader, &mut watch, &|error| own_fault(rank, error))?;
 
         let (job, job_ranks) = (self.clone(), ranks.clone());
         let host = HostMembership::new(segment.clone(), move |rank| {
@@ -63,7 +75,7 @@ impl Job {
         let (nodes, peers): (Vec<_>, Vec<_>) =
             network.iter().flat_map(|it| ranks.iter().map(|&rank| it.processes[rank])).unzip();
         let peers = Arc::from(peers);
-        let transport = |lane| -> Box<dyn Transport> {
+        let transport = |lane: usize| -> Box<dyn Transport> {
             let near = Shm::new(segment.clone(), lane);
             match network.map(|it| it.endpoint.transport(id.into(), lane as u32, rank, Arc::clone(&peers))) {
                 None => Box::new(near),
@@ -73,7 +85,10 @@ impl Job {
                 }
             }
         };
-        let (collectives, point_to_point) = (transport(Lane::Collectives), transport(Lane::PointToPoint));
+        let collectives = transport(Lane::Collectives as usize);
+        let point_to_point = transport(Lane::PointToPoint as usize);
+        let further_channels = (FIRST_FURTHER_CHANNEL..lanes).map(transport).collect();
+        let callers_only = network.is_some_and(|it| it.endpoint.limits().callers_only);
         let (membership, remote): (Arc<dyn Membership>, _) = match network {
             None => (Arc::new(host), None),
             Some(Connection { node, endpoint, .. }) => {
@@ -102,12 +117,32 @@ impl Job {
             membership,
             eventcount,
             collectives,
+            further_channels,
             point_to_point,
-            worker_pool: self.cores.worker_pool.clone(),
+            worker_pool: self.cores.worker_pool.clone().filter(|_| !callers_only),
             oversubscribed: self.cores.oversubscribed,
-            callers_only: network.is_some_and(|it| it.endpoint.limits().callers_only),
+            callers_only,
         })?;
         Ok(Member { comm, job: self.clone(), ranks, remote, has_shrunk: AtomicBool::new(false) })
+    }
+
+    fn topology(&self, ranks: &[usize]) -> Topology {
+        let mut topology = Topology::new(ranks.iter().map(|&rank| self.leaders[rank]))
+            .with_localities(|rank| self.rank_infos[ranks[rank]].locality);
+        if topology.is_one_host() {
+            // The job's other ranks on the host compete for its cores too.
+            let all = self.rank_infos.iter().zip(&self.leaders);
+            let on_host = all.filter(|&(_, &leader)| leader == self.leaders[ranks[0]]);
+            topology.shared_cores = cores::shared_among(&on_host.map(|(info, _)| info).collect::<Vec<_>>());
+        }
+        topology
+    }
+
+    /// One for each worker that every rank has, as far as memory allows.
+    fn channels(&self, ranks: &[usize], topology: &Topology) -> usize {
+        let workers = ranks.iter().map(|&rank| self.workers[rank]).min().unwrap_or(1);
+        let between_hosts = if topology.is_one_host() { usize::MAX } else { MAX_CHANNELS_BETWEEN_HOSTS };
+        workers.min(MAX_CHANNELS_ON_A_HOST / topology.ranks_per_host()[1]).min(between_hosts).max(1)
     }
 
     pub fn transports(&self, topology: &Topology) -> String {

@@ -34,6 +34,10 @@ unsafe impl Transport for Mixed {
         self.way(peer).reserve_reply(peer, len)
     }
 
+    fn publish(&mut self, peer: usize, len: usize) -> Result<Option<NonNull<u8>>> {
+        self.way(peer).publish(peer, len)
+    }
+
     fn commit(&mut self, peer: usize, len: usize, stamp: u64) -> Result<()> {
         self.way(peer).commit(peer, len, stamp)
     }

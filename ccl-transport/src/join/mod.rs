@@ -4,6 +4,7 @@ mod connectivity;
 mod cores;
 mod derive;
 mod job;
+mod locality;
 mod meeting;
 mod membership;
 mod mixed;
@@ -73,13 +74,16 @@ pub fn join(rendezvous: Box<dyn Rendezvous>, settings: Arc<Settings>) -> Result<
 
     let found = find_neighbours(rank, &rank_infos, &settings, &mut meeting.patience);
     let processes = found.clone().unwrap_or_default();
-    let leaders = meeting.share(found.map(|found| found.iter().position(Option::is_some).unwrap_or(rank)))?;
+    let cores = Cores::of(rank, &rank_infos, &settings);
+    let leader = found.map(|found| found.iter().position(Option::is_some).unwrap_or(rank));
+    let (leaders, workers): (Vec<_>, _) =
+        meeting.share(leader.map(|leader| (leader, cores.workers)))?.into_iter().unzip();
 
     let is_spread = leaders.iter().any(|&leader| leader != 0);
     let network = is_spread.then(|| network::connect(&mut meeting, &rank_infos, &settings)).transpose()?;
 
-    let (id, cores) = (rank_infos[0].nonce, Cores::of(rank, &rank_infos, &leaders, &settings));
-    let job = Arc::new(Job { settings, rank_infos, leaders, processes, cores, network });
+    let id = rank_infos[0].nonce;
+    let job = Arc::new(Job { settings, rank_infos, leaders, workers, processes, cores, network });
     let member = job.build(id, (0..size).collect(), rank, &mut meeting.patience, &|| Ok(()));
     let connect = |member: &Member| member.wait_for_monitors(&mut meeting.patience, &|| Ok(()));
     let outcome = member.as_ref().map_err(Clone::clone).and_then(connect);

@@ -1,7 +1,9 @@
 //! What each rank tells the others at start-up, and what they must agree on.
 
+use super::{cores, locality};
 use crate::shm::{DescriptorServer, DescriptorServerAddress};
 use crate::socket::random;
+use ccl_core::topology::Locality;
 use ccl_core::{Error, ErrorExt, Result, Settings, error, membership::Identity, settings::Shared};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -16,6 +18,7 @@ pub struct RankInfo {
     pub network_namespace: String,
     /// The CPUs that the rank may run on, as a bit mask.
     pub cpus: Vec<u64>,
+    pub locality: Locality,
     user: u32,
     settings: BTreeMap<String, Shared>,
     /// Random; rank 0's becomes the communicator's id.
@@ -26,12 +29,14 @@ pub struct RankInfo {
 impl RankInfo {
     pub fn new(settings: &Settings) -> Result<Self> {
         let namespace = std::fs::read_link("/proc/thread-self/ns/net").unwrap_or_default();
+        let cpus = cores::allowed();
         Ok(Self {
             identity: Identity::own(),
             descriptor_server: DescriptorServer::get()?.address,
             boot: std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default(),
             network_namespace: namespace.to_string_lossy().into_owned(),
-            cpus: super::cores::allowed(),
+            cpus: cores::as_mask(&cpus),
+            locality: locality::of(&cpus, "/sys/devices/system".as_ref()),
             user: rustix::process::geteuid().as_raw(),
             settings: settings.shared(),
             nonce: u64::from_ne_bytes(random()?),

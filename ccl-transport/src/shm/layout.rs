@@ -1,16 +1,21 @@
-//! Where things lie in a communicator's segment: a record for each rank, then for each lane and pair of ranks
-//! two rings of cells, then their slots. Sizes shrink as ranks are added, so that a rank's share stays level.
+//! Where things lie in a communicator's segment: a record for each rank, then for each lane and pair of ranks two
+//! rings of cells, then the slots for longer messages. Among a few ranks each pair has some. Then comes each
+//! rank's send buffer. A page takes no memory until it is used.
 
 use super::membership::{Header, Record};
 use super::queue::SLOTS_OF_A_PAIR;
-use ccl_core::{flight_recorder::Lane, grid::Grid, transport::QUEUE_DEPTH};
+use ccl_core::flight_recorder::Lane;
+use ccl_core::topology::{LOCAL_MESSAGE_BYTES, MAX_PAIRED_RANKS, local_message_bytes, send_buffer_slots};
+use ccl_core::transport::QUEUE_DEPTH;
 
 /// Two cache lines, since processors fetch them in pairs.
 pub const LINE_PAIR: usize = 128;
 
-/// A rank's share in one lane, of cells and of slots.
+/// The largest page of the supported processors, so that no page holds parts of two ranks' buffers.
+const MAX_PAGE: usize = 64 << 10;
+
+/// A rank's share of the cells in one lane.
 const CELL_BUDGET: usize = 40 << 10;
-const SLOT_BUDGET: usize = 940 << 10;
 
 /// Holds a message of 1 KiB.
 const MAX_CELL: usize = 1024 + LINE_PAIR;
@@ -18,51 +23,53 @@ const MAX_CELL: usize = 1024 + LINE_PAIR;
 /// How far a sender of small messages may run ahead.
 const MAX_CELLS: usize = 32;
 
-/// The largest message among so many ranks.
-pub fn message_bytes(ranks: usize) -> usize {
-    let share = SLOT_BUDGET / (ranks.max(2) - 1) / (SLOTS_OF_A_PAIR / 2);
-    (share / 256 * 256).clamp(2 << 10, 128 << 10)
-}
-
-/// The slots of one pair.
+/// Slots of one length.
 #[derive(Clone, Copy, Debug)]
 pub struct Slots {
-    pub start: usize,
+    start: usize,
+    pub count: usize,
     /// In each.
     pub bytes: usize,
 }
 
 impl Slots {
     /// Slots that lay a large power of two apart would compete for the same sets of the cache.
+    #[inline]
     pub fn stride(self) -> usize {
-        self.bytes + if self.bytes.is_multiple_of(4096) { 3 * LINE_PAIR } else { 0 }
+        self.bytes + 3 * LINE_PAIR
     }
 
-    /// Those of the pair that lies so many pairs further on.
-    fn skip(self, pairs: usize) -> Self {
-        Self { start: self.start + pairs * SLOTS_OF_A_PAIR * self.stride(), ..self }
+    #[inline]
+    pub fn offset(self, slot: usize) -> usize {
+        self.start + slot * self.stride()
+    }
+
+    fn end(self) -> usize {
+        self.offset(self.count)
     }
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Layout {
     pub ranks: usize,
+    /// Those of [`Lane`], and then one for each further channel.
+    lanes: usize,
     /// In one ring; a power of two.
-    pub cells: usize,
+    cells: usize,
     pub cell_bytes: usize,
 }
 
 impl Layout {
-    pub fn new(ranks: usize) -> Self {
+    pub fn new(ranks: usize, lanes: usize) -> Self {
         let ring = CELL_BUDGET / (ranks.max(2) - 1);
         let cells = 1 << (ring / MAX_CELL).clamp(QUEUE_DEPTH, MAX_CELLS).ilog2();
         let cell_bytes = (ring / cells / LINE_PAIR * LINE_PAIR).clamp(LINE_PAIR, MAX_CELL);
-        Self { ranks, cells, cell_bytes }
+        Self { ranks, lanes, cells, cell_bytes }
     }
 
     /// The cells that a lane uses of each ring. The others' pages are never touched.
-    pub fn cells_of(self, lane: Lane) -> usize {
-        if lane == Lane::Collectives { self.cells } else { self.cells.min(MAX_CELLS / 2) }
+    pub fn cells_of(self, lane: usize) -> usize {
+        if lane == Lane::Collectives as usize { self.cells } else { self.cells.min(MAX_CELLS / 2) }
     }
 
     pub fn record(self, index: usize) -> usize {
@@ -70,43 +77,61 @@ impl Layout {
     }
 
     /// An ack, and then the cells.
-    pub fn ring_bytes(self) -> usize {
+    fn ring_bytes(self) -> usize {
         LINE_PAIR + self.cells * self.cell_bytes
     }
 
+    fn rings_in_a_lane(self) -> usize {
+        self.ranks * (self.ranks - 1)
+    }
+
+    /// A rank's incoming rings lie together, so that looking at all of them touches few pages.
+    pub fn ring(self, lane: usize, from: usize, to: usize) -> usize {
+        let ring = lane * self.rings_in_a_lane() + to * (self.ranks - 1) + from - usize::from(from > to);
+        self.record(self.ranks) + ring * self.ring_bytes()
+    }
+
+    fn slots_start(self) -> usize {
+        let rings = self.lanes * self.rings_in_a_lane();
+        (self.record(self.ranks) + rings * self.ring_bytes()).next_multiple_of(MAX_PAGE)
+    }
+
+    /// How many pairs have slots of their own.
     fn pairs(self) -> usize {
-        self.ranks * (self.ranks - 1) / 2
+        if self.has_pair_slots() { self.rings_in_a_lane() / 2 } else { 0 }
     }
 
-    fn pair(self, lane: Lane, one: usize, other: usize) -> usize {
+    pub fn has_pair_slots(self) -> bool {
+        self.ranks <= MAX_PAIRED_RANKS
+    }
+
+    fn nth_pair_slots(self, pair: usize) -> Slots {
+        let bytes = local_message_bytes(self.ranks);
+        let first = Slots { start: self.slots_start(), count: SLOTS_OF_A_PAIR, bytes };
+        Slots { start: first.offset(pair * first.count), ..first }
+    }
+
+    /// The slots that travel between two ranks, if [there are any](Self::has_pair_slots).
+    pub fn pair_slots(self, lane: usize, one: usize, other: usize) -> Slots {
         let (low, high) = (one.min(other), one.max(other));
-        lane as usize * self.pairs() + low * (2 * self.ranks - low - 1) / 2 + high - low - 1
+        self.nth_pair_slots(lane * self.pairs() + high * (high - 1) / 2 + low)
     }
 
-    pub fn ring(self, lane: Lane, from: usize, to: usize) -> usize {
-        self.record(self.ranks) + (2 * self.pair(lane, from, to) + usize::from(from > to)) * self.ring_bytes()
-    }
-
-    /// Every pair has these in each lane.
-    fn common_slots(self) -> Slots {
-        let rings_end = self.record(self.ranks) + 4 * self.pairs() * self.ring_bytes();
-        Slots { start: rings_end.next_multiple_of(4096), bytes: message_bytes(self.ranks) }
-    }
-
-    /// Pairs in a row or column of the grid use these for collectives instead, which are as long as among so few ranks.
-    fn grid_slots(self) -> Slots {
-        let start = self.common_slots().skip(2 * self.pairs()).start;
-        Slots { start, bytes: message_bytes(Grid::new(self.ranks).reach()) }
-    }
-
-    pub fn slots(self, lane: Lane, one: usize, other: usize) -> Slots {
-        match Grid::new(self.ranks).pair(one, other) {
-            Some(pair) if lane == Lane::Collectives => self.grid_slots().skip(pair),
-            _ => self.common_slots().skip(self.pair(lane, one, other)),
-        }
+    /// A rank's short slots and long slots. There is a short one for every place in its queues.
+    pub fn send_buffer(self, lane: usize, index: usize) -> [Slots; 2] {
+        // With one other rank, nothing is published.
+        let counts = [QUEUE_DEPTH * (self.ranks - 1), send_buffer_slots(self.ranks)];
+        let [short_count, long_count] = if self.ranks > 2 { counts } else { [0; 2] };
+        let classes = |start| {
+            let short = Slots { start, count: short_count, bytes: local_message_bytes(usize::MAX) };
+            [short, Slots { start: short.end(), count: long_count, bytes: LOCAL_MESSAGE_BYTES }]
+        };
+        let first = self.nth_pair_slots(self.lanes * self.pairs()).start.next_multiple_of(MAX_PAGE);
+        let buffer_bytes = classes(0)[1].end().next_multiple_of(MAX_PAGE);
+        classes(first + (lane * self.ranks + index) * buffer_bytes)
     }
 
     pub fn segment_bytes(self) -> usize {
-        self.grid_slots().skip(self.ranks * Grid::new(self.ranks).reach()).start
+        self.send_buffer(self.lanes, 0)[0].start
     }
 }

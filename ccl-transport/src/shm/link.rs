@@ -3,8 +3,8 @@
 //! A crossing between cores costs more than all the rest of a small call. So a sender takes its next cell's
 //! lines while it waits, and a receiver asks for all of a message's lines at once.
 
-use super::queue::{End, Header, SLOTS_OF_A_PAIR};
-use super::{layout::LINE_PAIR, segment::Waker};
+use super::queue::{End, Header, IN_BUFFER, PUBLISHED, SLOTS_OF_A_PAIR};
+use super::{buffer::BufferSlot, layout::LINE_PAIR, segment::Waker};
 use ccl_core::kernel::{PREFETCH_BYTES, Processor, prefetch, prefetch_bulk, prefetch_for_writing};
 use ccl_core::transport::Message;
 use std::{ptr::NonNull, sync::atomic::AtomicU64};
@@ -66,12 +66,15 @@ pub struct Link {
     /// The cells of the next message each way.
     next_out: NonNull<u8>,
     next_in: NonNull<u8>,
+    /// What the offset of a message in the peer's send buffer counts from.
+    segment: NonNull<u8>,
+    /// The pair's own slots, if it has any.
     slots: NonNull<u8>,
     slot_stride: usize,
     /// How much of each slot has its pages.
     pub reserved_bytes: usize,
-    /// The peer's place in the segment.
-    pub index: usize,
+    /// The slot of the send buffer that is reserved for the next message.
+    pub buffer_slot: Option<BufferSlot>,
     waker: Waker,
     /// The peer may have something to wake up for.
     pub touched: bool,
@@ -94,7 +97,7 @@ struct History {
     found_in_a_row: u64,
     /// How much of its cell the last message received took.
     incoming_bytes: usize,
-    /// The data of the peeked message, if it is long.
+    /// The data of the peeked message, if it is long and has no other reader.
     peeked: Option<(NonNull<u8>, usize)>,
 }
 
@@ -102,9 +105,8 @@ impl Link {
     pub(super) fn new(
         end: End,
         [outgoing, incoming]: [Ring; 2],
-        slots: NonNull<u8>,
-        slot_stride: usize,
-        index: usize,
+        segment: NonNull<u8>,
+        (slots, slot_stride): (NonNull<u8>, usize),
         waker: Waker,
     ) -> Self {
         Self {
@@ -113,10 +115,11 @@ impl Link {
             end,
             outgoing,
             incoming,
+            segment,
             slots,
             slot_stride,
             reserved_bytes: 0,
-            index,
+            buffer_slot: None,
             waker,
             touched: false,
             slotted: false,
@@ -130,20 +133,43 @@ impl Link {
         unsafe { self.slots.add(usize::from(slot).min(SLOTS_OF_A_PAIR - 1) * self.slot_stride) }
     }
 
+    /// Room in a cell or in one of the pair's slots.
     #[inline(always)]
     pub fn reserve(&mut self, len: usize, reply: bool) -> Option<NonNull<u8>> {
-        let longest = if self.history.sent_last { usize::MAX } else { MAX_IN_COLD_CELL };
-        let slotted = self.slotted || len > longest.min(self.outgoing.cell_bytes - CACHE_LINE);
-        if !self.end.has_room(self.outgoing.ack(), slotted) {
+        let is_for_cell = len <= MAX_IN_COLD_CELL || self.history.sent_last && self.fits_cell(len);
+        let slotted = self.slotted || !is_for_cell;
+        if !slotted {
+            return self.reserve_cell(len);
+        }
+        if !self.has_room_for_slot() {
             return None;
         }
-        if slotted {
-            let slot = self.end.reserve_slot(reply);
-            self.slotted = true;
-            return Some(self.slot(slot));
-        }
+        let slot = self.end.reserve_slot(reply);
+        self.slotted = true;
+        Some(self.slot(slot))
+    }
+
+    #[inline(always)]
+    pub fn fits_cell(&self, len: usize) -> bool {
+        len <= self.outgoing.cell_bytes - CACHE_LINE
+    }
+
+    /// For a length that [fits](Self::fits_cell).
+    #[inline(always)]
+    pub fn reserve_cell(&mut self, len: usize) -> Option<NonNull<u8>> {
         // SAFETY: within the cell.
-        Some(unsafe { self.next_out.add(data_offset(len)) })
+        self.end.has_room(self.outgoing.ack(), false).then(|| unsafe { self.next_out.add(data_offset(len)) })
+    }
+
+    #[inline(always)]
+    pub fn has_room_for_slot(&mut self) -> bool {
+        self.end.has_room(self.outgoing.ack(), true)
+    }
+
+    /// Whether the peer is done with the message of this number.
+    #[inline]
+    pub fn is_released(&mut self, message: u32) -> bool {
+        self.end.is_released(self.outgoing.ack(), message)
     }
 
     /// Whether the room just reserved may lie in pages that nobody has asked the kernel for.
@@ -156,9 +182,28 @@ impl Link {
     pub fn commit(&mut self, len: usize, stamp: u64) {
         let slotted = std::mem::take(&mut self.slotted);
         self.end.commit(header(self.next_out), len, stamp, slotted);
+        self.next_cell(if slotted { 1 } else { data_offset(len) + len });
+    }
+
+    /// Sends what lies at `offset` of the segment, and gives the message's number. It needs room for a slot.
+    #[inline]
+    pub fn commit_lent(&mut self, offset: usize, len: usize, stamp: u64, is_published: bool) -> u32 {
+        // SAFETY: the cell is ours until it is committed, and has room for an offset after its header.
+        unsafe { self.next_out.add(size_of::<Header>()).cast().write(offset) };
+        let kind = if is_published { PUBLISHED } else { IN_BUFFER };
+        let message = self.end.commit_lent(header(self.next_out), len, stamp, kind);
+        self.next_cell(1);
+        message
+    }
+
+    /// Moves on after a message that took `bytes` of its cell, as the next one probably will.
+    #[inline(always)]
+    fn next_cell(&mut self, bytes: usize) {
         self.next_out = self.outgoing.cell(self.end.outgoing_cell());
-        each_line(self.next_out, if slotted { 1 } else { data_offset(len) + len }, prefetch_for_writing);
-        (self.history.sent_last, self.history.received_in_a_row, self.history.found_in_a_row) = (true, 0, 0);
+        each_line(self.next_out, bytes, prefetch_for_writing);
+        self.history.sent_last = true;
+        self.history.received_in_a_row = 0;
+        self.history.found_in_a_row = 0;
     }
 
     /// To be called after [`ccl_core::eventcount::before_waking`].
@@ -178,6 +223,10 @@ impl Link {
             return None;
         };
         let (data, in_cell) = match received.slot {
+            // SAFETY: the cell holds the message's offset in the segment.
+            Some(IN_BUFFER | PUBLISHED) => unsafe {
+                (self.segment.add(cell.add(size_of::<Header>()).cast().read()), 1)
+            },
             Some(slot) => (self.slot(slot), 1),
             None => {
                 let offset = data_offset(received.len);
@@ -188,7 +237,7 @@ impl Link {
         self.history.incoming_bytes = in_cell;
         if received.len > MAX_IN_COLD_CELL {
             each_line(data, received.len.min(PREFETCH_BYTES), prefetch_bulk);
-            self.history.peeked = Some((data, received.len));
+            self.history.peeked = (received.slot != Some(PUBLISHED)).then_some((data, received.len));
         }
         Some(Message { data, len: received.len, stamp: received.stamp })
     }

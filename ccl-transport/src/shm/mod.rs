@@ -1,12 +1,14 @@
 //! Ranks on one host. Each communicator has one anonymous memory file a host, which its ranks map and then
 //! close: nothing has a name, so nothing is left behind, and the size of /dev/shm does not matter.
 
+mod buffer;
 mod descriptor_server;
 mod layout;
 mod link;
 mod mapping;
 mod membership;
 mod pair;
+mod pool;
 mod process;
 mod queue;
 mod segment;
@@ -15,7 +17,6 @@ mod transport;
 mod window;
 
 pub use descriptor_server::{DescriptorServer, DescriptorServerAddress};
-pub use layout::message_bytes;
 pub use membership::HostMembership;
 pub use process::Process;
 pub use segment::Segment;

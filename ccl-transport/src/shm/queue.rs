@@ -1,8 +1,10 @@
 //! The protocol between two ranks: a ring of cells each way, and slots for what does not fit a cell.
 //!
-//! Slots travel with the data. Whoever has just read one holds its lines in its cache, and so is the cheapest
+//! Among a few ranks, each pair has slots, and slots travel with the data. Whoever has just read one holds its lines in its cache, and so is the cheapest
 //! to write it next. Each rank therefore keeps one *spare* slot: it sends in the spare, and when it releases a
 //! message it keeps that message's slot as the spare and hands the old spare to the sender in its place.
+//!
+//! Among more ranks, or with several readers, a long message lies in the sender's own buffer, and its cell says where.
 //!
 //! This file knows only numbers of cells and slots, not where they lie.
 
@@ -14,6 +16,12 @@ use std::sync::atomic::Ordering::*;
 pub const SLOTS_OF_A_PAIR: usize = 2 * (QUEUE_DEPTH + 1);
 
 const NO_SLOT: u8 = 0xff;
+
+/// In place of a slot's number: the message lies in memory of the sender's, and has this one reader.
+pub const IN_BUFFER: u8 = 0xfe;
+
+/// The same, where others may read it too.
+pub const PUBLISHED: u8 = 0xfd;
 
 /// The start of a cell. Only the sender writes it.
 #[derive(Default)]
@@ -30,7 +38,7 @@ pub struct Header {
 pub struct Received {
     pub len: usize,
     pub stamp: u64,
-    /// `None` if the data is in the cell.
+    /// `None` if the data is in the cell. Otherwise a slot of the pair, [`IN_BUFFER`] or [`PUBLISHED`].
     pub slot: Option<u8>,
 }
 
@@ -138,7 +146,7 @@ impl End {
     /// released before the reply is committed.
     #[inline]
     pub fn reserve_slot(&mut self, reply: bool) -> u8 {
-        let reused = self.peeked.filter(|_| reply);
+        let reused = self.peeked.filter(|&slot| reply && slot < PUBLISHED);
         self.spare_is_reserved = reused.is_none();
         reused.unwrap_or(self.spare)
     }
@@ -154,6 +162,31 @@ impl End {
             slot = std::mem::replace(&mut self.spare, handed_back);
             (self.sent_slotted, self.spare_is_reserved) = (self.sent_slotted.wrapping_add(1), false);
         }
+        self.signal(header, len, stamp, slot);
+    }
+
+    /// Like `commit`, for a message that is [`IN_BUFFER`] or [`PUBLISHED`]. It needs room for a slotted one.
+    /// Gives the message's number.
+    #[inline]
+    pub fn commit_lent(&mut self, header: &Header, len: usize, stamp: u64, kind: u8) -> u32 {
+        self.sent_slotted = self.sent_slotted.wrapping_add(1);
+        self.signal(header, len, stamp, kind);
+        self.sent
+    }
+
+    /// Whether the peer is done with the message of this number.
+    #[inline]
+    pub fn is_released(&mut self, their_ack: &AtomicU64, message: u32) -> bool {
+        let is_open =
+            |end: &Self| end.sent.wrapping_sub(message) < end.sent.wrapping_sub(end.theirs.messages);
+        if is_open(self) {
+            self.update_ack(their_ack.load(Acquire));
+        }
+        !is_open(self)
+    }
+
+    #[inline(always)]
+    fn signal(&mut self, header: &Header, len: usize, stamp: u64, slot: u8) {
         self.sent = self.sent.wrapping_add(1);
         header.stamp.store(stamp, Relaxed);
         header.ack.store(self.ours.pack(), Relaxed);
@@ -185,15 +218,23 @@ impl End {
             return false;
         }
         if let Some(slot) = self.peeked.take() {
-            let handed_back =
-                if self.spare_is_reserved { slot } else { std::mem::replace(&mut self.spare, slot) };
-            let place = self.ours.slotted % QUEUE_DEPTH as u8;
-            let nibble = u16::from(handed_back ^ (first_slot(!self.is_upper) + place));
-            self.ours.handed_back = self.ours.handed_back & !(0xf << (4 * place)) | nibble << (4 * place);
+            if slot < PUBLISHED {
+                self.hand_back(slot);
+            }
             self.ours.slotted = self.ours.slotted.wrapping_add(1);
         }
         our_ack.store(self.ours.pack(), Release);
         true
+    }
+
+    /// Keeps the slot of a released message as the spare, and gives the sender the old spare in its place.
+    #[inline(always)]
+    fn hand_back(&mut self, slot: u8) {
+        let handed_back =
+            if self.spare_is_reserved { slot } else { std::mem::replace(&mut self.spare, slot) };
+        let place = self.ours.slotted % QUEUE_DEPTH as u8;
+        let nibble = u16::from(handed_back ^ (first_slot(!self.is_upper) + place));
+        self.ours.handed_back = self.ours.handed_back & !(0xf << (4 * place)) | nibble << (4 * place);
     }
 }
 

@@ -34,11 +34,13 @@ impl Segment {
         id: u64,
         members: Vec<(usize, Arc<Process>)>,
         rank: usize,
+        lanes: usize,
         leader: DescriptorServerAddress,
         watch: &mut dyn FnMut(&[usize]) -> Result<()>,
         own_fault: &dyn Fn(Error) -> Error,
     ) -> Result<Arc<Self>> {
-        let (layout, index) = (Layout::new(members.len()), members.partition_point(|member| member.0 < rank));
+        let layout = Layout::new(members.len(), lanes);
+        let index = members.partition_point(|member| member.0 < rank);
         // Ranks that are told not to share memory may still be threads of one process.
         let id = mix(id, members[0].0 as u64);
         let sharing = Sharing { id, members: &members, rank, leader, watch, own_fault };

@@ -1,23 +1,37 @@
 //! The queues of one lane, laid over a segment.
 
-use super::queue::{End, SLOTS_OF_A_PAIR};
+use super::buffer::{BufferSlot, SendBuffer};
+use super::queue::End;
 use super::{Segment, layout::LINE_PAIR, link::Link, link::Ring, pair::Pair};
-use ccl_core::executor::{Cursor, FastPath};
-use ccl_core::transport::{Message, Transport};
-use ccl_core::{Result, error, eventcount::before_waking, flight_recorder::Lane};
+use ccl_core::transport::{Buffers, FastPath, Message, Transport};
+use ccl_core::{Result, error, eventcount::before_waking};
 use std::{ptr::NonNull, sync::Arc};
 
 pub struct Shm {
     segment: Arc<Segment>,
-    lane: Lane,
+    lane: usize,
     /// By rank. A pair's memory is reserved when it is first used.
     links: Vec<Option<Box<Link>>>,
+    has_pair_slots: bool,
+    buffer: SendBuffer,
+    /// The slot that `publish` has given since the last commit.
+    publication: Option<BufferSlot>,
     touched: Vec<usize>,
 }
 
 impl Shm {
-    pub fn new(segment: Arc<Segment>, lane: Lane) -> Self {
-        Self { segment, lane, links: Vec::new(), touched: Vec::new() }
+    pub fn new(segment: Arc<Segment>, lane: usize) -> Self {
+        let has_pair_slots = segment.layout.has_pair_slots();
+        let buffer = SendBuffer::new(segment.layout.send_buffer(lane, segment.index));
+        Self {
+            segment,
+            lane,
+            links: Vec::new(),
+            has_pair_slots,
+            buffer,
+            publication: None,
+            touched: Vec::new(),
+        }
     }
 
     #[inline(always)]
@@ -42,46 +56,71 @@ impl Shm {
             .iter()
             .try_for_each(|&start| mapping.reserve(start..start + LINE_PAIR + cells * layout.cell_bytes))?;
         let rings = offsets.map(|offset| Ring { start: mapping.at(offset), cell_bytes: layout.cell_bytes });
-        let (end, slots) = (End::new(cells, *mine > index), layout.slots(self.lane, *mine, index));
+        let slots = self.has_pair_slots.then(|| layout.pair_slots(self.lane, *mine, index));
+        let (start, stride) = slots.map_or((0, 0), |slots| (slots.offset(0), slots.stride()));
+        let end = End::new(cells, *mine > index);
+        let link =
+            Link::new(end, rings, mapping.at(0), (mapping.at(start), stride), self.segment.waker(index));
         self.links.resize_with(self.links.len().max(peer + 1), || None);
-        self.links[peer] = Some(Box::new(Link::new(
-            end,
-            rings,
-            mapping.at(slots.start),
-            slots.stride(),
-            index,
-            self.segment.waker(index),
-        )));
+        self.links[peer] = Some(Box::new(link));
         Ok(())
     }
 
     /// Reserves enough of all the pair's slots, as any of them may come round to this rank.
     #[cold]
-    fn grow_slots(&mut self, peer: usize, len: usize) -> Result<()> {
-        let (segment, lane) = (self.segment.clone(), self.lane);
-        let link = self.link(peer)?;
-        let slots = segment.layout.slots(lane, segment.index, link.index);
+    fn grow_pair_slots(&mut self, peer: usize, len: usize) -> Result<()> {
+        let index = self.segment.index_of(peer).ok_or_else(|| unreachable_peer(peer))?;
+        let slots = self.segment.layout.pair_slots(self.lane, self.segment.index, index);
         if len > slots.bytes {
-            return Err(error!(
-                Unsupported,
-                "a message of {len} bytes does not fit a slot of {}", slots.bytes
-            ));
+            return Err(error!(Unsupported, "a message of {len} bytes does not fit a slot"));
         }
         let bytes = len.next_power_of_two().min(slots.bytes);
-        let mut starts = (0..SLOTS_OF_A_PAIR).map(|slot| slots.start + slot * slots.stride());
-        starts.try_for_each(|start| segment.mapping.reserve(start..start + bytes))?;
-        link.reserved_bytes = bytes;
+        for start in (0..slots.count).map(|slot| slots.offset(slot)) {
+            self.segment.mapping.reserve(start..start + bytes)?;
+        }
+        self.link(peer)?.reserved_bytes = bytes;
         Ok(())
     }
 
     #[inline(always)]
     fn room(&mut self, peer: usize, len: usize, reply: bool) -> Result<Option<NonNull<u8>>> {
+        let has_pair_slots = self.has_pair_slots;
         let link = self.link(peer)?;
-        let room = link.reserve(len, reply);
-        if link.lacks_pages(len) {
-            self.grow_slots(peer, len)?;
+        if has_pair_slots {
+            let room = link.reserve(len, reply);
+            if link.lacks_pages(len) {
+                self.grow_pair_slots(peer, len)?;
+            }
+            Ok(room)
+        } else if link.fits_cell(len) && link.buffer_slot.is_none() {
+            Ok(link.reserve_cell(len))
+        } else {
+            self.room_in_buffer(peer, len)
         }
-        Ok(room)
+    }
+
+    fn room_in_buffer(&mut self, peer: usize, len: usize) -> Result<Option<NonNull<u8>>> {
+        let link = self.link(peer)?;
+        if !link.has_room_for_slot() {
+            return Ok(None);
+        }
+        let reserved = link.buffer_slot.take();
+        let slot = self.slot_for(len, reserved)?;
+        self.link(peer)?.buffer_slot = slot;
+        Ok(slot.map(|slot| self.segment.mapping.at(slot.offset)))
+    }
+
+    /// The slot that is `reserved` already, if it is long enough, or else another.
+    fn slot_for(&mut self, len: usize, reserved: Option<BufferSlot>) -> Result<Option<BufferSlot>> {
+        match reserved {
+            Some(slot) if len <= slot.bytes => return Ok(reserved),
+            Some(slot) => self.buffer.give_back(slot),
+            None => {}
+        }
+        let links = &mut self.links;
+        let is_released =
+            |peer: usize, message| links[peer].as_mut().is_some_and(|link| link.is_released(message));
+        self.buffer.take(&self.segment.mapping, len, is_released)
     }
 
     /// `change` gives whether the peer can see what it did.
@@ -111,12 +150,34 @@ unsafe impl Transport for Shm {
         self.room(peer, len, true)
     }
 
+    fn publish(&mut self, peer: usize, len: usize) -> Result<Option<NonNull<u8>>> {
+        if !self.link(peer)?.has_room_for_slot() {
+            return Ok(None);
+        }
+        let reserved = self.publication.take();
+        let slot = self.slot_for(len, reserved)?.map(BufferSlot::published);
+        self.publication = slot;
+        self.link(peer)?.buffer_slot = slot;
+        Ok(slot.map(|slot| self.segment.mapping.at(slot.offset)))
+    }
+
     #[inline(always)]
     fn commit(&mut self, peer: usize, len: usize, stamp: u64) -> Result<()> {
+        let mut lent = None;
         self.touch(peer, |link| {
-            link.commit(len, stamp);
+            match link.buffer_slot.take() {
+                Some(slot) => {
+                    lent = Some((slot, link.commit_lent(slot.offset, len, stamp, slot.is_published)))
+                }
+                None => link.commit(len, stamp),
+            }
             true
-        })
+        })?;
+        if let Some((slot, message)) = lent {
+            self.buffer.lend(slot, peer, message);
+            self.publication.take_if(|_| slot.is_published);
+        }
+        Ok(())
     }
 
     #[inline(always)]
@@ -141,27 +202,26 @@ unsafe impl Transport for Shm {
         Ok(None)
     }
 
-    unsafe fn run_fast_path(
-        &mut self,
-        fast_path: &FastPath,
-        cursor: &mut Cursor,
-        spin_count: u32,
-    ) -> Result<bool> {
+    unsafe fn run_fast_path(&mut self, path: &FastPath, buffers: Buffers, spin_count: u32) -> Result<usize> {
         #[inline(never)]
         unsafe fn with_many(
             shm: &mut Shm,
-            fast_path: &FastPath,
-            cursor: &mut Cursor,
+            path: &FastPath,
+            buffers: Buffers,
             spin_count: u32,
-        ) -> Result<bool> {
+        ) -> Result<usize> {
             // SAFETY: by the caller's promise.
-            unsafe { fast_path.run::<false>(shm, cursor, spin_count) }
+            unsafe { path.run::<false>(shm, buffers, spin_count) }
         }
         // SAFETY: by the caller's promise.
         unsafe {
-            match fast_path.only_peer().and_then(|peer| self.links.get_mut(peer)?.as_deref_mut()) {
-                Some(link) => fast_path.run::<true>(&mut Pair { link, touched: false }, cursor, spin_count),
-                None => with_many(self, fast_path, cursor, spin_count),
+            match path
+                .only_peer()
+                .filter(|_| self.has_pair_slots)
+                .and_then(|peer| self.links.get_mut(peer)?.as_deref_mut())
+            {
+                Some(link) => path.run::<true>(&mut Pair { link, touched: false }, buffers, spin_count),
+                None => with_many(self, path, buffers, spin_count),
             }
         }
     }

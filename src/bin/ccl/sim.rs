@@ -70,7 +70,7 @@ impl Args {
             return Err(format!("--placement has more than {} ranks", sim::MAX_RANKS).into());
         }
         let labels = sizes.iter().enumerate().flat_map(|(host, &ranks)| std::iter::repeat_n(host, ranks));
-        Ok(Topology::new(labels, ccl_transport::shm::message_bytes))
+        Ok(Topology::new(labels))
     }
 
     fn model(&self) -> Model {

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 /// This host's plan among the hosts, if the algorithm between them serves this collective.
 pub fn plan(collective: Collective, participant: Participant) -> Option<Plan> {
-    let hosts = Topology::new(0..participant.topology.hosts().len(), |_| 0);
+    let hosts = Topology::new(0..participant.topology.hosts().len());
     let flat_participant = Participant::new(
         &hosts,
         participant.topology.host_of(participant.rank),

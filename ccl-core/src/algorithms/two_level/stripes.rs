@@ -68,7 +68,7 @@ impl<'a> Stripes<'a> {
             widest_remote: flat.widest_remote * self.blocks_per_flat_block() * shared,
             sends_partials: self.collective.reduces(),
             uses_scratch: self.collective.reduces() || flat.uses_scratch,
-            is_within_grid: false,
+            ..Shape::default()
         }
     }
 

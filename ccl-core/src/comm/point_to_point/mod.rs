@@ -236,7 +236,7 @@ impl PointToPoint {
 fn message_bytes(comm: &Comm, peer: usize) -> usize {
     let topology = &comm.topology;
     if topology.host_of(peer) == topology.host_of(comm.rank) {
-        topology.local_message_bytes
+        topology.local_message_bytes()
     } else {
         NETWORK_MESSAGE_BYTES
     }

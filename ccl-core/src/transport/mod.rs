@@ -1,6 +1,9 @@
 //! How bytes reach other ranks. A transport knows no collective and no data type, and never blocks.
 
-use crate::executor::{Cursor, FastPath};
+pub mod fast_path;
+
+pub use fast_path::{Buffers, FastPath};
+
 use crate::{Result, error};
 use std::ptr::NonNull;
 
@@ -10,6 +13,9 @@ pub const QUEUE_DEPTH: usize = 4;
 
 /// The largest message between hosts. Every network takes it, in pieces if it has to.
 pub const NETWORK_MESSAGE_BYTES: usize = 512 << 10;
+
+/// Networks take twice the promised depth, since receivers give room back in batches.
+pub const REMOTE_DEPTH: usize = 2 * QUEUE_DEPTH;
 
 /// A received message, lent until it is released.
 #[derive(Clone, Copy, Debug)]
@@ -34,7 +40,7 @@ pub enum Delivery {
 
 /// An ordered, bounded queue of messages to and from every other rank of one communicator.
 ///
-/// A communicator has two of these, one for collectives and one for send and receive. Peers are its ranks.
+/// A communicator has one for send and receive, and one for each channel of its collectives. Peers are its ranks.
 /// Messages may be empty. A peer that is gone is no error here: its queue just stays as it is, what it sent
 /// can still be read, and the communicator's membership says why nothing more comes.
 ///
@@ -61,6 +67,12 @@ pub unsafe trait Transport: Send {
         self.reserve(peer, len)
     }
 
+    /// Like `reserve`, but all peers that are named before the next `commit` get the same room, which is then
+    /// committed to each. It is for ranks of this host, where it has more than two.
+    fn publish(&mut self, _peer: usize, _len: usize) -> Result<Option<NonNull<u8>>> {
+        Err(error!(Unsupported, "this transport has no memory that several ranks read"))
+    }
+
     /// Pushes queued messages on and wakes sleeping peers. The caller polls whenever it is stuck, and ends a
     /// call only on `None`; otherwise this names a peer whose messages still need polling or the caller's memory.
     fn poll(&mut self) -> Result<Option<usize>>;
@@ -71,18 +83,13 @@ pub unsafe trait Transport: Send {
     /// Gives up after a failure. On return nothing touches memory that was lent by a direct call.
     fn cancel(&mut self) {}
 
-    /// Only runs `fast_path`. It is here to be compiled for each transport, with the calls above inlined.
+    /// Only runs `path`. It is here to be compiled for each transport, with the calls above inlined.
     ///
     /// # Safety
     /// As for [`FastPath::run`].
-    unsafe fn run_fast_path(
-        &mut self,
-        fast_path: &FastPath,
-        cursor: &mut Cursor,
-        spin_count: u32,
-    ) -> Result<bool> {
+    unsafe fn run_fast_path(&mut self, path: &FastPath, buffers: Buffers, spin_count: u32) -> Result<usize> {
         // SAFETY: by the caller's promise.
-        unsafe { fast_path.run::<false>(self, cursor, spin_count) }
+        unsafe { path.run::<false>(self, buffers, spin_count) }
     }
 
     /// Whether a plain move of `len` bytes to or from `peer` should use the two calls below.
@@ -120,5 +127,22 @@ pub unsafe trait Transport: Send {
         _stamp: u64,
     ) -> Result<Delivery> {
         Err(error!(Unsupported, "this transport has no direct receives"))
+    }
+}
+
+/// Looks for a message from `peer` up to `spin_count` times.
+#[inline(always)]
+pub(crate) fn spin_for<T: Transport + ?Sized>(
+    transport: &mut T,
+    peer: usize,
+    mut spin_count: u32,
+) -> Result<Option<Message>> {
+    loop {
+        let message = transport.peek(peer)?;
+        spin_count -= 1;
+        if message.is_some() || spin_count == 0 {
+            return Ok(message);
+        }
+        std::hint::spin_loop();
     }
 }

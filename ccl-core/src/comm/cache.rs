@@ -1,0 +1,94 @@
+//! Which schedule runs a call. A communicator keeps those of its recent calls.
+
+use super::{Comm, Extent, extent};
+use crate::executor::Schedule;
+use crate::selection::{self, Choice, Problem};
+use crate::signature::{Purpose, Signature};
+use crate::{Call, Collective, Op, Result, sync::lock};
+use std::sync::Arc;
+
+/// Each call has one place in the cache, so a hit is one comparison.
+const CACHED_SCHEDULES: usize = 64;
+
+pub(super) fn choose(comm: &Comm, call: &Call) -> Choice {
+    let count = match call.collective {
+        Collective::Allgatherv => call.output_counts.iter().sum::<usize>() / comm.size(),
+        Collective::Alltoallv => 0,
+        _ => call.count,
+    };
+    let (collective, bytes, topology) = (call.collective, count * call.dtype.size(), &*comm.topology);
+    match *lock(&comm.trial) {
+        Some((tried, method)) if tried == collective => Problem { collective, bytes, topology }.by(method),
+        _ => selection::choose(collective, bytes, topology, &comm.settings),
+    }
+}
+
+/// What a schedule is cached by.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Key {
+    pub signature: Signature,
+    /// What tells two operators of one kind apart. The schedule keeps a custom one, and so its address, alive.
+    parameter: u64,
+}
+
+impl Key {
+    #[inline(always)]
+    pub fn new(call: &Call, purpose: Purpose) -> Self {
+        let parameter = match &call.op {
+            Op::PreMulSum(factor) => factor.to_bits(),
+            Op::Custom(custom) => Arc::as_ptr(&custom.fold).addr() as u64,
+            _ => 0,
+        };
+        Self { signature: Signature::new(call, purpose), parameter }
+    }
+}
+
+/// What it takes to repeat a call.
+pub(super) struct Cached {
+    pub key: Key,
+    pub hash: u64,
+    pub extent: Extent,
+    pub schedule: Arc<Schedule>,
+    /// The key does not hold all of the call's counts.
+    is_ragged: bool,
+}
+
+impl Cached {
+    /// Gives whether the schedule now has the counts of `call`, which has its key.
+    #[inline(never)]
+    fn rebind(&mut self, comm: &Comm, call: &Call) -> bool {
+        let Ok(extent) = extent(call, comm.rank, comm.size()) else { return false };
+        self.extent = extent;
+        Arc::get_mut(&mut self.schedule).is_some_and(|schedule| schedule.rebind(call))
+    }
+}
+
+pub(super) struct Schedules([Option<Box<Cached>>; CACHED_SCHEDULES]);
+
+impl Schedules {
+    pub const EMPTY: Self = Self([const { None }; CACHED_SCHEDULES]);
+
+    /// Fails if an argument other than the addresses is bad.
+    #[inline(always)]
+    pub fn get(&mut self, comm: &Comm, call: &Call, key: Key) -> Result<&Cached> {
+        let place = &mut self.0[key.signature.quick_hash() % CACHED_SCHEDULES];
+        let fits =
+            |cached: &mut Cached| cached.key == key && (!cached.is_ragged || cached.rebind(comm, call));
+        if place.as_deref_mut().map(fits) == Some(false) {
+            *place = None;
+        }
+        Ok(match place {
+            Some(cached) => cached,
+            none => none.insert(compile(comm, call, key.signature.purpose())?),
+        })
+    }
+}
+
+#[inline(never)]
+fn compile(comm: &Comm, call: &Call, purpose: Purpose) -> Result<Box<Cached>> {
+    let key = Key::new(call, purpose);
+    let extent = extent(call, comm.rank, comm.size())?;
+    let schedule = Arc::new(comm.compile(call)?);
+    let is_ragged = matches!(call.collective, Collective::Allgatherv | Collective::Alltoallv);
+    Ok(Box::new(Cached { key, hash: key.signature.hash(), extent, schedule, is_ragged }))
+}
