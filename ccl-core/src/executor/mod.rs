@@ -3,6 +3,7 @@
 mod channels;
 mod chunking;
 mod fast_path;
+mod in_flight;
 pub mod schedule;
 mod work;
 mod worker_pool;
@@ -12,11 +13,12 @@ pub use schedule::Schedule;
 pub use worker_pool::WorkerPool;
 
 use crate::kernel::{Form, Source, StandardFloatMode};
-use crate::transport::{Buffers, Delivery, FastPath, Transport, spin_for};
+use crate::transport::{Buffers, FastPath, Transport, spin_for};
 use crate::{Error, ErrorExt, Result};
 use channels::{Channels, Share};
+use in_flight::{Admission, InFlight};
 use schedule::{Area, BoundStep, Operand};
-use std::{ptr, sync::Arc};
+use std::{borrow::Cow, ptr, sync::Arc};
 
 /// About as long as a message takes from one core to another.
 const SPINS_FOR_A_MESSAGE: u32 = 24;
@@ -37,6 +39,9 @@ pub enum Progress {
     Refused(usize),
 }
 
+/// A round, and a step of the plan.
+type Position = (usize, usize);
+
 /// How far one call has come.
 #[derive(Clone, Copy)]
 pub struct Cursor {
@@ -47,6 +52,8 @@ pub struct Cursor {
     step: usize,
     /// How many of the step's operands the executor already has the addresses of.
     gathered: usize,
+    /// Whether a step has skipped staging, so that transfers may be in flight.
+    is_direct: bool,
 }
 
 // SAFETY: whoever starts a call lends its buffers until it ends, to whichever thread drives it.
@@ -55,12 +62,40 @@ unsafe impl Send for Cursor {}
 impl Cursor {
     #[inline]
     pub fn new(buffers: Buffers) -> Self {
-        Self { buffers, share: Share::ALL, is_new: true, round: 0, step: 0, gathered: 0 }
+        Self { buffers, share: Share::ALL, is_new: true, round: 0, step: 0, gathered: 0, is_direct: false }
     }
 
     /// The steps done in this round.
     pub fn step(&self) -> usize {
         self.step
+    }
+
+    /// The step at a position of a channel that has so many `chunks`, with its input, output and scratch. `None`
+    /// if it has nothing to do in that round.
+    #[inline(always)]
+    fn locate<'a>(
+        &self,
+        schedule: &'a Schedule,
+        (round, step): Position,
+        chunks: usize,
+        scratch: *mut u8,
+    ) -> Option<(Cow<'a, BoundStep>, [*mut u8; 3])> {
+        let planned = &schedule.plan.steps[step];
+        let index = round.checked_sub(planned.stage).filter(|&index| index < chunks)?;
+        let chunk = self.share.chunk(schedule, index);
+        let step = match &schedule.bound_steps {
+            Some(steps) => {
+                Cow::Borrowed(steps[usize::from(chunk + 1 == schedule.chunking.chunks)].get(step)?)
+            }
+            None => Cow::Owned(schedule.bind(planned, chunk)?),
+        };
+        let scratch_offset = match schedule.scratch_copies {
+            0 | 1 => 0,
+            copies => index % copies * schedule.scratch_bytes().iter().sum::<usize>(),
+        };
+        let start = chunk * schedule.stride_bytes;
+        let input = self.buffers.input.cast_mut().wrapping_add(start);
+        Some((step, [input, self.buffers.output.wrapping_add(start), scratch.wrapping_add(scratch_offset)]))
     }
 }
 
@@ -79,6 +114,8 @@ pub struct Executor {
     destinations: Vec<*mut u8>,
     scratch: Vec<u8>,
     further_channels: Option<Box<Channels>>,
+    /// Made by the first call that moves data without staging.
+    in_flight: Option<Box<InFlight>>,
 }
 
 // SAFETY: the pointers mean something only during a call, under the rule that `Cursor` states.
@@ -96,6 +133,7 @@ impl Executor {
             destinations: Vec::new(),
             scratch: Vec::new(),
             further_channels: None,
+            in_flight: None,
         }
     }
 
@@ -171,13 +209,15 @@ impl Executor {
         }
         let chunks = cursor.share.len(schedule);
         // SAFETY: by the caller's promise.
-        let stop = unsafe { self.run_round(schedule, cursor, chunks) }?;
+        let mut stop = unsafe { self.run_round(schedule, cursor, chunks) }?;
+        let is_last_round = cursor.round + 1 == chunks + schedule.depth;
+        if cursor.is_direct && (stop.is_some() || is_last_round) {
+            stop = self.complete_transfers(cursor, stop)?;
+        }
         let unflushed = self.transport.poll()?;
         Ok(match stop {
             Some(progress) => progress,
-            None if cursor.round + 1 == chunks + schedule.depth => {
-                unflushed.map_or(Progress::Done, Progress::Waiting)
-            }
+            None if is_last_round => unflushed.map_or(Progress::Done, Progress::Waiting),
             None => {
                 cursor.round += 1;
                 cursor.step = 0;
@@ -208,41 +248,30 @@ impl Executor {
         chunks: usize,
     ) -> Result<Option<Progress>> {
         let mut has_just_sent = false;
-        while let Some(planned) = schedule.plan.steps.get(cursor.step) {
-            let index = cursor.round.wrapping_sub(planned.stage);
-            if index >= chunks {
-                cursor.step += 1;
-                continue;
-            }
-            let chunk = cursor.share.chunk(schedule, index);
-            let ragged_step;
-            let step = match &schedule.bound_steps {
-                Some(steps) => steps[usize::from(chunk + 1 == schedule.chunking.chunks)].get(cursor.step),
-                None => {
-                    ragged_step = schedule.bind(planned, chunk);
-                    ragged_step.as_ref()
-                }
-            };
-            if let Some(step) = step {
+        while cursor.step < schedule.plan.steps.len() {
+            let position = (cursor.round, cursor.step);
+            if let Some((step, areas)) = cursor.locate(schedule, position, chunks, self.scratch.as_mut_ptr())
+            {
                 // The peer's answer is on its way by now. Asking for it sooner would take away the cache line
                 // that the peer is about to write, which costs a second crossing.
                 if has_just_sent && step.receives && chunks == 1 {
                     self.transport.poll()?;
                 }
                 has_just_sent = step.sends;
-                let scratch = match schedule.scratch_copies {
-                    0 | 1 => 0,
-                    copies => index % copies * schedule.scratch_bytes().iter().sum::<usize>(),
+                let admission = if step.may_go_direct || cursor.is_direct {
+                    // SAFETY: as for `advance`.
+                    unsafe { self.admit(schedule, &step, areas, cursor) }?
+                } else {
+                    Admission::Staged
                 };
-                let start = chunk * schedule.stride_bytes;
-                let areas = [
-                    cursor.buffers.input.cast_mut().wrapping_add(start),
-                    cursor.buffers.output.wrapping_add(start),
-                    self.scratch.as_mut_ptr().wrapping_add(scratch),
-                ];
-                // SAFETY: as for `advance`.
-                if let Some(stop) = unsafe { self.attempt(schedule, step, areas, cursor) }? {
-                    return Ok(Some(stop));
+                let stop = match admission {
+                    // SAFETY: as for `advance`, and no transfer in flight conflicts with the step.
+                    Admission::Staged => unsafe { self.attempt(schedule, &step, areas, cursor) }?,
+                    Admission::Posted => None,
+                    Admission::Blocked(peer) => Some(Progress::Waiting(peer)),
+                };
+                if stop.is_some() {
+                    return Ok(stop);
                 }
             }
             cursor.step += 1;
@@ -260,14 +289,6 @@ impl Executor {
         cursor: &mut Cursor,
     ) -> Result<Option<Progress>> {
         let local = |operand: &Operand| areas[(operand.area as usize).min(2)].wrapping_add(operand.offset);
-        if step.may_go_direct && cursor.gathered == 0 {
-            let (from, to) = (&step.sources[0], &step.destinations[0]);
-            let (message, data) = if step.sends { (to, local(from)) } else { (from, local(to)) };
-            if self.transport.prefers_direct(message.peer, message.bytes) {
-                // SAFETY: as for `advance`.
-                return unsafe { self.move_directly(step, message, data, cursor.buffers.stamp) };
-            }
-        }
         // Reading the mode takes longer than a small sum, so it is done while the messages are on their way.
         let mode = (!step.is_copy).then(StandardFloatMode::enter);
         let (transport, stamp) = (&mut *self.transport, cursor.buffers.stamp.wrapping_add(step.salt));
@@ -323,33 +344,5 @@ impl Executor {
         }
         self.steps_done += 1;
         Ok(None)
-    }
-
-    #[inline(never)]
-    unsafe fn move_directly(
-        &mut self,
-        step: &BoundStep,
-        message: &Operand,
-        data: *mut u8,
-        digest: u64,
-    ) -> Result<Option<Progress>> {
-        let (peer, bytes, stamp) = (message.peer, message.bytes, digest.wrapping_add(step.salt));
-        let delivery = if step.receives {
-            // SAFETY: the step is tried again with the same memory until it is done or the transport is revoked.
-            unsafe { self.transport.receive_direct(peer, data, bytes, stamp) }?
-        } else {
-            // SAFETY: as above.
-            let sent = unsafe { self.transport.send_direct(peer, data, bytes, stamp) }?;
-            if sent { Delivery::Done } else { Delivery::Pending }
-        };
-        self.steps_done += u64::from(delivery == Delivery::Done);
-        Ok(match delivery {
-            Delivery::Done => None,
-            Delivery::Pending => Some(Progress::Waiting(peer)),
-            Delivery::Unexpected { stamp, .. } => {
-                self.salts = [stamp.wrapping_sub(digest), step.salt];
-                Some(Progress::Refused(peer))
-            }
-        })
     }
 }

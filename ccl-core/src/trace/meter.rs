@@ -3,7 +3,7 @@
 
 use super::{format::Record, now, recorder::Recorder};
 use crate::Result;
-use crate::transport::{Buffers, Delivery, FastPath, Message, Transport};
+use crate::transport::{Buffers, Delivery, FastPath, Message, Token, Transport};
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
@@ -160,23 +160,37 @@ unsafe impl Transport for Metered {
         self.inner.prefers_direct(peer, len)
     }
 
-    unsafe fn send_direct(&mut self, peer: usize, data: *const u8, len: usize, stamp: u64) -> Result<bool> {
-        // SAFETY: by the caller's promise.
-        let sent =
-            self.meter.attempt(|| unsafe { self.inner.send_direct(peer, data, len, stamp) }, |&sent| sent)?;
-        self.meter.count(peer, if sent { len } else { 0 });
-        Ok(sent)
-    }
-
-    unsafe fn receive_direct(
+    unsafe fn post_send(
         &mut self,
         peer: usize,
-        data: *mut u8,
+        data: *const u8,
         len: usize,
         stamp: u64,
-    ) -> Result<Delivery> {
+    ) -> Result<Option<Token>> {
         // SAFETY: by the caller's promise.
-        let receive = || unsafe { self.inner.receive_direct(peer, data, len, stamp) };
-        self.meter.attempt(receive, |&delivery| delivery != Delivery::Pending)
+        let post = || unsafe { self.inner.post_send(peer, data, len, stamp) };
+        let token = self.meter.attempt(post, Option::is_some)?;
+        self.meter.count(peer, if token.is_some() { len } else { 0 });
+        Ok(token)
+    }
+
+    fn test_send(&mut self, peer: usize, token: Token) -> Result<bool> {
+        self.meter.attempt(|| self.inner.test_send(peer, token), |&is_complete| is_complete)
+    }
+
+    unsafe fn post_receive(
+        &mut self,
+        peer: usize,
+        ahead: usize,
+        data: Option<NonNull<u8>>,
+        len: usize,
+        stamp: u64,
+    ) -> Result<()> {
+        // SAFETY: by the caller's promise.
+        unsafe { self.inner.post_receive(peer, ahead, data, len, stamp) }
+    }
+
+    fn test_receive(&mut self, peer: usize) -> Result<Delivery> {
+        self.meter.attempt(|| self.inner.test_receive(peer), |&delivery| delivery == Delivery::Done)
     }
 }

@@ -26,12 +26,19 @@ pub struct Message {
     pub stamp: u64,
 }
 
+/// Names a direct send to one peer, until it is found complete.
+pub type Token = u32;
+
+/// The messages from one peer that receives can be posted for at once.
+pub const MAX_POSTED_RECEIVES: usize = 2 * QUEUE_DEPTH;
+
 /// The state of a receive that skips staging.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Delivery {
     Pending,
     Done,
-    /// The next message is not the expected one, and none of it was written.
+    /// The next message is not the expected one, and is left for `peek`. None of it was written, unless it follows
+    /// one that had the expected stamp.
     Unexpected {
         len: usize,
         stamp: u64,
@@ -92,40 +99,51 @@ pub unsafe trait Transport: Send {
         unsafe { path.run::<false>(self, buffers, spin_count) }
     }
 
-    /// Whether a plain move of `len` bytes to or from `peer` should use the two calls below.
+    /// Whether a plain move of `len` bytes to or from `peer` should use the calls below.
     /// Either end may go direct without the other.
     #[inline]
     fn prefers_direct(&self, _peer: usize, _len: usize) -> bool {
         false
     }
 
-    /// Sends from the caller's memory; `false` means "call again with the same arguments".
+    /// Starts to send the next message from the caller's memory, or gives `None` while the queue is full.
     ///
     /// # Safety
-    /// The bytes stay valid and unchanged until this returns `true`, or `cancel` returns. After either, the
-    /// transport no longer reads them. To keep [`QUEUE_DEPTH`], `true` must not wait for the peer to receive.
-    unsafe fn send_direct(
+    /// The bytes stay valid and unchanged until `test_send` gives `true`, `poll` gives `None`, or `cancel` returns.
+    unsafe fn post_send(
         &mut self,
         _peer: usize,
         _data: *const u8,
         _len: usize,
         _stamp: u64,
-    ) -> Result<bool> {
+    ) -> Result<Option<Token>> {
         Err(error!(Unsupported, "this transport has no direct sends"))
     }
 
-    /// Receives the next message into the caller's memory, if it has this length and stamp.
+    /// Whether a send is complete. To keep [`QUEUE_DEPTH`], that must not wait for the peer to receive.
+    fn test_send(&mut self, _peer: usize, _token: Token) -> Result<bool> {
+        Err(error!(Unsupported, "this transport has no direct sends"))
+    }
+
+    /// Says what the message is that comes `ahead` places after the oldest from `peer`, so that it can go straight
+    /// to `data` if it has this length and stamp. Without `data` this is only a hint, and the message is peeked as
+    /// usual. Posting for the same message again changes nothing. `ahead` is below [`MAX_POSTED_RECEIVES`].
     ///
     /// # Safety
-    /// The memory stays valid, and the call is repeated with the same arguments, while it is `Pending`,
-    /// or until `cancel` returns.
-    unsafe fn receive_direct(
+    /// The memory stays valid, and is not touched, until `test_receive` ends that receive or `cancel` returns.
+    unsafe fn post_receive(
         &mut self,
         _peer: usize,
-        _data: *mut u8,
+        _ahead: usize,
+        _data: Option<NonNull<u8>>,
         _len: usize,
         _stamp: u64,
-    ) -> Result<Delivery> {
+    ) -> Result<()> {
+        Ok(())
+    }
+
+    /// The state of the oldest message from `peer`, whose receive was posted with memory. `Done` releases it.
+    fn test_receive(&mut self, _peer: usize) -> Result<Delivery> {
         Err(error!(Unsupported, "this transport has no direct receives"))
     }
 }

@@ -1,7 +1,7 @@
 //! The transport of a rank that has neighbours in shared memory and others across a network.
 
 use crate::{net::NetTransport, shm::Shm};
-use ccl_core::transport::{Delivery, Message, Transport};
+use ccl_core::transport::{Delivery, Message, Token, Transport};
 use ccl_core::{Result, Topology};
 use std::{ptr::NonNull, sync::Arc};
 
@@ -68,19 +68,34 @@ unsafe impl Transport for Mixed {
         !self.is_near(peer) && self.far.prefers_direct(peer, len)
     }
 
-    unsafe fn send_direct(&mut self, peer: usize, data: *const u8, len: usize, stamp: u64) -> Result<bool> {
-        // SAFETY: by the caller's promise.
-        unsafe { self.way(peer).send_direct(peer, data, len, stamp) }
-    }
-
-    unsafe fn receive_direct(
+    unsafe fn post_send(
         &mut self,
         peer: usize,
-        data: *mut u8,
+        data: *const u8,
         len: usize,
         stamp: u64,
-    ) -> Result<Delivery> {
+    ) -> Result<Option<Token>> {
         // SAFETY: by the caller's promise.
-        unsafe { self.way(peer).receive_direct(peer, data, len, stamp) }
+        unsafe { self.way(peer).post_send(peer, data, len, stamp) }
+    }
+
+    fn test_send(&mut self, peer: usize, token: Token) -> Result<bool> {
+        self.way(peer).test_send(peer, token)
+    }
+
+    unsafe fn post_receive(
+        &mut self,
+        peer: usize,
+        ahead: usize,
+        data: Option<NonNull<u8>>,
+        len: usize,
+        stamp: u64,
+    ) -> Result<()> {
+        // SAFETY: by the caller's promise.
+        unsafe { self.way(peer).post_receive(peer, ahead, data, len, stamp) }
+    }
+
+    fn test_receive(&mut self, peer: usize) -> Result<Delivery> {
+        self.way(peer).test_receive(peer)
     }
 }

@@ -81,6 +81,7 @@ unsafe impl Network for Mpi {
             max_tag: 32767,
             // MPI cannot give up a transfer that has begun, so it never gets the caller's memory.
             direct_from: None,
+            early_receives: 0,
             callers_only: !self.session.any_thread,
         }
     }

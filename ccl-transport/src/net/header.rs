@@ -1,6 +1,6 @@
 //! The start of every eager message.
 
-use super::{EAGER_TAG, Limits, NodeId};
+use super::{EAGER_TAG, Limits, MAX_STRIPES, NodeId};
 use bytemuck::{Pod, Zeroable};
 use ccl_core::transport::NETWORK_MESSAGE_BYTES;
 
@@ -8,9 +8,9 @@ use ccl_core::transport::NETWORK_MESSAGE_BYTES;
 pub const HEADER: usize = size_of::<Header>();
 const _: () = assert!(HEADER == 64 && cfg!(target_endian = "little"));
 
-pub const MESSAGE: u32 = 1;
+pub const MESSAGE: u16 = 1;
 /// An eager message that only returns credit.
-pub const CREDIT: u32 = 2;
+pub const CREDIT: u16 = 2;
 
 /// One rank's end of one transport.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
@@ -28,7 +28,9 @@ pub struct Header {
     pub to: TransportId,
     pub stamp: u64,
     pub from: u32,
-    pub kind: u32,
+    pub kind: u16,
+    /// Into how many pieces of equal length the body is cut.
+    pub pieces: u16,
     pub sequence: u32,
     pub len: u32,
     /// The tag of the body's first piece, or `EAGER_TAG` if the payload is right here.
@@ -47,9 +49,12 @@ impl Header {
             (CREDIT, _) => payload.is_empty(),
             (MESSAGE, EAGER_TAG) => payload.len() == len,
             (MESSAGE, tag) => {
+                let pieces = u32::from(header.pieces);
                 payload.is_empty()
                     && (1..=NETWORK_MESSAGE_BYTES).contains(&len)
-                    && tag.checked_add(limits.pieces(len) - 1).is_some_and(|last| last <= limits.max_tag)
+                    && (limits.pieces(len)..=limits.pieces(len).max(MAX_STRIPES).min(header.len))
+                        .contains(&pieces)
+                    && tag.checked_add(pieces - 1).is_some_and(|last| last <= limits.max_tag)
             }
             _ => false,
         };

@@ -9,13 +9,17 @@ mod header;
 mod network;
 mod pool;
 mod queue;
+mod receives;
 mod state;
+mod tags;
 mod transfers;
 mod transport;
 
 pub use endpoint::Endpoint;
 pub(crate) use header::HEADER;
-pub use network::{Completion, EAGER_TAG, Limits, Loss, Network, Peer, Posted, Region, Sending, Span, Token};
+pub use network::{
+    Completion, EAGER_TAG, Limits, Loss, MAX_STRIPES, Network, Peer, Posted, Region, Sending, Span, Token,
+};
 pub(crate) use transport::NetTransport;
 
 /// A random number that stands for one process.

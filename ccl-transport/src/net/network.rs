@@ -14,6 +14,9 @@ pub const EAGER_TAG: u32 = 0;
 /// Another process, or this one, numbered from 0 in the order of [`Network::add_peer`].
 pub type Peer = usize;
 
+/// The most that [`Network::stripes`] gives.
+pub const MAX_STRIPES: u32 = 8;
+
 /// Names an operation until it completes. Tokens are small and are used again, so they can index a table.
 pub type Token = usize;
 
@@ -31,6 +34,9 @@ pub struct Limits {
     pub max_tag: u32,
     /// The size from which bodies use the caller's memory. `None` if [`Network::cancel`] cannot be kept.
     pub direct_from: Option<usize>,
+    /// How many pieces may have their receives posted before they are announced. Unless this is 0,
+    /// [`Network::cancel`] takes any receive that no message has matched off the network.
+    pub early_receives: usize,
     /// No thread of ours may call this network, only the program's own.
     pub callers_only: bool,
 }
@@ -50,6 +56,8 @@ pub enum Sending {
     Plain,
     /// Another send to this peer follows at once.
     More,
+    /// This piece of a body, which is not the first, so it need not follow its header closely.
+    Stripe(u32),
     /// Flow control, which the peer may never read because it has finished.
     Credit,
     /// A whole message from a sender so far ahead that a `Credit` may come back.
@@ -107,6 +115,11 @@ pub unsafe trait Network: Send {
     /// Learns the next peer, at start-up and before it sends. It must not connect or allocate buffers yet.
     /// The address may be this process's own, when ranks are threads.
     fn add_peer(&mut self, address: &[u8]) -> Result<()>;
+
+    /// Into how many pieces a long body for this peer is best cut, if [`Limits::piece_bytes`] gives fewer.
+    fn stripes(&mut self, _to: Peer) -> u32 {
+        1
+    }
 
     /// Registers a staging buffer for sends and receives, until `deregister` or the network's drop.
     fn register(&mut self, _data: NonNull<u8>, _len: usize) -> Result<Region> {

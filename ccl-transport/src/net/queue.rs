@@ -2,14 +2,14 @@
 
 use super::{Loss, Peer, pool::Buffer};
 use ccl_core::transport::{NETWORK_MESSAGE_BYTES, QUEUE_DEPTH};
-use std::collections::VecDeque;
+use std::{collections::VecDeque, ptr::NonNull};
 
 /// The bytes that one credit stands for. A shorter message costs one too, so that no rank runs further ahead of
 /// its peer than its flight recorder remembers.
 const CREDIT_BYTES: usize = 64 << 10;
 /// The receiver returns credit with its own messages, and by itself only once it owes half of this. The other
 /// half keeps the promise of [`QUEUE_DEPTH`].
-const WINDOW: u32 = 2 * QUEUE_DEPTH as u32 * cost(NETWORK_MESSAGE_BYTES);
+pub const WINDOW: u32 = 2 * QUEUE_DEPTH as u32 * cost(NETWORK_MESSAGE_BYTES);
 
 const fn cost(len: usize) -> u32 {
     len.saturating_sub(1) as u32 / CREDIT_BYTES as u32 + 1
@@ -29,6 +29,23 @@ pub struct Inbound {
     pub len: usize,
     pub stamp: u64,
     pub payload: Payload,
+    /// Until its header has come: the tag with which its body is being received.
+    pub predicted_tag: Option<u32>,
+}
+
+/// What the caller has said that a message will be, and where it wants it.
+#[derive(Clone, Copy)]
+pub struct PostedReceive {
+    pub data: Option<NonNull<u8>>,
+    pub len: usize,
+    pub stamp: u64,
+}
+
+/// The place of one message in the order.
+#[derive(Default)]
+pub struct Slot {
+    pub message: Option<Inbound>,
+    pub posted: Option<PostedReceive>,
 }
 
 /// Both directions between one of this process's ranks and one other rank. All counters wrap.
@@ -39,14 +56,21 @@ pub struct Queue {
     pub room: Option<Buffer>,
     /// Messages that the network has yet to finish sending. One that failed counts for ever.
     pub unsent: u32,
-    pub sending_directly: bool,
+    /// The sequence numbers of those that are read from the caller's memory.
+    pub direct_sends: Vec<u32>,
+    /// The first tag of this queue's [block](super::tags) in each direction, if it has one.
+    pub own_tags: Option<u32>,
+    pub peer_tags: Option<u32>,
+    /// That of the last header.
+    pub last_stamp: Option<u64>,
     pub loss: Option<Loss>,
     sent: u32,
     spent: u32,
     refunded: u32,
     /// From the oldest message that has not been released, with gaps where one was overtaken.
-    received: VecDeque<Option<Inbound>>,
-    released: u32,
+    pub received: VecDeque<Slot>,
+    /// The sequence number of the oldest.
+    pub released: u32,
     earned: u32,
     reported: u32,
 }
@@ -89,29 +113,30 @@ impl Queue {
     }
 
     /// The place of a message, unless no sender that keeps the rules could have given it this number.
-    pub fn slot(&mut self, sequence: u32) -> Option<&mut Option<Inbound>> {
+    pub fn slot(&mut self, sequence: u32) -> Option<&mut Slot> {
         let place = sequence.wrapping_sub(self.released) as usize;
         if (self.received.len()..WINDOW as usize).contains(&place) {
-            self.received.resize_with(place + 1, || None);
+            self.received.resize_with(place + 1, Slot::default);
         }
         self.received.get_mut(place)
     }
 
+    /// The oldest message, once its header has come.
     pub fn oldest(&self) -> Option<&Inbound> {
-        self.received.front()?.as_ref()
+        self.received.front()?.message.as_ref().filter(|message| message.predicted_tag.is_none())
     }
 
     /// Takes the oldest message, if it is all there.
     pub fn release(&mut self) -> Option<Inbound> {
         self.oldest().filter(|oldest| matches!(oldest.payload, Payload::Staged(_) | Payload::Delivered))?;
-        let oldest = self.received.pop_front()??;
+        let oldest = self.received.pop_front()?.message?;
         self.released = self.released.wrapping_add(1);
         self.earned = self.earned.wrapping_add(cost(oldest.len));
         Some(oldest)
     }
 
     pub fn into_buffers(self) -> impl Iterator<Item = Buffer> {
-        let staged = self.received.into_iter().flatten().filter_map(|message| match message.payload {
+        let staged = self.received.into_iter().filter_map(|slot| match slot.message?.payload {
             Payload::Staged(buffer) => Some(buffer),
             _ => None,
         });
@@ -141,8 +166,8 @@ mod tests {
             let len = [0, 1, CREDIT_BYTES + 1, NETWORK_MESSAGE_BYTES][random.random_range(0..4)];
             assert!(sender.can_send(len) || receiver.received.len() >= QUEUE_DEPTH);
             if sender.can_send(len) && random.random_bool(0.5) {
-                let message = Inbound { len, stamp: 0, payload: Payload::Delivered };
-                assert!(receiver.slot(sender.spend(len)).unwrap().replace(message).is_none());
+                let message = Inbound { len, stamp: 0, payload: Payload::Delivered, predicted_tag: None };
+                assert!(receiver.slot(sender.spend(len)).unwrap().message.replace(message).is_none());
             } else if receiver.release().is_some() && receiver.owes_credit() {
                 let stale = receiver.reported;
                 sender.refund(receiver.report());

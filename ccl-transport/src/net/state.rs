@@ -4,7 +4,9 @@ use super::{
     EAGER_TAG, Loss, Network, NodeId, Peer,
     header::{CREDIT, Header, MESSAGE, TransportId},
     pool::Buffer,
-    queue::{Inbound, Payload, Queue},
+    queue::Queue,
+    receives::Announced,
+    tags::Tags,
     transfers::{Route, Transfer, TransferKind, Transfers},
 };
 use ccl_core::{Error, Result, log};
@@ -20,23 +22,19 @@ const EAGER_RECEIVES: usize = 32;
 /// forgotten is kept as if it were early, and is never read, since no id is used twice.
 const MAX_CLOSED: usize = 1024;
 
+/// A shorter stripe would cost more in system calls than it gains.
+const MIN_STRIPE_BYTES: usize = 64 << 10;
+
 /// The messages to and from one process.
 #[derive(Default)]
 pub struct Counts {
     pub sent: u64,
     pub arrived: u64,
-    last_tag: u32,
+    tags: Tags,
 }
 
 /// The queues of one transport, by the other rank. Each is made when it is first used, from either end.
 type Queues = BTreeMap<u32, Queue>;
-
-/// A body that is left in the network, in case its reader wants it in its own memory.
-struct Announced {
-    transfer: usize,
-    /// Whether a full poll has left it there already.
-    passed_over: bool,
-}
 
 pub struct State {
     pub transfers: Transfers,
@@ -46,8 +44,8 @@ pub struct State {
     pub peers: Vec<Counts>,
     pub numbers: BTreeMap<NodeId, Peer>,
     node: NodeId,
-    closed: VecDeque<TransportId>,
-    announced: Vec<Announced>,
+    pub closed: VecDeque<TransportId>,
+    pub announced: Vec<Announced>,
     failure: Option<Error>,
 }
 
@@ -87,7 +85,7 @@ impl State {
         self.queues.entry(owner).or_default().entry(rank).or_insert_with(|| Queue::new(peer))
     }
 
-    fn open_queue(&mut self, Route { owner, rank, .. }: Route) -> Option<&mut Queue> {
+    pub fn open_queue(&mut self, Route { owner, rank, .. }: Route) -> Option<&mut Queue> {
         self.queues.get_mut(&owner)?.get_mut(&rank)
     }
 
@@ -95,7 +93,18 @@ impl State {
     #[inline]
     fn credit_header(sender: NodeId, Route { owner, rank, .. }: Route, queue: &mut Queue) -> Header {
         let (to, from, credit) = (TransportId { rank, ..owner }, owner.rank, queue.report());
-        Header { sender, to, from, credit, kind: CREDIT, tag: EAGER_TAG, stamp: 0, sequence: 0, len: 0 }
+        Header {
+            sender,
+            to,
+            from,
+            credit,
+            kind: CREDIT,
+            pieces: 0,
+            tag: EAGER_TAG,
+            stamp: 0,
+            sequence: 0,
+            len: 0,
+        }
     }
 
     pub fn send_credit(&mut self, route: Route) -> Result<()> {
@@ -105,7 +114,7 @@ impl State {
         self.handle_completions()
     }
 
-    /// Sends a message whose payload is in `buffer` or else `direct`.
+    /// Sends a message whose payload is in `buffer` or else `direct`, and gives its sequence number.
     pub fn send(
         &mut self,
         route: Route,
@@ -113,23 +122,27 @@ impl State {
         stamp: u64,
         buffer: Buffer,
         direct: Option<NonNull<u8>>,
-    ) -> Result<()> {
-        let (node, limits) = (self.node, self.transfers.limits);
-        let queue = self.queue(route);
-        let mut header = Self::credit_header(node, route, queue);
-        (header.kind, header.sequence, header.len, header.stamp) =
-            (MESSAGE, queue.spend(len), len as u32, stamp);
+    ) -> Result<u32> {
+        let limits = self.transfers.limits;
+        let queues = self.queues.entry(route.owner).or_default();
+        let queue = queues.entry(route.rank).or_insert_with(|| Queue::new(route.peer));
+        let sequence = queue.spend(len);
+        let credit = Self::credit_header(self.node, route, queue);
+        let mut header = Header { kind: MESSAGE, sequence, len: len as u32, stamp, ..credit };
         queue.unsent += 1;
-        let is_ahead = queue.is_ahead();
-        let Counts { sent, last_tag, .. } = &mut self.peers[route.peer];
+        queue.direct_sends.extend(direct.map(|_| sequence));
+        let Counts { sent, tags, .. } = &mut self.peers[route.peer];
         *sent += 1;
         if direct.is_some() || !limits.is_eager(len) {
-            let pieces = limits.pieces(len);
-            header.tag = if limits.max_tag - *last_tag < pieces { 1 } else { *last_tag + 1 };
-            *last_tag = header.tag + (pieces - 1);
+            let max_stripes = (len / MIN_STRIPE_BYTES) as u32;
+            let stripes = if max_stripes > 1 { self.transfers.network.stripes(route.peer) } else { 1 };
+            let pieces = limits.pieces(len).max(stripes.min(max_stripes));
+            header.pieces = pieces as u16;
+            header.tag = tags.next(&limits, &mut queue.own_tags, sequence, pieces);
         }
-        self.transfers.send(Transfer::new(TransferKind::Send, route, len), &header, buffer, direct, is_ahead);
-        self.handle_completions()
+        let transfer = Transfer::new(TransferKind::Send { sequence }, route, len);
+        self.transfers.send(transfer, &header, buffer, direct, queue.is_ahead());
+        self.handle_completions().map(|()| sequence)
     }
 
     /// Polls the network for one peer, or for all.
@@ -143,31 +156,8 @@ impl State {
     /// Polls all peers, and stages the bodies that nobody has asked for since the last full poll.
     pub fn poll_all(&mut self) -> Result<()> {
         self.polled_at = Instant::now();
-        self.stage(|_, passed_over| passed_over)?;
-        self.announced.iter_mut().for_each(|body| body.passed_over = true);
+        self.stage_passed_over()?;
         self.advance(None)
-    }
-
-    /// Stages the bodies announced by `peer`, which may be in the way of a message that is wanted.
-    pub fn stage_from(&mut self, peer: Peer) -> Result<()> {
-        self.stage(|transfer, _| transfer.route.peer == peer)
-    }
-
-    fn stage(&mut self, wanted: impl Fn(&Transfer, bool) -> bool) -> Result<()> {
-        while let Some(body) =
-            self.announced.iter().find(|it| wanted(&self.transfers.open[it.transfer], it.passed_over))
-        {
-            self.fetch(body.transfer, None)?;
-        }
-        Ok(())
-    }
-
-    /// Starts to receive a body, unless that has been done.
-    pub fn fetch(&mut self, index: usize, direct: Option<NonNull<u8>>) -> Result<()> {
-        let Some(place) = self.announced.iter().position(|it| it.transfer == index) else { return Ok(()) };
-        self.transfers.fetch(index, direct)?;
-        self.announced.swap_remove(place);
-        self.handle_completions()
     }
 
     pub fn close(&mut self, owner: TransportId) {
@@ -180,14 +170,15 @@ impl State {
     }
 
     /// Tells the queues what the network has finished.
-    fn handle_completions(&mut self) -> Result<()> {
+    pub fn handle_completions(&mut self) -> Result<()> {
         while let Some(mut transfer) = self.transfers.finished.pop_front() {
             let failure = transfer.failure.take();
             match transfer.kind {
                 TransferKind::ReceiveEager => {
                     match failure {
-                        None => self.dispatch(&mut transfer),
-                        Some(cause) => log!(Debug, "dropped an envelope: {cause}"),
+                        // A receive that cannot begin now is tried again by its caller, which gets the error.
+                        None => _ = self.dispatch(&mut transfer),
+                        Some(cause) => log!(Debug, "dropped an eager message: {cause}"),
                     }
                     self.transfers.recycle(transfer.buffer.take());
                     if self.failure.is_none() {
@@ -195,56 +186,21 @@ impl State {
                     }
                 }
                 // A peer that has finished needs no credit, and may be gone.
-                TransferKind::Credit => {}
-                TransferKind::Send => match (self.open_queue(transfer.route), failure) {
-                    (Some(queue), None) => queue.unsent -= 1,
+                TransferKind::Credit | TransferKind::Abandoned => {}
+                TransferKind::Send { sequence } => match (self.open_queue(transfer.route), failure) {
+                    (Some(queue), None) => {
+                        queue.unsent -= 1;
+                        queue.direct_sends.retain(|&open| open != sequence);
+                    }
                     (Some(queue), Some(cause)) => _ = queue.loss.get_or_insert(Loss::now(cause)),
                     (None, _) => {}
                 },
                 TransferKind::ReceiveBody { sequence, .. } => {
-                    self.peers[transfer.route.peer].arrived += 1;
-                    if let Some(queue) = self.open_queue(transfer.route) {
-                        if let Some(Some(message)) = queue.slot(sequence) {
-                            message.payload = match failure {
-                                None => transfer.buffer.take().map_or(Payload::Delivered, Payload::Staged),
-                                Some(_) => Payload::Lost,
-                            };
-                        }
-                        queue.loss = queue.loss.take().or(failure.map(Loss::now));
-                    }
+                    self.finish_body(&mut transfer, sequence, failure)
                 }
             }
             self.transfers.recycle(transfer.buffer);
         }
         self.failure.clone().map_or(Ok(()), Err)
-    }
-
-    /// Puts an eager message in its queue. One that makes no sense is dropped.
-    fn dispatch(&mut self, eager: &mut Transfer) {
-        let Some(span) = eager.buffer.as_ref().map(|buffer| buffer.span(0, eager.len)) else { return };
-        // SAFETY: the network has written this much, and is done with the buffer.
-        let bytes = unsafe { std::slice::from_raw_parts(span.data.as_ptr(), span.len) };
-        let Some(header) = Header::parse(bytes, &self.transfers.limits) else { return };
-        let Some(&peer) = self.numbers.get(&header.sender) else { return };
-        let (route, len) = (Route { owner: header.to, rank: header.from, peer }, header.len as usize);
-        if header.kind == CREDIT {
-            return self.open_queue(route).map_or((), |queue| queue.refund(header.credit));
-        }
-        let body = (header.tag != EAGER_TAG).then(|| self.transfers.open.vacant_key());
-        if self.queues.contains_key(&header.to) || !self.closed.contains(&header.to) {
-            let queue = self.queue(route);
-            queue.refund(header.credit);
-            let from_its_process = queue.peer == peer;
-            let Some(slot @ None) = queue.slot(header.sequence).filter(|_| from_its_process) else { return };
-            let payload = body.map(Payload::Coming).or_else(|| eager.buffer.take().map(Payload::Staged));
-            *slot = payload.map(|payload| Inbound { len, stamp: header.stamp, payload });
-        }
-        if body.is_some() {
-            let kind = TransferKind::ReceiveBody { sequence: header.sequence, tag: header.tag };
-            let transfer = self.transfers.open.insert(Transfer::new(kind, route, len));
-            self.announced.push(Announced { transfer, passed_over: false });
-        } else {
-            self.peers[peer].arrived += 1;
-        }
     }
 }

@@ -17,13 +17,17 @@ use std::{
 pub enum TransferKind {
     /// Waits for an eager message from anyone.
     ReceiveEager,
-    Send,
+    Send {
+        sequence: u32,
+    },
     Credit,
     /// Receives the body of this message, whose first piece has this tag.
     ReceiveBody {
         sequence: u32,
         tag: u32,
     },
+    /// A receive that nobody wants any more.
+    Abandoned,
 }
 
 /// The two ends of a queue.
@@ -44,12 +48,16 @@ pub struct Transfer {
     pub len: usize,
     pub buffer: Option<Buffer>,
     pub failure: Option<Error>,
+    /// Into how many pieces its body is cut.
+    pub pieces: u32,
+    /// For a body that is received before its header has come.
+    pub is_early: bool,
     unfinished: u32,
 }
 
 impl Transfer {
     pub fn new(kind: TransferKind, route: Route, len: usize) -> Self {
-        Self { kind, route, len, buffer: None, failure: None, unfinished: 0 }
+        Self { kind, route, len, buffer: None, failure: None, pieces: 0, is_early: false, unfinished: 0 }
     }
 }
 
@@ -131,7 +139,8 @@ impl Transfers {
             _ => Sending::More,
         };
         transfer.buffer = Some(buffer);
-        transfer.unfinished = 1 + if inline { 0 } else { self.limits.pieces(transfer.len) };
+        transfer.pieces = header.pieces.into();
+        transfer.unfinished = 1 + transfer.pieces;
         let transfer = self.open.insert(transfer);
         self.start(transfer, EAGER_TAG, eager, how);
         if !inline {
@@ -146,28 +155,29 @@ impl Transfers {
         };
         let buffer = direct.is_none().then(|| self.take_buffer(len)).transpose()?;
         let transfer = &mut self.open[index];
-        (transfer.buffer, transfer.unfinished) = (buffer, self.limits.pieces(len));
+        transfer.buffer = buffer;
+        transfer.unfinished = transfer.pieces;
         self.start_pieces(index, tag, direct);
         Ok(())
     }
 
     fn start_pieces(&mut self, transfer: usize, first_tag: u32, direct: Option<NonNull<u8>>) {
-        let Transfer { len, ref buffer, .. } = self.open[transfer];
+        let Transfer { len, pieces, ref buffer, .. } = self.open[transfer];
         let lent = direct.map(|data| Span { data, len, region: None });
         let Some(body) = lent.or_else(|| Some(buffer.as_ref()?.span(HEADER, len))) else { return };
-        for (piece, offset) in (0..len).step_by(self.limits.piece_bytes).enumerate() {
-            let end = len.min(offset + self.limits.piece_bytes);
+        for piece in 0..pieces {
+            let [offset, end] = [piece, piece + 1].map(|piece| len * piece as usize / pieces as usize);
             // SAFETY: the offset is inside the body.
             let span = Span { data: unsafe { body.data.add(offset) }, len: end - offset, ..body };
-            let how = if end < len { Sending::More } else { Sending::Plain };
-            self.start(transfer, first_tag + piece as u32, span, how);
+            let how = if piece == 0 { Sending::Plain } else { Sending::Stripe(piece) };
+            self.start(transfer, first_tag + piece, span, how);
         }
     }
 
     fn start(&mut self, transfer: usize, tag: u32, span: Span, how: Sending) {
         let whole = &self.open[transfer];
-        let queue =
-            matches!(whole.kind, TransferKind::Send | TransferKind::Credit).then_some(whole.route.peer);
+        let queue = matches!(whole.kind, TransferKind::Send { .. } | TransferKind::Credit)
+            .then_some(whole.route.peer);
         let token =
             self.operations.insert(Operation { transfer, tag, span, how, posted: false, substitute: None });
         if self.backlog.contains_key(&queue) || !self.post(token) {
@@ -184,8 +194,12 @@ impl Transfers {
         let posted = unsafe {
             match kind {
                 TransferKind::ReceiveEager => self.network.receive(None, tag, span, token),
-                TransferKind::ReceiveBody { .. } => self.network.receive(Some(peer), tag, span, token),
-                TransferKind::Send | TransferKind::Credit => self.network.send(peer, tag, span, how, token),
+                TransferKind::ReceiveBody { .. } | TransferKind::Abandoned => {
+                    self.network.receive(Some(peer), tag, span, token)
+                }
+                TransferKind::Send { .. } | TransferKind::Credit => {
+                    self.network.send(peer, tag, span, how, token)
+                }
             }
         };
         match posted {
@@ -213,7 +227,11 @@ impl Transfers {
         }
         transfer.unfinished -= 1;
         if transfer.unfinished == 0 {
-            self.finished.push_back(self.open.remove(index));
+            // Headers are handled last, so that none finds its queue waiting for a transfer that has ended.
+            match self.open.remove(index) {
+                eager @ Transfer { kind: TransferKind::ReceiveEager, .. } => self.finished.push_back(eager),
+                other => self.finished.push_front(other),
+            }
         }
     }
 
@@ -238,6 +256,8 @@ impl Transfers {
     /// Takes back all of the caller's memory from the transfers of `owner`. They still run to their end, since
     /// half a message would upset the other communicators on the same connection.
     pub fn cancel(&mut self, owner: TransportId) {
+        let early = self.open.iter().filter(|(_, it)| it.is_early && it.route.owner == owner);
+        early.map(|(index, _)| index).collect::<Vec<_>>().into_iter().for_each(|index| self.abandon(index));
         let lent = |(token, operation): (Token, &Operation)| {
             (operation.span.region.is_none() && self.open[operation.transfer].route.owner == owner)
                 .then_some(token)
@@ -256,9 +276,33 @@ impl Transfers {
                 operation.span = substitute.span(HEADER, span.len);
                 operation.substitute = Some(substitute);
             } else {
-                self.backlog.values_mut().for_each(|queue| queue.retain(|&waiting| waiting != token));
-                self.complete(token, Ok(span.len));
+                self.drop_unposted(token);
             }
         }
+    }
+
+    /// Gives up a receive that was posted for a body which may never come.
+    pub fn abandon(&mut self, transfer: usize) {
+        self.open[transfer].kind = TransferKind::Abandoned;
+        self.open[transfer].is_early = false;
+        let own = self.operations.iter().filter(|(_, operation)| operation.transfer == transfer);
+        for token in own.map(|(token, _)| token).collect::<Vec<_>>() {
+            if self.operations[token].posted {
+                self.network.cancel(token);
+                self.operations[token].span.region = Some(0);
+            } else {
+                self.drop_unposted(token);
+            }
+        }
+    }
+
+    fn drop_unposted(&mut self, token: Token) {
+        self.backlog.values_mut().for_each(|queue| queue.retain(|&waiting| waiting != token));
+        self.complete(token, Err(error!(Aborted, "the call was given up")));
+    }
+
+    /// How many pieces are being received before their headers.
+    pub fn early_pieces(&self) -> usize {
+        self.open.iter().filter(|(_, it)| it.is_early).map(|(_, it)| it.pieces as usize).sum()
     }
 }

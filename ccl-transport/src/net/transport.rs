@@ -3,13 +3,13 @@
 use super::{
     Endpoint, Peer,
     header::TransportId,
-    queue::{Inbound, Payload},
+    queue::{Inbound, Payload, PostedReceive},
     state::State,
     transfers::Route,
 };
 use ccl_core::{
     ErrorExt, Result, error,
-    transport::{Delivery, Message, NETWORK_MESSAGE_BYTES, Transport},
+    transport::{Delivery, MAX_POSTED_RECEIVES, Message, NETWORK_MESSAGE_BYTES, Token, Transport},
 };
 use std::{
     cell::Cell,
@@ -95,10 +95,10 @@ impl NetTransport {
         Ok(state.queue(route).oldest().map(|message| (message.len, message.stamp)))
     }
 
-    /// Works on the oldest message's body. If nobody has begun to receive it, it goes to `direct`.
-    fn body(state: &mut State, route: Route, direct: Option<NonNull<u8>>) -> Result<Option<&Inbound>> {
+    /// Works on the oldest message's body, which is staged unless its receive has begun.
+    fn body(state: &mut State, route: Route) -> Result<Option<&Inbound>> {
         if let Some(&Inbound { payload: Payload::Coming(transfer), .. }) = state.queue(route).oldest() {
-            state.fetch(transfer, direct)?;
+            state.stage(transfer)?;
             state.advance(Some(route.peer))?;
         }
         Ok(state.queue(route).oldest())
@@ -155,8 +155,8 @@ unsafe impl Transport for NetTransport {
     fn peek(&mut self, peer: usize) -> Result<Option<Message>> {
         let (route, mut state) = (self.route(peer), self.endpoint.lock());
         if Self::announcement(&mut state, route)?.is_some()
-            && let Some(&Inbound { len, stamp, payload: Payload::Staged(ref buffer) }) =
-                Self::body(&mut state, route, None)?
+            && let Some(&Inbound { len, stamp, payload: Payload::Staged(ref buffer), .. }) =
+                Self::body(&mut state, route)?
         {
             return Ok(Some(Message { data: buffer.payload(), len, stamp }));
         }
@@ -198,7 +198,7 @@ unsafe impl Transport for NetTransport {
 
     fn cancel(&mut self) {
         if !self.is_inherited() {
-            self.endpoint.lock().transfers.cancel(self.owner);
+            self.endpoint.lock().cancel(self.owner);
         }
     }
 
@@ -207,35 +207,61 @@ unsafe impl Transport for NetTransport {
         limits.direct_from.is_some_and(|from| len >= from) && !limits.is_eager(len)
     }
 
-    unsafe fn send_direct(&mut self, peer: usize, data: *const u8, len: usize, stamp: u64) -> Result<bool> {
+    unsafe fn post_send(
+        &mut self,
+        peer: usize,
+        data: *const u8,
+        len: usize,
+        stamp: u64,
+    ) -> Result<Option<Token>> {
         let (route, mut state) = (self.route(peer), self.endpoint.lock());
-        if state.queue(route).sending_directly {
-            state.advance(Some(route.peer))?;
-        } else if self.has_credit(&mut state, route, len)? {
-            let header = state.transfers.take_buffer(0)?;
-            let direct = NonNull::new(data.cast_mut()).filter(|_| len > 0);
-            state.queue(route).sending_directly = true;
-            state.send(route, len, stamp, header, direct)?;
-        } else {
-            return Ok(false);
+        if !self.has_credit(&mut state, route, len)? {
+            return Ok(None);
         }
-        let queue = state.queue(route);
-        if queue.unsent > 0 {
-            self.sending = true;
+        let header = state.transfers.take_buffer(0)?;
+        let direct = NonNull::new(data.cast_mut()).filter(|_| len > 0);
+        let token = state.send(route, len, stamp, header, direct)?;
+        self.sending |= state.queue(route).unsent > 0;
+        self.moving = true;
+        Ok(Some(token))
+    }
+
+    fn test_send(&mut self, peer: usize, token: Token) -> Result<bool> {
+        let (route, mut state) = (self.route(peer), self.endpoint.lock());
+        if state.queue(route).direct_sends.contains(&token) {
+            state.advance(Some(route.peer))?;
+        }
+        if state.queue(route).direct_sends.contains(&token) {
             return self.stuck(&mut state, route, false);
         }
-        (queue.sending_directly, self.moving) = (false, true);
         Ok(true)
     }
 
-    unsafe fn receive_direct(
+    unsafe fn post_receive(
         &mut self,
         peer: usize,
-        data: *mut u8,
+        ahead: usize,
+        data: Option<NonNull<u8>>,
         len: usize,
         stamp: u64,
-    ) -> Result<Delivery> {
+    ) -> Result<()> {
+        let limits = self.endpoint.limits();
+        // A body that is staged only when it is wanted is still in the cache when it is used.
+        if data.is_none() && (limits.early_receives == 0 || limits.is_eager(len)) {
+            return Ok(());
+        }
+        if ahead >= MAX_POSTED_RECEIVES || len > NETWORK_MESSAGE_BYTES {
+            return Err(error!(InvalidArgument, "cannot post for {len} bytes, {ahead} messages ahead"));
+        }
+        self.endpoint.lock().post_receive(self.route(peer), ahead, PostedReceive { data, len, stamp })
+    }
+
+    fn test_receive(&mut self, peer: usize) -> Result<Delivery> {
         let (route, mut state) = (self.route(peer), self.endpoint.lock());
+        let posted = state.queue(route).received.front().and_then(|slot| slot.posted);
+        let Some(PostedReceive { data: Some(data), len, stamp }) = posted else {
+            return Err(error!(InvalidUsage, "no receive was posted for the next message"));
+        };
         match Self::announcement(&mut state, route)? {
             None => return self.stuck(&mut state, route, Delivery::Pending),
             Some(found) if found != (len, stamp) => {
@@ -243,12 +269,10 @@ unsafe impl Transport for NetTransport {
             }
             Some(_) => {}
         }
-        match Self::body(&mut state, route, NonNull::new(data))?.map(|message| &message.payload) {
+        match Self::body(&mut state, route)?.map(|message| &message.payload) {
             Some(Payload::Delivered) => {}
             // SAFETY: the message is `len` long, and the caller lends as much.
-            Some(Payload::Staged(buffer)) => unsafe {
-                data.copy_from_nonoverlapping(buffer.payload().as_ptr(), len)
-            },
+            Some(Payload::Staged(buffer)) => unsafe { data.copy_from_nonoverlapping(buffer.payload(), len) },
             _ => return self.stuck(&mut state, route, Delivery::Pending),
         }
         self.sending |= Self::finish(&mut state, route)?;
@@ -261,7 +285,7 @@ impl Drop for NetTransport {
     fn drop(&mut self) {
         if !self.is_inherited() {
             let mut state = self.endpoint.lock();
-            state.transfers.cancel(self.owner);
+            state.cancel(self.owner);
             state.close(self.owner);
         }
     }

@@ -36,7 +36,9 @@ const REGISTERED_DIRECT_FROM: usize = 256 << 10;
 /// What the adapter needs at least: see [`Limits`].
 const MIN_MESSAGE: usize = 128;
 const MIN_TAG_BITS: u32 = 15;
-/// A process's number gets so many bits of a tag where that leaves the adapter enough.
+/// The adapter's tags get so many bits where that leaves a process's number its least.
+const WANTED_TAG_BITS: u32 = 20;
+/// A process's number gets so many bits of a tag where that leaves the adapter what it wants.
 const NUMBER_BITS: u32 = 34;
 /// The narrowest tag of a provider, in which the numbers of the largest job's ranks still differ.
 const MIN_BITS: u32 = 36;
@@ -78,7 +80,8 @@ impl Protocol {
         }
         let piece = if settings.multirail == Multirail::None { NETWORK_MESSAGE_BYTES } else { STRIPE_BYTES };
         let eager = if provider == "tcp" { TCP_EAGER_BYTES } else { EAGER_BYTES };
-        let tag_bits = bits.saturating_sub(NUMBER_BITS).max(MIN_TAG_BITS);
+        let tag_bits =
+            bits.saturating_sub(NUMBER_BITS).max(WANTED_TAG_BITS).min(bits - (MIN_BITS - MIN_TAG_BITS));
         Ok(Self {
             provider,
             address_format: providers[0].info().addr_format,
@@ -111,6 +114,7 @@ pub struct Ofi {
     peers: Vec<Remote>,
     peer_by_number: HashMap<u64, Peer>,
     direct_from: Option<usize>,
+    early_receives: usize,
     is_real_fabric: bool,
     /// `ofi_rxm` confirms no small send, whatever the flags ask. Over TCP, credit for a sender that has exited
     /// would reset the connection that still holds its last messages, so credit gets another.
@@ -159,6 +163,9 @@ pub fn open(settings: &Settings, placement: &Placement) -> Result<Ofi> {
     // Also, the shm provider's receivers read the sender's memory even after its endpoint has closed.
     let direct_from = is_real_fabric
         .then(|| if domains[0].needs_registration() { REGISTERED_DIRECT_FROM } else { DIRECT_FROM });
+    // They must leave room for the receives that their senders may be waiting for.
+    let receive_queue = domains.iter().map(|domain| domain.provider.queue_sizes()[1]).min().unwrap_or(0);
+    let early_receives = if direct_from.is_some() { receive_queue / 4 } else { 0 };
     let (rails, names) = Rails::open(domains)?;
     let own = Address { number: placement.number & ((1 << protocol.number_bits) - 1), protocol, names };
     let (peers, peer_by_number) = Default::default();
@@ -168,6 +175,7 @@ pub fn open(settings: &Settings, placement: &Placement) -> Result<Ofi> {
         peers,
         peer_by_number,
         direct_from,
+        early_receives,
         is_real_fabric,
         keeps_credit_apart,
     })
@@ -193,7 +201,14 @@ unsafe impl Network for Ofi {
     fn limits(&self) -> Limits {
         let Protocol { eager_bytes, piece_bytes, tag_bits, .. } = self.own.protocol;
         let direct_from = self.direct_from;
-        Limits { eager_bytes, piece_bytes, max_tag: (1 << tag_bits) - 1, direct_from, callers_only: false }
+        Limits {
+            eager_bytes,
+            piece_bytes,
+            max_tag: (1 << tag_bits) - 1,
+            direct_from,
+            early_receives: self.early_receives,
+            callers_only: false,
+        }
     }
 
     fn address(&self) -> Vec<u8> {

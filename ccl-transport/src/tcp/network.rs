@@ -228,6 +228,7 @@ unsafe impl Network for Tcp {
             piece_bytes: NETWORK_MESSAGE_BYTES,
             max_tag: u32::MAX,
             direct_from: Some(0),
+            early_receives: 0,
             callers_only: false,
         }
     }

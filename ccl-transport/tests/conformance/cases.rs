@@ -1,10 +1,10 @@
 //! The cases. Unless they say otherwise, one thread drives all ranks, and polls them all while it waits.
 
-use crate::{Communicator, World};
-use ccl_core::transport::{Delivery, QUEUE_DEPTH, Transport};
+use crate::World;
+use ccl_core::transport::{QUEUE_DEPTH, Transport};
 use std::time::{Duration, Instant};
 
-type Make<'a> = &'a dyn Fn(usize) -> World;
+pub type Make<'a> = &'a dyn Fn(usize) -> World;
 pub type Ranks = [Box<dyn Transport>];
 
 /// Bytes that differ with the stamp and the place.
@@ -182,88 +182,6 @@ pub fn a_reply_may_use_the_room_of_its_question(make: Make) {
         ranks[1].release(0).unwrap();
         ranks[1].commit(0, len, stamp).unwrap();
         receive(ranks, 0, 1, len, stamp);
-    }
-}
-
-/// A communicator of two and the length of its direct moves, if it makes any.
-fn direct(make: Make) -> Option<(World, Communicator, usize)> {
-    let mut world = make(2);
-    let (ranks, len) = ((world.communicator)(), world.longest);
-    ranks[0].prefers_direct(1, len).then_some((world, ranks, len))
-}
-
-pub fn direct_and_staged_ends_mix(make: Make) {
-    let Some((_world, mut ranks, len)) = direct(make) else { return };
-    for stamp in 0..24 {
-        let (input, mut output) = (pattern(len, stamp), vec![0xEE; len + 1]);
-        let (mut sent, mut received) = (false, false);
-        until(&mut ranks, |ranks| {
-            // SAFETY: both buffers outlive the loop, which ends when both calls have.
-            unsafe {
-                sent = sent
-                    || match stamp % 2 {
-                        0 => ranks[0].send_direct(1, input.as_ptr(), len, stamp).unwrap(),
-                        _ => try_send(&mut ranks[0], 1, len, stamp).is_some(),
-                    };
-                received = received
-                    || match stamp % 3 {
-                        0 => try_receive(&mut ranks[1], 0, len, stamp).is_some(),
-                        // A send must not need the receive.
-                        1 if !sent => false,
-                        _ => {
-                            ranks[1].receive_direct(0, output.as_mut_ptr(), len, stamp).unwrap()
-                                == Delivery::Done
-                        }
-                    };
-            }
-            (sent && received).then_some(())
-        });
-        assert!(stamp % 3 == 0 || output[..len] == input && output[len] == 0xEE);
-    }
-}
-
-pub fn an_unexpected_message_is_not_written(make: Make) {
-    let Some((_world, mut ranks, len)) = direct(make) else { return };
-    for (sent, stamp) in [(len, 2), (len - 1, 1), (3, 1)] {
-        let mut output = vec![0xEE; len];
-        send(&mut ranks, 0, 1, sent, stamp);
-        // SAFETY: the buffer outlives the loop.
-        let mut attempt =
-            |ranks: &mut Ranks| unsafe { ranks[1].receive_direct(0, output.as_mut_ptr(), len, 1).unwrap() };
-        let delivery = until(&mut ranks, |ranks| Some(attempt(ranks)).filter(|&it| it != Delivery::Pending));
-        assert_eq!(delivery, Delivery::Unexpected { len: sent, stamp });
-        receive(&mut ranks, 1, 0, sent, stamp);
-        assert!(output == vec![0xEE; len]);
-    }
-}
-
-pub fn revoked_memory_is_left_alone(make: Make) {
-    let Some((mut world, mut other, len)) = direct(make) else { return };
-    for (tries, receiver_revokes) in (1..6).flat_map(|tries| [(tries, false), (tries, true)]) {
-        let mut ranks = (world.communicator)();
-        let (mut input, mut output, mut sent, mut received) = (pattern(len, 1), vec![0; len], false, false);
-        for _ in 0..tries {
-            // SAFETY: the buffers stay as they are until `cancel`.
-            unsafe {
-                sent = sent || ranks[0].send_direct(1, input.as_ptr(), len, 1).unwrap();
-                if receiver_revokes && !received {
-                    received =
-                        ranks[1].receive_direct(0, output.as_mut_ptr(), len, 1).unwrap() == Delivery::Done;
-                }
-            }
-        }
-        ranks.iter_mut().for_each(|rank| rank.cancel());
-        input.fill(0xDD);
-        output.fill(0xEE);
-        // Others on the same connection go on.
-        for stamp in 0..2 {
-            send(&mut other, 0, 1, len, stamp);
-            receive(&mut other, 1, 0, len, stamp);
-        }
-        assert!(output == vec![0xEE; len]);
-        if !receiver_revokes {
-            try_receive(&mut ranks[1], 0, len, 1);
-        }
     }
 }
 

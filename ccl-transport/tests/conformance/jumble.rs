@@ -2,7 +2,7 @@
 //! and few tags, reads a send's memory only when it is received, and insists on registration.
 
 use crate::{World, cases};
-use ccl_core::Result;
+use ccl_core::{Result, error};
 use ccl_transport::net::{
     Completion, EAGER_TAG, Endpoint, Limits, Network, Peer, Posted, Region, Sending, Span, Token,
 };
@@ -18,6 +18,7 @@ const LIMITS: Limits = Limits {
     piece_bytes: 100_000,
     max_tag: 61,
     direct_from: Some(1000),
+    early_receives: 0,
     callers_only: false,
 };
 
@@ -53,6 +54,7 @@ unsafe impl Send for Ether {}
 
 struct Jumble {
     ether: Arc<Mutex<Ether>>,
+    limits: Limits,
     own: usize,
     peers: Vec<usize>,
     regions: Vec<Range<usize>>,
@@ -66,7 +68,7 @@ impl Jumble {
                 .is_none_or(|it| self.regions[it].start <= start && start + span.len <= self.regions[it].end)
         );
         assert!(
-            tag <= LIMITS.max_tag
+            tag <= self.limits.max_tag
                 && span.len <= if tag == EAGER_TAG { LIMITS.eager_bytes } else { LIMITS.piece_bytes }
         );
         Operation { ends, tag, span, token: Some(token), own: Vec::new() }
@@ -80,7 +82,7 @@ unsafe impl Network for Jumble {
     }
 
     fn limits(&self) -> Limits {
-        LIMITS
+        self.limits
     }
 
     fn address(&self) -> Vec<u8> {
@@ -152,31 +154,42 @@ unsafe impl Network for Jumble {
     }
 
     fn cancel(&mut self, token: Token) {
-        let Ether { sends, receives, .. } = &mut *self.ether.lock().unwrap();
+        let Ether { sends, receives, completions, .. } = &mut *self.ether.lock().unwrap();
+        let place = receives.iter().position(|it| (it.ends.1, it.token) == (self.own, Some(token)));
+        if let Some(place) = place.filter(|_| self.limits.early_receives > 0) {
+            receives.remove(place);
+            return completions[self.own]
+                .push(Completion { token, outcome: Err(error!(Aborted, "cancelled")) });
+        }
         let sends = sends.iter_mut().filter(|it| it.ends.0 == Some(self.own));
         let own = sends.chain(receives.iter_mut().filter(|it| it.ends.1 == self.own));
         own.filter(|it| it.token == Some(token)).for_each(Operation::detach);
     }
 }
 
-fn with_noise(size: usize, noisy: bool) -> World {
+fn with_noise(size: usize, limits: Limits, noisy: bool) -> World {
     let (random, completions) = (SmallRng::seed_from_u64(7), vec![Vec::new(); size]);
     let ether =
         Arc::new(Mutex::new(Ether { random, sends: Vec::new(), receives: Vec::new(), completions, noisy }));
     let open = |own| {
-        let network = Jumble { ether: ether.clone(), own, peers: Vec::new(), regions: Vec::new() };
+        let network = Jumble { ether: ether.clone(), limits, own, peers: Vec::new(), regions: Vec::new() };
         (own as u64 * 0x0101, Endpoint::new(own as u64 * 0x0101, Box::new(network)).unwrap())
     };
     World::over((0..size).map(open).collect())
 }
 
 pub fn world(size: usize) -> World {
-    with_noise(size, false)
+    with_noise(size, LIMITS, false)
+}
+
+/// The same with enough tags to predict them, for the first few communicators.
+pub fn world_with_early_receives(size: usize) -> World {
+    with_noise(size, Limits { max_tag: 8191, early_receives: 20, ..LIMITS }, false)
 }
 
 #[test]
-fn damaged_envelopes_harm_no_other_peer() {
-    let mut world = with_noise(3, true);
+fn damaged_headers_harm_no_other_peer() {
+    let mut world = with_noise(3, LIMITS, true);
     for round in 0..300 {
         let ranks = &mut (world.communicator)();
         for len in [0, 100, 192, 193, 5000].repeat(4) {

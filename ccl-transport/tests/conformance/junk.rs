@@ -26,7 +26,13 @@ impl Babbler {
         let (len, has_body) = (self.random.random_range(1..=EAGER_BYTES - 64), self.random.random::<bool>());
         let mut words = [0; 16];
         (words[0], words[2], words[8]) = (NODE as u32, COMMUNICATOR, STAMP as u32);
-        words[10..15].copy_from_slice(&[1, 1, self.sequence, len as u32, has_body.into()]);
+        words[10..15].copy_from_slice(&[
+            1,
+            1 | u32::from(has_body) << 16,
+            self.sequence,
+            len as u32,
+            has_body.into(),
+        ]);
         if self.random.random() {
             let edges = [0, 1, 2, 63, 64, 512 << 10, (512 << 10) + 1, u32::MAX, self.random.random()];
             words[self.random.random_range(0..16)] = edges[self.random.random_range(0..edges.len())];
@@ -51,7 +57,14 @@ unsafe impl Network for Babbler {
 
     fn limits(&self) -> Limits {
         let (eager_bytes, piece_bytes) = (EAGER_BYTES, 100_000);
-        Limits { eager_bytes, piece_bytes, max_tag: 32_767, direct_from: None, callers_only: false }
+        Limits {
+            eager_bytes,
+            piece_bytes,
+            max_tag: 32_767,
+            direct_from: None,
+            early_receives: 0,
+            callers_only: false,
+        }
     }
 
     fn address(&self) -> Vec<u8> {

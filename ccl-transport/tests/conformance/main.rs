@@ -1,6 +1,7 @@
 //! One suite for every transport: what `ccl_core::transport::Transport` promises.
 
 mod cases;
+mod direct;
 mod fabrics;
 mod jumble;
 mod junk;
@@ -51,29 +52,30 @@ macro_rules! suite {
     ($name:ident, $make:expr => $host:expr $(, #[$attribute:meta])*) => {
         mod $name {
             suite!(@each $make, $host, [$(#[$attribute])*],
-                every_size_arrives_whole_and_in_order
-                the_promised_depth_is_taken_before_any_release
-                a_queue_is_bounded_and_moves_again_when_it_is_read
-                an_unread_communicator_holds_up_no_other
-                a_freed_communicator_leaves_nothing_to_the_next
-                what_was_sent_outlives_its_sender
-                any_waiting_searches_round_from_where_it_is_told
-                a_reply_may_use_the_room_of_its_question
-                direct_and_staged_ends_mix
-                an_unexpected_message_is_not_written
-                revoked_memory_is_left_alone
-                threads_drive_their_own_communicators
+                cases::every_size_arrives_whole_and_in_order
+                cases::the_promised_depth_is_taken_before_any_release
+                cases::a_queue_is_bounded_and_moves_again_when_it_is_read
+                cases::an_unread_communicator_holds_up_no_other
+                cases::a_freed_communicator_leaves_nothing_to_the_next
+                cases::what_was_sent_outlives_its_sender
+                cases::any_waiting_searches_round_from_where_it_is_told
+                cases::a_reply_may_use_the_room_of_its_question
+                cases::threads_drive_their_own_communicators
+                direct::direct_and_staged_ends_mix
+                direct::many_transfers_are_in_flight_both_ways
+                direct::an_unexpected_message_is_not_written
+                direct::cancelled_memory_is_left_alone
             );
         }
     };
-    (@each $make:expr, $host:expr, $attributes:tt, $($case:ident)*) => {
-        $(suite!(@one $make, $host, $attributes, $case);)*
+    (@each $make:expr, $host:expr, $attributes:tt, $($file:ident::$case:ident)*) => {
+        $(suite!(@one $make, $host, $attributes, $file::$case);)*
     };
-    (@one $make:expr, $host:expr, [$($attribute:tt)*], $case:ident) => {
+    (@one $make:expr, $host:expr, [$($attribute:tt)*], $file:ident::$case:ident) => {
         #[test]
         $($attribute)*
         fn $case() {
-            $host(|| crate::cases::$case(&$make));
+            $host(|| crate::$file::$case(&$make));
         }
     };
 }
@@ -82,5 +84,6 @@ suite!(in_shared_memory, crate::shm::world);
 suite!(over_tcp, crate::tcp::processes);
 suite!(over_tcp_among_threads, crate::tcp::threads);
 suite!(over_a_jumbling_network, crate::jumble::world);
+suite!(over_a_jumbling_network_with_early_receives, crate::jumble::world_with_early_receives);
 suite!(over_libfabric, crate::fabrics::libfabric => crate::fabrics::on_each_libfabric, #[ignore = "needs libfabric"]);
 suite!(over_mpi, crate::fabrics::mpi => crate::fabrics::on_each_mpi, #[ignore = "needs MPI"]);

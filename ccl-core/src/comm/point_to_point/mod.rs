@@ -12,13 +12,13 @@ pub(super) use matching::MAX_UNEXPECTED_BYTES;
 pub use ring::Ring;
 
 use super::{Comm, Turn, diagnosis::Watch, request::Outcome};
-use crate::transport::{Delivery, Message, NETWORK_MESSAGE_BYTES, Transport};
+use crate::transport::{Delivery, MAX_POSTED_RECEIVES, Message, NETWORK_MESSAGE_BYTES, Transport};
 use crate::{Call, Collective, Error, ErrorExt, Result, flight_recorder::Lane, kernel};
 use matching::{MatchQueue, UnexpectedQueue};
 use peer::PeerState;
 use protocol::{Body, Kind, protocol_error};
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::{ptr::NonNull, sync::Arc};
 use transfer::Transfer;
 
 /// Messages for one peer in a turn, each way, so that others are served and the lock is let go.
@@ -153,8 +153,9 @@ impl PointToPoint {
         }
         let direct = match expected.filter(|&(_, len, _)| self.transport.prefers_direct(peer, len)) {
             Some((data, len, stamp)) => {
-                // SAFETY: promised to `post`; this is repeated until it is done or the transport is revoked.
-                Some((unsafe { self.transport.receive_direct(peer, data, len, stamp) }?, len))
+                // SAFETY: promised to `post`, and nothing else is received until this has ended or is cancelled.
+                unsafe { self.transport.post_receive(peer, 0, NonNull::new(data), len, stamp) }?;
+                Some((self.transport.test_receive(peer)?, len))
             }
             None => None,
         };
@@ -183,6 +184,18 @@ impl PointToPoint {
         let receiving = &mut self.peers.entry(peer).or_default().receiving;
         if let Some(receive) = receiving.front_mut() {
             receive.advance(filled);
+            if direct.is_some() && filled > 0 && receive.ring.is_none() {
+                let offsets = (receive.moved..receive.bytes).step_by(message_bytes(comm, peer));
+                for (ahead, offset) in offsets.take(MAX_POSTED_RECEIVES).enumerate() {
+                    let len = message_bytes(comm, peer).min(receive.bytes - offset);
+                    let data = NonNull::new(receive.data.wrapping_add(offset));
+                    let data = data.filter(|_| self.transport.prefers_direct(peer, len));
+                    // SAFETY: as above. The sender's next messages are these fragments.
+                    unsafe {
+                        self.transport.post_receive(peer, ahead, data, len, Kind::Data.stamp(receive.number))
+                    }?;
+                }
+            }
             if receive.moved == receive.bytes {
                 comm.finish(Lane::PointToPoint, &receive.outcome, Ok(Some(peer)));
                 receiving.pop_front();

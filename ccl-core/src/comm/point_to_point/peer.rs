@@ -35,13 +35,17 @@ impl PeerState {
 
     /// Sends a message of at most `max_bytes` bytes, if there is one and it has room.
     pub fn send_one(&mut self, transport: &mut dyn Transport, peer: usize, max_bytes: usize) -> Result<bool> {
-        // A fragment that goes direct may be half sent, and nothing may come between its halves.
+        // The receiver posts ahead for the fragments after the first, so nothing may come between them.
         if let Some(send) = self.sending.front_mut() {
             let Some((data, len)) = send.fragment(max_bytes) else { return Ok(false) };
             let stamp = Kind::Data.stamp(send.number);
             let sent = if transport.prefers_direct(peer, len) {
-                // SAFETY: promised to `post`; this is repeated until it is sent or the transport is revoked.
-                unsafe { transport.send_direct(peer, data, len, stamp) }?
+                if send.token.is_none() {
+                    // SAFETY: promised to `post`, and the send ends only once the transport is flushed or cancelled.
+                    send.token = unsafe { transport.post_send(peer, data, len, stamp) }?;
+                }
+                let Some(token) = send.token else { return Ok(false) };
+                (send.ring.is_none() || transport.test_send(peer, token)?) && send.token.take().is_some()
             } else {
                 // SAFETY: promised to `post`.
                 unsafe { send_copy(transport, peer, stamp, &[], data, len) }?

@@ -2,7 +2,7 @@
 
 use super::{Ring, protocol::Header};
 use crate::signature::{Purpose, Signature};
-use crate::{Call, Collective, comm::request::Outcome};
+use crate::{Call, Collective, comm::request::Outcome, transport::Token};
 use std::sync::Arc;
 
 /// A send or a receive that has not ended.
@@ -14,6 +14,8 @@ pub struct Transfer {
     pub bytes: usize,
     pub moved: usize,
     pub ring: Option<Arc<Ring>>,
+    /// The direct send of the next fragment, whose place in the ring must wait for it.
+    pub token: Option<Token>,
     /// Its age, and the number of its RTS.
     pub number: u64,
     pub outcome: Arc<Outcome>,
@@ -33,6 +35,7 @@ impl Transfer {
             bytes: call.count * call.dtype.size(),
             moved: 0,
             ring,
+            token: None,
             number,
             outcome,
         }
