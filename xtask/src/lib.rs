@@ -2,6 +2,7 @@
 
 mod component;
 pub mod components;
+mod cycles;
 pub mod install;
 pub mod kernels;
 mod manual;

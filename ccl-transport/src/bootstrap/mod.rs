@@ -12,6 +12,7 @@ mod sessions;
 mod threads;
 mod unique_id;
 mod user_kvs;
+mod user_kvs_client;
 mod wire;
 
 pub use crate::socket::JobKey;

@@ -2,24 +2,10 @@
 
 use super::rank_info::RankInfo;
 use ccl_core::{Settings, executor::WorkerPool};
-use rustix::thread::{CpuSet, sched_getaffinity};
 use std::{path::Path, sync::Arc};
 
 /// By default. So many cores draw all the memory bandwidth of a large socket.
 const MAX_DEFAULT_WORKERS: usize = 16;
-
-/// The CPUs that the calling thread may run on. There are none if the kernel does not say, as on a host with more
-/// CPUs than a [`CpuSet`] holds: the rank then has no workers by default.
-pub fn allowed() -> Vec<usize> {
-    let Ok(set) = sched_getaffinity(None) else { return Vec::new() };
-    (0..CpuSet::MAX_CPU).filter(|&cpu| set.is_set(cpu)).collect()
-}
-
-pub fn as_mask(cpus: &[usize]) -> Vec<u64> {
-    let mut mask = vec![0; cpus.last().map_or(0, |last| last / 64 + 1)];
-    cpus.iter().for_each(|cpu| mask[cpu / 64] |= 1 << (cpu % 64));
-    mask
-}
 
 pub struct Cores {
     /// The ranks that compete with this one outnumber their CPUs.

@@ -1,10 +1,11 @@
 //! What each rank tells the others at start-up, and what they must agree on.
 
-use super::{cores, locality};
+use super::locality;
 use crate::shm::{DescriptorServer, DescriptorServerAddress};
 use crate::socket::random;
 use ccl_core::topology::Locality;
 use ccl_core::{Error, ErrorExt, Result, Settings, error, membership::Identity, settings::Shared};
+use rustix::thread::{CpuSet, sched_getaffinity};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
@@ -29,13 +30,13 @@ pub struct RankInfo {
 impl RankInfo {
     pub fn new(settings: &Settings) -> Result<Self> {
         let namespace = std::fs::read_link("/proc/thread-self/ns/net").unwrap_or_default();
-        let cpus = cores::allowed();
+        let cpus = allowed_cpus();
         Ok(Self {
             identity: Identity::own(),
             descriptor_server: DescriptorServer::get()?.address,
             boot: std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default(),
             network_namespace: namespace.to_string_lossy().into_owned(),
-            cpus: cores::as_mask(&cpus),
+            cpus: as_mask(&cpus),
             locality: locality::of(&cpus, "/sys/devices/system".as_ref()),
             user: rustix::process::geteuid().as_raw(),
             settings: settings.shared(),
@@ -76,4 +77,17 @@ pub fn check_agreement(rank_infos: &[RankInfo]) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// The CPUs that the calling thread may run on. There are none if the kernel does not say, as on a host with more
+/// CPUs than a [`CpuSet`] holds: the rank then has no workers by default.
+fn allowed_cpus() -> Vec<usize> {
+    let Ok(set) = sched_getaffinity(None) else { return Vec::new() };
+    (0..CpuSet::MAX_CPU).filter(|&cpu| set.is_set(cpu)).collect()
+}
+
+fn as_mask(cpus: &[usize]) -> Vec<u64> {
+    let mut mask = vec![0; cpus.last().map_or(0, |last| last / 64 + 1)];
+    cpus.iter().for_each(|cpu| mask[cpu / 64] |= 1 << (cpu % 64));
+    mask
 }

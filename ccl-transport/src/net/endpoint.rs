@@ -1,6 +1,6 @@
 //! A process's one door to a network.
 
-use super::{Limits, NetTransport, Network, NodeId, Peer, header::TransportId, state::State};
+use super::{Limits, Network, NodeId, Peer, state::State};
 use ccl_core::{Result, fork::Generation, sync::lock};
 use std::{
     sync::{Arc, Mutex, MutexGuard},
@@ -39,13 +39,6 @@ impl Endpoint {
     /// Learns of a process, which must happen before that process sends. Adding one again changes nothing.
     pub fn add_peer(&self, node: NodeId, address: &[u8]) -> Result<Peer> {
         self.lock().add_peer(node, address)
-    }
-
-    /// The transport of `rank` in a communicator whose ranks live in `peers`. No `id` is ever used again, and
-    /// `lane` tells a communicator's transports apart.
-    pub fn transport(self: &Arc<Self>, id: u128, lane: u32, rank: usize, peers: Arc<[Peer]>) -> NetTransport {
-        let owner = TransportId { communicator: bytemuck::cast(id), lane, rank: rank as u32 };
-        NetTransport::new(self.clone(), owner, peers)
     }
 
     /// Moves messages while the program is busy with something else, and tells whether any are under way.

@@ -9,18 +9,11 @@ use super::{
     EAGER_TAG, Loss, Peer,
     header::{CREDIT, Header, TransportId},
     queue::{Inbound, Payload, PostedReceive},
-    state::State,
+    state::{Announced, State},
     transfers::{Route, Transfer, TransferKind},
 };
 use ccl_core::{Error, Result};
 use std::ptr::NonNull;
-
-/// A body whose header has come, and whose receive has not begun.
-pub struct Announced {
-    transfer: usize,
-    /// Whether a full poll has left it in the network already.
-    passed_over: bool,
-}
 
 impl State {
     pub fn post_receive(&mut self, route: Route, ahead: usize, posted: PostedReceive) -> Result<()> {

@@ -5,7 +5,6 @@ use super::{
     header::{CREDIT, Header, MESSAGE, TransportId},
     pool::Buffer,
     queue::Queue,
-    receives::Announced,
     tags::Tags,
     transfers::{Route, Transfer, TransferKind, Transfers},
 };
@@ -203,4 +202,11 @@ impl State {
         }
         self.failure.clone().map_or(Ok(()), Err)
     }
+}
+
+/// A body whose header has come, and whose receive has not begun.
+pub struct Announced {
+    pub transfer: usize,
+    /// Whether a full poll has left it in the network already.
+    pub passed_over: bool,
 }

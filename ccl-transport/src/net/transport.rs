@@ -38,8 +38,17 @@ pub struct NetTransport {
     sending: bool,
 }
 
+impl Endpoint {
+    /// The transport of `rank` in a communicator whose ranks live in `peers`. No `id` is ever used again, and
+    /// `lane` tells a communicator's transports apart.
+    pub fn transport(self: &Arc<Self>, id: u128, lane: u32, rank: usize, peers: Arc<[Peer]>) -> NetTransport {
+        let owner = TransportId { communicator: bytemuck::cast(id), lane, rank: rank as u32 };
+        NetTransport::new(self.clone(), owner, peers)
+    }
+}
+
 impl NetTransport {
-    pub(super) fn new(endpoint: Arc<Endpoint>, owner: TransportId, peers: Arc<[Peer]>) -> Self {
+    fn new(endpoint: Arc<Endpoint>, owner: TransportId, peers: Arc<[Peer]>) -> Self {
         let opened = Instant::now();
         let failed_polling = Cell::new((Duration::ZERO, opened));
         Self { endpoint, owner, peers, opened, failed_polling, moving: false, sending: false }

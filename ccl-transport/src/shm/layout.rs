@@ -2,11 +2,29 @@
 //! rings of cells, then the slots for longer messages. Among a few ranks each pair has some. Then comes each
 //! rank's send buffer. A page takes no memory until it is used.
 
-use super::membership::{Header, Record};
 use super::queue::SLOTS_OF_A_PAIR;
 use ccl_core::flight_recorder::Lane;
 use ccl_core::topology::{LOCAL_MESSAGE_BYTES, MAX_PAIRED_RANKS, local_message_bytes, send_buffer_slots};
 use ccl_core::transport::QUEUE_DEPTH;
+use ccl_core::{flight_recorder::FlightRecorder, membership::AGREEMENT_ROUNDS};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, AtomicUsize};
+
+pub const ERROR_BYTES: usize = 1024;
+
+#[repr(C, align(128))]
+pub struct Header {
+    /// The member whose error is the communicator's, plus one.
+    pub failed: AtomicUsize,
+}
+
+#[repr(C)]
+pub struct Record {
+    pub flight_recorder: FlightRecorder,
+    pub left: AtomicBool,
+    pub votes: [AtomicU64; AGREEMENT_ROUNDS],
+    /// Each rank has its own, so that dying while writing one tears nothing that is read.
+    pub error: [AtomicU8; ERROR_BYTES],
+}
 
 /// Two cache lines, since processors fetch them in pairs.
 pub const LINE_PAIR: usize = 128;

@@ -1,33 +1,16 @@
 //! The control plane among the ranks of one host.
 
-use super::Segment;
+use super::{Segment, layout::ERROR_BYTES};
 use ccl_core::flight_recorder::FlightRecorder;
-use ccl_core::membership::{AGREEMENT_ROUNDS, Identity, Liveness, Membership, PeerStatus};
+use ccl_core::membership::{Identity, Liveness, Membership, PeerStatus};
 use ccl_core::{Deadline, Error, ErrorExt, Result, error, eventcount::before_waking, sync::lock};
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, AtomicUsize, Ordering::*};
+use std::sync::atomic::Ordering::*;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
-
-const ERROR_BYTES: usize = 1024;
 
 /// A vote is 0 until it is cast, by its rank or by one that has given up on that rank.
 const ABSENT: u64 = 1;
 const CAST: u64 = 1 << 63;
-
-#[repr(C, align(128))]
-pub struct Header {
-    /// The member whose error is the communicator's, plus one.
-    failed: AtomicUsize,
-}
-
-#[repr(C)]
-pub struct Record {
-    pub flight_recorder: FlightRecorder,
-    left: AtomicBool,
-    votes: [AtomicU64; AGREEMENT_ROUNDS],
-    /// Each rank has its own, so that dying while writing one tears nothing that is read.
-    error: [AtomicU8; ERROR_BYTES],
-}
 
 /// The whole membership of a communicator on one host, and the local part of any other.
 pub struct HostMembership {

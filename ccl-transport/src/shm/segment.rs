@@ -1,7 +1,7 @@
 //! The memory that one communicator's ranks on this host share.
 
+use super::layout::{Header, Record};
 use super::mapping::Mapping;
-use super::membership::{Header, Record};
 use super::{DescriptorServerAddress, Process, layout::Layout, sharing::Sharing};
 use ccl_core::eventcount::{EventCount, Sleepers};
 use ccl_core::{Error, Result, signature::mix};

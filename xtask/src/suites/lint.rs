@@ -1,4 +1,4 @@
-use crate::{Shell, Suite, cargo, components, root, target_dir};
+use crate::{Shell, Suite, cargo, components, cycles, root, target_dir};
 use anyhow::{Result, ensure};
 use std::process::Command;
 
@@ -8,6 +8,23 @@ pub const RUST: Suite = Suite {
     needs: &[&components::fabrics::DEBIAN_MPI],
     minutes: 30,
     run: rust,
+};
+
+pub const CYCLES: Suite = Suite {
+    name: "lint-cycles",
+    about: "that no modules of the internal crates import each other",
+    needs: &[],
+    minutes: 5,
+    run: |_| {
+        let mut report = String::new();
+        for name in ["ccl-transport"] {
+            report.extend(
+                cycles::find(&root().join(name).join("src"))?.iter().map(|it| format!("\n{name}: {it}")),
+            );
+        }
+        ensure!(report.is_empty(), "these imports are part of a cycle:{report}");
+        Ok(())
+    },
 };
 
 pub const PYTHON: Suite = Suite {

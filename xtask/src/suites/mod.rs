@@ -20,6 +20,7 @@ mod workspace;
 
 #[rustfmt::skip]
 pub const ALL: &[&crate::Suite] = &[
+    &lint::CYCLES,
     &lint::RUST,
     &lint::PYTHON,
     &workspace::SUITE,
