@@ -28,6 +28,14 @@
 // The color of a rank that wants no part of a split.
 #define CCL_RS_NO_COLOR -1
 
+#define CCL_RS_LOG_ERROR 1
+
+#define CCL_RS_LOG_WARN 2
+
+#define CCL_RS_LOG_INFO 3
+
+#define CCL_RS_LOG_DEBUG 4
+
 // What a function returns. Later versions may add values.
 typedef enum ccl_rs_status {
   CCL_RS_OK = 0,
@@ -119,6 +127,10 @@ typedef struct ccl_rs_store {
   // *length at 0.
   int (*get)(void *context, const char *key, void *value, size_t capacity, size_t *length);
 } ccl_rs_store;
+
+// Gets a message of any CCL_RS_LOG_ level, without a final newline. It is called from any thread, possibly from
+// several at once, and must not call this library.
+typedef void (*ccl_rs_log_fn)(int level, const char *message, void *context);
 
 // Folds count elements of next into total, one by one, and returns 0; any other value fails the communicator.
 // It is called on pieces of the buffer, aligned to 64 bytes, possibly from several other threads at once.
@@ -424,6 +436,11 @@ enum ccl_rs_status ccl_rs_unique_id_get(const struct ccl_rs_unique_id *id,
 // For a wrapper: sets *on to 1 or 0 by a variable such as "CCL_OP_SYNC", read as the library reads its switches.
 enum ccl_rs_status ccl_rs_read_switch(const char *variable,
                                       int *on);
+
+// Sends all log lines to callback instead of stderr, whatever CCL_LOG_LEVEL says. NULL sends them to stderr again.
+// A call of the former callback that has begun on another thread may end after this returns.
+void ccl_rs_set_log_callback(ccl_rs_log_fn callback,
+                             void *context);
 
 // Bytes in one element, or 0 if dtype is no type.
 size_t ccl_rs_dtype_size(ccl_rs_dtype dtype);

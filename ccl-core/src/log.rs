@@ -1,27 +1,66 @@
-//! Lines on stderr. A healthy job with default settings prints none.
+//! Where log lines go: to a binding's callback, to the host program's logger, or else to stderr.
+//!
+//! A healthy job with default settings prints none.
 
-use crate::Settings;
-use std::{fmt::Arguments, io::Write};
+pub use ::log::Level;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Level {
-    Error,
-    Warn,
-    Info,
-    Debug,
+use std::{
+    fmt::Arguments,
+    io::Write,
+    ptr,
+    sync::{
+        OnceLock,
+        atomic::{AtomicPtr, Ordering},
+    },
+};
+
+const TARGET: &str = "ccl";
+
+/// Gets lines of every level, on any thread. A line for which it returns false goes the usual way.
+pub type Sink = Box<dyn Fn(Level, &str) -> bool + Send + Sync>;
+
+/// Not behind a lock, which a forked child could inherit held.
+static SINK: AtomicPtr<Sink> = AtomicPtr::new(ptr::null_mut());
+
+/// The former sink is never freed, since another thread may be in it.
+pub fn set_sink(sink: Option<Sink>) {
+    SINK.store(sink.map_or(ptr::null_mut(), |sink| Box::into_raw(Box::new(sink))), Ordering::Release);
 }
 
-/// Prints one line if `CCL_LOG_LEVEL` asks for it.
+/// What a value of `CCL_LOG_LEVEL` stands for.
+pub const LEVELS: [(&str, Level); 6] = [
+    ("error", Level::Error),
+    ("warn", Level::Warn),
+    ("warning", Level::Warn),
+    ("info", Level::Info),
+    ("debug", Level::Debug),
+    ("trace", Level::Debug),
+];
+
+/// It reads the variable itself, since reading the settings can log. They report a value that is not allowed.
+fn stderr_level() -> Level {
+    static LEVEL: OnceLock<Level> = OnceLock::new();
+    *LEVEL.get_or_init(|| {
+        let value = std::env::var("CCL_LOG_LEVEL").unwrap_or_default();
+        let named = LEVELS.iter().find(|(name, _)| name.eq_ignore_ascii_case(value.trim()));
+        named.map_or(Level::Warn, |&(_, level)| level)
+    })
+}
+
 pub fn line(level: Level, text: Arguments) {
-    if level <= Settings::global().map_or(Level::Warn, |settings| settings.log_level) {
-        print(level, text);
+    // SAFETY: a published sink is never freed.
+    let sink = unsafe { SINK.load(Ordering::Acquire).as_ref() };
+    if sink.is_some_and(|sink| sink(level, &text.to_string())) {
+        return;
     }
-}
-
-pub(crate) fn print(level: Level, text: Arguments) {
-    let label = ["error", "warning", "info", "debug"][level as usize];
-    // One write keeps ranks' lines apart, and a closed stderr must not fail the job.
-    let _ = std::io::stderr().write_all(format!("ccl {label}: {text}\n").as_bytes());
+    // A logger that shows only errors must not swallow the warning that a job is stuck.
+    if ::log::log_enabled!(target: TARGET, level) {
+        ::log::log!(target: TARGET, level, "{text}");
+    } else if level <= stderr_level() {
+        let label = if level == Level::Warn { "warning".into() } else { level.as_str().to_lowercase() };
+        // One write keeps ranks' lines apart, and a closed stderr must not fail the job.
+        let _ = std::io::stderr().write_all(format!("ccl {label}: {text}\n").as_bytes());
+    }
 }
 
 /// `log!(Warn, "rank {rank} is late")`

@@ -17,6 +17,7 @@ from ._errors import (
     RankLostError,
     RankTimeoutError,
 )
+from ._logging import use_logging
 from ._native import VERSION as __version__
 from ._operators import Op, PreMulSum
 from ._tracing import trace_range
@@ -42,4 +43,5 @@ __all__ = [
     "local",
     "trace_range",
     "unique_id",
+    "use_logging",
 ]

@@ -6,6 +6,7 @@ mod dlpack;
 mod element;
 mod errors;
 mod joining;
+mod logging;
 mod operator;
 mod range;
 mod request;
@@ -38,5 +39,6 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<window::Part>()?;
     module.add_class::<window::Window>()?;
     module.add_function(wrap_pyfunction!(command, module)?)?;
+    module.add_function(wrap_pyfunction!(logging::log_to_socket, module)?)?;
     module.add_function(wrap_pyfunction!(joining::unique_id, module)?)
 }

@@ -7,6 +7,7 @@ mod channels;
 mod collective_check;
 mod communicators;
 mod guest;
+mod logging;
 mod nonblocking;
 mod point_to_point;
 mod properties;

@@ -3,6 +3,7 @@
 mod calls;
 mod communicator;
 mod joining;
+mod logging;
 mod operators;
 mod queue;
 mod ranges;

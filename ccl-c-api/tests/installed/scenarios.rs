@@ -28,7 +28,9 @@ fn a_late_rank_warns_and_times_out_only_on_request(bench: &Workbench) {
 #[ignore = "needs the installed tree"]
 fn our_c_api() {
     let bench = build("cc -std=gnu11", "native.c", "-lccl_rs");
-    for quiet in ["collectives", "requests_and_groups", "store_and_split", "windows", "bad_input"] {
+    for quiet in
+        ["collectives", "requests_and_groups", "store_and_split", "windows", "bad_input", "log_callback"]
+    {
         assert_eq!(play(&bench, quiet), "", "{quiet}");
     }
     for failing in ["exit_in_mid_call", "operators", "death_and_shrink", "abort_and_timeouts"] {

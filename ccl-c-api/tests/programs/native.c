@@ -276,6 +276,20 @@ static void bad_input(void) {
     OK(ccl_rs_comm_close(successor));
 }
 
+static void count_joins(int level, const char *message, void *count) {
+    *(int *)count += level == CCL_RS_LOG_INFO && strstr(message, "rank 0 of 1 has joined");
+}
+
+static void log_callback(void) {
+    int count = 0;
+    for (int is_set = 1; is_set >= 0; is_set--) {
+        ccl_rs_set_log_callback(is_set ? count_joins : NULL, &count);
+        OK(ccl_rs_init(NULL, &comm));
+        OK(ccl_rs_comm_close(comm));
+        CHECK(count == 1);
+    }
+}
+
 /* Each rank leaves with a call that can never end. */
 static void exit_in_mid_call(void) {
     ccl_rs_request *request;
@@ -293,6 +307,7 @@ int main(int argc, char **argv) {
     SCENARIO(death_and_shrink);
     SCENARIO(abort_and_timeouts);
     SCENARIO(bad_input);
+    SCENARIO(log_callback);
     SCENARIO(exit_in_mid_call);
     return 2;
 }

@@ -73,12 +73,10 @@ impl Settings {
             let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
             let settings =
                 Self::new(std::env::vars_os().map(|(name, value)| (text(name), text(value))).collect())?;
-            if settings.log_level >= log::Level::Warn {
-                settings
-                    .unknown_names()
-                    .chain(settings.irreproducible())
-                    .for_each(|warning| log::print(log::Level::Warn, format_args!("{warning}")));
-            }
+            settings
+                .unknown_names()
+                .chain(settings.irreproducible())
+                .for_each(|warning| log!(Warn, "{warning}"));
             Ok(Arc::new(settings))
         };
         GLOBAL.get_or_init(read).as_ref().map_err(Clone::clone)

@@ -18,18 +18,7 @@ pub fn switch(text: &str) -> Parsed<bool> {
 }
 
 pub fn level(text: &str) -> Parsed<Level> {
-    use Level::*;
-    choice(
-        text,
-        &[
-            ("error", Error),
-            ("warn", Warn),
-            ("warning", Warn),
-            ("info", Info),
-            ("debug", Debug),
-            ("trace", Debug),
-        ],
-    )
+    choice(text, &crate::log::LEVELS)
 }
 
 /// A size in bytes. `4M`, `4MB` and `4 MiB` are all 4 × 2²⁰, as in nccl-tests.

@@ -60,7 +60,7 @@ macro_rules! settings {
 }
 
 settings! {
-    /// What goes to stderr: error, warn, info or debug.
+    /// What goes to stderr, unless the program takes the lines: error, warn, info or debug.
     log_level: Level = "CCL_LOG_LEVEL", "warn", parse::level;
     /// Seconds to wait for a live rank, at start-up or in a call, before failing; 0 is never.
     timeout: Option<Duration> = "CCL_TIMEOUT", "1800", parse::seconds;
