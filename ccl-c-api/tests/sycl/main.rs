@@ -118,6 +118,14 @@ fn a_call_outlives_its_queue_object_and_its_communicator() {
 
 #[test]
 #[ignore = "needs a SYCL runtime"]
+fn op_sync_makes_a_call_end_before_it_returns() {
+    for adapter in [Adapter::OpenCl, Adapter::LevelZeroV2] {
+        assert_eq!(passes("sycl-9", adapter, 2, "op_sync", &[("CCL_OP_SYNC", "1")]), "");
+    }
+}
+
+#[test]
+#[ignore = "needs a SYCL runtime"]
 fn a_call_works_after_the_threads_variables_are_gone() {
     assert_eq!(passes("sycl-9", Adapter::LevelZeroV2, 2, "call_at_exit", &[]), "");
 }

@@ -144,6 +144,25 @@ void short_lives() {
     CHECK(tensor.holds(generate(10, [](size_t index) { return total(index, 0); })));
 }
 
+// With CCL_OP_SYNC set, a result in host memory is there without a wait for the queue.
+void op_sync() {
+    auto comm = join("op_sync");
+    auto queue = in_order_queue();
+    float *number = sycl::malloc_host<float>(1, queue);
+    for (int round = 0; round < 4; round++) {
+        const bool grouped = round % 2;
+        *number = value(rank, 0, round);
+        if (rank == 1) usleep(50000);
+        if (grouped) OK(onecclGroupStart());
+        OK(onecclAllReduce(number, number, 1, onecclFloat32, onecclSum, comm, &queue));
+        if (grouped) OK(onecclGroupEnd());
+        CHECK(*number == total(0, round));
+    }
+    queue.wait();
+    sycl::free(number, queue);
+    OK(onecclCommDestroy(comm));
+}
+
 void manual() {
     auto id = share_id("manual", rank);
     const int local_rank = device_index(rank), count = 1000;
@@ -278,7 +297,7 @@ int main(int argc, char **argv) {
         {"out_of_order_queue", out_of_order_queue}, {"xccl", xccl}, {"one_process", one_process},
         {"wrong_arguments", wrong_arguments}, {"mismatch", mismatch}, {"death", death},
         {"short_lives", short_lives}, {"manual", manual}, {"early_exit", early_exit},
-        {"call_at_exit", call_at_exit},
+        {"call_at_exit", call_at_exit}, {"op_sync", op_sync},
     };
     folder = argv[1];
     for (int argument = 2; argument < argc; argument++) {
