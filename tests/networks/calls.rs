@@ -88,3 +88,27 @@ fn a_healthy_job_prints_nothing_and_says_what_it_chose_if_asked() {
     assert!(stderr("warn").lines().all(|line| line.contains("RDMA")));
     assert!(stderr("info").contains("rank 1 uses tcp between hosts, as CCL_ATL_TRANSPORT asks"));
 }
+
+/// Every rank has large messages under way to and from all others, with small ones between them.
+#[test]
+fn small_and_large_messages_share_their_queues() {
+    const LENGTHS: [usize; 8] = [300_001, 1, 131_072, 9000, 0, 262_145, 20, 8193];
+    let message = |from: usize, tag: usize| {
+        (0..LENGTHS[tag]).map(|at| (at * 32 + tag * 4 + from) as u32).collect::<Vec<_>>()
+    };
+    let options = Options::new().set(NO_SHARED_MEMORY.0, NO_SHARED_MEMORY.1).set("CCL_TIMEOUT", "120");
+    let job = options.local(3, |comm| {
+        let all = || (0..LENGTHS.len()).flat_map(|tag| (0..3).map(move |peer| (peer, tag)));
+        let receive =
+            |(peer, tag): (usize, usize)| comm.start_recv(vec![0u32; LENGTHS[tag]], peer, tag as u64);
+        let receives: Vec<_> = all().map(receive).collect();
+        let sends: Vec<_> =
+            all().map(|(peer, tag)| comm.start_send(message(comm.rank(), tag), peer, tag as u64)).collect();
+        for (receive, (peer, tag)) in receives.into_iter().zip(all()) {
+            assert!(receive.wait()? == message(peer, tag), "tag {tag} from rank {peer}");
+        }
+        sends.into_iter().try_for_each(|send| send.wait().map(drop))?;
+        comm.close()
+    });
+    job.unwrap();
+}

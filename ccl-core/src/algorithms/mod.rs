@@ -4,6 +4,7 @@ mod binomial;
 mod bruck;
 mod circulant;
 mod cube;
+mod direct;
 mod double_tree;
 mod grid;
 mod knomial;
@@ -17,6 +18,7 @@ mod tree;
 mod two_level;
 mod two_shot;
 
+pub use direct::DIRECT;
 pub use knomial::RADIX as KNOMIAL_RADIX;
 
 use crate::Collective::{self, *};

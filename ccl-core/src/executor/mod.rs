@@ -5,11 +5,13 @@ mod chunking;
 mod fast_path;
 mod in_flight;
 pub mod schedule;
+mod stream;
 mod work;
 mod worker_pool;
 
 pub use chunking::Chunking;
 pub use schedule::Schedule;
+pub use stream::Stream;
 pub use worker_pool::WorkerPool;
 
 use crate::kernel::{Form, Source, StandardFloatMode};
@@ -204,6 +206,17 @@ impl Executor {
 
     /// [`advance`](Self::advance), for one channel. After `Done` it may be called again.
     unsafe fn advance_share(&mut self, schedule: &Schedule, cursor: &mut Cursor) -> Result<Progress> {
+        // SAFETY: by the caller's promise.
+        let progress = unsafe { self.advance_round(schedule, cursor) }?;
+        Ok(match self.transport.poll()? {
+            Some(unflushed) if progress == Progress::Done => Progress::Waiting(unflushed),
+            _ => progress,
+        })
+    }
+
+    /// The same, without polling the transport.
+    #[inline(always)]
+    unsafe fn advance_round(&mut self, schedule: &Schedule, cursor: &mut Cursor) -> Result<Progress> {
         if schedule.widest_step > self.sources.len() || schedule.scratch_copies > 0 {
             self.make_room(schedule)?;
         }
@@ -214,10 +227,9 @@ impl Executor {
         if cursor.is_direct && (stop.is_some() || is_last_round) {
             stop = self.complete_transfers(cursor, stop)?;
         }
-        let unflushed = self.transport.poll()?;
         Ok(match stop {
             Some(progress) => progress,
-            None if is_last_round => unflushed.map_or(Progress::Done, Progress::Waiting),
+            None if is_last_round => Progress::Done,
             None => {
                 cursor.round += 1;
                 cursor.step = 0;

@@ -201,6 +201,26 @@ impl Schedule {
         true
     }
 
+    /// Fits the schedule of a send or a receive to a peer, and to `bytes` in messages of `message_bytes`.
+    pub(super) fn rebind_transfer(&mut self, peer: usize, bytes: usize, message_bytes: usize) {
+        let chunks = bytes.div_ceil(message_bytes).max(1);
+        self.chunking.input = Parts::Whole(bytes);
+        self.chunking.output = Parts::Whole(bytes);
+        self.chunking.block = message_bytes;
+        self.chunking.chunks = chunks;
+        self.stride_bytes = message_bytes;
+        let lengths = [message_bytes, bytes - (chunks - 1) * message_bytes];
+        for (step, len) in self.bound_steps.iter_mut().flatten().flatten().zip(lengths) {
+            for operand in step.sources.iter_mut().chain(&mut step.destinations) {
+                operand.peer = peer;
+                operand.bytes = len;
+            }
+            step.count = len;
+            step.may_go_direct = len >= MIN_DIRECT_BYTES;
+            step.streams = step.receives && bytes >= STREAMING_BYTES;
+        }
+    }
+
     /// The bytes of one chunk's scratch: first for final values, then for partial ones.
     pub fn scratch_bytes(&self) -> [usize; 2] {
         let Chunking { blocks, block, width, partial_width, .. } = self.chunking;

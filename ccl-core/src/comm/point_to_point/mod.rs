@@ -1,5 +1,5 @@
 //! The lane of sends and receives. They stay out of the digest: a message is matched by source and tag, and
-//! then its count and type are checked.
+//! then its count and type are checked. This layer only matches: the executor moves the data of all but eager messages.
 
 mod matching;
 mod pairing;
@@ -12,20 +12,20 @@ pub(super) use matching::MAX_UNEXPECTED_BYTES;
 pub use ring::Ring;
 
 use super::{Comm, Turn, diagnosis::Watch, request::Outcome};
-use crate::transport::{Delivery, MAX_POSTED_RECEIVES, Message, NETWORK_MESSAGE_BYTES, Transport};
-use crate::{Call, Collective, Error, ErrorExt, Result, flight_recorder::Lane, kernel};
+use crate::transport::{Message, NETWORK_MESSAGE_BYTES, Transport};
+use crate::{Call, Collective, Error, ErrorExt, Result, flight_recorder::Lane};
 use matching::{MatchQueue, UnexpectedQueue};
 use peer::PeerState;
 use protocol::{Body, Kind, protocol_error};
 use std::collections::BTreeMap;
-use std::{ptr::NonNull, sync::Arc};
-use transfer::Transfer;
+use std::sync::Arc;
+use transfer::{DataPath, Transfer};
 
 /// Messages for one peer in a turn, each way, so that others are served and the lock is let go.
 const MESSAGES_IN_A_TURN: usize = 8;
 
 pub(super) struct PointToPoint {
-    transport: Box<dyn Transport>,
+    data_path: DataPath,
     peers: BTreeMap<usize, PeerState>,
     receives: MatchQueue<Transfer>,
     /// How many of them take any source.
@@ -42,7 +42,7 @@ impl PointToPoint {
     pub fn new(transport: Box<dyn Transport>) -> Self {
         let (peers, receives, unexpected) = Default::default();
         Self {
-            transport,
+            data_path: DataPath::new(transport),
             peers,
             receives,
             any_source_receives: 0,
@@ -119,7 +119,7 @@ impl PointToPoint {
         if was_holding_back || !self.held_back.is_empty() {
             comm.flight_recorder().note_held_back(self.held_back.first().copied());
         }
-        let flushed = self.transport.poll()?.is_none();
+        let flushed = self.data_path.transport().poll()?.is_none();
         for send in self.peers.values_mut().filter(|_| flushed).flat_map(|state| state.flushing.drain(..)) {
             comm.finish(Lane::PointToPoint, &send.outcome, Ok(None));
             self.clock += 1;
@@ -132,7 +132,7 @@ impl PointToPoint {
     fn find_sender(&mut self, comm: &Comm) -> Result<()> {
         let mut first = self.clock as usize;
         for _ in 0..=self.held_back.len() {
-            let Some(peer) = self.transport.any_waiting(first % comm.size())? else { break };
+            let Some(peer) = self.data_path.transport().any_waiting(first % comm.size())? else { break };
             self.peers.entry(peer).or_default();
             first = peer + 1;
         }
@@ -141,66 +141,29 @@ impl PointToPoint {
 
     fn send_one(&mut self, comm: &Comm, peer: usize) -> Result<bool> {
         let Some(state) = self.peers.get_mut(&peer) else { return Ok(false) };
-        state.send_one(&mut *self.transport, peer, message_bytes(comm, peer))
+        state.send_one(&mut self.data_path, peer, message_bytes(comm, peer))
     }
 
     fn receive_one(&mut self, comm: &Comm, peer: usize) -> Result<bool> {
         let Some(state) = self.peers.get_mut(&peer) else { return Ok(false) };
-        let mut expected = None;
-        if let Some(receive) = state.receiving.front() {
-            let Some((data, len)) = receive.fragment(message_bytes(comm, peer)) else { return Ok(false) };
-            expected = Some((data, len, Kind::Data.stamp(receive.number)));
-        }
-        let direct = match expected.filter(|&(_, len, _)| self.transport.prefers_direct(peer, len)) {
-            Some((data, len, stamp)) => {
-                // SAFETY: promised to `post`, and nothing else is received until this has ended or is cancelled.
-                unsafe { self.transport.post_receive(peer, 0, NonNull::new(data), len, stamp) }?;
-                Some((self.transport.test_receive(peer)?, len))
-            }
-            None => None,
-        };
-        let filled = match direct {
-            Some((Delivery::Pending, _)) => return Ok(false),
-            Some((Delivery::Done, len)) => len,
-            _ => {
-                let Some(message) = self.transport.peek(peer)? else { return Ok(false) };
-                let fragment =
-                    expected.filter(|&(_, len, stamp)| (len, stamp) == (message.len, message.stamp));
-                match fragment {
-                    // SAFETY: the buffer was promised to `post`, and the message has that length.
-                    Some((data, len, _)) => unsafe { kernel::fetch_one(message.data.as_ptr(), data, len) },
-                    None if self.must_hold_back(peer, message) => {
-                        if self.held_back.last() != Some(&peer) {
-                            self.held_back.push(peer);
-                        }
-                        return Ok(false);
-                    }
-                    None => self.take_control_message(comm, peer, message)?,
-                }
-                self.transport.release(peer)?;
-                fragment.map_or(0, |(_, len, _)| len)
-            }
-        };
-        let receiving = &mut self.peers.entry(peer).or_default().receiving;
-        if let Some(receive) = receiving.front_mut() {
-            receive.advance(filled);
-            if direct.is_some() && filled > 0 && receive.ring.is_none() {
-                let offsets = (receive.moved..receive.bytes).step_by(message_bytes(comm, peer));
-                for (ahead, offset) in offsets.take(MAX_POSTED_RECEIVES).enumerate() {
-                    let len = message_bytes(comm, peer).min(receive.bytes - offset);
-                    let data = NonNull::new(receive.data.wrapping_add(offset));
-                    let data = data.filter(|_| self.transport.prefers_direct(peer, len));
-                    // SAFETY: as above. The sender's next messages are these fragments.
-                    unsafe {
-                        self.transport.post_receive(peer, ahead, data, len, Kind::Data.stamp(receive.number))
-                    }?;
-                }
-            }
-            if receive.moved == receive.bytes {
+        if let Some(receive) = state.receiving.front_mut()
+            && let Some(moved) = self.data_path.advance(receive, message_bytes(comm, peer))?
+        {
+            if receive.is_complete() {
                 comm.finish(Lane::PointToPoint, &receive.outcome, Ok(Some(peer)));
-                receiving.pop_front();
+                state.receiving.pop_front();
             }
+            return Ok(moved);
         }
+        let Some(message) = self.data_path.transport().peek(peer)? else { return Ok(false) };
+        if self.must_hold_back(peer, message) {
+            if self.held_back.last() != Some(&peer) {
+                self.held_back.push(peer);
+            }
+            return Ok(false);
+        }
+        self.take_control_message(comm, peer, message)?;
+        self.data_path.transport().release(peer)?;
         Ok(true)
     }
 
@@ -235,7 +198,7 @@ impl PointToPoint {
         } else {
             error.within(format_args!("rank {}", comm.rank)).blaming(comm.rank)
         });
-        self.transport.cancel();
+        self.data_path.transport().cancel();
         self.watch.rest(comm);
         let (peers, receives) = (std::mem::take(&mut self.peers), std::mem::take(&mut self.receives));
         (self.any_source_receives, self.unexpected) = Default::default();

@@ -52,7 +52,7 @@ impl PointToPoint {
     fn deliver(
         &mut self,
         comm: &Comm,
-        receive: Transfer,
+        mut receive: Transfer,
         source: usize,
         sent: Header,
         body: Body<impl AsRef<[u8]>>,
@@ -67,7 +67,9 @@ impl PointToPoint {
             (None, Body::Rts(number)) => {
                 let state = self.peers.entry(source).or_default();
                 state.cts_to_send.push_back(number);
-                state.receiving.push_back(Transfer { number, peer: source, ..receive });
+                receive.number = number;
+                receive.peer = source;
+                state.receiving.push_back(receive);
                 return Ok(());
             }
         };

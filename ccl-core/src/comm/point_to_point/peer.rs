@@ -1,7 +1,7 @@
 //! What is under way with one peer, and which message goes to it next.
 
 use super::protocol::{HEADER_BYTES, Kind};
-use super::transfer::Transfer;
+use super::transfer::{DataPath, Transfer};
 use crate::{Result, kernel, transport::Transport};
 use std::collections::{BTreeMap, VecDeque};
 
@@ -34,28 +34,16 @@ impl PeerState {
     }
 
     /// Sends a message of at most `max_bytes` bytes, if there is one and it has room.
-    pub fn send_one(&mut self, transport: &mut dyn Transport, peer: usize, max_bytes: usize) -> Result<bool> {
+    pub fn send_one(&mut self, data_path: &mut DataPath, peer: usize, max_bytes: usize) -> Result<bool> {
         // The receiver posts ahead for the fragments after the first, so nothing may come between them.
         if let Some(send) = self.sending.front_mut() {
-            let Some((data, len)) = send.fragment(max_bytes) else { return Ok(false) };
-            let stamp = Kind::Data.stamp(send.number);
-            let sent = if transport.prefers_direct(peer, len) {
-                if send.token.is_none() {
-                    // SAFETY: promised to `post`, and the send ends only once the transport is flushed or cancelled.
-                    send.token = unsafe { transport.post_send(peer, data, len, stamp) }?;
-                }
-                let Some(token) = send.token else { return Ok(false) };
-                (send.ring.is_none() || transport.test_send(peer, token)?) && send.token.take().is_some()
-            } else {
-                // SAFETY: promised to `post`.
-                unsafe { send_copy(transport, peer, stamp, &[], data, len) }?
-            };
-            send.advance(if sent { len } else { 0 });
-            if send.moved == send.bytes {
+            let moved = data_path.advance(send, max_bytes)?;
+            if send.is_complete() {
                 self.flushing.extend(self.sending.pop_front());
             }
-            return Ok(sent);
+            return Ok(moved == Some(true));
         }
+        let transport = data_path.transport();
         if let Some(&number) = self.cts_to_send.front() {
             // SAFETY: there is no data.
             let sent =

@@ -1,8 +1,11 @@
-//! One send or receive.
+//! One send or receive, and the way of its data through the executor.
 
-use super::{Ring, protocol::Header};
+use super::Ring;
+use super::protocol::{Header, Kind, protocol_error};
+use crate::executor::{Executor, Progress, Stream};
 use crate::signature::{Purpose, Signature};
-use crate::{Call, Collective, comm::request::Outcome, transport::Token};
+use crate::transport::Transport;
+use crate::{Call, Collective, Result, comm::request::Outcome};
 use std::sync::Arc;
 
 /// A send or a receive that has not ended.
@@ -12,10 +15,10 @@ pub struct Transfer {
     pub peer: usize,
     pub data: *mut u8,
     pub bytes: usize,
-    pub moved: usize,
+    moved: usize,
     pub ring: Option<Arc<Ring>>,
-    /// The direct send of the next fragment, whose place in the ring must wait for it.
-    pub token: Option<Token>,
+    /// What moves the next so many bytes.
+    segment: Option<(Box<Stream>, usize)>,
     /// Its age, and the number of its RTS.
     pub number: u64,
     pub outcome: Arc<Outcome>,
@@ -35,23 +38,76 @@ impl Transfer {
             bytes: call.count * call.dtype.size(),
             moved: 0,
             ring,
-            token: None,
+            segment: None,
             number,
             outcome,
         }
     }
 
-    /// The next fragment of at most `max_bytes` bytes, unless its ring is not ready.
-    pub fn fragment(&self, max_bytes: usize) -> Option<(*mut u8, usize)> {
-        let (len, sends) =
-            (max_bytes.min(self.bytes - self.moved), self.signature.collective() == Collective::Send);
-        let offset =
-            self.ring.as_ref().map_or(Some(self.moved), |ring| ring.offset(len, max_bytes, sends))?;
-        Some((self.data.wrapping_add(offset), len))
+    pub fn is_complete(&self) -> bool {
+        self.moved == self.bytes
     }
 
-    pub fn advance(&mut self, bytes: usize) {
-        self.moved += bytes;
-        self.ring.iter().for_each(|ring| ring.advance(bytes));
+    /// Where the next segment lies and how long it is, unless its ring is not ready.
+    fn next_segment(&self, message_bytes: usize) -> Option<(*mut u8, usize)> {
+        let (rest, sends) = (self.bytes - self.moved, self.signature.collective() == Collective::Send);
+        let one_message = rest.min(message_bytes);
+        let (offset, len) = match &self.ring {
+            Some(ring) => (ring.offset(one_message, message_bytes, sends)?, one_message),
+            // Other messages may come before the first, so receives are posted ahead only after it.
+            None if !sends && self.moved == 0 => (0, one_message),
+            None => (self.moved, rest),
+        };
+        Some((self.data.wrapping_add(offset), len))
+    }
+}
+
+/// Moves the data of transfers that have been matched.
+pub struct DataPath {
+    executor: Executor,
+    /// Streams that are not in use: those that receive, and those that send.
+    #[expect(clippy::vec_box, reason = "a transfer takes one without moving it")]
+    spare: [Vec<Box<Stream>>; 2],
+}
+
+impl DataPath {
+    pub fn new(transport: Box<dyn Transport>) -> Self {
+        Self { executor: Executor::new(transport, false), spare: Default::default() }
+    }
+
+    #[inline]
+    pub fn transport(&mut self) -> &mut dyn Transport {
+        &mut *self.executor.transport
+    }
+
+    /// Gives whether anything moved, or `None` if the peer's next message is not this transfer's.
+    pub fn advance(&mut self, transfer: &mut Transfer, message_bytes: usize) -> Result<Option<bool>> {
+        let direction = transfer.signature.collective();
+        let spare = &mut self.spare[usize::from(direction == Collective::Send)];
+        let (stream, len) = match &mut transfer.segment {
+            Some(segment) => segment,
+            None => {
+                let Some((data, len)) = transfer.next_segment(message_bytes) else { return Ok(Some(false)) };
+                let mut stream = spare.pop().map_or_else(|| Stream::new(direction).map(Box::new), Ok)?;
+                stream.bind(transfer.peer, data, len, message_bytes, Kind::Data.stamp(transfer.number));
+                transfer.segment.insert((stream, len))
+            }
+        };
+        let (len, steps) = (*len, self.executor.steps_done);
+        // SAFETY: the buffer was promised to `post`, and a transfer that ends early cancels the transport.
+        match unsafe { self.executor.advance_stream(stream) }? {
+            Progress::Refused(peer) if len > message_bytes => Err(protocol_error(peer)),
+            Progress::Refused(_) => {
+                spare.extend(transfer.segment.take().map(|(stream, _)| stream));
+                Ok(None)
+            }
+            Progress::Done => {
+                spare.extend(transfer.segment.take().map(|(stream, _)| stream));
+                transfer.moved += len;
+                transfer.ring.iter().for_each(|ring| ring.advance(len));
+                Ok(Some(true))
+            }
+            _ => Ok(Some(self.executor.steps_done != steps)),
+        }
     }
 }
