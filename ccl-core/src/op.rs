@@ -32,19 +32,19 @@ pub enum Op {
 
 const NAMES: [&str; 10] = ["sum", "prod", "min", "max", "avg", "premul_sum", "and", "or", "xor", "custom"];
 
-type Fold = dyn Fn(&mut [u8], &[u8]) + Send + Sync;
+type ReduceFn = dyn Fn(&mut [u8], &[u8]) + Send + Sync;
 
 /// A user's reduction, made by [`Op::custom`] or [`Op::custom_bytes`].
 #[derive(Clone)]
 pub struct CustomOp {
     /// The only type that the function takes, if it takes only one.
     pub(crate) dtype: Option<DataType>,
-    pub(crate) fold: Arc<Fold>,
+    pub(crate) function: Arc<ReduceFn>,
 }
 
 /// The library may be the last to hold a user's function, and drop it in the middle of other calls. A panic of its
 /// destructor must not unwind through those.
-fn contain(function: impl Fn(&mut [u8], &[u8]) + Send + Sync + 'static) -> Arc<Fold> {
+fn contain(function: impl Fn(&mut [u8], &[u8]) + Send + Sync + 'static) -> Arc<ReduceFn> {
     struct Contained<F>(Option<F>);
 
     impl<F> Drop for Contained<F> {
@@ -68,12 +68,12 @@ impl Op {
         let fold = move |total: &mut [u8], next: &[u8]| {
             fold(bytemuck::cast_slice_mut(total), bytemuck::cast_slice(next));
         };
-        Self::Custom(CustomOp { dtype: Some(T::TYPE), fold: contain(fold) })
+        Self::Custom(CustomOp { dtype: Some(T::TYPE), function: contain(fold) })
     }
 
     /// Like [`Op::custom`], for any type: the slices hold whole elements and start on a 64-byte boundary.
     pub fn custom_bytes(fold: impl Fn(&mut [u8], &[u8]) + Send + Sync + 'static) -> Self {
-        Self::Custom(CustomOp { dtype: None, fold: contain(fold) })
+        Self::Custom(CustomOp { dtype: None, function: contain(fold) })
     }
 
     /// The number that stands for this operator in digests and records.

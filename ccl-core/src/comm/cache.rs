@@ -36,7 +36,7 @@ impl Key {
     pub fn new(call: &Call, purpose: Purpose) -> Self {
         let parameter = match &call.op {
             Op::PreMulSum(factor) => factor.to_bits(),
-            Op::Custom(custom) => Arc::as_ptr(&custom.fold).addr() as u64,
+            Op::Custom(custom) => Arc::as_ptr(&custom.function).addr() as u64,
             _ => 0,
         };
         Self { signature: Signature::new(call, purpose), parameter }

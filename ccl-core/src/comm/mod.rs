@@ -31,7 +31,7 @@ pub use waiter::{check_interrupt, set_interrupt_check};
 
 use crate::executor::{Executor, WorkerPool};
 use crate::flight_recorder::{FlightRecorder, Lane};
-use crate::trace::{Seat, Tracer};
+use crate::trace::{RankContext, Tracer};
 use crate::transport::Transport;
 use crate::{
     Collective, Deadline, Error, Result, Settings, Topology, error, eventcount::EventCount, fork::Generation,
@@ -66,7 +66,7 @@ pub struct Parts {
     pub oversubscribed: bool,
     /// No thread of ours may use the transports.
     pub callers_only: bool,
-    pub seat: Seat,
+    pub trace_context: RankContext,
 }
 
 pub struct Comm {

@@ -32,14 +32,14 @@ impl Drop for Entered {
 impl Comm {
     /// `op`, such that [`check_reentry`](Self::check_reentry) fails on any thread that runs it.
     pub(super) fn guard_operator(&self, op: &Op) -> Op {
-        let Op::Custom(CustomOp { dtype, fold: function }) = op.clone() else { return op.clone() };
+        let Op::Custom(CustomOp { dtype, function }) = op.clone() else { return op.clone() };
         IS_IN_USE.store(true, Relaxed);
         let comm = std::ptr::from_ref(self).addr();
         let guarded = move |total: &mut [u8], next: &[u8]| {
             let _entered = Entered::new(comm);
             function(total, next);
         };
-        Op::Custom(CustomOp { dtype, fold: Arc::new(guarded) })
+        Op::Custom(CustomOp { dtype, function: Arc::new(guarded) })
     }
 
     /// Fails inside a custom operator of this communicator. It comes before any call or wait.

@@ -49,7 +49,7 @@ unsafe fn reduce_blocks(reduction: &Reduction, op: &CustomOp, operands: &Operand
             copy_one(operands.sources[0].data.add(offset), total, bytes, false);
             for source in &operands.sources[1..] {
                 copy_one(source.data.add(offset), next, bytes, false);
-                (op.fold)(slice::from_raw_parts_mut(total, bytes), slice::from_raw_parts(next, bytes));
+                (op.function)(slice::from_raw_parts_mut(total, bytes), slice::from_raw_parts(next, bytes));
             }
             deliver(reduction, operands, total, first, count);
         }

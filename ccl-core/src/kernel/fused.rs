@@ -150,10 +150,10 @@ unsafe fn sum_pair<F: Format, G: Group<F>>(fused: &Fused, pair: Pair, count: usi
     // SAFETY: the caller vouches for the CPU and the operands.
     unsafe {
         if count >= G::ELEMENTS {
-            done = sweep::<F, Twice<Twice<G>>>(fused, pair, done, count);
-            done = sweep::<F, G>(fused, pair, done, count);
+            done = reduce_groups::<F, Twice<Twice<G>>>(fused, pair, done, count);
+            done = reduce_groups::<F, G>(fused, pair, done, count);
         }
-        sweep_scalars::<F>(fused, pair, done, count);
+        reduce_scalars::<F>(fused, pair, done, count);
     }
 }
 
@@ -175,11 +175,11 @@ unsafe fn sum_any<F: Format, G: Group<F>>(fused: &Fused, operands: &Operands) {
             }
             done = if fused.is_plain(operands) {
                 let plain = Many::<true> { operands: *operands, stream: mixed.stream };
-                sweep::<F, Twice<Twice<G>>>(fused, plain, done, count)
+                reduce_groups::<F, Twice<Twice<G>>>(fused, plain, done, count)
             } else {
-                sweep::<F, Twice<G>>(fused, mixed, done, count)
+                reduce_groups::<F, Twice<G>>(fused, mixed, done, count)
             };
-            done = sweep::<F, G>(fused, mixed, done, count);
+            done = reduce_groups::<F, G>(fused, mixed, done, count);
         }
         if done < count {
             sum_ends::<F>(fused, operands, done, count);
@@ -191,14 +191,14 @@ unsafe fn sum_any<F: Format, G: Group<F>>(fused: &Fused, operands: &Operands) {
 #[inline(never)]
 unsafe fn sum_ends<F: Format>(fused: &Fused, operands: &Operands, start: usize, end: usize) {
     // SAFETY: the caller vouches for the operands.
-    unsafe { sweep_scalars::<F>(fused, Many::<false> { operands: *operands, stream: false }, start, end) }
+    unsafe { reduce_scalars::<F>(fused, Many::<false> { operands: *operands, stream: false }, start, end) }
 }
 
 #[inline(always)]
-unsafe fn sweep_scalars<F: Format>(fused: &Fused, shape: impl Shape, start: usize, end: usize) {
+unsafe fn reduce_scalars<F: Format>(fused: &Fused, shape: impl Shape, start: usize, end: usize) {
     // SAFETY: the caller vouches for the operands.
     unsafe {
-        let mut done = sweep::<F, Scalars<F::Wide, 4>>(fused, shape, start, end);
+        let mut done = reduce_groups::<F, Scalars<F::Wide, 4>>(fused, shape, start, end);
         if end.wrapping_sub(done) >= 2 {
             step::<F, Scalars<F::Wide, 2>>(fused, shape, done);
             done = done.wrapping_add(2);
@@ -211,7 +211,12 @@ unsafe fn sweep_scalars<F: Format>(fused: &Fused, shape: impl Shape, start: usiz
 
 /// Does as many whole groups as fit in `start..end`, and says where it stopped.
 #[inline(always)]
-unsafe fn sweep<F: Format, G: Group<F>>(fused: &Fused, shape: impl Shape, start: usize, end: usize) -> usize {
+unsafe fn reduce_groups<F: Format, G: Group<F>>(
+    fused: &Fused,
+    shape: impl Shape,
+    start: usize,
+    end: usize,
+) -> usize {
     let mut index = start;
     while end.wrapping_sub(index) >= G::ELEMENTS {
         let (group_bytes, mut line) = (const { G::ELEMENTS * size_of::<F>() }, 0);

@@ -114,7 +114,7 @@ impl Reduction {
         self.scales_input
     }
 
-    /// Folds `count` elements of `sources` from the left, and writes them as `result` to each destination.
+    /// Reduces `count` elements of `sources` from the left, and writes them as `result` to each destination.
     ///
     /// `stream_first` writes the first destination past the caches. Only a custom operator can fail.
     ///

@@ -18,4 +18,4 @@ pub use alignment::compare_clocks;
 pub use clock::now;
 pub use itt::Announcement;
 pub use range::{Range, range};
-pub use tracer::{DeviceWork, Seat, Tracer};
+pub use tracer::{DeviceWork, RankContext, Tracer};

@@ -26,7 +26,7 @@ pub struct Recorder {
     serial: u64,
     folder: PathBuf,
     /// Tells apart ranks that are threads of one process.
-    seat: usize,
+    thread_rank: usize,
     writer: Mutex<Writer>,
 }
 
@@ -87,22 +87,24 @@ fn clock_name(host: &str) -> String {
 }
 
 impl Recorder {
-    /// The recorder of this seat, which is made if there is none. `rank` and `id` then name its file.
-    pub fn of(folder: &Path, seat: usize, rank: usize, id: u64) -> Arc<Self> {
+    /// The recorder of this thread rank, which is made if there is none. `rank` and `id` then name its file.
+    pub fn of(folder: &Path, thread_rank: usize, rank: usize, id: u64) -> Arc<Self> {
         let mut recorders = lock(RECORDERS.get());
         recorders.retain(|recorder| {
             let is_deleted = recorder.writer().file.as_ref().is_some_and(TraceFile::is_deleted);
             !is_deleted && (recorder.folder == folder || Arc::strong_count(recorder) > 1)
         });
-        if let Some(found) = recorders.iter().find(|it| (&*it.folder, it.seat) == (folder, seat)) {
+        if let Some(found) =
+            recorders.iter().find(|it| (&*it.folder, it.thread_rank) == (folder, thread_rank))
+        {
             return found.clone();
         }
-        let made = Self::new(folder, seat, folder.join(format!("rank-{rank}-{id:016x}.{EXTENSION}")));
+        let made = Self::new(folder, thread_rank, folder.join(format!("rank-{rank}-{id:016x}.{EXTENSION}")));
         recorders.push(made.clone());
         made
     }
 
-    fn new(folder: &Path, seat: usize, path: PathBuf) -> Arc<Self> {
+    fn new(folder: &Path, thread_rank: usize, path: PathBuf) -> Arc<Self> {
         let (shapes, scratch) = ([(0, Signature::default()); SHAPES], [0; MAX_RECORD]);
         let mut writer = Writer { file: None, path, time: 0, comms: 0, ranges: 0, shapes, scratch };
         match fs::create_dir_all(folder).and_then(|()| TraceFile::create(&writer.path)) {
@@ -114,7 +116,7 @@ impl Recorder {
         writer.write(clock::now(), &Record::Process { pid, host: &host, clock, unix_time });
         let needs_flushing = writer.file.as_ref().is_some_and(|file| !file.is_mapped);
         let (serial, writer) = (MADE.fetch_add(1, Relaxed) + 1, Mutex::new(writer));
-        let recorder = Arc::new(Self { serial, folder: folder.to_owned(), seat, writer });
+        let recorder = Arc::new(Self { serial, folder: folder.to_owned(), thread_rank, writer });
         if needs_flushing {
             recorder.keep_flushed();
         }

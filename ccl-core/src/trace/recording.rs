@@ -48,7 +48,7 @@ impl Recording {
             transfers,
             further_channels,
             devices,
-            transports: parts.seat.transports.clone(),
+            transports: parts.trace_context.transports.clone(),
         }
     }
 

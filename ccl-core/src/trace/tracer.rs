@@ -12,7 +12,7 @@ use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 /// Where a rank stands in its job.
 #[derive(Clone, Default)]
-pub struct Seat {
+pub struct RankContext {
     /// How many of the job's lower ranks are threads of this process.
     pub in_process: usize,
     /// What carries the communicator's data, such as `shm+tcp`.
@@ -44,7 +44,7 @@ impl Tracer {
         let Some(folder) = &parts.settings.trace else {
             return (announces.then_some(Self { announces, recording: None }), parts);
         };
-        let recorder = Recorder::of(folder.as_ref(), parts.seat.in_process, parts.rank, parts.id);
+        let recorder = Recorder::of(folder.as_ref(), parts.trace_context.in_process, parts.rank, parts.id);
         let recording = Recording::new(recorder, &parts);
         let spin_count =
             if parts.oversubscribed || !parts.topology.is_one_host() { 0 } else { SPINS_IN_FLIGHT };

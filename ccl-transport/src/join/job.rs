@@ -109,7 +109,7 @@ impl Job {
         };
         let in_process = self.rank_infos[..ranks[rank]].iter().filter(is_own).count();
         let comm = Comm::new(Parts {
-            seat: trace::Seat { in_process, transports: self.transports(&topology) },
+            trace_context: trace::RankContext { in_process, transports: self.transports(&topology) },
             id,
             rank,
             topology,

@@ -11,11 +11,11 @@ mod values;
 use super::Outcome;
 use super::flags::{self, seconds, size};
 use crate::{Communicator, DataType, Op, Result, device::Backend};
-use case::{Case, Exercise};
+use case::{Case, Operation};
 use ccl_core::error;
 use memory::Memory;
 use std::{ffi::OsString, time::Duration};
-use timing::{Effort, Row};
+use timing::{Iterations, Row};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -23,7 +23,7 @@ pub struct Args {
     ranks: flags::Ranks,
     /// allreduce, reduce, broadcast, allgather(v), reduce_scatter, alltoall(v), gather, scatter, barrier or sendrecv
     #[arg(long, value_name = "NAME", default_value = "allreduce")]
-    collective: Exercise,
+    collective: Operation,
     /// The first size, counting the larger buffer [default: 8]
     #[arg(short = 'b', long, value_name = "SIZE", value_parser = size)]
     minbytes: Option<usize>,
@@ -89,7 +89,7 @@ pub fn run(args: Args, command_line: &[OsString]) -> Outcome {
 impl Args {
     /// At least one.
     fn sizes(&self) -> Result<Vec<usize>> {
-        if self.collective == Exercise::BARRIER {
+        if self.collective == Operation::BARRIER {
             return Ok(vec![0]);
         }
         let usual_last = if self.pairs { 8 << 20 } else { 256 << 20 };
@@ -131,10 +131,10 @@ impl Args {
     }
 
     /// For one of `rows` measurements.
-    fn effort(&self, case: &Case, rows: usize) -> Effort {
+    fn iterations(&self, case: &Case, rows: usize) -> Iterations {
         let calls = self.iters.unwrap_or(((64 << 20) / case.bytes().max(1)).clamp(5, 1000) as u64);
         let duration = self.duration.map(|all| all.div_f64(rows as f64));
-        Effort { warmup: self.warmup.unwrap_or(calls.div_ceil(5)), calls, duration }
+        Iterations { warmup: self.warmup.unwrap_or(calls.div_ceil(5)), calls, duration }
     }
 }
 
@@ -179,7 +179,7 @@ fn sweep(
     let mut rows = Vec::new();
     for &bytes in sizes {
         let case = args.case(bytes, comm.size());
-        let row = timing::measure(comm, &case, memory, args.effort(&case, sizes.len()))?;
+        let row = timing::measure(comm, &case, memory, args.iterations(&case, sizes.len()))?;
         report.size(&case, &row, rows.is_empty())?;
         rows.push(row);
     }

@@ -14,13 +14,13 @@ const MAX_USUAL_OVERHEAD: f64 = 5e-6;
 #[derive(clap::Args)]
 pub struct Args {
     /// How many hosts [default: one for each rank]
-    #[arg(long, value_name = "N", value_parser = units::parties)]
+    #[arg(long, value_name = "N", value_parser = units::participants)]
     hosts: Option<usize>,
     /// How many ranks in all, spread evenly over the hosts in order [default: one on each host, or 8]
-    #[arg(short = 'n', long, value_name = "N", value_parser = units::parties)]
+    #[arg(short = 'n', long, value_name = "N", value_parser = units::participants)]
     ranks: Option<usize>,
     /// In place of those two: the ranks on each host, such as 8,8,4
-    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = units::parties, conflicts_with_all = ["hosts", "ranks"])]
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = units::participants, conflicts_with_all = ["hosts", "ranks"])]
     placement: Vec<usize>,
     /// From one host to another, such as 2us or 1.5ms [default: 10us]
     #[arg(long, value_name = "TIME", value_parser = units::time)]

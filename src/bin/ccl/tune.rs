@@ -159,8 +159,8 @@ impl Tuner<'_> {
     /// Microseconds a call on the slowest rank, in place and out of place alike.
     fn time(&mut self, collective: Collective, case: &Case, method: Method) -> Result<f64> {
         self.comm.core().try_method(collective, method);
-        let effort = timing::Effort { warmup: 1, calls: 1, duration: Some(self.args.duration) };
-        let row = timing::measure(self.comm, case, self.memory.as_mut(), effort)?;
+        let iterations = timing::Iterations { warmup: 1, calls: 1, duration: Some(self.args.duration) };
+        let row = timing::measure(self.comm, case, self.memory.as_mut(), iterations)?;
         if row.wrong() > 0 {
             return Err(error!(System, "{} elements of {collective} by {method} were wrong", row.wrong()));
         }

@@ -10,9 +10,9 @@ const PAGE: usize = 4096;
 
 /// A collective; [`Send`] stands for a send to the next rank together with a receive from the one before.
 #[derive(Clone, Copy, PartialEq)]
-pub struct Exercise(Collective);
+pub struct Operation(Collective);
 
-impl Exercise {
+impl Operation {
     pub const BARRIER: Self = Self(Barrier);
 
     pub fn name(self) -> &'static str {
@@ -20,7 +20,7 @@ impl Exercise {
     }
 }
 
-impl FromStr for Exercise {
+impl FromStr for Operation {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
@@ -31,7 +31,7 @@ impl FromStr for Exercise {
 }
 
 pub struct Case {
-    pub exercise: Exercise,
+    pub operation: Operation,
     pub dtype: DataType,
     pub op: Option<Op>,
     pub root: Option<usize>,
@@ -62,21 +62,21 @@ impl Buffer {
 impl Case {
     /// `bytes` is rounded down to whole blocks of whole elements.
     pub fn new(
-        exercise: Exercise,
+        operation: Operation,
         bytes: usize,
         dtype: DataType,
         op: &Op,
         root: usize,
         ranks: usize,
     ) -> Self {
-        let count = bytes / dtype.size() / parts(exercise.0, ranks);
-        let (op, root) = (exercise.0.reduces().then(|| op.clone()), exercise.0.has_root().then_some(root));
-        Self { exercise, dtype, op, root, ranks, count, counts: vec![count; ranks] }
+        let count = bytes / dtype.size() / parts(operation.0, ranks);
+        let (op, root) = (operation.0.reduces().then(|| op.clone()), operation.0.has_root().then_some(root));
+        Self { operation, dtype, op, root, ranks, count, counts: vec![count; ranks] }
     }
 
     /// Of the larger buffer.
     pub fn bytes(&self) -> usize {
-        self.count * self.dtype.size() * parts(self.exercise.0, self.ranks)
+        self.count * self.dtype.size() * parts(self.operation.0, self.ranks)
     }
 
     /// The memory that a rank needs for both buffers.
@@ -87,7 +87,7 @@ impl Case {
     /// Bus bandwidth over algorithm bandwidth, as nccl-tests defines it: the figure to compare with a link's.
     pub fn bus_factor(&self) -> f64 {
         let others = (self.ranks - 1) as f64 / self.ranks as f64;
-        match self.exercise.0 {
+        match self.operation.0 {
             Allreduce => 2.0 * others,
             Reduce | Broadcast | Send => 1.0,
             _ => others,
@@ -95,12 +95,12 @@ impl Case {
     }
 
     pub fn can_run_in_place(&self) -> bool {
-        !matches!(self.exercise.0, Alltoallv | Send | Barrier)
+        !matches!(self.operation.0, Alltoallv | Send | Barrier)
     }
 
     /// A rank's input and output.
     pub fn buffers(&self, rank: usize, in_place: bool) -> [Buffer; 2] {
-        let (collective, root) = (self.exercise.0, self.root.unwrap_or(0));
+        let (collective, root) = (self.operation.0, self.root.unwrap_or(0));
         let input = |rank, block| Content::Input { rank, block };
         let inputs = match collective {
             Broadcast | Scatter if rank != root => 0,
@@ -137,8 +137,8 @@ impl Case {
     /// What a rank starts together, on memory that begins at `base`.
     pub fn calls(&self, rank: usize, base: *mut u8, buffers: &[Buffer; 2]) -> Vec<Call<'_>> {
         let [input, output] = buffers.each_ref().map(|buffer| base.wrapping_add(buffer.start));
-        let call = Call::new(self.exercise.0, input, output, self.count, self.dtype);
-        match self.exercise.0 {
+        let call = Call::new(self.operation.0, input, output, self.count, self.dtype);
+        match self.operation.0 {
             Barrier => vec![Call::barrier()],
             Send => vec![
                 Call::send(input, self.count, self.dtype, (rank + 1) % self.ranks, 0),

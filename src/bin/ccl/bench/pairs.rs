@@ -27,7 +27,7 @@ pub fn measure(
     for round in 0..rounds {
         let other = partner(rank, round, comm.size());
         if let Some((two, other)) = comm.split(other.map(|other| other.min(rank) as u64), 0)?.zip(other) {
-            let row = timing::measure(&two, case, memory, args.effort(case, rounds))?;
+            let row = timing::measure(&two, case, memory, args.iterations(case, rounds))?;
             mine.extend((rank < other).then_some(([rank, other], row)));
             two.close()?;
         }

@@ -36,7 +36,7 @@ impl Report {
 
     pub fn title(&mut self, case: &Case, transport: &str, device: &str) -> io::Result<()> {
         let (ranks, hosts) = (self.hosts.len(), self.hosts.iter().collect::<HashSet<_>>().len());
-        let (name, version) = (case.exercise.name(), env!("CARGO_PKG_VERSION"));
+        let (name, version) = (case.operation.name(), env!("CARGO_PKG_VERSION"));
         self.comment(format_args!(
             "ccl-rs {version}  {name}  ranks {ranks}  hosts {hosts}  transport {transport}  device {device}"
         ))
@@ -134,7 +134,7 @@ fn microseconds(time: f64) -> String {
 fn object(case: &Case, row: &Row) -> Value {
     let Timing { calls, time_us, fastest, slowest, algbw, busbw, .. } = row.apart;
     json!({
-        "collective": case.exercise.name(),
+        "collective": case.operation.name(),
         "ranks": case.ranks,
         "bytes": case.bytes(),
         "count": case.count,

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use std::time::{Duration, Instant};
 
 #[derive(Clone, Copy)]
-pub struct Effort {
+pub struct Iterations {
     pub warmup: u64,
     pub calls: u64,
     /// In place of `calls`.
@@ -49,11 +49,16 @@ impl Row {
     }
 }
 
-pub fn measure(comm: &Communicator, case: &Case, memory: &mut dyn Memory, mut effort: Effort) -> Result<Row> {
+pub fn measure(
+    comm: &Communicator,
+    case: &Case,
+    memory: &mut dyn Memory,
+    mut iterations: Iterations,
+) -> Result<Row> {
     if case.can_run_in_place() {
-        effort.duration = effort.duration.map(|both| both / 2);
+        iterations.duration = iterations.duration.map(|both| both / 2);
     }
-    let mut time = |in_place| Trial { comm, case, memory, in_place }.time(effort);
+    let mut time = |in_place| Trial { comm, case, memory, in_place }.time(iterations);
     let (apart, in_place) = (time(false)?, case.can_run_in_place().then(|| time(true)).transpose()?);
     let calls = case.calls(comm.rank(), memory.base(), &case.buffers(comm.rank(), false));
     let algorithm = memory.algorithm(comm, &calls[0]).to_owned();
@@ -74,16 +79,16 @@ struct Trial<'a> {
 }
 
 impl Trial<'_> {
-    fn time(mut self, effort: Effort) -> Result<Timing> {
+    fn time(mut self, iterations: Iterations) -> Result<Timing> {
         self.prepare(0)?;
         self.run(1)?;
         let mut wrong = self.count_wrong(0)?;
-        self.run(effort.warmup)?;
+        self.run(iterations.warmup)?;
 
         self.prepare(1)?;
-        let (calls, elapsed) = match effort.duration {
+        let (calls, elapsed) = match iterations.duration {
             Some(duration) => self.run_for(duration)?,
-            None => (effort.calls, self.run(effort.calls)?),
+            None => (iterations.calls, self.run(iterations.calls)?),
         };
         // In place, each call has fed on the result of the one before.
         if !self.in_place {
@@ -199,7 +204,7 @@ mod tests {
         let counts = crate::local(3, |comm| {
             let case = Case::new("allreduce".parse()?, 5000, DataType::U8, &Op::Sum, 0, 3);
             let mut memory = Lossy(memory::allocate(case.room(), &comm)?);
-            let row = measure(&comm, &case, &mut memory, Effort { warmup: 1, calls: 2, duration: None })?;
+            let row = measure(&comm, &case, &mut memory, Iterations { warmup: 1, calls: 2, duration: None })?;
             Ok((row.apart.wrong, row.wrong()))
         });
         assert_eq!(counts.unwrap(), [(2, 3); 3]);

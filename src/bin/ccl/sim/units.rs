@@ -2,7 +2,7 @@
 
 use ccl_core::{settings::parse, sim::MAX_RANKS};
 
-pub fn parties(text: &str) -> Result<usize, String> {
+pub fn participants(text: &str) -> Result<usize, String> {
     parse::number(text.trim(), 1..=MAX_RANKS).map_err(|allowed| format!("it takes {allowed}"))
 }
 
