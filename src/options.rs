@@ -11,6 +11,8 @@ use std::{sync::Arc, thread, time::Duration};
 const MAX_LOCAL_RANKS: usize = 4096;
 
 /// Joins the job of whatever launched this process. Without a launcher, that is a job of one rank.
+///
+/// A process that was started in place of a dead rank joins the others' [`Communicator::repair`].
 pub fn init() -> Result<Communicator> {
     Options::new().init()
 }
@@ -105,7 +107,7 @@ impl Options {
 
     /// As [`ccl::init`](init).
     pub fn init(&self) -> Result<Communicator> {
-        self.join(bootstrap::from_launcher)
+        ccl_transport::join::join_launcher(self.settings()?).map(Communicator::new)
     }
 
     /// As [`Communicator::from_unique_id`].

@@ -343,6 +343,7 @@ enum ccl_rs_status ccl_rs_comm_rank(const struct ccl_rs_comm *comm, int *rank);
 enum ccl_rs_status ccl_rs_comm_size(const struct ccl_rs_comm *comm, int *size);
 
 // How many collectives this rank has completed. Refused calls count, a fused batch is one and a split is two.
+// A grow is one, or two if the ranks fail to meet.
 enum ccl_rs_status ccl_rs_comm_completed_calls(const struct ccl_rs_comm *comm, uint64_t *calls);
 
 // Collective: the ranks of each color get a communicator of their own, ordered by key and then by their rank
@@ -365,14 +366,6 @@ enum ccl_rs_status ccl_rs_comm_check(const struct ccl_rs_comm *comm);
 // valid, to be shrunk and destroyed.
 enum ccl_rs_status ccl_rs_comm_abort(struct ccl_rs_comm *comm);
 
-// Makes a working communicator of the ranks that also call this, in their old order. comm fails, if it has not,
-// and has still to be destroyed. survivors is NULL or has room for comm's size, and gets each new rank's old one.
-// last_call is NULL or gets the last collective that all survivors completed.
-enum ccl_rs_status ccl_rs_comm_shrink(struct ccl_rs_comm *comm,
-                                      struct ccl_rs_comm **shrunk,
-                                      int *survivors,
-                                      uint64_t *last_call);
-
 // Collective: waits for all ranks and checks that they made the same calls. It destroys comm even if it fails.
 enum ccl_rs_status ccl_rs_comm_close(struct ccl_rs_comm *comm);
 
@@ -393,7 +386,8 @@ enum ccl_rs_status ccl_rs_init_local(int size,
 // Makes an id. This process need not be a rank, but has to live until the ranks have met.
 enum ccl_rs_status ccl_rs_unique_id_create(struct ccl_rs_unique_id *id);
 
-// Meets the other ranks at id, and returns once all have come.
+// Meets the other ranks at id, and returns once all have come. This is also how a newcomer joins
+// ccl_rs_comm_grow, or ccl_rs_comm_repair with an id.
 enum ccl_rs_status ccl_rs_init_with_id(const struct ccl_rs_unique_id *id,
                                        int rank,
                                        int size,
@@ -463,6 +457,40 @@ enum ccl_rs_status ccl_rs_range_push(const char *name);
 
 // Ends the range that this thread began last.
 enum ccl_rs_status ccl_rs_range_pop(void);
+
+// Makes a working communicator of the ranks that also call this, in their old order. comm fails, if it has not,
+// and has still to be destroyed. survivors is NULL or has room for comm's size, and gets each new rank's old one.
+// last_call is NULL or gets the last collective that all survivors completed.
+enum ccl_rs_status ccl_rs_comm_shrink(struct ccl_rs_comm *comm,
+                                      struct ccl_rs_comm **shrunk,
+                                      int *survivors,
+                                      uint64_t *last_call);
+
+// As ccl_rs_comm_shrink, but new processes take the places of the lost ranks. If id is NULL they call ccl_rs_init,
+// as those that `ccl run --replace` starts do. Otherwise all survivors give the same new id, and they call
+// ccl_rs_init_with_id. survivors gets the survivors' old ranks, as many as *repaired has ranks that are no
+// newcomers. If the newcomers do not come in time this fails, and comm can still be shrunk or repaired.
+enum ccl_rs_status ccl_rs_comm_repair(struct ccl_rs_comm *comm,
+                                      const struct ccl_rs_unique_id *id,
+                                      struct ccl_rs_comm **repaired,
+                                      int *survivors,
+                                      uint64_t *last_call);
+
+// Collective: makes a communicator of size ranks, in which comm's keep their numbers. The further ranks call
+// ccl_rs_init_with_id with id, which is new. One member has to give it, and the others may give NULL.
+// It succeeds on all ranks or on none. Either way comm goes on working, unless it has lost a rank.
+enum ccl_rs_status ccl_rs_comm_grow(struct ccl_rs_comm *comm,
+                                    const struct ccl_rs_unique_id *id,
+                                    int size,
+                                    struct ccl_rs_comm **grown);
+
+// The ranks that joined in the grow or repair that made comm, in order. ranks is NULL or has room for comm's size.
+enum ccl_rs_status ccl_rs_comm_newcomers(const struct ccl_rs_comm *comm,
+                                         int *ranks,
+                                         int *count);
+
+// 1 if this rank is one of comm's newcomers, which lack the others' state, and else 0.
+enum ccl_rs_status ccl_rs_comm_is_newcomer(const struct ccl_rs_comm *comm, int *is_newcomer);
 
 // Waits for the call to end, frees the request, and returns the call's status.
 // source is NULL, or gets the rank that sent for a receive and -1 for other calls.

@@ -5,8 +5,8 @@ use crate::{Error, Result};
 use serde::{Deserialize, Serialize};
 use std::{fmt, time::Duration};
 
-/// How many rounds [`Membership::agree`] has. A shrink takes two, and two more for each death meanwhile.
-pub const AGREEMENT_ROUNDS: usize = 64;
+/// How many rounds [`Membership::agree`] has. A shrink or repair takes two, and two more for each death meanwhile.
+pub const AGREEMENT_ROUNDS: usize = 128;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Identity {
@@ -87,6 +87,9 @@ pub unsafe trait Membership: Send + Sync {
         patience: Option<Duration>,
         watch: &mut dyn FnMut() -> Result<()>,
     ) -> Result<Vec<Option<u64>>>;
+
+    /// The value that a rank has given to a round, as far as is known without taking part.
+    fn vote_of(&self, rank: usize, round: usize) -> Option<u64>;
 
     /// This rank has dropped the communicator.
     fn leave(&self);

@@ -18,11 +18,12 @@ pub enum Purpose {
     Close,
     /// The collectives that make a window. A receive stands for a wait on one.
     Window,
+    Grow,
 }
 
-const PURPOSES: [Purpose; 7] = {
+const PURPOSES: [Purpose; 8] = {
     use Purpose::*;
-    [Plain, Refused, Fused, Device, Split, Close, Window]
+    [Plain, Refused, Fused, Device, Split, Close, Window, Grow]
 };
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -102,6 +103,7 @@ impl Signature {
             Purpose::Split => "split",
             Purpose::Close => "close",
             Purpose::Window => "window",
+            Purpose::Grow => "grow",
             _ => self.collective().name(),
         }
     }
@@ -156,7 +158,8 @@ impl fmt::Display for Signature {
         f.write_str(self.name())?;
         match (self.purpose(), collective) {
             (Purpose::Refused, _) => return f.write_str(" (refused)"),
-            (Purpose::Split | Purpose::Close | Purpose::Window, _) | (_, Collective::Barrier) => {
+            (Purpose::Split | Purpose::Close | Purpose::Window | Purpose::Grow, _)
+            | (_, Collective::Barrier) => {
                 return Ok(());
             }
             (_, Collective::Alltoallv) => write!(f, " of {}", self.dtype())?,

@@ -49,8 +49,8 @@ struct Pair {
 impl Pair {
     fn new() -> Self {
         let mut ends = [0, 1].map(|rank| open(rank, &[]).unwrap());
-        for address in ends.each_ref().map(Ofi::address) {
-            ends.iter_mut().for_each(|end| end.add_peer(&address).unwrap());
+        for (peer, address) in ends.each_ref().map(Ofi::address).into_iter().enumerate() {
+            ends.iter_mut().for_each(|end| end.add_peer(peer, &address).unwrap());
         }
         Self { ends, ended: Default::default(), start: Instant::now() }
     }
@@ -210,8 +210,8 @@ fn only_a_real_fabric_is_the_default() {
 fn ranks_that_are_set_up_differently_are_refused() {
     Libfabric::run(&[Libfabric::DebianTcp], &[], || {
         let (mut plain, striped) = (open(0, &[]).unwrap(), open(1, &[("CCL_MNIC", "global")]).unwrap());
-        assert!(plain.add_peer(&striped.address()).unwrap_err().to_string().contains("CCL_MNIC"));
-        assert!(plain.add_peer(b"junk").is_err());
+        assert!(plain.add_peer(0, &striped.address()).unwrap_err().to_string().contains("CCL_MNIC"));
+        assert!(plain.add_peer(0, b"junk").is_err());
     });
 }
 

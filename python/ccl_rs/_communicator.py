@@ -32,7 +32,7 @@ class Communicator(Calls[int | None]):
     """Some ranks that make the same collective calls in the same order.
 
     Its calls block, without the GIL; `recv` gives the rank that sent, and the others None. After any error
-    but an `InvalidArgumentError` every call fails: see `shrink`.
+    but an `InvalidArgumentError` every call fails: see `shrink` and `repair`.
 
     Whatever makes one takes a `timeout`, the seconds to wait for a live rank (0 is for ever), and `settings`,
     which override `CCL_*` variables.
@@ -48,7 +48,7 @@ class Communicator(Calls[int | None]):
     def from_unique_id(
         cls, id: bytes, rank: int, size: int, *, timeout: float | None = None, settings: Settings = None
     ) -> Self:
-        """Meets the other ranks at what `unique_id` gave one process."""
+        """Meets the other ranks at what `unique_id` gave one process. Newcomers join a `grow` this way."""
         return cls(_options(timeout, settings).join_unique_id(bytes(id), rank, size))
 
     @classmethod
@@ -83,6 +83,16 @@ class Communicator(Calls[int | None]):
     def size(self) -> int:
         """The number of ranks."""
         return self._native.size
+
+    @property
+    def newcomers(self) -> list[int]:
+        """The ranks that joined in the `grow` or `repair` that made this communicator."""
+        return self._native.newcomers
+
+    @property
+    def is_newcomer(self) -> bool:
+        """Whether this rank is one of the `newcomers`, which lack the others' state."""
+        return self.rank in self.newcomers
 
     @property
     def completed_calls(self) -> int:
@@ -125,6 +135,28 @@ class Communicator(Calls[int | None]):
         """Makes a working communicator of the ranks that also call this. This one fails, if it has not."""
         native, survivors, last_call = self._native.shrink()
         return Shrunk(Communicator(native), survivors, last_call)
+
+    def repair(self, id: bytes | None = None) -> "Shrunk":
+        """As `shrink`, but new processes take the places of the lost ranks.
+
+        They call `init`, as those that `ccl run --replace` starts do, or `from_unique_id` with a new `id`
+        that all survivors give. If they do not come in time this raises, and the survivors can still shrink.
+        """
+        native, survivors, last_call = self._native.repair(None if id is None else bytes(id))
+        return Shrunk(Communicator(native), survivors, last_call)
+
+    def grow(self, id: bytes | None, size: int) -> "Communicator":
+        """Collective: a communicator of `size` ranks, in which these keep their numbers.
+
+        The further ranks call `from_unique_id` with `id`, which is new. One member that gives it is enough.
+        """
+        if not isinstance(size, SupportsIndex) or not 0 <= int(size) < 1 << 63:
+            self._native.refuse(ALLGATHER)
+            raise invalid(f"grow: size is {size!r}, which is not a number of ranks")
+        if not isinstance(id, bytes | bytearray | memoryview | None):
+            self._native.refuse(ALLGATHER)
+            raise invalid(f"grow: id is a {type(id).__name__}, not the bytes that unique_id gave")
+        return Communicator(self._native.grow(None if id is None else bytes(id), size))
 
     def set_timeout(self, seconds: float | None) -> None:
         """How long calls wait for a live rank before they fail. None and 0 are for ever."""
@@ -169,13 +201,13 @@ class Communicator(Calls[int | None]):
 
 @dataclass(frozen=True)
 class Shrunk:
-    """What `Communicator.shrink` gives."""
+    """What `Communicator.shrink` and `Communicator.repair` give."""
 
     communicator: Communicator
-    """The survivors, in their old order."""
+    """The survivors in their old order, and after a repair the newcomers too."""
 
     survivors: list[int]
-    """For each new rank, its old one."""
+    """The survivors' old ranks, in order."""
 
     last_call: int
     """The last collective that all survivors completed, as `completed_calls` counts."""

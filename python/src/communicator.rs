@@ -3,7 +3,7 @@
 use crate::call::{Arguments, Call, Collective};
 use crate::request::{Request, Running};
 use crate::{errors, joining::duration, operator::Operator, span::Span, waiting, window::Window};
-use ccl::{Error, ErrorKind, Op, raw};
+use ccl::{Error, ErrorKind, Op, UniqueId, raw};
 use ccl_core::ErrorExt;
 use pyo3::prelude::*;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -18,6 +18,8 @@ pub struct Communicator {
     rank: usize,
     #[pyo3(get)]
     size: usize,
+    #[pyo3(get)]
+    newcomers: Vec<usize>,
     inner: Mutex<Option<Arc<ccl::Communicator>>>,
     running: Mutex<Vec<Arc<Running>>>,
     /// Makes an exception of a kind, a message and a rank.
@@ -27,7 +29,15 @@ pub struct Communicator {
 impl Communicator {
     pub fn new(inner: ccl::Communicator, explain: Py<PyAny>) -> Self {
         let (rank, size) = (inner.rank(), inner.size());
-        Self { rank, size, inner: Mutex::new(Some(Arc::new(inner))), running: Mutex::default(), explain }
+        let newcomers = inner.newcomers().to_vec();
+        Self {
+            rank,
+            size,
+            newcomers,
+            inner: Mutex::new(Some(Arc::new(inner))),
+            running: Mutex::default(),
+            explain,
+        }
     }
 
     pub fn without_gil<T: Send>(
@@ -151,6 +161,24 @@ impl Communicator {
     fn shrink(&self, py: Python) -> PyResult<(Self, Vec<usize>, u64)> {
         let shrunk = self.without_gil(py, || self.inner()?.shrink())?;
         Ok((Self::new(shrunk.communicator, self.explain.clone_ref(py)), shrunk.survivors, shrunk.last_call))
+    }
+
+    fn repair(&self, py: Python, id: Option<&[u8]>) -> PyResult<(Self, Vec<usize>, u64)> {
+        let shrunk = self.without_gil(py, || match id {
+            Some(id) => self.inner()?.repair_with_id(&UniqueId::from_bytes(id)?),
+            None => self.inner()?.repair(),
+        })?;
+        Ok((Self::new(shrunk.communicator, self.explain.clone_ref(py)), shrunk.survivors, shrunk.last_call))
+    }
+
+    fn grow(&self, py: Python, id: Option<&[u8]>, size: usize) -> PyResult<Self> {
+        let grown = self.without_gil(py, || {
+            let inner = self.inner()?;
+            let id = id.map(UniqueId::from_bytes).transpose();
+            let id = id.inspect_err(|error| drop(inner.refuse(raw::Collective::Allgather, error.clone())))?;
+            inner.grow(id.as_ref(), size)
+        })?;
+        Ok(Self::new(grown, self.explain.clone_ref(py)))
     }
 
     fn set_timeout(&self, seconds: Option<f64>) -> PyResult<()> {

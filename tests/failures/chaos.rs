@@ -1,6 +1,8 @@
 //! Kills, stops and delays real processes at random moments, start-up included. Every run has to end in
 //! right values or an error that names the victim. `CHAOS_RUNS=1000` makes the long version.
 
+mod newcomers;
+
 use crate::collective_check::{COLLECTIVES, try_check};
 use ccl::{Communicator, ErrorKind};
 use rand::{Rng, SeedableRng, rngs::SmallRng, seq::IndexedRandom};

@@ -5,10 +5,12 @@ mod chaos;
 mod collective_check;
 mod death;
 mod descriptors;
+mod grow;
 mod lateness;
 mod mismatch;
 mod operators;
 mod recovery;
+mod repair;
 mod windows;
 
 use ccl::{Communicator, Error, ErrorKind, Options, Result};

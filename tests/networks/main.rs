@@ -4,8 +4,10 @@ mod calls;
 #[path = "../collective_check/mod.rs"]
 mod collective_check;
 mod faults;
+mod generations;
 mod heap;
 mod hosts;
+mod newcomers;
 mod partitions;
 mod soak;
 mod starting;

@@ -31,16 +31,16 @@ const HEAP_SLACK_KIB: u64 = 256;
 /// since calls may cross.
 const MAX_SOCKETS: u64 = 2 * 7 * PLACES.len() as u64;
 
-const MEASURES: [&str; 7] =
+pub const MEASURES: [&str; 7] =
     ["resident KiB", "staging KiB", "other heap KiB", "mappings", "threads", "sockets", "other descriptors"];
 const OTHER_HEAP: usize = 2;
-type Usage = [u64; MEASURES.len()];
+pub type Usage = [u64; MEASURES.len()];
 
-fn variable(name: &str, default: u64) -> u64 {
+pub fn variable(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |text| text.trim().parse().expect(name))
 }
 
-fn usage() -> Usage {
+pub fn usage() -> Usage {
     let read = |file| std::fs::read_to_string(format!("/proc/self/{file}")).unwrap();
     let status = read("status");
     let field =

@@ -51,6 +51,7 @@ pub extern "C" fn ccl_rs_comm_size(comm: *const ccl_rs_comm, size: Option<&mut c
 }
 
 /// How many collectives this rank has completed. Refused calls count, a fused batch is one and a split is two.
+/// A grow is one, or two if the ranks fail to meet.
 #[unsafe(no_mangle)]
 pub extern "C" fn ccl_rs_comm_completed_calls(
     comm: *const ccl_rs_comm,
@@ -104,32 +105,6 @@ pub extern "C" fn ccl_rs_comm_check(comm: *const ccl_rs_comm) -> ccl_rs_status {
 #[unsafe(no_mangle)]
 pub extern "C" fn ccl_rs_comm_abort(comm: *mut ccl_rs_comm) -> ccl_rs_status {
     attempt("ccl_rs_comm_abort", || COMMS.get(handle(comm)).map(|comm| comm.communicator.abort()))
-}
-
-/// Makes a working communicator of the ranks that also call this, in their old order. comm fails, if it has not,
-/// and has still to be destroyed. survivors is NULL or has room for comm's size, and gets each new rank's old one.
-/// last_call is NULL or gets the last collective that all survivors completed.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn ccl_rs_comm_shrink(
-    comm: *mut ccl_rs_comm,
-    shrunk: Option<&mut *mut ccl_rs_comm>,
-    survivors: *mut c_int,
-    last_call: Option<&mut u64>,
-) -> ccl_rs_status {
-    attempt("ccl_rs_comm_shrink", || {
-        let shrunk = required(shrunk, "shrunk")?;
-        *shrunk = ptr::null_mut();
-        let outcome = COMMS.get(handle(comm))?.communicator.shrink()?;
-        for (new, &old) in outcome.survivors.iter().enumerate().filter(|_| !survivors.is_null()) {
-            // SAFETY: there is room for all of the old ranks.
-            unsafe { survivors.add(new).write(old as c_int) };
-        }
-        if let Some(last_call) = last_call {
-            *last_call = outcome.last_call;
-        }
-        *shrunk = adopt(outcome.communicator, Default::default())?;
-        Ok(())
-    })
 }
 
 /// Collective: waits for all ranks and checks that they made the same calls. It destroys comm even if it fails.

@@ -186,7 +186,8 @@ fn read_id(id: Option<&ccl_rs_unique_id>) -> Result<UniqueId> {
     UniqueId::from_bytes(&required(id, "id")?.bytes)
 }
 
-/// Meets the other ranks at id, and returns once all have come.
+/// Meets the other ranks at id, and returns once all have come. This is also how a newcomer joins
+/// ccl_rs_comm_grow, or ccl_rs_comm_repair with an id.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ccl_rs_init_with_id(
     id: Option<&ccl_rs_unique_id>,

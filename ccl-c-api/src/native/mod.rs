@@ -7,6 +7,7 @@ mod logging;
 mod operators;
 mod queue;
 mod ranges;
+mod recovery;
 mod requests;
 mod windows;
 

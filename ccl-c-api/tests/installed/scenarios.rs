@@ -33,7 +33,9 @@ fn our_c_api() {
     {
         assert_eq!(play(&bench, quiet), "", "{quiet}");
     }
-    for failing in ["exit_in_mid_call", "operators", "death_and_shrink", "abort_and_timeouts"] {
+    for failing in
+        ["exit_in_mid_call", "operators", "death_and_shrink", "grow_and_repair", "abort_and_timeouts"]
+    {
         play(&bench, failing);
     }
 }

@@ -194,6 +194,58 @@ static void death_and_shrink(void) {
     OK(ccl_rs_comm_close(rest));
 }
 
+static ccl_rs_unique_id newcomers_id;
+
+/* A thread that is the rank after the processes. */
+static void *newcomer(void *unused) {
+    ccl_rs_comm *own;
+    int is_newcomer = 0, one = 1;
+    OK(ccl_rs_init_with_id(&newcomers_id, RANKS, RANKS + 1, NULL, &own));
+    OK(ccl_rs_comm_is_newcomer(own, &is_newcomer));
+    OK(ccl_rs_allreduce(own, &one, &one, 1, CCL_RS_I32, CCL_RS_SUM, NULL, NULL));
+    CHECK(is_newcomer == 1 && one == RANKS + 1);
+    OK(ccl_rs_comm_destroy(own));
+    return unused;
+}
+
+static void expect_one_newcomer(ccl_rs_comm *made, pthread_t thread) {
+    int newcomers[RANKS + 1] = {-1, -1}, count = 0, is_newcomer = 1, one = 1;
+    OK(ccl_rs_comm_newcomers(made, newcomers, &count));
+    OK(ccl_rs_comm_is_newcomer(made, &is_newcomer));
+    OK(ccl_rs_allreduce(made, &one, &one, 1, CCL_RS_I32, CCL_RS_SUM, NULL, NULL));
+    CHECK(count == 1 && newcomers[0] == RANKS && newcomers[1] == -1 && is_newcomer == 0 && one == RANKS + 1);
+    if (rank == 0) pthread_join(thread, NULL);
+    OK(ccl_rs_barrier(comm, NULL, NULL));
+}
+
+static void grow_and_repair(void) {
+    ccl_rs_comm *grown, *repaired;
+    pthread_t thread = 0;
+    join();
+    FAILS(ccl_rs_comm_grow(comm, NULL, RANKS + 1, &grown), CCL_RS_INVALID_ARGUMENT, "no rank gave an id");
+    FAILS(ccl_rs_comm_grow(comm, NULL, -1, &grown), CCL_RS_INVALID_ARGUMENT, "size");
+    if (rank == 0) {
+        OK(ccl_rs_unique_id_create(&newcomers_id));
+        pthread_create(&thread, NULL, newcomer, NULL);
+    }
+    OK(ccl_rs_comm_grow(comm, rank == 0 ? &newcomers_id : NULL, RANKS + 1, &grown));
+    expect_one_newcomer(grown, thread);
+
+    if (rank == 0) {
+        OK(ccl_rs_unique_id_create(&newcomers_id));
+        pthread_create(&thread, NULL, newcomer, NULL);
+    }
+    OK(ccl_rs_broadcast(comm, &newcomers_id, &newcomers_id, sizeof newcomers_id, CCL_RS_U8, 0, NULL, NULL));
+    int survivors[RANKS + 1] = {-1, -1, -1, -1};
+    uint64_t last_call = 9;
+    OK(ccl_rs_comm_repair(grown, &newcomers_id, &repaired, survivors, &last_call));
+    CHECK(survivors[RANKS - 1] == RANKS - 1 && survivors[RANKS] == -1 && last_call == 1);
+    expect_one_newcomer(repaired, thread);
+    OK(ccl_rs_comm_destroy(grown));
+    OK(ccl_rs_comm_destroy(repaired));
+    OK(ccl_rs_comm_close(comm));
+}
+
 static void *abort_soon(void *target) {
     usleep(50000);
     OK(ccl_rs_comm_abort(target));
@@ -305,6 +357,7 @@ int main(int argc, char **argv) {
     SCENARIO(store_and_split);
     SCENARIO(windows);
     SCENARIO(death_and_shrink);
+    SCENARIO(grow_and_repair);
     SCENARIO(abort_and_timeouts);
     SCENARIO(bad_input);
     SCENARIO(log_callback);

@@ -66,6 +66,9 @@ settings! {
     timeout: Option<Duration> = "CCL_TIMEOUT", "1800", parse::seconds;
     /// Seconds to wait for a live rank before warning; 0 is never.
     warn_after: Option<Duration> = "CCL_WARN_AFTER", "60", parse::seconds;
+    /// Whether something starts dead ranks again, as `ccl run --replace` does. After a death `init` and
+    /// `repair` then wait for the new process, where they would fail.
+    replace_ranks: bool = "CCL_REPLACE_RANKS", "0", parse::switch;
     /// Threads that share a large call's copying and reducing, the caller included. The default is the
     /// rank's own cores, up to 16.
     worker_count: Option<usize> = "CCL_WORKER_COUNT", "auto",
@@ -206,7 +209,8 @@ pub(super) fn is_shared(name: &str) -> bool {
     let topic = name.trim_start_matches("CCL_");
     let chooses_algorithm = topic.trim_end_matches("_SCALEOUT").parse::<Collective>().is_ok();
     chooses_algorithm
-        || ["ATL_SHM", "ATL_TRANSPORT", "DEVICE_PATH", "REPRODUCIBLE", "TUNING_FILE"].contains(&topic)
+        || ["ATL_SHM", "ATL_TRANSPORT", "DEVICE_PATH", "REPLACE_RANKS", "REPRODUCIBLE", "TUNING_FILE"]
+            .contains(&topic)
 }
 
 /// oneCCL's variables that job scripts set and that mean nothing here. A final `_` stands for a family.

@@ -88,6 +88,11 @@ impl Rendezvous for Client {
         Ok(values)
     }
 
+    fn check(&mut self) -> Result<()> {
+        let State::Joined(joined) = &mut self.state else { return Ok(()) };
+        joined.check().inspect_err(|error| self.state = State::Failed(error.clone()))
+    }
+
     fn job_key(&self) -> Option<JobKey> {
         let Joined { connection, key, .. } = self.joined()?;
         let key = key.as_ref().filter(|_| !matches!(connection.credential, Credential::Public(_)))?;
@@ -164,6 +169,16 @@ impl Joined {
                 None => self.wait(waiter, &mut kvs_due)?,
             }
         }
+    }
+
+    fn check(&mut self) -> Result<()> {
+        self.connection.root.iter_mut().for_each(|root| root.poll(Some(Duration::ZERO)));
+        while let Some(reply) = self.receive().map_err(|cause| self.lost(&cause))? {
+            if let Reply::Failed(error) = reply {
+                return Err(error);
+            }
+        }
+        Ok(())
     }
 
     /// Sleeps until the root may have answered. The rank that holds the root serves the others meanwhile.

@@ -153,6 +153,8 @@ impl<'a> Waiter<'a> {
         dialer: &mut Dialer,
         mut should_stop: impl FnMut(&Dialer) -> bool,
     ) -> Result<Option<Uninherited>> {
+        // A small job can afford to ask often, and so finds a new rank 0 at once.
+        dialer.max_pause = self.interval / 2;
         loop {
             let socket = dialer.advance();
             if socket.is_some() || should_stop(dialer) {

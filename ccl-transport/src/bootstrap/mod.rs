@@ -40,6 +40,11 @@ pub trait Rendezvous {
         watch: &mut dyn FnMut(&[usize]) -> Result<()>,
     ) -> Result<Vec<Vec<u8>>>;
 
+    /// Between exchanges: fails if the session has. It does not wait.
+    fn check(&mut self) -> Result<()> {
+        Ok(())
+    }
+
     /// A random key that only the ranks have, unless `CCL_JOB_KEY=none` let anyone in. Known after an exchange.
     fn job_key(&self) -> Option<JobKey>;
 

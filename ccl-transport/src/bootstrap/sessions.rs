@@ -51,6 +51,8 @@ pub struct Sessions {
     root_process: ProcessId,
     /// Whether any process may take an id up again, and not only those that used it before.
     pub reusable: bool,
+    /// Whether ranks try again after a failure, so that one which comes late need not hear of it.
+    pub is_retried: bool,
     clients: HashMap<ClientId, ClientState>,
     /// By the client that opened each, since an id may be used again before its last session is over.
     sessions: HashMap<ClientId, Session>,
@@ -66,7 +68,17 @@ pub struct Sessions {
 impl Sessions {
     pub fn new(root_process: ProcessId) -> Self {
         let (clients, sessions, open, ended, gone, outbox) = Default::default();
-        Self { root_process, reusable: false, clients, sessions, open, ended, gone, outbox }
+        Self {
+            root_process,
+            reusable: false,
+            is_retried: false,
+            clients,
+            sessions,
+            open,
+            ended,
+            gone,
+            outbox,
+        }
     }
 
     pub fn is_root_process(&self, who: &ProcessId) -> bool {
@@ -195,6 +207,7 @@ impl Sessions {
     ) -> Option<Error> {
         let (_, outcome) = self.ended.iter_mut().find(|(ended, _)| *ended == id)?;
         let error = match outcome {
+            Outcome::Failed { .. } if self.is_retried => return None,
             // A rank that has heard of the failure is trying again.
             Outcome::Failed { error, notified, .. } => return notified.insert(rank).then(|| error.clone()),
             Outcome::Full(_, members) if self.reusable || members.contains(&who.nonce) => return None,

@@ -32,7 +32,7 @@ struct Proposal {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ballot {
-    value: u64,
+    pub value: u64,
     leader: usize,
     accepted: Option<Proposal>,
     /// Whether any proposal that it has accepted was contested.

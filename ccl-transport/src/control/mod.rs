@@ -17,4 +17,4 @@ mod voting;
 pub(crate) use membership::{RemoteMembership, RemoteStatus};
 pub(crate) use message::RankId;
 pub use node::Node;
-pub(crate) use plane::RankState;
+pub(crate) use plane::{RankState, ranks_ahead};

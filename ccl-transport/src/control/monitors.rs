@@ -95,6 +95,15 @@ impl Monitors {
         self.watched.get(&node).is_some_and(|monitor| monitor.has_exited)
     }
 
+    /// The processes that have exited. Their monitors hold no socket, and stay until they are forgotten.
+    pub fn exited(&self) -> Vec<NodeId> {
+        self.watched.iter().filter(|(_, monitor)| monitor.has_exited).map(|(&node, _)| node).collect()
+    }
+
+    pub fn forget(&mut self, node: NodeId) {
+        self.watched.remove(&node);
+    }
+
     /// Whether a process has accepted a contested proposal in this round or a later one.
     pub fn has_contested(&self, node: NodeId, communicator: u128, round: usize) -> bool {
         let last = self.watched.get(&node).and_then(|monitor| monitor.contested.get(&communicator));
@@ -171,7 +180,7 @@ impl Monitors {
         let now = Instant::now();
         self.watched.retain(|&node, monitor| {
             if Arc::strong_count(&monitor.users) == 1 {
-                return now - monitor.last_used < IDLE;
+                return monitor.has_exited || now - monitor.last_used < IDLE;
             }
             monitor.last_used = now;
             if !monitor.has_exited && matches!(monitor.state, State::Failed(_, since) if now - since >= IDLE)

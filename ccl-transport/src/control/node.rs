@@ -2,7 +2,7 @@
 
 use super::{links::Links, monitors::Monitors, plane::Plane};
 use crate::{
-    net::Endpoint,
+    net::{Endpoint, NodeId},
     tcp::{ConnectionManager, Connector, Flow, Keepalive, Purpose, StallDetector},
 };
 use ccl_core::{Result, sync::lock, thread};
@@ -47,6 +47,21 @@ impl Node {
     pub fn drive(&self, endpoint: &Arc<Endpoint>) {
         self.lock().endpoints.push(Arc::downgrade(endpoint));
         self.manager.wake();
+    }
+
+    /// The processes whose end this one has seen, and has not forgotten.
+    pub fn exited(&self) -> Vec<NodeId> {
+        self.lock().monitors.exited()
+    }
+
+    /// Frees all that is kept of a process that has ended, and that no communicator has a rank in.
+    pub fn forget(&self, node: NodeId) {
+        let endpoints: Vec<_> = self.update(|shared| {
+            shared.monitors.forget(node);
+            shared.endpoints.iter().filter_map(Weak::upgrade).collect()
+        });
+        endpoints.iter().for_each(|endpoint| endpoint.remove_peer(node));
+        self.manager.remove_contact(node);
     }
 
     /// Works on the shared state, then sends what that left to say.

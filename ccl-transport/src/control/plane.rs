@@ -18,6 +18,8 @@ const IDLE: Duration = Duration::from_secs(5);
 const STALL_LIFETIME: Duration = Duration::from_secs(3);
 /// How many ranks that have left are remembered, and failures for ranks that are not here yet.
 const REMEMBERED: usize = 1024;
+/// How many of those may have voted after a failure. They cost the most, and only a rank that was left out asks.
+const REMEMBERED_RECOVERIES: usize = 128;
 
 /// What the control thread needs of a rank of this process.
 pub trait RankState: Send + Sync {
@@ -87,7 +89,7 @@ pub fn remember<T>(memory: &mut VecDeque<T>, item: T) {
 
 /// The ranks 1, 2, 4 and so on places ahead. News that each passes to these gets round the dead, and nobody
 /// needs many links.
-fn ranks_ahead(rank: usize, size: usize) -> impl Iterator<Item = usize> {
+pub fn ranks_ahead(rank: usize, size: usize) -> impl Iterator<Item = usize> {
     (0..size.next_power_of_two().ilog2()).map(move |power| (rank + (1 << power)) % size)
 }
 
@@ -120,6 +122,11 @@ impl Plane {
             self.groups.remove(&id.communicator);
         }
         remember(&mut self.departed, (id, local.status(), local.sent));
+        let has_recovered = |status: &Status| status.failure.is_some() && !status.ballots.is_empty();
+        let mut recoveries = (0..self.departed.len()).rev().filter(|&at| has_recovered(&self.departed[at].1));
+        if let Some(oldest) = recoveries.nth(REMEMBERED_RECOVERIES) {
+            self.departed.remove(oldest);
+        }
         local.askers.into_iter().for_each(|asker| self.answer(asker, id));
     }
 
@@ -204,6 +211,7 @@ impl Plane {
             Message::Stalled(why) => _ = self.stalls.insert(from, (why, now)),
             Message::Ask(id) => self.answer(from, id),
             Message::Fail(id, error) if self.local(id).is_some() => self.fail(id, &error, now),
+            Message::Fail(id, _) if self.departed.iter().any(|departed| departed.0 == id) => {}
             Message::Fail(id, error) => remember(&mut self.early_failures, (id, error)),
             Message::Answer(id, status) => {
                 let group = self.groups.get_mut(&id.communicator);

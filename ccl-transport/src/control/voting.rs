@@ -72,6 +72,14 @@ impl RemoteMembership {
         }
     }
 
+    /// As last heard. It also asks again, if that is due.
+    pub fn vote_of(&self, rank: usize, round: usize) -> Option<u64> {
+        self.node.update(|shared| {
+            let (remote, _) = shared.plane.observe(RankId { rank, ..self.id }, Instant::now())?;
+            Some(remote.status.as_ref()?.ballots.get(round)?.value)
+        })
+    }
+
     fn no_quorum(&self, round: usize, voters: &[usize], silent: &[usize]) -> Error {
         let me = self.id.rank;
         let has_contested = |shared: &Shared, rank: usize| {

@@ -2,7 +2,7 @@
 
 use super::{Member, meeting::Patience};
 use ccl_core::signature::{Purpose, mix};
-use ccl_core::{Call, Collective, DataType, ErrorExt, Result};
+use ccl_core::{Call, ErrorExt, Result};
 use std::sync::Arc;
 
 impl Member {
@@ -10,17 +10,14 @@ impl Member {
     pub fn split(&self, colour: Option<u64>, key: i64) -> Result<Option<Self>> {
         let comm = &self.comm;
         let mine = [colour.is_some().into(), colour.unwrap_or(0), key as u64];
-        let mut all = vec![[0u64; 3]; comm.size()];
-        let gather =
-            Call::new(Collective::Allgather, mine.as_ptr().cast(), all.as_mut_ptr().cast(), 3, DataType::U64);
-        // SAFETY: both buffers have those lengths, and outlive the call.
-        unsafe { comm.run(&gather, Purpose::Split) }?;
+        let all = self.allgather(mine, Purpose::Split)?;
 
         let mut members: Vec<_> = (0..comm.size()).filter(|&rank| all[rank][..2] == mine[..2]).collect();
         members.sort_by_key(|&rank| all[rank][2] as i64);
         let id = mix(mix(comm.id, comm.completed()?), mine[1]);
         let make = |_| {
-            let member = self.among(id, &members, &|| comm.check())?;
+            let mut member = self.among(id, &members, &|| comm.check())?;
+            member.is_split |= !members.iter().copied().eq(0..comm.size());
             member
                 .wait_for_monitors(&mut Patience::new(comm.rank, comm.timeout(), &comm.settings), &|| {
                     comm.check()
@@ -39,13 +36,14 @@ impl Member {
     pub(super) fn among(&self, id: u64, members: &[usize], watch: &dyn Fn() -> Result<()>) -> Result<Self> {
         let (comm, ranks) = (&self.comm, members.iter().map(|&rank| self.ranks[rank]).collect::<Arc<[_]>>());
         let rank = members.iter().position(|&rank| rank == comm.rank).unwrap_or(0);
-        let made = self.job.build(
+        let mut made = self.job.build(
             id,
             ranks,
             rank,
             &mut Patience::new(comm.rank, comm.timeout(), &comm.settings),
             watch,
         )?;
+        made.is_split = self.is_split;
         made.comm.set_timeout(comm.timeout());
         Ok(made)
     }

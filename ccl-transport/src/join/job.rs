@@ -10,7 +10,7 @@ use crate::shm::{DescriptorServer, HostMembership, Process, Segment, Shm};
 use ccl_core::comm::{Comm, Parts};
 use ccl_core::{ErrorExt, Result, Settings, Topology, error, flight_recorder::Lane, trace};
 use ccl_core::{membership::Membership, transport::Transport};
-use std::sync::{Arc, atomic::AtomicBool};
+use std::sync::{Arc, Mutex};
 
 /// The lanes before this one are those of [`Lane`].
 const FIRST_FURTHER_CHANNEL: usize = 2;
@@ -123,7 +123,8 @@ impl Job {
             oversubscribed: self.cores.oversubscribed,
             callers_only,
         })?;
-        Ok(Member { comm, job: self.clone(), ranks, remote, has_shrunk: AtomicBool::new(false) })
+        let rounds = Mutex::new(Some(Default::default()));
+        Ok(Member { comm, job: self.clone(), ranks, remote, newcomers: Vec::new(), is_split: false, rounds })
     }
 
     fn topology(&self, ranks: &[usize]) -> Topology {

@@ -15,15 +15,22 @@ const MAX_NAMED: usize = 32;
 pub struct Patience {
     rank: usize,
     deadline: Deadline,
+    watch: Option<Box<dyn Fn() -> Result<()>>>,
 }
 
 impl Patience {
     pub fn new(rank: usize, timeout: Option<Duration>, settings: &Settings) -> Self {
-        Self { rank, deadline: Deadline::new(timeout, settings.warn_after) }
+        Self { rank, deadline: Deadline::new(timeout, settings.warn_after), watch: None }
+    }
+
+    /// Also gives up when `watch` fails.
+    pub fn watching(self, watch: impl Fn() -> Result<()> + 'static) -> Self {
+        Self { watch: Some(Box::new(watch)), ..self }
     }
 
     pub fn check(&mut self, missing: &[usize]) -> Result<()> {
         check_interrupt()?;
+        self.watch.iter().try_for_each(|watch| watch())?;
 
         let who = || match missing {
             [] => "the other ranks".to_owned(),

@@ -94,6 +94,10 @@ unsafe impl Membership for WideMembership {
         self.remote.agree(round, voters, value, patience, watch)
     }
 
+    fn vote_of(&self, rank: usize, round: usize) -> Option<u64> {
+        self.remote.vote_of(rank, round)
+    }
+
     fn leave(&self) {
         self.local.host.leave();
         self.remote.leave();

@@ -3,27 +3,37 @@
 mod connectivity;
 mod cores;
 mod derive;
+mod grow;
 mod job;
 mod locality;
 mod meeting;
 mod membership;
 mod mixed;
 mod network;
+mod newcomers;
 mod rank_info;
+mod recovery;
+mod repair;
 mod shrink;
 mod window;
 
-pub use shrink::Shrunk;
+pub use recovery::Shrunk;
 
-use crate::bootstrap::Rendezvous;
+use crate::bootstrap::{self, Rendezvous};
 use crate::control::RemoteMembership;
 use crate::shm::{DescriptorServer, Process};
-use ccl_core::{ErrorExt, Result, Settings, comm::Comm, error, log, trace};
+use ccl_core::{ErrorExt, ErrorKind, Result, Settings, comm::Comm, error, log, trace};
 use cores::Cores;
 use job::Job;
 use meeting::{Meeting, Patience};
-use rank_info::RankInfo;
-use std::sync::{Arc, atomic::AtomicBool};
+use newcomers::Commit;
+use rank_info::{Origin, RankInfo};
+use recovery::Rounds;
+use std::cell::RefCell;
+use std::sync::{Arc, Mutex};
+
+/// How often a start-up begins again after a death, where dead ranks are replaced.
+const MAX_RETRIES: usize = 31;
 
 /// A communicator, with what it takes to make more from it. Dropping it leaves the communicator.
 pub struct Member {
@@ -33,7 +43,12 @@ pub struct Member {
     ranks: Arc<[usize]>,
     /// `None` if all ranks share memory.
     remote: Option<Arc<RemoteMembership>>,
-    has_shrunk: AtomicBool,
+    /// The ranks that were not members before the grow or repair that made this communicator.
+    pub newcomers: Vec<usize>,
+    /// Whether a split has left out or reordered the job's ranks.
+    is_split: bool,
+    /// `None` during a shrink or repair, and once no other is allowed.
+    rounds: Mutex<Option<Rounds>>,
 }
 
 impl Member {
@@ -48,7 +63,7 @@ impl Member {
         let Some(remote) = &self.remote else { return Ok(()) };
         let mut check = |other| match self.comm.check() {
             // One end is out of descriptors.
-            Err(error) if error.kind() == ccl_core::ErrorKind::System => Err(error),
+            Err(error) if error.kind() == ErrorKind::System => Err(error),
             _ => watch().and_then(|()| patience.check(&[other])).map(|()| false),
         };
         let Some((other, why)) = remote.wait_for_monitors(&mut check)? else { return Ok(()) };
@@ -66,11 +81,47 @@ impl Drop for Member {
     }
 }
 
+/// Joins the launcher's job.
+pub fn join_launcher(settings: Arc<Settings>) -> Result<Member> {
+    let admits_replacements = || bootstrap::launcher(&settings).is_some_and(|it| it.admits_replacements());
+    let mut retries = if settings.replace_ranks && admits_replacements() { MAX_RETRIES } else { 0 };
+    loop {
+        let rendezvous = bootstrap::from_launcher(&settings)?;
+        let rank = rendezvous.rank();
+        match join(rendezvous, settings.clone()) {
+            Err(error) if error.kind() == ErrorKind::RankLost && retries > 0 => {
+                log!(Warn, "rank {rank}: start-up begins again: {error}");
+                retries -= 1;
+            }
+            outcome => return outcome,
+        }
+    }
+}
+
+/// Joins a new job, or as a newcomer the members of a communicator that they grow or repair.
 pub fn join(rendezvous: Box<dyn Rendezvous>, settings: Arc<Settings>) -> Result<Member> {
+    let patience = Patience::new(rendezvous.rank(), settings.timeout, &settings);
+    let member = meet(rendezvous, settings, None, patience)?;
+    if member.newcomers.is_empty() {
+        return Ok(member);
+    }
+    match member.commit() {
+        Commit::Done => Ok(member),
+        Commit::Failed(error) | Commit::InDoubt(error) => Err(error),
+    }
+}
+
+fn meet(
+    rendezvous: Box<dyn Rendezvous>,
+    settings: Arc<Settings>,
+    origin: Option<Origin>,
+    patience: Patience,
+) -> Result<Member> {
     let (rank, size) = (rendezvous.rank(), rendezvous.size());
-    let mut meeting = Meeting { rendezvous, patience: Patience::new(rank, settings.timeout, &settings) };
-    let rank_infos = meeting.share(RankInfo::new(&settings))?;
+    let mut meeting = Meeting { rendezvous, patience };
+    let rank_infos = meeting.share(RankInfo::new(&settings, origin))?;
     rank_info::check_agreement(&rank_infos)?;
+    let newcomers = newcomers::newcomers(&rank_infos)?;
 
     let found = find_neighbours(rank, &rank_infos, &settings, &mut meeting.patience);
     let processes = found.clone().unwrap_or_default();
@@ -84,11 +135,15 @@ pub fn join(rendezvous: Box<dyn Rendezvous>, settings: Arc<Settings>) -> Result<
 
     let id = rank_infos[0].nonce;
     let job = Arc::new(Job { settings, rank_infos, leaders, workers, processes, cores, network });
-    let member = job.build(id, (0..size).collect(), rank, &mut meeting.patience, &|| Ok(()));
+    // A neighbour whose start-up has failed may live on, and only the root can tell that it will not come.
+    let rendezvous = RefCell::new(&mut meeting.rendezvous);
+    let check_root = || rendezvous.borrow_mut().check();
+    let member = job.build(id, (0..size).collect(), rank, &mut meeting.patience, &check_root);
     let connect = |member: &Member| member.wait_for_monitors(&mut meeting.patience, &|| Ok(()));
     let outcome = member.as_ref().map_err(Clone::clone).and_then(connect);
     meeting.share_outcome(&outcome)?;
-    let member = member?;
+    let mut member = member?;
+    member.newcomers = newcomers;
     if is_spread && job.rank_infos.iter().any(|rank_info| rank_info.is_traced) {
         trace::compare_clocks(&member.comm)?;
     }

@@ -7,6 +7,7 @@ use crate::socket::JobKey;
 use crate::tcp::{Contact, Tcp};
 use crate::{mpi, ofi};
 use ccl_core::{Error, ErrorExt, Result, Settings, fork::PerProcess, log, settings::Network, sync::lock};
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Once};
 
 /// What a process opens once, for all its jobs, and keeps.
@@ -14,6 +15,14 @@ use std::sync::{Arc, Mutex, Once};
 struct Opened {
     node: Option<Arc<Node>>,
     endpoints: Vec<(Network, Arc<Endpoint>)>,
+    known: HashMap<NodeId, KnownProcess>,
+}
+
+#[derive(Default)]
+struct KnownProcess {
+    /// Each job that has a rank in it holds a copy.
+    users: Arc<()>,
+    has_exited: bool,
 }
 
 static OPENED: PerProcess<Mutex<Opened>> = PerProcess::new();
@@ -24,6 +33,8 @@ pub struct Connection {
     pub endpoint: Arc<Endpoint>,
     /// Each rank's process, as the control plane and the endpoint know it.
     pub processes: Vec<(NodeId, Peer)>,
+    pub key: JobKey,
+    _users: Vec<Arc<()>>,
 }
 
 /// All ranks call this.
@@ -32,7 +43,11 @@ pub fn connect(meeting: &mut Meeting, rank_infos: &[RankInfo], settings: &Settin
     let (rank, advertised, key) = (rendezvous.rank(), rendezvous.local_address(), rendezvous.job_key());
     let node = own_node(settings);
     let contact = node.clone().and_then(|node| node.manager.listen_for(advertised, key.clone(), settings));
-    let (contacts, node) = (meeting.share(contact)?, node?);
+    let exited = node.as_ref().map(|node| node.exited()).unwrap_or_default();
+    let (contacts, exited): (Vec<_>, Vec<_>) =
+        meeting.share(contact.map(|contact| (contact, exited)))?.into_iter().unzip();
+    let node = node?;
+    let users = update_known_processes(&node, &contacts, &exited.concat());
     let (network, reason) = choose(meeting, settings)?;
 
     let local_rank =
@@ -63,7 +78,24 @@ pub fn connect(meeting: &mut Meeting, rank_infos: &[RankInfo], settings: &Settin
 
     let (name, listening) = (endpoint.name(), &contacts[rank].addresses);
     log!(Info, "rank {rank} uses {name} between hosts, as {reason}; it listens on {listening:?}");
-    Ok(Connection { node, endpoint, processes: processes? })
+    Ok(Connection { node, endpoint, processes: processes?, key, _users: users })
+}
+
+/// Notes a new job's processes, and forgets those that have exited and are in no job any more. A live process is
+/// never forgotten, since the two ends count their messages for as long as both live.
+fn update_known_processes(node: &Node, contacts: &[Contact], exited: &[NodeId]) -> Vec<Arc<()>> {
+    let known = &mut lock(OPENED.get()).known;
+    let users = contacts.iter().map(|contact| known.entry(contact.node).or_default().users.clone()).collect();
+    for id in exited {
+        known.entry(*id).and_modify(|process| process.has_exited = true);
+    }
+    // It may have been a proxy that closed the monitor.
+    for contact in contacts {
+        known.entry(contact.node).and_modify(|process| process.has_exited = false);
+    }
+    let unused = known.extract_if(|_, process| process.has_exited && Arc::strong_count(&process.users) == 1);
+    unused.for_each(|(id, _)| node.forget(id));
+    users
 }
 
 /// The same network on all ranks, and the reason for it.

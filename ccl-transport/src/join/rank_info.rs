@@ -25,10 +25,19 @@ pub struct RankInfo {
     /// Random; rank 0's becomes the communicator's id.
     pub nonce: u64,
     pub is_traced: bool,
+    /// For a member that grows or repairs its communicator.
+    pub origin: Option<Origin>,
+}
+
+/// The communicator that a member comes from, and its rank there.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Origin {
+    pub communicator: u64,
+    pub rank: usize,
 }
 
 impl RankInfo {
-    pub fn new(settings: &Settings) -> Result<Self> {
+    pub fn new(settings: &Settings, origin: Option<Origin>) -> Result<Self> {
         let namespace = std::fs::read_link("/proc/thread-self/ns/net").unwrap_or_default();
         let cpus = allowed_cpus();
         Ok(Self {
@@ -42,6 +51,7 @@ impl RankInfo {
             settings: settings.shared(),
             nonce: u64::from_ne_bytes(random()?),
             is_traced: settings.trace.is_some(),
+            origin,
         })
     }
 

@@ -3,17 +3,9 @@
 //! The ranks agree on who takes part, each makes its part of the new communicator and tries the other hosts, and
 //! they agree on how that went. After a further loss they start again.
 
+use super::recovery::{Action, Recovery, Shrunk};
 use super::{Member, connectivity};
 use ccl_core::{Deadline, ErrorExt, Result, Topology, comm::check_interrupt, error, log, signature::mix};
-use std::sync::atomic::Ordering::Relaxed;
-
-pub struct Shrunk {
-    pub member: Member,
-    /// The survivors' old ranks, in order.
-    pub survivors: Vec<usize>,
-    /// The number of the last collective that all of them completed.
-    pub last_call: u64,
-}
 
 /// A rank's vote on its part of the new communicator. From `CANNOT_REACH` on, it names a rank of that.
 const FAILED: u64 = 0;
@@ -23,26 +15,17 @@ const CANNOT_REACH: u64 = 2;
 impl Member {
     /// Ends this communicator if it has not failed yet, and makes one of the ranks that also call this.
     pub fn shrink(&self) -> Result<Shrunk> {
-        let comm = &self.comm;
-        comm.check_owned()?;
-        comm.check_reentry()?;
-        if self.has_shrunk.swap(true, Relaxed) {
-            return Err(error!(InvalidUsage, "shrink: this communicator has been shrunk already"));
-        }
-        comm.abort("began to shrink the communicator");
-        comm.drain();
-        let mut survivors: Vec<_> = (0..comm.size()).collect();
-        let mut round = 0;
+        let mut recovery = Recovery::begin(self, Action::Shrink)?;
         loop {
-            let completed = self.agree(&mut round, &mut survivors, comm.completed()?)?;
-            let members = survivors.clone();
-            let made = self.among(mix(!comm.id, round as u64), &members, &|| Ok(()));
+            let completed = recovery.gather()?;
+            let members = recovery.survivors.clone();
+            let made = self.among(mix(!self.comm.id, recovery.round as u64), &members, &|| Ok(()));
             let vote = match &made {
                 Ok(member) => self.probe(member, &members)?.map_or(READY, |rank| CANNOT_REACH + rank as u64),
                 Err(_) => FAILED,
             };
-            let votes = self.agree(&mut round, &mut survivors, vote)?;
-            if survivors != members {
+            let votes = recovery.agree(vote)?;
+            if recovery.survivors != members {
                 continue;
             }
             let member = made?;
@@ -51,27 +34,15 @@ impl Member {
                 return Err(error!(Startup, "shrink: rank {rank} could not make its part").blaming(rank));
             }
             if votes.iter().all(|&vote| vote == READY) {
-                return Ok(Shrunk { member, survivors, last_call: completed.into_iter().min().unwrap_or(0) });
+                let last_call = completed.into_iter().min().unwrap_or(0);
+                return Ok(Shrunk { member, survivors: members, last_call });
             }
             // A rank that could not be reached may have died just after its vote, and then no host is to blame.
-            self.agree(&mut round, &mut survivors, 0)?;
-            if survivors == members {
-                survivors = self.exclude_hosts(&member.comm.topology, &members, &votes)?;
+            recovery.agree(0)?;
+            if recovery.survivors == members {
+                recovery.survivors = self.exclude_hosts(&member.comm.topology, &members, &votes)?;
             }
         }
-    }
-
-    /// Runs the next round among `voters`, keeps those that took part, and gives their values.
-    fn agree(&self, round: &mut usize, voters: &mut Vec<usize>, value: u64) -> Result<Vec<u64>> {
-        let comm = &self.comm;
-        let values = comm.membership.agree(*round, voters, value, comm.timeout(), &mut check_interrupt)?;
-        *round += 1;
-        if values[comm.rank].is_none() {
-            let rank = comm.rank;
-            return Err(error!(Timeout, "shrink: the others have gone on without rank {rank}").blaming(rank));
-        }
-        voters.retain(|&rank| values[rank].is_some());
-        Ok(voters.iter().filter_map(|&rank| values[rank]).collect())
     }
 
     /// A rank of `new`, on another host, that this one cannot reach. `members` are the old ranks of `new`.

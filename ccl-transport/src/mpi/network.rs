@@ -90,8 +90,8 @@ unsafe impl Network for Mpi {
         postcard::to_stdvec(&self.own).unwrap_or_default()
     }
 
-    fn add_peer(&mut self, address: &[u8]) -> Result<()> {
-        self.world_ranks.push(Address::parse(address)?.world_rank);
+    fn add_peer(&mut self, peer: Peer, address: &[u8]) -> Result<()> {
+        crate::net::set_entry(&mut self.world_ranks, peer, Address::parse(address)?.world_rank);
         Ok(())
     }
 

@@ -41,6 +41,11 @@ impl Endpoint {
         self.lock().add_peer(node, address)
     }
 
+    /// Forgets a process that has ended, and that no transport has a rank in.
+    pub fn remove_peer(&self, node: NodeId) {
+        self.lock().remove_peer(node);
+    }
+
     /// Moves messages while the program is busy with something else, and tells whether any are under way.
     pub fn drive(&self, unless_polled_since: Instant) -> bool {
         let Ok(mut state) = self.state.try_lock() else { return false };

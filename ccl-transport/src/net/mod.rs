@@ -17,6 +17,7 @@ mod transport;
 
 pub use endpoint::Endpoint;
 pub(crate) use header::HEADER;
+pub(crate) use network::set_entry;
 pub use network::{
     Completion, EAGER_TAG, Limits, Loss, MAX_STRIPES, Network, Peer, Posted, Region, Sending, Span, Token,
 };

@@ -11,7 +11,7 @@ use std::{ptr::NonNull, time::Instant};
 /// The tag of every eager message, and of nothing else.
 pub const EAGER_TAG: u32 = 0;
 
-/// Another process, or this one, numbered from 0 in the order of [`Network::add_peer`].
+/// Another process, or this one, by a small number that can index a table.
 pub type Peer = usize;
 
 /// The most that [`Network::stripes`] gives.
@@ -96,6 +96,14 @@ impl Loss {
     }
 }
 
+/// Sets a peer's entry in a table that has one for every lower number.
+pub fn set_entry<T>(table: &mut Vec<T>, peer: Peer, entry: T) {
+    match table.get_mut(peer) {
+        Some(old) => *old = entry,
+        None => table.push(entry),
+    }
+}
+
 /// One process's opened network. Calls never overlap, but come from any thread.
 ///
 /// An `Err` from `send` or `receive` fails that operation only; one from `poll` fails the whole network.
@@ -112,9 +120,14 @@ pub unsafe trait Network: Send {
     /// What other processes pass to `add_peer`.
     fn address(&self) -> Vec<u8>;
 
-    /// Learns the next peer, at start-up and before it sends. It must not connect or allocate buffers yet.
+    /// Learns a peer, at start-up and before it sends. It must not connect or allocate buffers yet.
+    /// `peer` is the next number from 0, or a removed one that has no operation left.
     /// The address may be this process's own, when ranks are threads.
-    fn add_peer(&mut self, address: &[u8]) -> Result<()>;
+    fn add_peer(&mut self, peer: Peer, address: &[u8]) -> Result<()>;
+
+    /// Frees what is kept of a peer whose process has ended, and ends its operations as far as that needs no wait.
+    /// Their completions follow.
+    fn remove_peer(&mut self, _peer: Peer) {}
 
     /// Into how many pieces a long body for this peer is best cut, if [`Limits::piece_bytes`] gives fewer.
     fn stripes(&mut self, _to: Peer) -> u32 {

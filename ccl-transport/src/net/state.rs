@@ -5,6 +5,7 @@ use super::{
     header::{CREDIT, Header, MESSAGE, TransportId},
     pool::Buffer,
     queue::Queue,
+    set_entry,
     tags::Tags,
     transfers::{Route, Transfer, TransferKind, Transfers},
 };
@@ -42,6 +43,8 @@ pub struct State {
     pub polled_at: Instant,
     pub peers: Vec<Counts>,
     pub numbers: BTreeMap<NodeId, Peer>,
+    /// The numbers of processes that have ended.
+    removed: Vec<Peer>,
     node: NodeId,
     pub closed: VecDeque<TransportId>,
     pub announced: Vec<Announced>,
@@ -62,6 +65,7 @@ impl State {
             polled_at: Instant::now(),
             peers,
             numbers,
+            removed: Vec::new(),
             node,
             closed,
             announced,
@@ -73,11 +77,22 @@ impl State {
         if let Some(&peer) = self.numbers.get(&node) {
             return Ok(peer);
         }
-        self.transfers.network.add_peer(address)?;
-        let peer = self.peers.len();
-        self.peers.push(Counts::default());
+        let reusable = self.removed.iter().copied().find(|&peer| self.transfers.of_peer(peer).is_empty());
+        let peer = reusable.unwrap_or(self.peers.len());
+        self.transfers.network.add_peer(peer, address)?;
+        self.removed.retain(|&removed| removed != peer);
+        set_entry(&mut self.peers, peer, Counts::default());
         self.numbers.insert(node, peer);
         Ok(peer)
+    }
+
+    pub fn remove_peer(&mut self, node: NodeId) {
+        let Some(peer) = self.numbers.remove(&node) else { return };
+        // Every transfer then has operations, and ends with them. A failure sticks, and the next caller gets it.
+        let _ = self.stage_from(peer);
+        self.transfers.remove_peer(peer);
+        let _ = self.advance(None);
+        self.removed.push(peer);
     }
 
     pub fn queue(&mut self, Route { owner, rank, peer }: Route) -> &mut Queue {

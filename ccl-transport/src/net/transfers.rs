@@ -296,6 +296,23 @@ impl Transfers {
         }
     }
 
+    /// The open transfers to and from a process.
+    pub fn of_peer(&self, peer: Peer) -> Vec<usize> {
+        let is_its = |it: &Transfer| it.kind != TransferKind::ReceiveEager && it.route.peer == peer;
+        self.open.iter().filter(|(_, transfer)| is_its(transfer)).map(|(index, _)| index).collect()
+    }
+
+    /// Gives up the operations of a process that has ended.
+    pub fn remove_peer(&mut self, peer: Peer) {
+        let transfers = self.of_peer(peer);
+        let unposted =
+            self.operations.iter().filter(|(_, it)| !it.posted && transfers.contains(&it.transfer));
+        for token in unposted.map(|(token, _)| token).collect::<Vec<_>>() {
+            self.drop_unposted(token);
+        }
+        self.network.remove_peer(peer);
+    }
+
     fn drop_unposted(&mut self, token: Token) {
         self.backlog.values_mut().for_each(|queue| queue.retain(|&waiting| waiting != token));
         self.complete(token, Err(error!(Aborted, "the call was given up")));

@@ -205,6 +205,8 @@ pub struct Av {
 pub struct AvOps {
     _size: usize,
     pub insert: unsafe extern "C" fn(*mut Av, *const u8, usize, *mut u64, u64, *mut c_void) -> c_int,
+    _insert_by_name: [usize; 2],
+    pub remove: unsafe extern "C" fn(*mut Av, *mut u64, usize, u64) -> c_int,
 }
 
 #[repr(C)]

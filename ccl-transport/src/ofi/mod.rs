@@ -14,7 +14,7 @@ mod retry;
 pub use nic::rdma_devices;
 
 use crate::net::{
-    Completion, EAGER_TAG, HEADER, Limits, Network, Peer, Posted, Region, Sending, Span, Token,
+    Completion, EAGER_TAG, HEADER, Limits, Network, Peer, Posted, Region, Sending, Span, Token, set_entry,
 };
 use ccl_core::{Result, Settings, error, log, settings::Multirail, transport::NETWORK_MESSAGE_BYTES};
 use objects::Domain;
@@ -215,7 +215,7 @@ unsafe impl Network for Ofi {
         postcard::to_stdvec(&self.own).unwrap_or_default()
     }
 
-    fn add_peer(&mut self, address: &[u8]) -> Result<()> {
+    fn add_peer(&mut self, peer: Peer, address: &[u8]) -> Result<()> {
         let Address { protocol, number, names } = postcard::from_bytes(address)
             .ok()
             .filter(|address: &Address| !address.names.is_empty())
@@ -228,7 +228,6 @@ unsafe impl Network for Ofi {
                 self.own.protocol
             ));
         }
-        let peer = self.peers.len();
         if self.peer_by_number.get(&number).is_some_and(|&other| self.peers[other].names != names) {
             return Err(error!(
                 Startup,
@@ -237,8 +236,17 @@ unsafe impl Network for Ofi {
         }
         library::enter().and_then(|_inside| self.rails.add_peer(peer, &names))?;
         self.peer_by_number.insert(number, peer);
-        self.peers.push(Remote { number, names, retry: Retry::default() });
+        set_entry(&mut self.peers, peer, Remote { number, names, retry: Retry::default() });
         Ok(())
+    }
+
+    fn remove_peer(&mut self, peer: Peer) {
+        let number = self.peers[peer].number;
+        self.peer_by_number.remove(&number);
+        let tags = self.tag(number, 0)..=self.tag(number, self.limits().max_tag);
+        if let Ok(_inside) = library::enter() {
+            self.rails.remove_peer(peer, tags);
+        }
     }
 
     fn register(&mut self, data: NonNull<u8>, len: usize) -> Result<Region> {

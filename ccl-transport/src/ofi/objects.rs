@@ -200,6 +200,17 @@ impl Endpoint {
         Ok(address)
     }
 
+    /// Forgets a peer. Its handle stays with the provider if a send still uses it, which would be undefined
+    /// otherwise, or if a later process has been given the same name.
+    pub fn remove_peer(&mut self, peer: Peer, is_in_use: impl FnOnce(u64) -> bool) {
+        let Some(mut address) = self.peers.get_mut(peer).and_then(Option::take) else { return };
+        if !is_in_use(address) && !self.peers.contains(&Some(address)) {
+            let av = self.av.get();
+            // SAFETY: the vector is open, and the handle is one of its own. A refusal only leaves the entry.
+            unsafe { ((*(*av).ops).remove)(av, &mut address, 1, 0) };
+        }
+    }
+
     pub fn room(&self, direction: Direction) -> usize {
         self.room[direction as usize]
     }

@@ -121,6 +121,10 @@ unsafe impl Membership for HostMembership {
         (0..segment.members.len()).map(settle).collect()
     }
 
+    fn vote_of(&self, rank: usize, round: usize) -> Option<u64> {
+        self.segment.record(self.segment.index_of(rank)?).votes.get(round)?.load(Acquire).checked_sub(CAST)
+    }
+
     fn leave(&self) {
         self.segment.record(self.segment.index).left.store(true, Release);
     }

@@ -86,6 +86,8 @@ pub struct Dialer {
     attempts: Vec<Attempt>,
     credential: Credential,
     since: Instant,
+    /// Between two attempts on one address, before jitter.
+    pub(crate) max_pause: Duration,
 }
 
 /// Which end of a connection lacks the descriptor for it.
@@ -112,6 +114,7 @@ impl Dialer {
             attempts: addresses.into_iter().zip(0..).map(attempt).collect(),
             credential: credential.into(),
             since,
+            max_pause: UNANSWERED.1,
         }
     }
 
@@ -136,7 +139,7 @@ impl Dialer {
                 Err(cause) => {
                     attempt.link = None;
                     attempt.failure = Some(cause);
-                    attempt.due = now + pause(now - self.since);
+                    attempt.due = now + pause(now - self.since).min(jittered(self.max_pause));
                 }
             }
             earlier_failed &= attempt.failure.is_some();

@@ -137,6 +137,10 @@ impl ConnectionManager {
         Ok(())
     }
 
+    pub(crate) fn remove_contact(&self, node: NodeId) {
+        self.requests().address_book.remove(&node);
+    }
+
     /// Where a process listens.
     pub(crate) fn addresses(&self, node: NodeId) -> Vec<SocketAddr> {
         self.requests().address_book.get(&node).map(|(addresses, _)| addresses.clone()).unwrap_or_default()

@@ -4,7 +4,7 @@ use super::{
     Connection, ConnectionManager, Purpose, Unreachable,
     stream::{EAGER_BYTES, Reader, Receive, Receives, Writer},
 };
-use crate::net::{Completion, Limits, Loss, Network, NodeId, Peer, Posted, Sending, Span, Token};
+use crate::net::{Completion, Limits, Loss, Network, NodeId, Peer, Posted, Sending, Span, Token, set_entry};
 use crate::socket::Uninherited;
 use ccl_core::{Error, ErrorExt, Result, error, transport::NETWORK_MESSAGE_BYTES};
 use rustix::event::{Timespec, epoll};
@@ -237,11 +237,24 @@ unsafe impl Network for Tcp {
         self.manager.node.to_le_bytes().into()
     }
 
-    fn add_peer(&mut self, address: &[u8]) -> Result<()> {
+    fn add_peer(&mut self, peer: Peer, address: &[u8]) -> Result<()> {
         let node = address.try_into().map_err(|_| error!(Startup, "its address is not one for tcp"))?;
-        self.peers.insert(NodeId::from_le_bytes(node), self.states.len());
-        self.states.push((NodeId::from_le_bytes(node), None));
+        self.peers.insert(NodeId::from_le_bytes(node), peer);
+        set_entry(&mut self.states, peer, (NodeId::from_le_bytes(node), None));
         Ok(())
+    }
+
+    fn remove_peer(&mut self, peer: Peer) {
+        let cause = error!(System, "its process has ended");
+        for slot in [DATA, CREDIT] {
+            self.disconnect(peer, slot, io::ErrorKind::ConnectionReset.into());
+            self.stop_sending(peer, slot, &cause);
+        }
+        let (node, state) = &mut self.states[peer];
+        self.peers.remove(node);
+        self.pending.retain(|&other| other != peer);
+        let pieces = state.take().into_iter().flat_map(|state| state.pieces);
+        self.completions.extend(pieces.map(|it| Completion { token: it.token, outcome: Err(cause.clone()) }));
     }
 
     unsafe fn send(&mut self, to: Peer, tag: u32, span: Span, how: Sending, token: Token) -> Result<Posted> {

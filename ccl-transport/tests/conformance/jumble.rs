@@ -89,7 +89,7 @@ unsafe impl Network for Jumble {
         vec![self.own as u8]
     }
 
-    fn add_peer(&mut self, address: &[u8]) -> Result<()> {
+    fn add_peer(&mut self, _: Peer, address: &[u8]) -> Result<()> {
         self.peers.push(address[0].into());
         Ok(())
     }

@@ -71,7 +71,7 @@ unsafe impl Network for Babbler {
         Vec::new()
     }
 
-    fn add_peer(&mut self, _: &[u8]) -> Result<()> {
+    fn add_peer(&mut self, _: Peer, _: &[u8]) -> Result<()> {
         Ok(())
     }
 

@@ -13,7 +13,7 @@ use rustix::process::{Resource, Rlimit, Signal, getpid, getrlimit, kill_process,
 use signals::Signals;
 use std::{
     ffi::OsString,
-    io::{ErrorKind, Write},
+    io::{self, ErrorKind, Write},
     process::{Command, Stdio},
     time::{Duration, Instant},
 };
@@ -36,6 +36,9 @@ pub struct Args {
     /// Let the other ranks run on when one fails
     #[arg(long)]
     keep_going: bool,
+    /// Start a rank again when it fails, up to N times in the whole job; implies --keep-going
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    replace: u32,
     /// The program that every rank runs, and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -43,43 +46,54 @@ pub struct Args {
 
 impl Args {
     pub fn new(ranks: usize, command: Vec<OsString>) -> Self {
-        Self { ranks: ranks as u32, bind: Bind::Auto, keep_going: false, command }
+        Self { ranks: ranks as u32, bind: Bind::Auto, keep_going: false, replace: 0, command }
     }
 }
 
-/// Runs copies of the command as one job, and returns the exit code of the first that fails.
-pub fn run(Args { ranks, bind, keep_going, command }: Args) -> Outcome {
+/// Runs copies of the command as one job, and returns the exit code of the first that fails and is not replaced.
+pub fn run(Args { ranks, bind, keep_going, replace, command }: Args) -> Outcome {
     let size = ranks as usize;
     let (program, arguments) = command.split_first().ok_or("there is no program to run")?;
     // Each rank costs three descriptors here, and is given the limit that it would have had.
     let files = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
     let signals = Signals::catch().map_err(Error::system("catch signals"))?;
-    let mut job =
-        Job { root: LauncherRoot::new(Settings::global()?)?, ranks: Vec::new(), failure: None, ending: None };
+    let mut job = Job {
+        root: LauncherRoot::new(Settings::global()?, replace > 0)?,
+        ranks: Vec::new(),
+        replacements_left: replace,
+        failure: None,
+        ending: None,
+    };
     let (_reservation, port) = socket::reserve_port().map_err(Error::system("find a free port"))?;
     let shares = bind.shares(size);
-    for rank in 0..size {
+    let start = |rank: usize, root: &LauncherRoot| {
         let mut command = Command::new(program);
         command.args(arguments).stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() });
         command.env("LOCAL_RANK", rank.to_string()).env("LOCAL_WORLD_SIZE", size.to_string());
         command.env("MASTER_ADDR", "127.0.0.1").env("MASTER_PORT", port.to_string());
-        job.root.set_variables(&mut command, rank, size);
-        match Rank::start(rank, command, shares.get(rank), signals.former_mask(), files) {
+        root.set_variables(&mut command, rank, size);
+        Rank::start(rank, command, shares.get(rank), signals.former_mask(), files).inspect_err(|cause| {
+            say(format_args!("cannot start {} as rank {rank}: {cause}", program.display()))
+        })
+    };
+    for rank in 0..size {
+        match start(rank, &job.root) {
             Ok(rank) => job.ranks.push(rank),
-            Err(cause) => {
-                say(format_args!("cannot start {} as rank {rank}: {cause}", program.display()));
-                return Ok(if cause.kind() == ErrorKind::NotFound { 127 } else { 126 });
-            }
+            Err(cause) => return Ok(if cause.kind() == ErrorKind::NotFound { 127 } else { 126 }),
         }
     }
-    job.supervise(&signals, keep_going);
+    job.supervise(&signals, keep_going || replace > 0, &start);
     Ok(job.failure.map_or(0, |end| end.code()))
 }
+
+/// Starts a rank's process.
+type Start<'a> = &'a dyn Fn(usize, &LauncherRoot) -> io::Result<Rank>;
 
 struct Job {
     root: LauncherRoot,
     ranks: Vec<Rank>,
+    replacements_left: u32,
     /// The one that decides the exit code.
     failure: Option<End>,
     /// Since when, and at which step of [`GRACE`], the job is being ended.
@@ -87,7 +101,7 @@ struct Job {
 }
 
 impl Job {
-    fn supervise(&mut self, signals: &Signals, keep_going: bool) {
+    fn supervise(&mut self, signals: &Signals, keep_going: bool, start: Start) {
         let mut interrupted: Option<Instant> = None;
         self.root.wake_on(signals);
         while self.ranks.iter().any(Rank::is_running) {
@@ -95,6 +109,9 @@ impl Job {
             self.root.serve(Some(Duration::from_millis(100)));
             let mut first_child = None;
             while let Some((signal, sender)) = signals.next() {
+                if matches!(signal, Signal::HUP | Signal::INT | Signal::QUIT | Signal::TERM) {
+                    self.replacements_left = 0;
+                }
                 match signal {
                     Signal::CHILD => first_child = first_child.or(Some(sender)),
                     Signal::INT
@@ -109,7 +126,7 @@ impl Job {
                     _ => self.signal(signal),
                 }
             }
-            self.reap(first_child);
+            self.reap(first_child, start);
             if self.failure.is_some() && !keep_going {
                 self.escalate();
             }
@@ -120,11 +137,16 @@ impl Job {
         self.ranks.iter().for_each(|rank| rank.signal(signal));
     }
 
-    fn reap(&mut self, first_child: Option<u32>) {
+    fn reap(&mut self, first_child: Option<u32>, start: Start) {
         let mut ends: Vec<_> = self.ranks.iter_mut().filter_map(Rank::reap).collect();
         ends.sort_by_key(|end| (!end.is_sudden(), Some(end.pid) != first_child));
         let ended_by_us = self.ending.is_some_and(|(_, step)| step > 0);
         for end in ends {
+            if end.code() != 0 && self.replace(end, start) {
+                continue;
+            }
+            // A repair needs every rank, so none can succeed from now on.
+            self.replacements_left = 0;
             self.root.exited(end.rank, end.pid, end);
             if end.code() == 0 || ended_by_us {
                 continue;
@@ -138,6 +160,19 @@ impl Job {
             }
             self.failure = Some(end);
         }
+    }
+
+    /// Whether a new process has taken the rank's place.
+    fn replace(&mut self, end: End, start: Start) -> bool {
+        let Some(left) = self.replacements_left.checked_sub(1) else { return false };
+        self.replacements_left = left;
+        say(format_args!(
+            "rank {} (pid {}) {end}, and is started again ({left} more allowed)",
+            end.rank, end.pid
+        ));
+        // What is left of the old process group may hold the rank's devices and ports.
+        self.ranks[end.rank].kill_group();
+        start(end.rank, &self.root).map(|rank| self.ranks[end.rank] = rank).is_ok()
     }
 
     fn escalate(&mut self) {
@@ -155,5 +190,5 @@ impl Job {
 
 fn say(text: std::fmt::Arguments) {
     // One write keeps the line whole among the ranks' own.
-    let _ = std::io::stderr().write_all(format!("ccl run: {text}\n").as_bytes());
+    let _ = io::stderr().write_all(format!("ccl run: {text}\n").as_bytes());
 }

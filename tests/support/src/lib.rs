@@ -16,4 +16,4 @@ pub use hosts::Hosts;
 pub use namespace::{in_loopback_namespace, in_loopback_namespace_aloud, loopback_only};
 pub use pages::blocks;
 pub use process::{DEADLINE, Finished, Process, run};
-pub use ranks::{free_port, in_ranks, rank, start_ranks, succeed, this_test};
+pub use ranks::{free_port, in_ranks, rank, rank_command, replacing, start_ranks, succeed, this_test};

@@ -1,7 +1,7 @@
 //! The test binary, started again as the ranks of a job.
 
 use crate::{Finished, Process};
-use std::{net::TcpListener, process::Command};
+use std::{net::TcpListener, ops::Range, process::Command};
 
 const RANK_VARIABLE: &str = "TEST_RANK";
 
@@ -24,16 +24,47 @@ pub fn free_port() -> u16 {
     TcpListener::bind("127.0.0.1:0").and_then(|listener| listener.local_addr()).expect("no free port").port()
 }
 
+/// The calling test as one of `size` ranks that meet at a loopback port.
+pub fn rank_command(own: usize, size: usize, port: u16) -> Command {
+    assert!(rank().is_none(), "a rank must not start ranks");
+    let mut command = this_test();
+    command
+        .env(RANK_VARIABLE, own.to_string())
+        .env("RANK", own.to_string())
+        .env("WORLD_SIZE", size.to_string());
+    command.env("MASTER_ADDR", "127.0.0.1").env("MASTER_PORT", port.to_string());
+    command
+}
+
+/// `ccl run --replace` with the calling test as `ranks`, of `size` in all. If they are not all, the command has to
+/// [enter](crate::Hosts::enter) a host. `ccl` is the command's file.
+pub fn replacing(ccl: &str, ranks: Range<usize>, size: usize, replacements: usize) -> Command {
+    let mut script = format!("export RANK=$((LOCAL_RANK + {})) WORLD_SIZE={size}; ", ranks.start);
+    if ranks.len() < size {
+        script += &format!("export MASTER_ADDR={} MASTER_PORT=29500; ", crate::Hosts::ipv4(0));
+    }
+    script += &format!(r#"{RANK_VARIABLE}=$RANK exec "$0" "$@""#);
+    let (mut command, test) = (Command::new(ccl), this_test());
+    command.args([
+        "run",
+        "--bind",
+        "none",
+        "-n",
+        &ranks.len().to_string(),
+        "--replace",
+        &replacements.to_string(),
+    ]);
+    command.args(["sh", "-c", &script]).arg(test.get_program()).args(test.get_args());
+    command
+}
+
 /// Starts the calling test `size` times, with `RANK`, `WORLD_SIZE`, `MASTER_ADDR` and `MASTER_PORT` set.
 ///
 /// `configure` sees each rank's command before it starts. The test tells its two roles apart by [`rank`].
 pub fn start_ranks(size: usize, mut configure: impl FnMut(usize, &mut Command)) -> Vec<Process> {
-    assert!(rank().is_none(), "a rank must not start ranks");
-    let port = free_port().to_string();
+    let port = free_port();
     let start = |rank: usize| {
-        let mut command = this_test();
-        command.env(RANK_VARIABLE, rank.to_string()).env("RANK", rank.to_string());
-        command.env("WORLD_SIZE", size.to_string()).env("MASTER_ADDR", "127.0.0.1").env("MASTER_PORT", &port);
+        let mut command = rank_command(rank, size, port);
         configure(rank, &mut command);
         Process::spawn(&mut command)
     };

@@ -67,6 +67,7 @@ const CLAIMS: &[Claim] = &[
     ("docs/tracing.md rust", By("tests/tracing/manual.rs")),
     ("docs/windows.md python", By("python/tests/arrays/test_page.py")),
     ("examples/candle/src/main.rs", Suite(Everyday, candle)),
+    ("examples/repair.rs", By("tests/failures/repair.rs")),
     ("examples/survive.rs", By("tests/failures/recovery.rs")),
 
     ("* cargo xtask test", By("xtask/src/suites/mod.rs")),

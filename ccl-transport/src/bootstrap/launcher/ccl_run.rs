@@ -18,11 +18,13 @@ pub struct LauncherRoot {
 }
 
 impl LauncherRoot {
-    pub fn new(settings: &Settings) -> Result<Self> {
+    /// `replaces_ranks` says whether the launcher starts dead ranks again.
+    pub fn new(settings: &Settings, replaces_ranks: bool) -> Result<Self> {
         let (id, listener) = UniqueId::listen_locally()?;
         let mut root = Root::new(vec![listener], id.key().into(), settings)?;
         // A rank may be a script that runs several programs in turn.
         root.sessions.reusable = true;
+        root.sessions.is_retried = replaces_ranks;
         Ok(Self { id, root })
     }
 
@@ -35,6 +37,9 @@ impl LauncherRoot {
             .env(VARIABLE, self.id.to_text())
             .env("RANK", rank.to_string())
             .env("WORLD_SIZE", size.to_string());
+        if self.root.sessions.is_retried {
+            command.env("CCL_REPLACE_RANKS", "1");
+        }
     }
 
     /// Makes [`serve`](Self::serve) return when `wake` becomes readable. Read it empty each time.
@@ -50,7 +55,12 @@ impl LauncherRoot {
     /// Fails the ranks that wait for this one, now or later. `how` is a phrase such as "exited with code 3".
     pub fn exited(&mut self, rank: usize, pid: u32, how: impl Display) {
         let who = Identity { pid, ..Identity::own() };
-        let error = error!(RankLost, "rank {rank} ({who}) {how} before the ranks had met");
+        let error = if self.root.sessions.is_retried {
+            // After `RankLost` the ranks would try again.
+            error!(Startup, "rank {rank} ({who}) {how}, and ccl run does not replace it")
+        } else {
+            error!(RankLost, "rank {rank} ({who}) {how} before the ranks had met")
+        };
         self.root.sessions.exited(rank, error.blaming(rank));
     }
 }

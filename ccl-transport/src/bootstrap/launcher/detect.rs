@@ -58,6 +58,11 @@ impl fmt::Display for Launcher {
 }
 
 impl Launcher {
+    /// Whether a new process can meet the ranks that were started before it.
+    pub fn admits_replacements(self) -> bool {
+        matches!(self, Self::CclRun | Self::Variables)
+    }
+
     /// Its variables for the rank and the world size.
     pub(super) fn names(self, variables: Variables) -> [&'static str; 2] {
         match self {

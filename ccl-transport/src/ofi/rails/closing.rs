@@ -5,8 +5,10 @@
 //! leaves the network whole for the survivors of a failure.
 
 use super::{MAIN, Operation, OperationState, Rails, ZERO_COPY};
-use crate::net::Token;
+use crate::net::{Peer, Token};
+use crate::ofi::objects::Direction;
 use ccl_core::{Error, error};
+use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
 /// How long a cancelled send may take to end by itself before its endpoint is closed.
@@ -34,6 +36,26 @@ impl Rails {
                     System,
                     "libfabric was closed to take back a buffer from a peer that stopped in mid-transfer"
                 ));
+            }
+        }
+    }
+
+    /// Gives up the receives from a process that has ended, whose pieces have these `tags`, and its addresses.
+    pub fn remove_peer(&mut self, peer: Peer, tags: RangeInclusive<u64>) {
+        for token in 0..self.operations.len() {
+            let Some(Operation { transfer, .. }) = &self.operations[token] else { continue };
+            if transfer.direction == Direction::Receive && tags.contains(&transfer.tag) {
+                self.cancel_receive(token, OperationState::Fixed);
+            }
+        }
+        for (index, rail) in self.rails.iter_mut().enumerate() {
+            for (which, endpoint) in rail.endpoints.iter_mut().enumerate() {
+                let Some(endpoint) = endpoint else { continue };
+                let is_in_use = |address| {
+                    let mut pending = self.operations.iter().flatten();
+                    pending.any(|it| (it.rail, it.endpoint, it.transfer.address) == (index, which, address))
+                };
+                endpoint.remove_peer(peer, is_in_use);
             }
         }
     }

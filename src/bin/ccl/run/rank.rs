@@ -91,6 +91,10 @@ impl Rank {
         }
     }
 
+    pub fn kill_group(&mut self) {
+        self.lifeline = None;
+    }
+
     pub fn reap(&mut self) -> Option<End> {
         let status = self.child.as_mut()?.try_wait().ok()??;
         Some(End { rank: self.number, pid: self.child.take()?.id(), was_dying: self.was_dying, status })
@@ -109,7 +113,7 @@ impl Rank {
 
 impl Drop for Rank {
     fn drop(&mut self) {
-        self.lifeline = None;
+        self.kill_group();
         if let Some(child) = &mut self.child {
             let _ = child.kill().and_then(|()| child.wait());
         }
