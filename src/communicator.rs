@@ -115,9 +115,9 @@ impl Communicator {
         self.core().completed().unwrap_or(0)
     }
 
-    /// Ends every wait on this communicator, on all ranks, with an error. Any thread may call it.
+    /// Ends every wait on this communicator, on all ranks, with an error that no rank prints. Any thread may call it.
     pub fn abort(&self) {
-        self.core().abort("aborted the communicator");
+        self.core().abort_on_request();
     }
 
     /// Makes a working communicator of the ranks that also call this. It waits for each other rank to do so,

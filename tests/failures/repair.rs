@@ -160,6 +160,19 @@ fn survivors_that_disagree_on_shrink_and_repair_are_told() {
 }
 
 #[test]
+fn a_deliberate_abort_prints_nothing_on_any_rank() {
+    if let Some(rank) = rank() {
+        let comm = ccl::init().unwrap();
+        if rank == 1 {
+            comm.abort();
+        }
+        failed(&comm.barrier(), Aborted, "rank 1");
+        return check_all(&comm.repair().unwrap().communicator);
+    }
+    succeed(test_support::start_ranks(3, |_, _| ())).iter().for_each(|end| assert_eq!(end.stderr, ""));
+}
+
+#[test]
 fn the_example_reaches_exactly_the_loss_of_an_undisturbed_run() {
     let train = |arguments: &[&str]| {
         let mut command = Command::new(CCL);

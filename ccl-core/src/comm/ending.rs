@@ -5,6 +5,9 @@ use crate::trace::Tracer;
 use crate::{Error, ErrorExt, ErrorKind, Result, error, log};
 use std::sync::{Arc, atomic::Ordering::*};
 
+/// Ends the error that [`Comm::abort_on_request`] gives. The words are all that reaches the other ranks.
+const REQUESTED_ABORT: &str = "aborted the communicator";
+
 impl Comm {
     #[inline]
     pub fn check_owned(&self) -> Result<()> {
@@ -52,7 +55,8 @@ impl Comm {
     /// Callers often drop return codes, so a failure is also printed, once, with the flight record.
     fn announce(&self, error: Error) -> Error {
         self.tracer.iter().for_each(|tracer| tracer.failure(&error));
-        let asked_for = error.kind() == ErrorKind::Aborted && error.rank() == Some(self.rank);
+        let asked_for = error.kind() == ErrorKind::Aborted
+            && (error.rank() == Some(self.rank) || error.to_string().ends_with(REQUESTED_ABORT));
         let level = if asked_for { log::Level::Info } else { log::Level::Error };
         let record = report::last_calls(&self.flight_recorder().snapshot());
         log::line(level, format_args!("rank {}: {error}{record}", self.rank));
@@ -65,6 +69,11 @@ impl Comm {
             let (rank, who) = (self.rank, self.membership.identity(self.rank));
             self.fail(error!(Aborted, "rank {rank} ({who}) {why}").blaming(rank));
         }
+    }
+
+    /// The program's own abort, which no rank prints.
+    pub fn abort_on_request(&self) {
+        self.abort(REQUESTED_ABORT);
     }
 
     /// The number of the last collective that this rank completed.

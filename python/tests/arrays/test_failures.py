@@ -39,6 +39,30 @@ def test_the_survivors_of_a_dead_rank_name_it_and_go_on():
     forked(body, 3, [0, -signal.SIGKILL, 0])
 
 
+def test_an_id_repairs_and_wrong_arguments_of_grow_are_refused():
+    id = ccl_rs.unique_id()
+    all_refused = threading.Barrier(3)
+
+    def body(comm):
+        for arguments in [("text", 4), (b"short", 4), (id, -1), (id, 1), (None, 4)]:
+            with pytest.raises(ccl_rs.InvalidArgumentError):
+                comm.grow(*arguments)
+        all_refused.wait(60)
+        if comm.rank == 1:
+            with pytest.raises(ZeroDivisionError), comm:
+                raise ZeroDivisionError
+            comm = ccl_rs.Communicator.from_unique_id(id, 1, 3)
+        else:
+            repaired = comm.repair(id)
+            assert repaired.survivors == [0, 2]
+            comm = repaired.communicator
+        with comm:
+            comm.allreduce(total := np.array([comm.rank + 1]))
+        return comm.is_newcomer, comm.newcomers, total[0]
+
+    assert ccl_rs.local(3, body) == [(rank == 1, [1], 6) for rank in range(3)]
+
+
 def test_a_timeout_names_the_late_rank():
     has_failed = threading.Event()
 

@@ -22,6 +22,12 @@ def test_snippets(snippet):
     run([SITE / "bin/ccl", "run", "-n", "3", sys.executable, "-c", snippet])
 
 
+@pytest.mark.parametrize("snippet", blocks("surviving.md", "python"), ids=["repair", "grow"])
+def test_the_recipes_for_surviving(snippet):
+    output = run([SITE / "bin/ccl", "run", "-n", "3", "--replace", "1", sys.executable, "-c", snippet])
+    assert output.count("is started again") == snippet.count("os._exit") and "Traceback" not in output
+
+
 def test_the_command_starts_the_example():
     (line,) = commands(PAGE, "ccl run")
     assert shell(line, SITE / "bin", Path(sys.executable).parent).count("[2. 2. 2. 2.]") == 3

@@ -61,6 +61,7 @@ const CLAIMS: &[Claim] = &[
     ("docs/starting.md sh torchrun", By("tests/starting/manual.rs")),
     ("docs/starting.md sh RANK=0", By("tests/starting/manual.rs")),
     ("docs/starting.md sh srun", By("tests/starting/slurm.rs")),
+    ("docs/surviving.md python", By("python/tests/arrays/test_page.py")),
     ("docs/sycl.md cpp", By("xtask/src/suites/sycl.rs")),
     ("docs/sycl.md sh CMPLR_ROOT=", By("xtask/src/suites/sycl.rs")),
     ("docs/tracing.md sh", By("tests/tracing/manual.rs")),

@@ -5,7 +5,7 @@ use anyhow::Result;
 use std::fs;
 
 /// Examples whose opening comment says how to run them.
-const EXAMPLES: [&str; 2] = ["examples/candle/src/main.rs", "examples/survive.rs"];
+const EXAMPLES: [&str; 3] = ["examples/candle/src/main.rs", "examples/repair.rs", "examples/survive.rs"];
 
 /// How a command begins in a block of plain text, which otherwise shows output.
 const IN_TEXT: [&str; 8] = ["cargo ", "pip ", "ccl ", "target/", "mpirun ", "torchrun ", "python ", "CCL_"];
