@@ -7,6 +7,7 @@ pub use ::log::Level;
 use std::{
     fmt::Arguments,
     io::Write,
+    panic::{AssertUnwindSafe, catch_unwind},
     ptr,
     sync::{
         OnceLock,
@@ -48,6 +49,11 @@ fn stderr_level() -> Level {
 }
 
 pub fn line(level: Level, text: Arguments) {
+    // A panic of the host's logger must not unwind through calls that are running. Its payload could panic again.
+    std::mem::forget(catch_unwind(AssertUnwindSafe(|| deliver(level, text))));
+}
+
+fn deliver(level: Level, text: Arguments) {
     // SAFETY: a published sink is never freed.
     let sink = unsafe { SINK.load(Ordering::Acquire).as_ref() };
     if sink.is_some_and(|sink| sink(level, &text.to_string())) {

@@ -9,6 +9,7 @@ mod grow;
 mod lateness;
 mod mismatch;
 mod operators;
+mod panics;
 mod recovery;
 mod repair;
 mod windows;

@@ -7,7 +7,10 @@ use ccl_core::{ErrorExt, error};
 use std::ops::Range;
 
 /// One allocation that holds both buffers. Ranges are bytes from its start.
-pub trait Memory {
+///
+/// # Safety
+/// `base` is the start of the whole allocation, for as long as that lives.
+pub unsafe trait Memory {
     /// As the `device` field shows it.
     fn name(&self) -> &'static str;
 
@@ -59,7 +62,8 @@ struct Page([u8; 4096]);
 
 struct Host(Vec<Page>);
 
-impl Memory for Host {
+// SAFETY: it owns the allocation.
+unsafe impl Memory for Host {
     fn name(&self) -> &'static str {
         "host"
     }

@@ -34,7 +34,8 @@ impl OnDevice {
     }
 }
 
-impl Memory for OnDevice {
+// SAFETY: it owns the allocation.
+unsafe impl Memory for OnDevice {
     fn name(&self) -> &'static str {
         self.backend.name()
     }

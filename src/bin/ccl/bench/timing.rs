@@ -168,7 +168,8 @@ mod tests {
     /// On rank 1, the last element of each call is not delivered.
     struct Lossy(Box<dyn Memory>);
 
-    impl Memory for Lossy {
+    // SAFETY: it passes on the base of the memory that it wraps.
+    unsafe impl Memory for Lossy {
         fn name(&self) -> &'static str {
             "lossy"
         }
