@@ -39,3 +39,22 @@ fn a_shared_home_needs_no_setting_and_other_hosts_are_told_what_to_set() {
         assert_all_joined(start(&hosts, [nowhere; 2], ["none"; 2]), 2);
     });
 }
+
+#[test]
+#[ignore = "needs network-tools"]
+fn a_large_job_meets_through_leaders_with_one_open_port_a_rank() {
+    serve_as_rank();
+    in_loopback_namespace(|| {
+        let hosts = Hosts::new(9);
+        (0..9)
+            .for_each(|host| hosts.filter(host, "tcp flags == syn tcp dport != { 29500, 20000-20003 } drop"));
+        let ranks = start_ranks(36, |rank, command| {
+            hosts.enter(rank % 9, command).env("TEST_IS_RANK", "1").env("MASTER_PORT", "29500");
+            command
+                .env("HOME", hosts.folder())
+                .env_remove("CCL_JOB_KEY")
+                .env("CCL_TCP_PORT_RANGE", "20000-20003");
+        });
+        assert_all_joined(ranks, 2);
+    });
+}

@@ -1,22 +1,19 @@
 //! A rank's side of a session at a root.
 
 use super::{
-    Rendezvous,
-    connect::{Connect, Connection, Waiter, Watch},
-    wire::{self, MAX_BYTES, MAX_REPLY, PROTOCOL, Reply, Request, check_rank},
+    Rendezvous, Table,
+    connect::{Connect, Connection, Service, Waiter, Watch},
+    wire::{self, MAX_BYTES, MAX_REPLY, PROTOCOL, Path, Reply, Request, check_rank},
 };
 use crate::process::ProcessId;
 use crate::socket::{self, Credential, Frames, JobKey};
-use ccl_core::{Error, ErrorExt, ErrorKind, Result, Settings, error};
+use ccl_core::{Error, ErrorExt, Result, Settings, error};
 use rustix::event::PollFd;
 use std::{
     io,
     net::{IpAddr, Ipv4Addr},
-    time::{Duration, Instant},
+    time::Instant,
 };
-
-/// How long a rank that holds the root stays after a failure, to tell the ranks that have yet to come.
-const LINGER: Duration = Duration::from_secs(2);
 
 enum State {
     Unconnected(Connect),
@@ -52,11 +49,11 @@ impl Client {
         if let State::Joined(joined) = &self.state { Some(joined) } else { None }
     }
 
-    fn round(&self, state: State, mine: &[u8], watch: Watch) -> Result<(Box<Joined>, Vec<Vec<u8>>)> {
+    fn round(&self, state: State, mine: &[u8], watch: Watch) -> Result<(Box<Joined>, Table)> {
         if mine.len() > MAX_BYTES {
             return Err(error!(InvalidArgument, "a rank can exchange {MAX_BYTES} bytes, not {}", mine.len()));
         }
-        let mut waiter = Waiter::new(&self.settings, self.size, watch);
+        let mut waiter = Waiter::new(&self.settings, self.rank, self.size, watch);
         let mut joined = match state {
             State::Unconnected(connect) => Box::new(Joined::open(connect(&mut waiter)?, self)?),
             State::Joined(joined) => joined,
@@ -79,7 +76,7 @@ impl Rendezvous for Client {
         self.size
     }
 
-    fn exchange(&mut self, mine: &[u8], watch: Watch) -> Result<Vec<Vec<u8>>> {
+    fn exchange(&mut self, mine: &[u8], watch: Watch) -> Result<Table> {
         let interrupted = State::Failed(error!(InvalidUsage, "an earlier exchange was interrupted"));
         let state = std::mem::replace(&mut self.state, interrupted);
         let round = self.round(state, mine, watch);
@@ -90,7 +87,11 @@ impl Rendezvous for Client {
 
     fn check(&mut self) -> Result<()> {
         let State::Joined(joined) = &mut self.state else { return Ok(()) };
-        joined.check().inspect_err(|error| self.state = State::Failed(error.clone()))
+        let checked = joined.check();
+        if let (Err(error), Some(Service::Relay(relay))) = (&checked, &mut joined.connection.service) {
+            relay.abort(error);
+        }
+        checked.inspect_err(|error| self.state = State::Failed(error.clone()))
     }
 
     fn job_key(&self) -> Option<JobKey> {
@@ -103,8 +104,9 @@ impl Rendezvous for Client {
     fn local_address(&self) -> Option<IpAddr> {
         let joined = self.joined()?;
         let own = socket::local_address(&joined.connection.socket).map(|address| address.ip());
-        // A rank on the root's host is reached where the root was.
+        // A rank is reached where its host's leader is, and on the root's host where the root was.
         own.filter(|ip| !ip.is_loopback())
+            .or(joined.path.address)
             .or(joined.root_address)
             .or(own)
             .or(Some(Ipv4Addr::LOCALHOST.into()))
@@ -117,6 +119,7 @@ struct Joined {
     root_process: Option<ProcessId>,
     root_address: Option<IpAddr>,
     key: Option<JobKey>,
+    path: Path,
 }
 
 impl Joined {
@@ -129,29 +132,38 @@ impl Joined {
             rank: client.rank,
         }));
         frames.queue(wire::encode(&Request::Join { size: client.size, who: ProcessId::own()? }));
-        Ok(Self { connection, frames, root_process: None, root_address: None, key: None })
+        Ok(Self {
+            connection,
+            frames,
+            root_process: None,
+            root_address: None,
+            key: None,
+            path: Path::default(),
+        })
     }
 
-    fn collect(&mut self, waiter: &mut Waiter, client: &Client) -> Result<Vec<Vec<u8>>> {
+    fn collect(&mut self, waiter: &mut Waiter, client: &Client) -> Result<Table> {
         let mut kvs_due = Instant::now();
         loop {
             // If sending fails, what the root said before it went is still to be read.
             let _ = self.frames.flush(&self.connection.socket);
             match self.receive().map_err(|cause| self.lost(&cause))? {
-                Some(Reply::Values(values, address)) if values.len() == client.size => {
+                Some(Reply::Values(values, address)) if values.ranks() == client.size => {
                     self.root_address = address;
                     return Ok(values);
                 }
-                Some(Reply::Values(..) | Reply::Kvs(_)) => {
+                Some(Reply::Values(..) | Reply::Kvs(_) | Reply::Parent(_) | Reply::For { .. }) => {
                     return Err(self.lost(&io::Error::other("its answer made no sense")));
                 }
                 Some(Reply::Root(who, rank)) => {
                     self.root_process = Some(who);
                     self.connection.root_rank = self.connection.root_rank.or(rank);
                 }
-                Some(Reply::Key(masked, nonce)) => {
+                Some(Reply::Welcome { masked_key, nonce, path }) => {
+                    self.path = path;
                     let proved = self.connection.credential.key_for(&self.connection.socket);
-                    self.key = Some(JobKey(proved.map_err(|cause| self.lost(&cause))?.mask(masked, &nonce)));
+                    self.key =
+                        Some(JobKey(proved.map_err(|cause| self.lost(&cause))?.mask(masked_key, &nonce)));
                 }
                 Some(Reply::Missing(ranks)) => {
                     waiter.missing =
@@ -172,7 +184,7 @@ impl Joined {
     }
 
     fn check(&mut self) -> Result<()> {
-        self.connection.root.iter_mut().for_each(|root| root.poll(Some(Duration::ZERO)));
+        self.connection.service.iter_mut().for_each(|service| service.poll(Some(Duration::ZERO)));
         while let Some(reply) = self.receive().map_err(|cause| self.lost(&cause))? {
             if let Reply::Failed(error) = reply {
                 return Err(error);
@@ -181,14 +193,17 @@ impl Joined {
         Ok(())
     }
 
-    /// Sleeps until the root may have answered. The rank that holds the root serves the others meanwhile.
+    /// Sleeps until the root may have answered. Rank 0 and the leaders serve the others meanwhile.
     fn wait(&mut self, waiter: &mut Waiter, kvs_due: &mut Instant) -> Result<()> {
-        let Connection { socket, root, poll_kvs, .. } = &mut self.connection;
-        let Some(root) = root else {
+        let Connection { socket, service, poll_kvs, .. } = &mut self.connection;
+        let Some(service) = service else {
             socket::wait(&mut [PollFd::new(socket, self.frames.interest())], Some(waiter.tick()?));
             return Ok(());
         };
-        let mut limit = waiter.tick().map_err(|error| root.explain(error))?;
+        let mut limit = waiter.tick().map_err(|error| match service {
+            Service::Root(root) => root.explain(error),
+            Service::Relay(_) => error,
+        })?;
         if let Some(poll_kvs) = poll_kvs {
             if Instant::now() >= *kvs_due {
                 poll_kvs(waiter)?;
@@ -196,7 +211,7 @@ impl Joined {
             }
             limit = limit.min(kvs_due.saturating_duration_since(Instant::now()));
         }
-        root.poll(Some(limit));
+        service.poll(Some(limit));
         Ok(())
     }
 
@@ -205,6 +220,10 @@ impl Joined {
     }
 
     fn lost(&self, cause: &io::Error) -> Error {
+        if let Some((rank, who)) = &self.path.leader {
+            return error!(RankLost, "rank {rank} ({who}) died or left during start-up: {cause}")
+                .blaming(*rank);
+        }
         let who = self.root_process.as_ref().map(|who| format!(" ({who})")).unwrap_or_default();
         match self.connection.root_rank {
             Some(rank) => {
@@ -218,12 +237,10 @@ impl Joined {
     fn abort(&mut self, error: &Error) {
         self.frames.queue(wire::encode(&Request::Abort(error.clone())));
         let _ = self.frames.flush(&self.connection.socket);
-        let Some(root) = &mut self.connection.root else { return };
-        root.poll(Some(Duration::ZERO));
-        let end = Instant::now() + LINGER;
-        let more_may_come = !matches!(error.kind(), ErrorKind::Timeout | ErrorKind::Aborted);
-        while more_may_come && root.sessions.has_unnotified() && Instant::now() < end {
-            root.poll(Some(end.saturating_duration_since(Instant::now())));
+        match &mut self.connection.service {
+            Some(Service::Root(root)) => root.linger(error),
+            Some(Service::Relay(relay)) => relay.abort(error),
+            None => {}
         }
     }
 }

@@ -1,6 +1,6 @@
 //! A rank's way to the root, and its waiting on the way.
 
-use super::{root::Root, wire::SessionId};
+use super::{relay::Relay, root::Root, wire::SessionId};
 use crate::socket::{self, Credential, Dialer, Uninherited};
 use ccl_core::{Deadline, Error, ErrorExt, Result, Settings, error, log};
 use rustix::event::{PollFd, PollFlags};
@@ -24,10 +24,24 @@ pub struct Connection {
     pub credential: Credential,
     /// The rank whose process holds the root, where the way there tells it.
     pub root_rank: Option<usize>,
-    /// The root, if this rank has to poll it.
-    pub root: Option<Root>,
+    pub service: Option<Service>,
     /// Rank 0 calls it while it waits for the others to join.
     pub poll_kvs: Option<PollKvs>,
+}
+
+/// What a rank runs for others while it waits.
+pub enum Service {
+    Root(Box<Root>),
+    Relay(Box<Relay>),
+}
+
+impl Service {
+    pub fn poll(&mut self, limit: Option<Duration>) {
+        match self {
+            Self::Root(root) => root.poll(limit),
+            Self::Relay(relay) => relay.poll(limit),
+        }
+    }
 }
 
 type PollKvs = Box<dyn FnMut(&mut Waiter) -> Result<()>>;
@@ -39,7 +53,7 @@ impl Connection {
         credential: Credential,
         root_rank: Option<usize>,
     ) -> Self {
-        Self { socket, session, credential, root_rank, root: None, poll_kvs: None }
+        Self { socket, session, credential, root_rank, service: None, poll_kvs: None }
     }
 
     /// Makes this rank, which is rank 0, the root.
@@ -50,14 +64,16 @@ impl Connection {
         settings: &Settings,
     ) -> Result<Self> {
         let mut root = Root::new(listeners, credential.clone(), settings)?;
-        let own = Self::remote(root.connect()?, session, credential, Some(0));
-        Ok(Self { root: Some(root), ..own })
+        let own = Self::remote(root.server.connect()?, session, credential, Some(0));
+        Ok(Self { service: Some(Service::Root(root.into())), ..own })
     }
 }
 
 /// Waits in steps short enough to keep calling `watch`.
 pub struct Waiter<'a> {
     pub settings: &'a Settings,
+    pub rank: usize,
+    pub size: usize,
     /// Who is awaited, as far as is known.
     pub missing: Vec<usize>,
     watch: Watch<'a>,
@@ -69,11 +85,11 @@ pub struct Waiter<'a> {
 }
 
 impl<'a> Waiter<'a> {
-    pub fn new(settings: &'a Settings, size: usize, watch: Watch<'a>) -> Self {
+    pub fn new(settings: &'a Settings, rank: usize, size: usize, watch: Watch<'a>) -> Self {
         // Many ranks may share few cores with the root that they wait for.
         let interval = Duration::from_millis((size as u64 / 2).clamp(25, 500));
         let deadline = Deadline::new(None, settings.warn_after);
-        Self { settings, missing: Vec::new(), watch, interval, deadline, watched: Instant::now() }
+        Self { settings, rank, size, missing: Vec::new(), watch, interval, deadline, watched: Instant::now() }
     }
 
     /// How long to wait before asking again.

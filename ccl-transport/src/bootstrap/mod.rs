@@ -1,14 +1,19 @@
 //! How ranks first find each other, apart from what carries their data afterwards.
 //!
-//! Processes always meet at a root, to which each holds a connection, so a rank that dies is missed at once and
+//! Processes always meet at a root, to which each holds a connection, itself or through its host's leader.
+//! So a rank that dies is missed at once and
 //! one that is late is known by name. Launchers and stores only tell the ranks where that root is.
 
 mod client;
 mod connect;
 mod kvs;
 mod launcher;
+mod leader;
+mod relay;
 mod root;
+mod server;
 mod sessions;
+mod table;
 mod threads;
 mod unique_id;
 mod user_kvs;
@@ -18,6 +23,7 @@ mod wire;
 pub use crate::socket::JobKey;
 pub use kvs::from_store;
 pub use launcher::{Launcher, LauncherRoot, from_address, from_launcher, from_mpi, launcher};
+pub use table::Table;
 pub use threads::threads;
 pub use unique_id::{UniqueId, from_unique_id};
 
@@ -34,11 +40,7 @@ pub trait Rendezvous {
     ///
     /// While it waits it calls `watch` every few tens of milliseconds with the ranks it still misses, as far
     /// as it knows them, and fails if `watch` does: the caller keeps the deadline and looks for deaths.
-    fn exchange(
-        &mut self,
-        mine: &[u8],
-        watch: &mut dyn FnMut(&[usize]) -> Result<()>,
-    ) -> Result<Vec<Vec<u8>>>;
+    fn exchange(&mut self, mine: &[u8], watch: &mut dyn FnMut(&[usize]) -> Result<()>) -> Result<Table>;
 
     /// Between exchanges: fails if the session has. It does not wait.
     fn check(&mut self) -> Result<()> {

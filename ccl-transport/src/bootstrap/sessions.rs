@@ -1,6 +1,7 @@
 //! The root's decisions, free of sockets: who has joined, when a round is complete, and who is notified what.
 
-use super::wire::{PROTOCOL, Reply, Request, SessionId, check_rank};
+use super::table::Table;
+use super::wire::{ClientId, PROTOCOL, Reply, Request, SessionId, check_rank};
 use crate::process::ProcessId;
 use ccl_core::{Error, ErrorExt, error};
 use std::{
@@ -11,9 +12,6 @@ use std::{
 
 /// How many ended sessions are remembered, for ranks that come after the end.
 const MAX_ENDED: usize = 256;
-
-/// One connection.
-pub type ClientId = u64;
 
 struct Member {
     client: ClientId,
@@ -26,6 +24,8 @@ struct Session {
     members: BTreeMap<usize, Member>,
     values: BTreeMap<usize, Vec<u8>>,
     reached_at: Option<IpAddr>,
+    /// The first rank to come from the root's own process.
+    root_rank: Option<usize>,
     /// When to tell those who wait whom they wait for, if that has changed.
     report_due: Option<Instant>,
 }
@@ -119,7 +119,7 @@ impl Sessions {
     }
 
     /// The client's connection has ended. Ranks that need nothing more never read the failure that follows.
-    pub fn leave(&mut self, client: ClientId, cause: &std::io::Error) {
+    pub fn leave(&mut self, client: ClientId, cause: &str) {
         if let Some(&ClientState::Joined(key, rank)) = self.clients.get(&client)
             && let Some(member) = self.sessions.get(&key).and_then(|session| session.members.get(&rank))
         {
@@ -175,6 +175,7 @@ impl Sessions {
             members: BTreeMap::new(),
             values: BTreeMap::new(),
             reached_at: None,
+            root_rank: None,
             report_due: None,
         });
         let gone = self.gone.range(..size).next().map(|(_, error)| error.clone());
@@ -184,14 +185,13 @@ impl Sessions {
             self.close_with(vec![client], Reply::Failed(error.clone()));
             return self.fail_open(id, rank, error);
         }
-        let is_root = member.who == self.root_process;
+        let is_root = session.root_rank.is_none() && member.who == self.root_process;
         session.members.insert(rank, member);
         session.reached_at = session.reached_at.or(reached_at.filter(|ip| !ip.is_loopback()));
         self.clients.insert(client, ClientState::Joined(key, rank));
-        let root_rank =
-            session.members.iter().find(|(_, member)| member.who == self.root_process).map(|(rank, _)| *rank);
+        session.root_rank = session.root_rank.or(is_root.then_some(rank));
         let listeners = if is_root { session.clients() } else { vec![client] };
-        self.outbox.push((listeners, Reply::Root(self.root_process.clone(), root_rank)));
+        self.outbox.push((listeners, Reply::Root(self.root_process.clone(), session.root_rank)));
         if session.members.len() == size {
             let members = session.members.values().map(|member| member.who.nonce).collect();
             self.remember(id, Outcome::Full(size, members));
@@ -231,8 +231,8 @@ impl Sessions {
         }
         if session.values.len() == session.size {
             session.report_due = None;
-            let values = std::mem::take(&mut session.values).into_values().collect();
-            self.outbox.push((session.clients(), Reply::Values(values, session.reached_at)));
+            let values: Vec<_> = std::mem::take(&mut session.values).into_values().collect();
+            self.outbox.push((session.clients(), Reply::Values(Table::new(&values), session.reached_at)));
         } else {
             // A report goes to every rank and may name every rank, so larger jobs get fewer.
             let delay = Duration::from_millis(10 + 2 * session.size as u64);

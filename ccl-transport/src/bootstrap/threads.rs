@@ -1,6 +1,6 @@
 //! Threads of one process as ranks.
 
-use super::{JobKey, Rendezvous, connect::Watch};
+use super::{JobKey, Rendezvous, connect::Watch, table::Table};
 use ccl_core::{Error, ErrorExt, Result, error, membership::Identity, sync::lock};
 use std::{
     net::{IpAddr, Ipv4Addr},
@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-struct Table {
+struct Shared {
     state: Mutex<State>,
     changed: Condvar,
     key: Option<JobKey>,
@@ -18,21 +18,21 @@ struct Table {
 struct State {
     given: Vec<Option<Vec<u8>>>,
     rounds: u64,
-    last_round: Vec<Vec<u8>>,
+    last_round: Table,
     failure: Option<Error>,
 }
 
 struct Client {
     rank: usize,
     size: usize,
-    table: Arc<Table>,
+    shared: Arc<Shared>,
 }
 
 /// A client for each of `size` threads, in rank order. One that is dropped fails those that still need it.
 pub fn threads(size: usize) -> Vec<Box<dyn Rendezvous + Send>> {
     let state = Mutex::new(State { given: vec![None; size], ..State::default() });
-    let table = Arc::new(Table { state, changed: Condvar::new(), key: JobKey::random().ok() });
-    (0..size).map(|rank| Box::new(Client { rank, size, table: table.clone() }) as _).collect()
+    let shared = Arc::new(Shared { state, changed: Condvar::new(), key: JobKey::random().ok() });
+    (0..size).map(|rank| Box::new(Client { rank, size, shared: shared.clone() }) as _).collect()
 }
 
 /// The client of a job of one rank.
@@ -40,7 +40,7 @@ pub fn alone() -> Box<dyn Rendezvous> {
     threads(1).remove(0)
 }
 
-impl Table {
+impl Shared {
     fn fail(&self, error: Error) {
         lock(&self.state).failure.get_or_insert(error);
         self.changed.notify_all();
@@ -56,18 +56,19 @@ impl Rendezvous for Client {
         self.size
     }
 
-    fn exchange(&mut self, mine: &[u8], watch: Watch) -> Result<Vec<Vec<u8>>> {
-        let mut state = lock(&self.table.state);
+    fn exchange(&mut self, mine: &[u8], watch: Watch) -> Result<Table> {
+        let mut state = lock(&self.shared.state);
         let round = state.rounds;
         state.given[self.rank] = Some(mine.to_vec());
         if state.failure.is_none() && state.given.iter().all(Option::is_some) {
-            state.last_round = state.given.iter_mut().filter_map(Option::take).collect();
+            let given: Vec<_> = state.given.iter_mut().filter_map(Option::take).collect();
+            state.last_round = Table::new(&given);
             state.rounds += 1;
-            self.table.changed.notify_all();
+            self.shared.changed.notify_all();
         }
         loop {
             let waiting = |state: &mut State| state.rounds == round && state.failure.is_none();
-            let woken = self.table.changed.wait_timeout_while(state, Duration::from_millis(25), waiting);
+            let woken = self.shared.changed.wait_timeout_while(state, Duration::from_millis(25), waiting);
             (state, _) = woken.unwrap_or_else(PoisonError::into_inner);
             if state.rounds != round {
                 return Ok(state.last_round.clone());
@@ -78,14 +79,14 @@ impl Rendezvous for Client {
             let missing: Vec<_> = (0..self.size).filter(|&rank| state.given[rank].is_none()).collect();
             drop(state);
             watch(&missing).inspect_err(|error| {
-                self.table.fail(error.clone().within(format_args!("rank {} gave up", self.rank)));
+                self.shared.fail(error.clone().within(format_args!("rank {} gave up", self.rank)));
             })?;
-            state = lock(&self.table.state);
+            state = lock(&self.shared.state);
         }
     }
 
     fn job_key(&self) -> Option<JobKey> {
-        self.table.key.clone()
+        self.shared.key.clone()
     }
 
     fn local_address(&self) -> Option<IpAddr> {
@@ -96,6 +97,6 @@ impl Rendezvous for Client {
 impl Drop for Client {
     fn drop(&mut self) {
         let error = error!(RankLost, "rank {} ({}) left during start-up", self.rank, Identity::own());
-        self.table.fail(error.blaming(self.rank));
+        self.shared.fail(error.blaming(self.rank));
     }
 }

@@ -4,6 +4,7 @@ use super::{
     Rendezvous,
     client::client,
     connect::{Connection, Waiter},
+    leader::RemoteRoot,
     root::Root,
     wire::{PROTOCOL, SessionId},
 };
@@ -156,44 +157,44 @@ impl UniqueId {
         root_rank: Option<usize>,
         waiter: &mut Waiter,
     ) -> Result<Connection> {
-        let met = |dialer: &Dialer, kind| dialer.has_failed(&[kind]);
-        let last =
-            |dialer: &Dialer| dialer.has_failed(&[ErrorKind::ConnectionRefused, ErrorKind::PermissionDenied]);
         let mut dialer = Dialer::new([Address::Local(self.local_name())], credential.clone());
-        let mut socket = waiter.dial(&mut dialer, last)?;
-        let mut host = Identity::own().host;
-        if socket.is_none() && met(&dialer, ErrorKind::ConnectionRefused) {
-            let own = socket::interfaces()?;
-            let foreign: Vec<_> =
-                self.0.addresses.iter().filter(|ip| !own.iter().any(|own| own.ip == **ip)).collect();
-            if let Some(ip) = foreign.first() {
-                host = ip.to_string();
-                dialer = Dialer::new(
-                    foreign.iter().map(|&&ip| Address::Tcp(SocketAddr::new(ip, self.0.port))),
-                    credential.clone(),
-                );
-                let mut deadline = Deadline::new(waiter.settings.heartbeat_timeout, None);
-                socket = waiter.dial(&mut dialer, |dialer| {
-                    // A busy listener lets connections time out, or resets them.
-                    let is_busy = dialer.has_failed(&[ErrorKind::TimedOut, ErrorKind::ConnectionReset]);
-                    let has_expired = deadline.has_expired();
-                    dialer.failures().all(|failure| failure.is_some())
-                        && (last(dialer) && !is_busy || has_expired)
-                })?;
-            }
-        }
-        if let Some(socket) = socket {
+        if let Some(socket) = waiter.dial(&mut dialer, is_turned_away)? {
             return Ok(Connection::remote(socket, self.0.session, credential, root_rank));
         }
+        let own = socket::interfaces()?;
+        let mut foreign = self.0.addresses.clone();
+        foreign.retain(|ip| own.iter().all(|own| own.ip != *ip));
+        let Some(host) = foreign.first().filter(|_| dialer.has_failed(&[ErrorKind::ConnectionRefused]))
+        else {
+            return Err(self.unreachable(&Identity::own().host, root_rank, &dialer));
+        };
+        let root =
+            RemoteRoot { label: &[], session: self.0.session, credential: &credential, rank: root_rank };
+        root.connect(waiter, |waiter| {
+            let addresses = foreign.iter().map(|&ip| Address::Tcp(SocketAddr::new(ip, self.0.port)));
+            let mut dialer = Dialer::new(addresses, credential.clone());
+            let mut deadline = Deadline::new(waiter.settings.heartbeat_timeout, None);
+            let socket = waiter.dial(&mut dialer, |dialer| {
+                // A busy listener lets connections time out, or resets them.
+                let is_busy = dialer.has_failed(&[ErrorKind::TimedOut, ErrorKind::ConnectionReset]);
+                let is_hopeless = deadline.has_expired() || is_turned_away(dialer) && !is_busy;
+                is_hopeless && dialer.failures().all(|failure| failure.is_some())
+            })?;
+            let socket = socket.ok_or_else(|| self.unreachable(host, root_rank, &dialer))?;
+            Ok(Connection::remote(socket, self.0.session, credential.clone(), root_rank))
+        })
+    }
+
+    fn unreachable(&self, host: &dyn fmt::Display, root_rank: Option<usize>, dialer: &Dialer) -> Error {
         let maker =
             root_rank.map_or("the process where the ranks meet".into(), |rank| format!("rank {rank}"));
         let maker = format!("{maker} (host {host}, pid {})", self.0.pid);
-        let error = if met(&dialer, ErrorKind::PermissionDenied) {
+        let error = if dialer.has_failed(&[ErrorKind::PermissionDenied]) {
             error!(
                 Startup,
                 "{maker} has another job key; CCL_JOB_KEY must be the same on all ranks (tried {dialer})"
             )
-        } else if met(&dialer, ErrorKind::ConnectionRefused) {
+        } else if dialer.has_failed(&[ErrorKind::ConnectionRefused]) {
             error!(
                 RankLost,
                 "{maker} died or left during start-up, or is cut off from this rank (tried {dialer})"
@@ -201,8 +202,12 @@ impl UniqueId {
         } else {
             error!(Startup, "cannot reach {maker}; CCL_KVS_IFACE chooses its interface (tried {dialer})")
         };
-        Err(root_rank.into_iter().fold(error, Error::blaming))
+        root_rank.into_iter().fold(error, Error::blaming)
     }
+}
+
+fn is_turned_away(dialer: &Dialer) -> bool {
+    dialer.has_failed(&[ErrorKind::ConnectionRefused, ErrorKind::PermissionDenied])
 }
 
 impl fmt::Debug for UniqueId {

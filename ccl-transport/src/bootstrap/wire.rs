@@ -1,9 +1,13 @@
 //! What a rank and the root say to each other once both have proved the key.
 
+use super::table::Table;
 use crate::{process::ProcessId, socket::Frames};
-use ccl_core::{Error, Result, error};
+use ccl_core::{Error, Result, error, membership::Identity};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use std::{net::IpAddr, sync::Arc};
+use std::{
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+};
 
 /// Raise it with any change to what ranks send each other.
 pub const PROTOCOL: u32 = 2;
@@ -15,6 +19,17 @@ pub const MAX_REQUEST: usize = MAX_BYTES + 64;
 pub const MAX_REPLY: usize = 1 << 30;
 
 pub type SessionId = [u8; 16];
+/// One rank's connection, as the root or a leader numbers it.
+pub type ClientId = u64;
+
+/// How a rank reaches the root. A direct connection has neither.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Path {
+    /// The next leader on the way: the one to name if the connection ends.
+    pub leader: Option<(usize, Identity)>,
+    /// The address by which the rank's host reached the root.
+    pub address: Option<IpAddr>,
+}
 
 /// The first variant, here and in [`Reply`], is the same in every version.
 #[derive(Debug, Serialize, Deserialize)]
@@ -36,6 +51,17 @@ pub enum Request {
         key: String,
         value: Option<Vec<u8>>,
     },
+    /// A leader asks the root for its parent. Other leaders can reach it on `port`.
+    Lead {
+        session: SessionId,
+        port: Option<u16>,
+    },
+    /// A leader will pass its clients' requests on this connection.
+    Attach,
+    /// The next request is from this client of the leader.
+    From(ClientId),
+    /// The connection of this client of the leader has ended.
+    Left(ClientId, String),
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -44,12 +70,23 @@ pub enum Reply {
     /// The root's process, and its rank if it has joined: the one to name if the connection ends.
     Root(ProcessId, Option<usize>),
     /// The key for the job's other connections, masked with a nonce and the key that this one proved.
-    Key([u8; 32], [u8; 16]),
+    Welcome {
+        masked_key: [u8; 32],
+        nonce: [u8; 16],
+        path: Path,
+    },
     Missing(Vec<usize>),
     /// Every rank's bytes, and an address at which another host reached the root.
-    Values(Vec<Vec<u8>>, Option<IpAddr>),
+    Values(Table, Option<IpAddr>),
     Failed(Error),
     Kvs(Vec<u8>),
+    /// The leader to attach to, or `None` for the root.
+    Parent(Option<SocketAddr>),
+    /// The next reply is for these clients of the leader.
+    For {
+        clients: Vec<ClientId>,
+        has_values: bool,
+    },
 }
 
 pub fn encode(message: &impl Serialize) -> Arc<[u8]> {

@@ -68,7 +68,7 @@ impl Meeting {
         // meeting knows which went first.
         let all =
             all.map_err(|error| mine.err().filter(|own| own.kind() != ErrorKind::RankLost).unwrap_or(error))?;
-        let decode = |(rank, bytes): (usize, &Vec<u8>)| {
+        let decode = |(rank, bytes): (usize, &[u8])| {
             let garbled =
                 |_| error!(Startup, "rank {rank} sent a start-up message that cannot be read").blaming(rank);
             postcard::from_bytes::<Result<T>>(bytes).map_err(garbled)?

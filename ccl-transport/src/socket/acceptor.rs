@@ -5,11 +5,9 @@ use super::{
     handshake::{Handshake, OverLimit, Role},
 };
 use ccl_core::log;
-use rustix::net::getpeername;
 use std::{
     collections::VecDeque,
     io::ErrorKind,
-    net::SocketAddr,
     time::{Duration, Instant},
 };
 
@@ -129,6 +127,5 @@ impl Acceptor {
 }
 
 fn caller(socket: &Uninherited) -> String {
-    let address = getpeername(socket).ok().flatten().and_then(|address| SocketAddr::try_from(address).ok());
-    address.map_or("a caller".into(), |address| format!("a caller from {}", address.ip().to_canonical()))
+    super::peer_ip(socket).map_or("a caller".into(), |ip| format!("a caller from {ip}"))
 }

@@ -5,6 +5,8 @@ use rustix::event::PollFlags;
 use std::{collections::VecDeque, io, os::fd::AsFd, sync::Arc};
 
 const HEADER: usize = size_of::<u32>();
+/// A body grows by so much at a time.
+static ZEROS: [u8; 64 << 10] = [0; 64 << 10];
 
 /// The frames on their way into and out of one socket. Each has a little-endian length in front.
 pub struct Frames {
@@ -59,7 +61,8 @@ impl Frames {
                     self.received = 0;
                     return Ok(Some(std::mem::take(&mut self.body)));
                 }
-                self.body.resize(length.min(filled + (64 << 10)), 0);
+                let growth = length.min(filled + ZEROS.len()) - self.body.len();
+                self.body.extend_from_slice(&ZEROS[..growth]);
                 &mut self.body[filled..]
             } else {
                 &mut self.header[self.received..]

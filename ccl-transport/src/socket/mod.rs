@@ -37,7 +37,12 @@ use rustix::{
     io::{Errno, retry_on_intr},
     net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType},
 };
-use std::{io, net::SocketAddr, os::fd::AsFd, time::Duration};
+use std::{
+    io,
+    net::{IpAddr, SocketAddr},
+    os::fd::AsFd,
+    time::Duration,
+};
 
 const FLAGS: SocketFlags = SocketFlags::NONBLOCK.union(SocketFlags::CLOEXEC);
 
@@ -100,6 +105,11 @@ pub fn local_address(socket: impl AsFd) -> Option<SocketAddr> {
     let mut address = SocketAddr::try_from(net::getsockname(socket).ok()?).ok()?;
     address.set_ip(address.ip().to_canonical());
     Some(address)
+}
+
+/// The other end's address, in the same form.
+pub(crate) fn peer_ip(socket: impl AsFd) -> Option<IpAddr> {
+    Some(SocketAddr::try_from(net::getpeername(socket).ok()??).ok()?.ip().to_canonical())
 }
 
 /// Has the kernel end a TCP connection whose other host is gone, but not in an outage shorter than `limit`.

@@ -2,6 +2,7 @@
 
 mod keys;
 mod launchers;
+mod leaders;
 mod ports;
 mod sessions;
 mod unique_ids;
@@ -41,7 +42,7 @@ fn meet(client: Result<Box<dyn Rendezvous>>) -> Result<Option<[u8; 32]>> {
     for round in 0..2 {
         let value = |rank: usize| format!("{round} {rank}").repeat(1 + rank % 3).into_bytes();
         let values = client.exchange(&value(client.rank()), &mut patient())?;
-        assert!(values.into_iter().eq((0..client.size()).map(value)));
+        assert!(values.iter().eq((0..client.size()).map(value)));
     }
     assert!(client.local_address().unwrap().is_loopback());
     Ok(client.job_key().map(|key| key.0))

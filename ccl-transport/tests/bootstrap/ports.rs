@@ -70,7 +70,7 @@ fn junk_and_oversized_frames_behind_the_proof_cost_only_their_connection() {
                 let mut random = SmallRng::seed_from_u64(4);
                 for _ in 0..100 {
                     // Anything but a greeting, which from a holder of the key is a rank's.
-                    let mut junk = vec![random.random_range(1..8)];
+                    let mut junk = vec![random.random_range(1..4)];
                     junk.extend((0..random.random_range(0..40)).map(|_| random.random::<u8>()));
                     intrude(&Frames::encode(&junk));
                 }
@@ -174,7 +174,7 @@ fn a_thousand_ranks_get_through_a_short_backlog() {
         let files = getrlimit(Resource::Nofile);
         setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).unwrap();
         together(1000, |rank| {
-            assert_eq!(plain(rank, 1000, &[]).unwrap().exchange(&[], &mut patient()).unwrap().len(), 1000)
+            assert_eq!(plain(rank, 1000, &[]).unwrap().exchange(&[], &mut patient()).unwrap().ranks(), 1000)
         });
     });
 }

@@ -55,7 +55,7 @@ fn the_longest_values_arrive_though_rank_0_leaves_at_once() {
         together(3, |rank| {
             let values =
                 source(rank, 3).unwrap().exchange(&vec![rank as u8; 1 << 20], &mut patient()).unwrap();
-            assert!(values.iter().zip(0..).all(|(value, rank)| *value == vec![rank; 1 << 20]));
+            assert!(values.iter().zip(0..).all(|(value, rank)| value == vec![rank; 1 << 20]));
         });
     });
 }

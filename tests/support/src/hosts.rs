@@ -85,6 +85,13 @@ impl Hosts {
         unsafe { command.env("MASTER_ADDR", Self::ipv4(0).to_string()).pre_exec(enter) }
     }
 
+    /// Moves the calling thread, and those that it starts, to a host.
+    pub fn enter_thread(&self, host: usize) {
+        let namespace = File::open(self.namespace(host)).unwrap();
+        // SAFETY: this changes only the calling thread's network namespace.
+        crate::namespace::check(unsafe { libc::setns(namespace.as_raw_fd(), libc::CLONE_NEWNET) }).unwrap();
+    }
+
     /// Runs a shell script on a host, and gives what it printed.
     #[track_caller]
     pub fn run(&self, host: usize, script: &str) -> String {

@@ -8,7 +8,7 @@ use anyhow::ensure;
 
 pub const SUITE: Suite = Suite {
     name: "starting",
-    about: "start-up under mpirun, mpiexec, srun and torchrun, between hosts, and of 1,000 ranks",
+    about: "start-up under mpirun, mpiexec, srun and torchrun, between hosts, and of 4,096 ranks",
     needs: &[
         &launchers::COMPONENT,
         &network_tools::COMPONENT,

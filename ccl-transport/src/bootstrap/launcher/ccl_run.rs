@@ -44,7 +44,7 @@ impl LauncherRoot {
 
     /// Makes [`serve`](Self::serve) return when `wake` becomes readable. Read it empty each time.
     pub fn wake_on(&mut self, wake: impl AsFd) {
-        self.root.wake_on(wake);
+        self.root.server.wake_on(wake);
     }
 
     /// Serves the ranks until something has happened, or `limit` has passed.

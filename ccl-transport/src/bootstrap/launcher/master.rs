@@ -10,6 +10,7 @@ use crate::{
         JobKey, Rendezvous, client,
         connect::{Connection, Waiter},
         kvs::connect_through,
+        leader::RemoteRoot,
         threads::alone,
         wire::SessionId,
     },
@@ -186,6 +187,21 @@ impl Master {
     }
 
     fn join_root(&self, rank: usize, credential: Credential, waiter: &mut Waiter) -> Result<Connection> {
+        waiter.missing = vec![0];
+        if is_this_host(&self.endpoint.await_addresses(waiter)?)? {
+            return self.join_directly(rank, credential, waiter);
+        }
+        let label = format!("{} {}", self.endpoint, self.job);
+        let root = RemoteRoot {
+            label: label.as_bytes(),
+            session: ONLY_SESSION,
+            credential: &credential,
+            rank: Some(0),
+        };
+        root.connect(waiter, |waiter| self.join_directly(rank, credential.clone(), waiter))
+    }
+
+    fn join_directly(&self, rank: usize, credential: Credential, waiter: &mut Waiter) -> Result<Connection> {
         let endpoint = &self.endpoint;
         loop {
             waiter.missing = vec![0];

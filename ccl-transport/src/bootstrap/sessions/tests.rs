@@ -54,7 +54,7 @@ fn random_requests_keep_the_books_straight() {
     for seed in 0..300 {
         let mut random = SmallRng::seed_from_u64(seed);
         let mut sessions = Sessions { reusable: seed % 2 == 0, ..Sessions::new(who(0)) };
-        let closed = std::io::Error::other("closed");
+        let closed = "closed";
         let mut clients: Vec<(ClientId, usize)> = (0..5).map(|client| (client, 0)).collect();
         for fresh in 5..300 {
             let (client, step) = &mut clients[random.random_range(0..5)];
@@ -70,22 +70,17 @@ fn random_requests_keep_the_books_straight() {
                 bytes[at] = random.random();
             }
             if *step > 5 || !decode(&bytes).is_ok_and(|request| sessions.handle(*client, request, None)) {
-                sessions.leave(*client, &closed);
+                sessions.leave(*client, closed);
                 (*client, *step) = (fresh, 0);
             }
             for (joined, reply) in sessions.outbox.drain(..) {
                 if let Reply::Values(values, _) = reply {
-                    assert!(
-                        joined
-                            .iter()
-                            .map(|client| client.to_le_bytes())
-                            .eq(values.iter().map(|value| &value[..]))
-                    );
+                    assert!(joined.iter().map(|client| client.to_le_bytes()).eq(values.iter()));
                     rounds += 1;
                 }
             }
         }
-        clients.iter().for_each(|(client, _)| sessions.leave(*client, &closed));
+        clients.iter().for_each(|(client, _)| sessions.leave(*client, closed));
         assert!(
             sessions.clients.is_empty() && sessions.sessions.is_empty() && sessions.open.is_empty(),
             "{seed}"
