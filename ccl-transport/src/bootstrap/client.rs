@@ -12,7 +12,7 @@ use rustix::event::PollFd;
 use std::{
     io,
     net::{IpAddr, Ipv4Addr},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 enum State {
