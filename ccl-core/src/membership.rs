@@ -91,6 +91,12 @@ pub unsafe trait Membership: Send + Sync {
     /// The value that a rank has given to a round, as far as is known without taking part.
     fn vote_of(&self, rank: usize, round: usize) -> Option<u64>;
 
+    /// Has this rank's sleepers woken when something next comes from another host, or can go there. Gives `false`
+    /// if only polling will tell.
+    fn watch_network(&self) -> bool {
+        true
+    }
+
     /// This rank has dropped the communicator.
     fn leave(&self);
 }

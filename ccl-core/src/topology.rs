@@ -1,7 +1,10 @@
 //! Where the ranks are: on which host, and there on which NUMA node and last-level cache. All ranks of a
 //! communicator hold the same topology.
 
-use crate::{grid::Grid, transport::QUEUE_DEPTH};
+use crate::{
+    grid::Grid,
+    transport::{NETWORK_MESSAGE_BYTES, QUEUE_DEPTH},
+};
 use serde::{Deserialize, Serialize};
 use std::collections::HashMap;
 
@@ -67,6 +70,8 @@ pub struct Topology {
     /// On one host: its cores, if the ranks are at least twice as many. The work of all ranks then counts, and not
     /// the longest path.
     pub shared_cores: Option<usize>,
+    /// The longest message of a collective between hosts.
+    pub network_message_bytes: usize,
 }
 
 impl Topology {
@@ -83,7 +88,14 @@ impl Topology {
         }
         let sizes = || hosts.iter().map(Vec::len);
         let ranks_per_host = [sizes().min(), sizes().max()].map(|ranks| ranks.unwrap_or(1));
-        Self { host_of, hosts, ranks_per_host, localities: Vec::new(), shared_cores: None }
+        Self {
+            host_of,
+            hosts,
+            ranks_per_host,
+            localities: Vec::new(),
+            shared_cores: None,
+            network_message_bytes: NETWORK_MESSAGE_BYTES,
+        }
     }
 
     pub fn with_localities(self, locality_of: impl Fn(usize) -> Locality) -> Self {

@@ -13,10 +13,13 @@ use std::sync::{Arc, Mutex};
 
 const MESSAGE_BYTES: usize = 4096;
 
+/// Messages, each with its stamp.
+type Queue = VecDeque<(Vec<u8>, u64)>;
+
 #[derive(Default)]
 struct Wires {
     /// By sender and receiver.
-    queues: BTreeMap<(usize, usize), VecDeque<(Vec<u8>, u64)>>,
+    queues: BTreeMap<(usize, usize), Queue>,
     /// The most that one rank has had at once.
     open_sends: usize,
     posted_receives: usize,
@@ -38,7 +41,7 @@ struct Hostile {
 }
 
 impl Hostile {
-    fn queue<T>(&self, from: usize, to: usize, work: impl FnOnce(&mut VecDeque<(Vec<u8>, u64)>) -> T) -> T {
+    fn queue<T>(&self, from: usize, to: usize, work: impl FnOnce(&mut Queue) -> T) -> T {
         work(self.wires.lock().unwrap().queues.entry((from, to)).or_default())
     }
 

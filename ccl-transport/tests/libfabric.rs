@@ -17,7 +17,7 @@ fn settings_with(variables: &[(&str, &str)]) -> Settings {
 fn open(rank: usize, variables: &[(&str, &str)]) -> Result<Ofi> {
     ofi::open(
         &settings_with(variables),
-        &Placement { number: u64::MAX - rank as u64, local_rank: rank, advertised: None },
+        &Placement { number: u64::MAX - rank as u64, local_rank: rank, ..Default::default() },
     )
 }
 

@@ -6,6 +6,8 @@ mod faults;
 mod manual;
 mod mpi;
 mod ofi;
+mod providers;
+mod psm3;
 
 use ccl::Communicator;
 use collective_check::{COLLECTIVES, check};

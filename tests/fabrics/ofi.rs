@@ -82,19 +82,23 @@ fn survivors_name_a_host_that_vanishes_and_shrink() {
     });
 }
 
-/// What the two ranks of a job log on a host with the RDMA devices nic0 and nic1, of which nic1 is near all CPUs.
-fn logs_on_a_fabric(build: Libfabric, check: impl Fn(usize, &str)) {
+/// Gives this thread and its children the RDMA devices nic0 and nic1, of which nic1 is near all CPUs.
+pub fn pretend_rdma_devices() {
     const MAKE_DEVICES: &str = "mount -t tmpfs none /sys/class && cd /sys/class \
         && mkdir -p infiniband/nic0/device infiniband/nic1/device \
         && cat ../devices/system/cpu/online > infiniband/nic1/device/local_cpulist";
+    // SAFETY: this thread gets mounts of its own, which its children inherit; no memory is touched.
+    assert_eq!(unsafe { libc::unshare(libc::CLONE_NEWNS) }, 0);
+    run(Command::new("sh").args(["-ec", &format!("mount --make-rprivate / && {MAKE_DEVICES}")])).success();
+}
+
+/// What the two ranks of a job log on a host with those devices.
+fn logs_on_a_fabric(build: Libfabric, check: impl Fn(usize, &str)) {
     Libfabric::run(&[build], &[("CCL_ATL_TRANSPORT", ""), ("CCL_LOG_LEVEL", "info")], || {
         if rank().is_some() {
             return ccl::init().unwrap().close().unwrap();
         }
-        // SAFETY: this thread gets mounts of its own, which its children inherit; no memory is touched.
-        assert_eq!(unsafe { libc::unshare(libc::CLONE_NEWNS) }, 0);
-        run(Command::new("sh").args(["-ec", &format!("mount --make-rprivate / && {MAKE_DEVICES}")]))
-            .success();
+        pretend_rdma_devices();
         succeed(start_ranks(2, |_, _| ()))
             .iter()
             .enumerate()

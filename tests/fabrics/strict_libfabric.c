@@ -3,7 +3,12 @@
  * It passes data to the tcp provider of the system's libfabric, on lo. It calls itself "strict", so it counts as
  * a real fabric, and has the NICs nic0, nic1 and nic2, of which the last is down. ccl-rs makes one call at a time.
  *
- * STRICT_FAIL_RECEIVE   the receive, counted from 1, that ends in the error queue
+ * STRICT_FAIL_RECEIVE    the receive, counted from 1, that ends in the error queue
+ * STRICT_MESSAGE_BYTES   the longest message
+ * STRICT_PROVIDER        its name. As "cxi" it wants no queue size, and as "efa" it can do without FI_MR_LOCAL
+ * STRICT_UNPLUGGED       every send is "busy" for ever, as when the peer's NIC is on another network
+ * STRICT_LOW_MEMLOCK     a registration for one transfer fails, as under a small `ulimit -l`
+ * STRICT_OLD_KERNEL      a fork makes pinned pages copy-on-write, so it demands fork support and whole pages
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -14,6 +19,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #define DEMAND(condition) ((condition) ? (void)0 : (fprintf(stderr, "strict libfabric: not %s\n", #condition), abort()))
 #define REAL(name) ((__typeof__(&name))dlsym(dlopen("libfabric.so.1", RTLD_NOW), #name))
@@ -21,7 +27,7 @@
 #define INTERCEPT(table, real, ours) ((real) = *(table), (ours) = (real), (table) = &(ours))
 
 enum { MAX_OPERATIONS = 1024, SCRIBBLE = 0xA5 };
-enum { NICS = 3, MESSAGE_BYTES = 4096, SEND_QUEUE = 24, RECEIVE_QUEUE = 64, TAG_BITS = 48 };
+enum { NICS = 3, LARGE = 64 << 10, SEND_QUEUE = 24, RECEIVE_QUEUE = 64, TAG_BITS = 48 };
 
 struct region {
     struct fid_mr mr;
@@ -37,13 +43,43 @@ static struct operation {
     void *context;
     struct fid *endpoint;
     struct region *region;
-    uint64_t direction;
+    uint64_t direction, tag;
+    size_t len;
 } operations[MAX_OPERATIONS];
 
 static struct region *regions;
 static struct fi_info *tcp;
 static size_t receives_until_failure, calls, sent[NICS];
 static void *failed_context;
+static bool has_fork_support, needs_registration = true;
+
+static size_t setting(const char *name, size_t otherwise) { return getenv(name) ? strtoul(getenv(name), NULL, 10) : otherwise; }
+static const char *provider(void) { return getenv("STRICT_PROVIDER") ?: "strict"; }
+static bool is_named(const char *name) { return strcmp(provider(), name) == 0; }
+
+/* For tests whose ranks share a process. A large send is unexpected if no receive with its tag is posted. */
+static struct counts {
+    size_t open_sends, open_receives, large_sends, unexpected, staging_registrations, transfer_registrations, longest;
+} counts;
+struct counts strict_counts(void) { return counts; }
+
+/* What libibverbs has. 2 means that no fork support is needed. */
+int ibv_is_fork_initialized(void) { return getenv("STRICT_OLD_KERNEL") ? has_fork_support : 2; }
+int ibv_fork_init(void) {
+    DEMAND(!tcp);
+    has_fork_support = true;
+    return 0;
+}
+
+static bool is_kept_from_children(const void *address) {
+    FILE *maps = fopen("/proc/self/smaps", "r");
+    char line[512];
+    bool is_inside = false;
+    for (size_t start, end; fgets(line, sizeof line, maps) && !(is_inside && strstr(line, "VmFlags:"));)
+        if (sscanf(line, "%zx-%zx ", &start, &end) == 2) is_inside = start <= (size_t)address && (size_t)address < end;
+    fclose(maps);
+    return is_inside && strstr(line, " dc");
+}
 
 /* For tests: bytes sent through a NIC, and whether one covers an address now. */
 size_t strict_sent(size_t nic) { return sent[nic]; }
@@ -84,6 +120,11 @@ static int register_memory(struct fid *domain, const void *start, size_t len, ui
                            uint64_t key, uint64_t flags, struct fid_mr **mr, void *context) {
     static struct fi_ops ops = {sizeof ops, .close = close_region, .bind = bind_region, .control = enable_region};
     DEMAND(len > 0 && offset == 0 && flags == 0 && key <= UINT32_MAX);
+    if (getenv("STRICT_OLD_KERNEL"))
+        DEMAND(has_fork_support && ((size_t)start | len) % getpagesize() == 0 && is_kept_from_children(start));
+    bool is_staging = access == (FI_SEND | FI_RECV);
+    if (!is_staging && getenv("STRICT_LOW_MEMLOCK")) return -FI_ENOMEM;
+    ++*(is_staging ? &counts.staging_registrations : &counts.transfer_registrations);
     for (struct region *other = regions; other; other = other->next)
         DEMAND(other->domain != domain || other->mr.key != key);
     struct region *region = malloc(sizeof *region);
@@ -101,27 +142,41 @@ static ssize_t transfer(struct fid_ep *ep, const struct fi_msg_tagged *message, 
     DEMAND(message->iov_count == 1 && message->desc && message->context && message->tag >> TAG_BITS == 0);
     const char *start = message->msg_iov->iov_base;
     size_t len = message->msg_iov->iov_len, queued = 0;
-    struct region *region = regions;
-    while (region && region != message->desc[0]) region = region->next;
-    DEMAND(region && region->enabled && region->endpoint == &ep->fid && region->access & direction);
-    DEMAND(region->start <= start && start + len <= region->start + region->len);
-    DEMAND(len <= MESSAGE_BYTES);
+    static struct region unregistered;
+    struct region *region = needs_registration ? regions : &unregistered;
+    if (needs_registration) {
+        while (region && region != message->desc[0]) region = region->next;
+        DEMAND(region && region->enabled && region->endpoint == &ep->fid && region->access & direction);
+        DEMAND(region->start <= start && start + len <= region->start + region->len);
+    }
+    DEMAND(len <= setting("STRICT_MESSAGE_BYTES", 4096));
 
+    size_t open_large = 1;
+    bool is_expected = false;
     struct operation *free_place = NULL;
     for (struct operation *other = operations; other < operations + MAX_OPERATIONS; other++) {
         DEMAND(other->context != message->context && (!other->context || other->region));
         if (!other->context) free_place = other;
         queued += other->context && other->endpoint == &ep->fid && other->direction == direction;
+        open_large += other->context && other->direction == direction && other->len >= LARGE;
+        is_expected |= other->context && other->direction == FI_RECV && other->tag == message->tag;
     }
     DEMAND(free_place && queued < (direction == FI_SEND ? SEND_QUEUE : RECEIVE_QUEUE));
-    if (++calls % 23 == 0) return -FI_EAGAIN;
+    if (++calls % 23 == 0 || (direction == FI_SEND && getenv("STRICT_UNPLUGGED"))) return -FI_EAGAIN;
 
     struct fi_msg_tagged plain = *message;
     plain.desc = NULL;
     memset(message->context, SCRIBBLE, sizeof(struct fi_context2));
     ssize_t code = (direction == FI_SEND ? real_tagged.sendmsg : real_tagged.recvmsg)(ep, &plain, flags);
-    if (code == 0) *free_place = (struct operation){message->context, &ep->fid, region, direction};
-    if (code == 0 && direction == FI_SEND) sent[(size_t)region->domain->context] += len;
+    if (code == 0) *free_place = (struct operation){message->context, &ep->fid, region, direction, message->tag, len};
+    if (code == 0 && direction == FI_SEND) sent[(size_t)((struct fid *)ep->fid.context)->context] += len;
+    if (code == 0 && len >= LARGE) {
+        size_t *most_open = direction == FI_SEND ? &counts.open_sends : &counts.open_receives;
+        if (open_large > *most_open) *most_open = open_large;
+        if (len > counts.longest) counts.longest = len;
+        counts.large_sends += direction == FI_SEND;
+        counts.unexpected += direction == FI_SEND && !is_expected;
+    }
     return code;
 }
 
@@ -198,7 +253,10 @@ static int open_endpoint(struct fid_domain *domain, struct fi_info *info, struct
 }
 
 static int open_cq(struct fid_domain *domain, struct fi_cq_attr *attr, struct fid_cq **cq, void *context) {
-    DEMAND(attr->format == FI_CQ_FORMAT_MSG && attr->size >= SEND_QUEUE + RECEIVE_QUEUE);
+    DEMAND(attr->format == FI_CQ_FORMAT_MSG);
+    DEMAND(is_named("cxi") ? attr->size == 0 : attr->size >= SEND_QUEUE + RECEIVE_QUEUE);
+    /* libfabric 2.7 appends a pointer. */
+    DEMAND(!((void **)(&attr->wait_set))[1]);
     int code = real_domain.cq_open(domain, attr, cq, context);
     if (code) return code;
     INTERCEPT((*cq)->ops, real_cq, our_cq);
@@ -221,7 +279,7 @@ static int open_domain(struct fid_fabric *fabric, struct fi_info *info, struct f
 }
 
 int fi_fabric(struct fi_fabric_attr *attr, struct fid_fabric **fabric, void *context) {
-    DEMAND(strcmp(attr->prov_name, "strict") == 0);
+    DEMAND(is_named(attr->prov_name));
     int code = REAL(fi_fabric)(tcp->fabric_attr, fabric, context);
     if (code) return code;
     INTERCEPT((*fabric)->ops, real_fabric, our_fabric);
@@ -247,20 +305,21 @@ static struct fi_info *offer(int number, struct fi_info *next) {
     info->mode = FI_CONTEXT2;
     info->tx_attr->size = SEND_QUEUE;
     info->rx_attr->size = RECEIVE_QUEUE;
-    info->ep_attr->max_msg_size = MESSAGE_BYTES;
+    info->ep_attr->max_msg_size = setting("STRICT_MESSAGE_BYTES", 4096);
     info->ep_attr->mem_tag_format = 0xAAAAAAAAAAAAAAAA >> (64 - TAG_BITS);
-    info->domain_attr->mr_mode = FI_MR_LOCAL | FI_MR_ENDPOINT;
-    info->fabric_attr->prov_name = strdup("strict");
+    info->domain_attr->mr_mode = needs_registration ? FI_MR_LOCAL | FI_MR_ENDPOINT : 0;
+    info->fabric_attr->prov_name = strdup(provider());
     DEMAND(asprintf(&info->domain_attr->name, "nic%d", number) > 0);
     return info;
 }
 
 int fi_getinfo(uint32_t version, const char *node, const char *service, uint64_t flags, const struct fi_info *hints,
                struct fi_info **list) {
-    const int mr_mode = FI_MR_LOCAL | FI_MR_ENDPOINT;
+    needs_registration = !is_named("efa") || hints->domain_attr->mr_mode & FI_MR_LOCAL;
+    const int mr_mode = needs_registration ? FI_MR_LOCAL | FI_MR_ENDPOINT : 0;
     if (!(hints->mode & FI_CONTEXT2) || (hints->domain_attr->mr_mode & mr_mode) != mr_mode) return -FI_ENODATA;
     if (!tcp) {
-        if (getenv("STRICT_FAIL_RECEIVE")) receives_until_failure = strtoul(getenv("STRICT_FAIL_RECEIVE"), NULL, 10);
+        receives_until_failure = setting("STRICT_FAIL_RECEIVE", 0);
         struct fi_info *wanted = REAL(fi_dupinfo)(hints);
         wanted->fabric_attr->prov_name = strdup("tcp");
         wanted->domain_attr->name = strdup("lo");

@@ -4,6 +4,7 @@ mod calls;
 #[path = "../collective_check/mod.rs"]
 mod collective_check;
 mod faults;
+mod flows;
 mod generations;
 mod heap;
 mod hosts;

@@ -215,7 +215,7 @@ unsafe fn run_to_end(
                     watch.inspect(comm, executor, progress)?;
                 }
                 waiter.awaited = if let Progress::Waiting(peer) = progress { Some(peer) } else { None };
-                waiter.pause(comm, if comm.topology.is_one_host() { Turn::Stuck } else { Turn::Polling });
+                waiter.pause(comm, comm.waiting_turn());
             }
         }
     }

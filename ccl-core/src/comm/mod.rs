@@ -79,6 +79,8 @@ pub struct Comm {
     eventcount: &'static EventCount,
     made_in: Generation,
     oversubscribed: bool,
+    /// What the membership last said of waking a sleeper.
+    is_network_watched: AtomicBool,
     pub callers_only: bool,
     pub tracer: Option<Tracer>,
     /// In milliseconds; 0 is never.
@@ -129,6 +131,7 @@ impl Comm {
             eventcount,
             made_in: Generation::current(),
             oversubscribed,
+            is_network_watched: AtomicBool::new(true),
             callers_only,
             tracer,
             timeout: AtomicU64::new(0),

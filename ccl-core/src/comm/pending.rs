@@ -49,7 +49,7 @@ impl Comm {
             }
         };
         match turn {
-            Some(Turn::Stuck) if !self.topology.is_one_host() => Turn::Polling,
+            Some(Turn::Stuck) => self.waiting_turn(),
             // Whoever holds the lock may leave with work undone, and rings no eventcount for that.
             turn => turn.unwrap_or(Turn::Polling),
         }

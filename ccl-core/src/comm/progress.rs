@@ -66,7 +66,8 @@ pub(super) fn help() -> Turn {
     if progress.callers_only.load(Relaxed) == 0 {
         return Turn::Stuck;
     }
-    progress.drive(|comm| comm.callers_only, |_| {}).unwrap_or(Turn::Stuck)
+    // No network wakes this caller for them.
+    progress.drive(|comm| comm.callers_only, |_| {}).map_or(Turn::Stuck, |turn| turn.max(Turn::Polling))
 }
 
 impl Progress {
@@ -101,11 +102,8 @@ impl Progress {
             let wait_key = (waited > SPIN_TIME).then(|| waiter::wait_key(eventcount));
             self.dozing.store(waited < DOZE_TIME, SeqCst);
             wait_key.inspect(|&wait_key| self.sleepers.register(wait_key));
-            let register = |comm: &Comm| {
-                wait_key
-                    .into_iter()
-                    .for_each(|wait_key| comm.flight_recorder().flags.sleepers.register(wait_key))
-            };
+            let register =
+                |comm: &Comm| wait_key.into_iter().for_each(|wait_key| comm.register_sleeper(wait_key));
             let turn = self.drive(|comm| !comm.callers_only, register);
             let limit = match turn {
                 Some(Turn::Moved) => {

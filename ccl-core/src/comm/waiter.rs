@@ -58,6 +58,21 @@ pub(super) fn sleep_limit(turn: Turn, waited: Duration) -> Duration {
     }
 }
 
+impl Comm {
+    /// Has the thread with this key woken by whatever comes next. It polls once more before it sleeps.
+    pub(super) fn register_sleeper(&self, wait_key: WaitKey) {
+        self.flight_recorder().flags.sleepers.register(wait_key);
+        if !self.topology.is_one_host() {
+            self.is_network_watched.store(self.membership.watch_network(), Relaxed);
+        }
+    }
+
+    /// The turn of a registered sleeper that waits for a peer.
+    pub(super) fn waiting_turn(&self) -> Turn {
+        if self.is_network_watched.load(Relaxed) { Turn::Stuck } else { Turn::Polling }
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Waiter {
     /// The rank that is waited for, if the caller knows.
@@ -112,11 +127,7 @@ impl Waiter {
             return std::thread::yield_now();
         }
         let Some(wait_key) = self.wait_key.take() else {
-            return comm
-                .flight_recorder()
-                .flags
-                .sleepers
-                .register(*self.wait_key.insert(wait_key(comm.eventcount)));
+            return comm.register_sleeper(*self.wait_key.insert(wait_key(comm.eventcount)));
         };
         comm.eventcount.sleep(wait_key, sleep_limit(turn, waited));
         if waited >= self.asked_at + MAX_SLEEP {

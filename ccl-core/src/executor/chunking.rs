@@ -3,7 +3,6 @@
 use crate::algorithms::Participant;
 use crate::plan::{MAX_CHUNK_BYTES, Place, Plan, Step};
 use crate::topology::{LOCAL_MESSAGE_BYTES, MAX_PAIRED_RANKS};
-use crate::transport::NETWORK_MESSAGE_BYTES;
 use crate::{Call, Collective::*, Result, Topology, error, selection::Choice};
 use std::ops::Range;
 
@@ -101,7 +100,7 @@ impl Chunking {
         let local_bytes = if has_long_slots { LOCAL_MESSAGE_BYTES } else { topology.local_message_bytes() };
         let limits = [
             topology.shares_hosts().then(|| fitting(local_bytes, shape.widest_local)),
-            (!topology.is_one_host()).then(|| fitting(NETWORK_MESSAGE_BYTES, shape.widest_remote)),
+            (!topology.is_one_host()).then(|| fitting(topology.network_message_bytes, shape.widest_remote)),
             shape.uses_scratch.then(|| (MAX_CHUNK_BYTES / (shape.blocks * partial_width)).max(1)),
         ];
         let most = limits.into_iter().flatten().min().unwrap_or(MAX_CHUNK_BYTES / width);

@@ -7,7 +7,7 @@ use super::{Choice, Method, Problem};
 use crate::Collective::*;
 use crate::algorithms::{BINOMIAL, HIERARCHICAL, ONE_SHOT, planned_as};
 use crate::plan::MAX_CHUNK_BYTES;
-use crate::transport::{NETWORK_MESSAGE_BYTES, REMOTE_DEPTH};
+use crate::transport::REMOTE_DEPTH;
 
 /// Below this, a stripe costs more in messages than it gains in overlap.
 const MIN_STRIPE_BYTES: f64 = (64 << 10) as f64;
@@ -149,7 +149,7 @@ impl Pipeline {
 pub fn estimate(problem: Problem, method: Method) -> (f64, Choice) {
     let (pipeline, bytes) = (Pipeline::new(problem, method), problem.whole_bytes() as f64);
     let Pipeline { flat, stripes, local_message_bytes, .. } = &pipeline;
-    let mut largest = NETWORK_MESSAGE_BYTES as f64 * flat.cut * stripes;
+    let mut largest = problem.topology.network_message_bytes as f64 * flat.cut * stripes;
     if is_direct(method.algorithm) {
         largest = largest.min(MAX_DIRECT_CHUNK_BYTES);
     }

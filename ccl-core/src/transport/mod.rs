@@ -11,7 +11,7 @@ use std::ptr::NonNull;
 /// The plan checker proves every algorithm free of deadlock at this depth.
 pub const QUEUE_DEPTH: usize = 4;
 
-/// The largest message between hosts. Every network takes it, in pieces if it has to.
+/// A message between hosts that every network takes, in pieces if it has to. Some take longer ones.
 pub const NETWORK_MESSAGE_BYTES: usize = 512 << 10;
 
 /// Networks take twice the promised depth, since receivers give room back in batches.

@@ -7,7 +7,7 @@ use super::{
     plane::{Plane, RankState},
 };
 use crate::{
-    net::{Endpoint, NodeId},
+    net::{Endpoint, NodeId, Sleeper, Traffic},
     socket::pause,
     tcp::Unreachable,
 };
@@ -40,7 +40,9 @@ pub enum RemoteStatus {
 
 pub struct RemoteMembership {
     pub(super) node: Arc<Node>,
-    endpoint: Arc<Endpoint>,
+    /// One for each channel that has its own.
+    endpoints: Vec<Arc<Endpoint>>,
+    sleeper: Arc<dyn Sleeper>,
     pub(super) id: RankId,
     pub(super) nodes: Arc<[NodeId]>,
     /// The ranks whose deaths this one can prove.
@@ -52,20 +54,26 @@ impl RemoteMembership {
     /// `nodes` holds each rank's process. It begins to connect to the ranks in `monitored`.
     pub fn new(
         node: Arc<Node>,
-        endpoint: Arc<Endpoint>,
+        endpoints: Vec<Arc<Endpoint>>,
         id: RankId,
         nodes: Arc<[NodeId]>,
         state: Arc<dyn RankState>,
         mut monitored: Vec<usize>,
     ) -> Self {
-        let weak = Arc::downgrade(&endpoint);
-        let sent = Arc::new(move |to| weak.upgrade().map_or(0, |endpoint| endpoint.sent_to(to)));
+        let (own, network) = (node.clone(), endpoints[0].name().to_owned());
+        let sent = Arc::new(move |to| own.traffic(&network, to).sent);
+        let sleeper = state.clone();
         monitored.retain(|&rank| nodes[rank] != node.manager.node);
         let monitored = node.update(|Shared { plane, monitors, .. }| {
             plane.join(id, nodes.clone(), state, sent, Instant::now());
             monitored.into_iter().map(|rank| (rank, monitors.open(nodes[rank], &node.manager))).collect()
         });
-        Self { node, endpoint, id, nodes, monitored, is_revoked: Once::new() }
+        Self { node, endpoints, sleeper, id, nodes, monitored, is_revoked: Once::new() }
+    }
+
+    /// As [`Membership::watch_network`](ccl_core::membership::Membership::watch_network).
+    pub fn watch_network(&self) -> bool {
+        self.endpoints.iter().all(|endpoint| endpoint.arm(&self.sleeper))
     }
 
     /// Waits until the monitors stand, or gives a rank that cannot be reached.
@@ -142,7 +150,11 @@ impl RemoteMembership {
             status = RemoteStatus::Lost(Unreachable::Exited("the connection was closed".into()));
         }
         let heartbeat = self.node.keepalive.limit().unwrap_or(DEFAULT_HEARTBEAT);
-        let delay = match (&status, self.endpoint.expects_more(node, sent)) {
+        // A process that has ended does not say how many messages it sent.
+        let Traffic { arrived, may_deliver, .. } = self.node.traffic(self.endpoints[0].name(), node);
+        let expects_more =
+            sent.map_or(may_deliver, |sent| Some(arrived < sent && may_deliver != Some(false)));
+        let delay = match (&status, expects_more) {
             (RemoteStatus::Lost(Unreachable::Silent(_) | Unreachable::Stalled(_)), _) => Duration::ZERO,
             (RemoteStatus::Left, Some(false)) => Duration::ZERO,
             (_, Some(false)) => CAUSE_HEAD_START,

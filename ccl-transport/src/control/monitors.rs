@@ -10,10 +10,9 @@
 use super::plane::{Plane, remember};
 use crate::{
     net::NodeId,
-    socket::{Frames, Uninherited, receive_some},
+    socket::{Frames, Uninherited, receive_some, reset_on_close},
     tcp::{Connection, ConnectionManager, Purpose, Unreachable},
 };
-use rustix::net::sockopt;
 use std::{
     collections::{BTreeSet, HashMap, VecDeque},
     io,
@@ -199,7 +198,8 @@ impl Monitor {
     }
 }
 
-/// Whether the kernel has taken all of the message. If not, the connection must be dropped.
+/// Whether the kernel has taken all of the message. If not, the connection must be dropped, which then resets it:
+/// an orderly close would tell the watcher that this process has ended.
 fn send(socket: &Uninherited, notices: &[Notice]) -> bool {
     let mut frames = Frames::new(0);
     let is_sent = postcard::to_stdvec(notices).is_ok_and(|bytes| {
@@ -210,10 +210,4 @@ fn send(socket: &Uninherited, notices: &[Notice]) -> bool {
         reset_on_close(socket);
     }
     is_sent
-}
-
-/// An orderly close would tell the watcher that this process has ended.
-fn reset_on_close(socket: &Uninherited) {
-    // It fails only on a connection that is broken already.
-    let _ = sockopt::set_socket_linger(socket, Some(Duration::ZERO));
 }

@@ -2,7 +2,7 @@
 
 use super::{links::Links, monitors::Monitors, plane::Plane};
 use crate::{
-    net::{Endpoint, NodeId},
+    net::{Endpoint, NodeId, Traffic},
     tcp::{ConnectionManager, Connector, Flow, Keepalive, Purpose, StallDetector},
 };
 use ccl_core::{Result, sync::lock, thread};
@@ -22,7 +22,6 @@ pub(super) struct Shared {
     pub plane: Plane,
     pub links: Links,
     pub monitors: Monitors,
-    endpoints: Vec<Weak<Endpoint>>,
 }
 
 /// It lives as long as the process, so that its connections close only when the process ends.
@@ -30,13 +29,15 @@ pub struct Node {
     pub manager: Arc<ConnectionManager>,
     pub(super) keepalive: Keepalive,
     shared: Mutex<Shared>,
+    endpoints: Mutex<Vec<Weak<Endpoint>>>,
 }
 
 impl Node {
     pub fn start(heartbeat_timeout: Option<Duration>) -> Result<Arc<Self>> {
         let manager = Arc::new(ConnectionManager::new()?);
         let keepalive = Keepalive::new(heartbeat_timeout);
-        let node = Arc::new(Self { manager, keepalive, shared: Mutex::default() });
+        let node =
+            Arc::new(Self { manager, keepalive, shared: Mutex::default(), endpoints: Mutex::default() });
         let own = node.clone();
         let connector = Connector::new(node.manager.clone(), keepalive)?;
         thread::spawn("ccl-control", move || own.run(connector))?;
@@ -45,8 +46,23 @@ impl Node {
 
     /// Has the thread keep an endpoint's messages moving while the program is busy with something else.
     pub fn drive(&self, endpoint: &Arc<Endpoint>) {
-        self.lock().endpoints.push(Arc::downgrade(endpoint));
-        self.manager.wake();
+        let mut endpoints = lock(&self.endpoints);
+        endpoints.retain(|endpoint| endpoint.strong_count() > 0);
+        endpoints.push(Arc::downgrade(endpoint));
+    }
+
+    fn endpoints(&self) -> Vec<Arc<Endpoint>> {
+        lock(&self.endpoints).iter().filter_map(Weak::upgrade).collect()
+    }
+
+    /// The messages between this process and `node`, on all channels of the network with this name.
+    pub(super) fn traffic(&self, network: &str, node: NodeId) -> Traffic {
+        let endpoints = self.endpoints().into_iter().filter(|endpoint| endpoint.name() == network);
+        endpoints.filter_map(|endpoint| endpoint.traffic(node)).fold(Traffic::default(), |sum, one| Traffic {
+            sent: sum.sent + one.sent,
+            arrived: sum.arrived + one.arrived,
+            may_deliver: sum.may_deliver.max(one.may_deliver),
+        })
     }
 
     /// The processes whose end this one has seen, and has not forgotten.
@@ -56,11 +72,8 @@ impl Node {
 
     /// Frees all that is kept of a process that has ended, and that no communicator has a rank in.
     pub fn forget(&self, node: NodeId) {
-        let endpoints: Vec<_> = self.update(|shared| {
-            shared.monitors.forget(node);
-            shared.endpoints.iter().filter_map(Weak::upgrade).collect()
-        });
-        endpoints.iter().for_each(|endpoint| endpoint.remove_peer(node));
+        self.update(|shared| shared.monitors.forget(node));
+        self.endpoints().iter().for_each(|endpoint| endpoint.remove_peer(node));
         self.manager.remove_contact(node);
     }
 
@@ -102,8 +115,9 @@ impl Node {
                 }
             });
             if outcome.delivered || driven.elapsed() >= drive_after {
-                let endpoints: Vec<_> = self.lock().endpoints.iter().filter_map(Weak::upgrade).collect();
                 let since = if outcome.delivered { Instant::now() } else { driven };
+                let endpoints = self.endpoints();
+                endpoints.iter().filter(|_| outcome.delivered).for_each(|endpoint| endpoint.wake_sleepers());
                 let busy = endpoints.iter().filter(|endpoint| endpoint.drive(since)).count() > 0;
                 drive_after = if busy { DRIVE_BUSY } else { DRIVE_IDLE.min(2 * drive_after) };
                 driven = Instant::now();
@@ -120,12 +134,11 @@ impl Node {
 
     /// What is done every [`Keepalive::CHECK_EVERY`].
     fn check(&self, shared: &mut Shared, detectors: &mut Vec<StallDetector>, passed: Duration) {
-        let Shared { plane, links, monitors, endpoints } = shared;
+        let Shared { plane, links, monitors } = shared;
         let now = Instant::now();
         plane.forget_idle(now);
         links.check(plane, self.keepalive, passed);
         monitors.check(&self.manager);
-        endpoints.retain(|endpoint| endpoint.strong_count() > 0);
         detectors.extend(self.manager.new_stall_detectors());
         detectors.retain_mut(|detector| {
             let node = detector.node;

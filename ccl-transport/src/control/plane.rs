@@ -2,7 +2,11 @@
 
 use super::agreement::Ballot;
 use super::message::{Message, RankId, Status};
-use crate::{net::NodeId, socket::Shortage, tcp::Unreachable};
+use crate::{
+    net::{NodeId, Sleeper},
+    socket::Shortage,
+    tcp::Unreachable,
+};
 use ccl_core::{Error, ErrorExt, error};
 use std::{
     collections::{BTreeSet, HashMap, VecDeque},
@@ -22,7 +26,7 @@ const REMEMBERED: usize = 1024;
 const REMEMBERED_RECOVERIES: usize = 128;
 
 /// What the control thread needs of a rank of this process.
-pub trait RankState: Send + Sync {
+pub trait RankState: Sleeper {
     /// Its flight recorder, encoded.
     fn flight_recorder(&self) -> Vec<u8>;
 

@@ -18,7 +18,7 @@ const FIRST_FURTHER_CHANNEL: usize = 2;
 /// Of all the ranks of a communicator. It keeps a rank's messages in flight under 16 MiB.
 const MAX_CHANNELS_ON_A_HOST: usize = 48;
 
-/// Each has its own staging buffers for the network.
+/// Each has its own staging buffers for the network, and over TCP its own connections.
 const MAX_CHANNELS_BETWEEN_HOSTS: usize = 4;
 
 /// What the ranks of one meeting know of each other. Communicators derived from the first share it.
@@ -72,12 +72,16 @@ impl Job {
         });
         let eventcount = DescriptorServer::get()?.process.eventcount();
         let network = self.network.as_ref().filter(|_| !topology.is_one_host());
-        let (nodes, peers): (Vec<_>, Vec<_>) =
-            network.iter().flat_map(|it| ranks.iter().map(|&rank| it.processes[rank])).unzip();
-        let peers = Arc::from(peers);
+        let channels = lanes - FIRST_FURTHER_CHANNEL + 1;
+        let endpoints = network.map(|it| it.endpoints(channels, &ranks, &self.settings)).transpose()?;
+        let endpoints = endpoints.unwrap_or_default();
         let transport = |lane: usize| -> Box<dyn Transport> {
             let near = Shm::new(segment.clone(), lane);
-            match network.map(|it| it.endpoint.transport(id.into(), lane as u32, rank, Arc::clone(&peers))) {
+            let channel = (lane + 1).saturating_sub(FIRST_FURTHER_CHANNEL);
+            let shared = endpoints.get(channel).or(endpoints.first());
+            match shared
+                .map(|(endpoint, peers)| endpoint.transport(id.into(), lane as u32, rank, peers.clone()))
+            {
                 None => Box::new(near),
                 Some(far) if topology.neighbours(rank).len() == 1 => Box::new(far),
                 Some(far) => {
@@ -91,13 +95,13 @@ impl Job {
         let callers_only = network.is_some_and(|it| it.endpoint.limits().callers_only);
         let (membership, remote): (Arc<dyn Membership>, _) = match network {
             None => (Arc::new(host), None),
-            Some(Connection { node, endpoint, .. }) => {
+            Some(Connection { node, processes, .. }) => {
                 let local = Arc::new(Local { host, rank });
                 let remote = Arc::new(RemoteMembership::new(
                     node.clone(),
-                    endpoint.clone(),
+                    endpoints.into_iter().map(|(endpoint, _)| endpoint).collect(),
                     RankId { communicator: id.into(), rank },
-                    nodes.into(),
+                    ranks.iter().map(|&rank| processes[rank].0).collect(),
                     local.clone(),
                     connectivity::monitored(&topology, rank),
                 ));
@@ -130,6 +134,9 @@ impl Job {
     fn topology(&self, ranks: &[usize]) -> Topology {
         let mut topology = Topology::new(ranks.iter().map(|&rank| self.leaders[rank]))
             .with_localities(|rank| self.rank_infos[ranks[rank]].locality);
+        if let Some(network) = self.network.as_ref().filter(|_| !topology.is_one_host()) {
+            topology.network_message_bytes = network.endpoint.limits().message_bytes;
+        }
         if topology.is_one_host() {
             // The job's other ranks on the host compete for its cores too.
             let all = self.rank_infos.iter().zip(&self.leaders);

@@ -1,7 +1,7 @@
 //! The membership of a communicator on several hosts: shared memory for neighbours, the control plane for the rest.
 
 use crate::control::{RankState, RemoteMembership, RemoteStatus};
-use crate::{shm::HostMembership, tcp::Unreachable};
+use crate::{net::Sleeper, shm::HostMembership, tcp::Unreachable};
 use ccl_core::membership::{Identity, Liveness, Membership, PeerStatus};
 use ccl_core::{Error, Result, flight_recorder::FlightRecorder};
 use std::{sync::Arc, time::Duration};
@@ -10,6 +10,12 @@ use std::{sync::Arc, time::Duration};
 pub struct Local {
     pub host: HostMembership,
     pub rank: usize,
+}
+
+impl Sleeper for Local {
+    fn wake(&self) {
+        self.host.wake();
+    }
 }
 
 impl RankState for Local {
@@ -96,6 +102,10 @@ unsafe impl Membership for WideMembership {
 
     fn vote_of(&self, rank: usize, round: usize) -> Option<u64> {
         self.remote.vote_of(rank, round)
+    }
+
+    fn watch_network(&self) -> bool {
+        self.remote.watch_network()
     }
 
     fn leave(&self) {

@@ -3,7 +3,9 @@
 mod connectivity;
 mod cores;
 mod derive;
+mod fabric;
 mod grow;
+mod interface;
 mod job;
 mod locality;
 mod meeting;
@@ -131,7 +133,8 @@ fn meet(
         meeting.share(leader.map(|leader| (leader, cores.workers)))?.into_iter().unzip();
 
     let is_spread = leaders.iter().any(|&leader| leader != 0);
-    let network = is_spread.then(|| network::connect(&mut meeting, &rank_infos, &settings)).transpose()?;
+    let network =
+        is_spread.then(|| network::connect(&mut meeting, &rank_infos, &leaders, &settings)).transpose()?;
 
     let id = rank_infos[0].nonce;
     let job = Arc::new(Job { settings, rank_infos, leaders, workers, processes, cores, network });

@@ -1,20 +1,25 @@
 //! Choosing and opening the network, for a job whose ranks do not all share memory.
 
-use super::{meeting::Meeting, rank_info::RankInfo};
+use super::{fabric, interface, meeting::Meeting, rank_info::RankInfo};
 use crate::control::Node;
 use crate::net::{self, Endpoint, NodeId, Peer};
 use crate::socket::JobKey;
 use crate::tcp::{Contact, Tcp};
 use crate::{mpi, ofi};
-use ccl_core::{Error, ErrorExt, Result, Settings, fork::PerProcess, log, settings::Network, sync::lock};
+use ccl_core::{
+    Error, ErrorExt, ErrorKind, Result, Settings, Topology, fork::PerProcess, log, settings::Network,
+    sync::lock,
+};
 use std::collections::HashMap;
+use std::net::IpAddr;
 use std::sync::{Arc, Mutex, Once};
 
 /// What a process opens once, for all its jobs, and keeps.
 #[derive(Default)]
 struct Opened {
     node: Option<Arc<Node>>,
-    endpoints: Vec<(Network, Arc<Endpoint>)>,
+    /// By network and channel.
+    endpoints: Vec<((Network, u8), Arc<Endpoint>)>,
     known: HashMap<NodeId, KnownProcess>,
 }
 
@@ -30,6 +35,7 @@ static OPENED: PerProcess<Mutex<Opened>> = PerProcess::new();
 /// How a job's ranks reach each other between hosts.
 pub struct Connection {
     pub node: Arc<Node>,
+    network: Network,
     pub endpoint: Arc<Endpoint>,
     /// Each rank's process, as the control plane and the endpoint know it.
     pub processes: Vec<(NodeId, Peer)>,
@@ -37,48 +43,131 @@ pub struct Connection {
     _users: Vec<Arc<()>>,
 }
 
-/// All ranks call this.
-pub fn connect(meeting: &mut Meeting, rank_infos: &[RankInfo], settings: &Settings) -> Result<Connection> {
-    let rendezvous = &meeting.rendezvous;
-    let (rank, advertised, key) = (rendezvous.rank(), rendezvous.local_address(), rendezvous.job_key());
-    let node = own_node(settings);
-    let contact = node.clone().and_then(|node| node.manager.listen_for(advertised, key.clone(), settings));
-    let exited = node.as_ref().map(|node| node.exited()).unwrap_or_default();
-    let (contacts, exited): (Vec<_>, Vec<_>) =
-        meeting.share(contact.map(|contact| (contact, exited)))?.into_iter().unzip();
-    let node = node?;
-    let users = update_known_processes(&node, &contacts, &exited.concat());
-    let (network, reason) = choose(meeting, settings)?;
+/// An endpoint, and what it calls the processes of a communicator's ranks.
+type Route = (Arc<Endpoint>, Arc<[Peer]>);
 
-    let local_rank =
-        rank_infos[..rank].iter().filter(|it| it.identity.host == rank_infos[rank].identity.host).count();
-    let placement =
-        ofi::Placement { number: rank_infos[0].nonce.wrapping_add(rank as u64), local_rank, advertised };
-    let endpoint = own_endpoint(&node, network, &placement, settings);
+impl Connection {
+    /// The endpoints for a communicator of the job's `ranks`. Over TCP each of its `channels` has its own, so that
+    /// workers share no lock and no connection. Otherwise there is one.
+    pub fn endpoints(&self, channels: usize, ranks: &[usize], settings: &Settings) -> Result<Vec<Route>> {
+        let processes = || ranks.iter().map(|&rank| self.processes[rank]);
+        let mut routes = vec![(self.endpoint.clone(), processes().map(|(_, peer)| peer).collect())];
+        for channel in (1..channels as u8).filter(|_| self.network == Network::Tcp) {
+            let endpoint =
+                own_endpoint(&self.node, (Network::Tcp, channel), &ofi::Placement::default(), settings)?;
+            let peers = processes().map(|(node, _)| endpoint.add_peer(node, &node.to_le_bytes()));
+            routes.push((endpoint.clone(), peers.collect::<Result<_>>()?));
+        }
+        Ok(routes)
+    }
+}
+
+/// All ranks call this. `leaders` has the lowest rank of each one's host.
+pub fn connect(
+    meeting: &mut Meeting,
+    rank_infos: &[RankInfo],
+    leaders: &[usize],
+    settings: &Settings,
+) -> Result<Connection> {
+    let (rank, topology) = (meeting.rendezvous.rank(), Topology::new(leaders.iter().copied()));
+    let node = own_node(settings);
+    let (announcements, advertised) = listen(meeting, &node, &topology, settings)?;
+    let (contacts, exited): (Vec<_>, Vec<_>) = announcements.into_iter().unzip();
+    let (node, key) = (node?, meeting.rendezvous.job_key().unwrap_or(JobKey::NONE));
+    let users = update_known_processes(&node, &contacts, &exited.concat());
+    let (network, mut reason) = choose(meeting, settings)?;
+
+    let own_host = &rank_infos[rank].identity.host;
+    let local_rank = rank_infos[..rank].iter().filter(|it| it.identity.host == *own_host).count();
+    let number = rank_infos[0].nonce.wrapping_add(rank as u64);
+    let placement = ofi::Placement { number, local_rank, ranks: rank_infos.len(), advertised };
+    let mut open = |network| {
+        let endpoint = own_endpoint(&node, (network, 0), &placement, settings);
+        let addresses = meeting.share(endpoint.clone().map(|endpoint| endpoint.address()))?;
+        let endpoint = endpoint?;
+        let learn = |(rank, (contact, address)): (usize, (&Contact, &Vec<u8>))| {
+            let known = node
+                .manager
+                .add_contact(contact, &key)
+                .and_then(|()| endpoint.add_peer(contact.node, address));
+            let blame = |error: Error| error.within(format_args!("start-up: rank {rank}")).blaming(rank);
+            Ok((contact.node, known.map_err(blame)?))
+        };
+        let reach = || {
+            if network == Network::Mpi {
+                mpi::create_comm(settings, addresses.iter().map(Vec::as_slice))?;
+            }
+            contacts.iter().zip(&addresses).enumerate().map(learn).collect::<Result<Vec<_>>>()
+        };
+        let processes = reach();
+        meeting.share_outcome(&processes)?;
+        let processes = processes?;
+        let peers = processes.iter().map(|&(_, peer)| peer).collect();
+        fabric::check(meeting, &endpoint, peers, rank_infos, &topology, settings.heartbeat_timeout)?;
+        Ok::<_, Error>(Connection {
+            node: node.clone(),
+            network,
+            endpoint,
+            processes,
+            key: key.clone(),
+            _users: users.clone(),
+        })
+    };
+    let connection = match open(network) {
+        Err(error)
+            if error.kind() == ErrorKind::Startup
+                && settings.network.is_none()
+                && network == Network::Ofi =>
+        {
+            // It would go on trying to reach the other NICs.
+            lock(OPENED.get()).endpoints.retain(|(kind, it)| kind.0 != network || Arc::strong_count(it) > 1);
+            if rank == 0 {
+                log!(Warn, "tcp carries the data, since the fabric does not work: {error}");
+            }
+            reason = "the fabric does not work".into();
+            open(Network::Tcp)?
+        }
+        opened => opened?,
+    };
     if network == Network::Tcp && local_rank == 0 {
         warn_of_idle_fabric(&reason);
     }
-    let addresses = meeting.share(endpoint.clone().map(|endpoint| endpoint.address()))?;
-    let (endpoint, key) = (endpoint?, key.unwrap_or(JobKey::NONE));
-
-    let learn = |(rank, (contact, address)): (usize, (&Contact, &Vec<u8>))| {
-        let known =
-            node.manager.add_contact(contact, &key).and_then(|()| endpoint.add_peer(contact.node, address));
-        let blame = |error: Error| error.within(format_args!("start-up: rank {rank}")).blaming(rank);
-        Ok((contact.node, known.map_err(blame)?))
-    };
-    let reach = || {
-        if network == Network::Mpi {
-            mpi::create_comm(settings, addresses.iter().map(Vec::as_slice))?;
-        }
-        contacts.iter().zip(&addresses).enumerate().map(learn).collect::<Result<_>>()
-    };
-    let processes = reach();
-    meeting.share_outcome(&processes)?;
-
-    let (name, listening) = (endpoint.name(), &contacts[rank].addresses);
+    let (name, listening) = (connection.endpoint.name(), &contacts[rank].addresses);
     log!(Info, "rank {rank} uses {name} between hosts, as {reason}; it listens on {listening:?}");
-    Ok(Connection { node, endpoint, processes: processes?, key, _users: users })
+    Ok(connection)
+}
+
+/// A rank's contact, and the processes whose end it has seen.
+type Announcement = (Contact, Vec<NodeId>);
+
+/// Listens on the fastest network that works. Gives every rank's announcement, and this rank's address on that network.
+fn listen(
+    meeting: &mut Meeting,
+    node: &Result<Arc<Node>>,
+    topology: &Topology,
+    settings: &Settings,
+) -> Result<(Vec<Announcement>, Option<IpAddr>)> {
+    let rendezvous = &meeting.rendezvous;
+    let (rank, reached_by, key) = (rendezvous.rank(), rendezvous.local_address(), rendezvous.job_key());
+    let contact = |ip| {
+        node.clone().and_then(|node| Ok((node.manager.listen_for(ip, key.clone(), settings)?, node.exited())))
+    };
+    let is_free = settings.tcp_interface.is_none();
+    if let Some(faster) = interface::find_faster(meeting, reached_by.filter(|_| is_free), topology)? {
+        let contacts = meeting.share(contact(Some(faster)))?;
+        let other = &contacts[fabric::counterpart(topology, rank)].0;
+        let works =
+            meeting.share(Ok(interface::is_reachable(other, key.as_ref().unwrap_or(&JobKey::NONE))))?;
+        let Some(failed) = works.iter().position(|works| !works) else { return Ok((contacts, Some(faster))) };
+        if rank == failed {
+            log!(
+                Info,
+                "rank {rank} cannot reach {:?}, so the faster network of {faster} is not used",
+                other.addresses
+            );
+        }
+    }
+    Ok((meeting.share(contact(reached_by))?, reached_by))
 }
 
 /// Notes a new job's processes, and forgets those that have exited and are in no job any more. A live process is
@@ -133,7 +222,7 @@ fn own_node(settings: &Settings) -> Result<Arc<Node>> {
 
 fn own_endpoint(
     node: &Node,
-    kind: Network,
+    kind: (Network, u8),
     placement: &ofi::Placement,
     settings: &Settings,
 ) -> Result<Arc<Endpoint>> {
@@ -142,7 +231,7 @@ fn own_endpoint(
         return Ok(endpoint.clone());
     }
     let endpoint = open(node, kind, placement, settings).and_then(|it| Endpoint::new(node.manager.node, it));
-    let endpoint = endpoint.map_err(|error| match (settings.network, kind) {
+    let endpoint = endpoint.map_err(|error| match (settings.network, kind.0) {
         (None, Network::Ofi) => error.within("ofi is the default here, and CCL_ATL_TRANSPORT=tcp avoids it"),
         _ => error,
     })?;
@@ -153,12 +242,13 @@ fn own_endpoint(
 
 fn open(
     node: &Node,
-    kind: Network,
+    (network, channel): (Network, u8),
     placement: &ofi::Placement,
     settings: &Settings,
 ) -> Result<Box<dyn net::Network>> {
-    match kind {
-        Network::Tcp => Ok(Box::new(Tcp::new(node.manager.clone())?)),
+    let stripes = settings.tcp_streams.map(|streams| streams as u32);
+    match network {
+        Network::Tcp => Ok(Box::new(Tcp::new(node.manager.clone(), channel, stripes)?)),
         Network::Ofi => Ok(Box::new(ofi::open(settings, placement)?)),
         Network::Mpi => Ok(Box::new(mpi::open(settings)?)),
     }

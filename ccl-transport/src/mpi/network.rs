@@ -75,6 +75,7 @@ unsafe impl Network for Mpi {
         let longest =
             if self.session.title.starts_with("Open MPI") { OPEN_MPI_EAGER_BYTES } else { usize::MAX };
         Limits {
+            message_bytes: NETWORK_MESSAGE_BYTES,
             eager_bytes: EAGER_BYTES.min(longest),
             piece_bytes: NETWORK_MESSAGE_BYTES.min(longest),
             // The least that the standard allows.

@@ -1,6 +1,6 @@
-//! A process's one door to a network.
+//! A process's access to a network, which all its communicators share.
 
-use super::{Limits, Network, NodeId, Peer, state::State};
+use super::{Fabric, Limits, Network, NodeId, Peer, Sleeper, state::State};
 use ccl_core::{Result, fork::Generation, sync::lock};
 use std::{
     sync::{Arc, Mutex, MutexGuard},
@@ -10,7 +10,15 @@ use std::{
 /// A body is announced in one full poll, passed over in the next, and staged in the third.
 const POLLS_TO_STAGE: usize = 3;
 
-/// What all communicators of a process share.
+/// The messages between this process and another.
+#[derive(Clone, Copy, Default)]
+pub struct Traffic {
+    pub sent: u64,
+    pub arrived: u64,
+    /// As [`Network::may_deliver`].
+    pub may_deliver: Option<bool>,
+}
+
 pub struct Endpoint {
     name: String,
     limits: Limits,
@@ -20,8 +28,9 @@ pub struct Endpoint {
 
 impl Endpoint {
     pub fn new(node: NodeId, network: Box<dyn Network>) -> Result<Arc<Self>> {
-        let (name, limits, state) = (network.name(), network.limits(), State::new(node, network)?);
-        Ok(Arc::new(Self { name, limits, made_in: Generation::current(), state: Mutex::new(state) }))
+        let (name, limits) = (network.name(), network.limits());
+        let state = Mutex::new(State::new(node, network)?);
+        Ok(Arc::new(Self { name, limits, made_in: Generation::current(), state }))
     }
 
     pub fn name(&self) -> &str {
@@ -34,6 +43,10 @@ impl Endpoint {
 
     pub fn address(&self) -> Vec<u8> {
         self.lock().transfers.network.address()
+    }
+
+    pub fn fabric(&self) -> Option<Fabric> {
+        self.lock().transfers.network.fabric()
     }
 
     /// Learns of a process, which must happen before that process sends. Adding one again changes nothing.
@@ -52,25 +65,36 @@ impl Endpoint {
         if self.limits.callers_only || state.polled_at > unless_polled_since {
             return false;
         }
-        let arrived = |state: &State| state.peers.iter().map(|counts| counts.arrived).sum::<u64>();
-        let before = arrived(&state);
+        // The control thread is woken for whatever comes.
+        if !state.sleepers.is_empty() {
+            return false;
+        }
+        let before = state.completed;
         // A failure sticks, and the next caller gets it.
-        (0..POLLS_TO_STAGE).try_for_each(|_| state.poll_all()).is_ok() && arrived(&state) != before
+        (0..POLLS_TO_STAGE).try_for_each(|_| state.poll_all()).is_ok() && state.completed != before
     }
 
-    /// How many messages this process has sent to that one.
-    pub fn sent_to(&self, node: NodeId) -> u64 {
-        let state = self.lock();
-        state.numbers.get(&node).map_or(0, |&peer| state.peers[peer].sent)
+    /// Has `sleeper` woken once anything comes or goes. If this gives `false`, only polling will tell.
+    pub fn arm(&self, sleeper: &Arc<dyn Sleeper>) -> bool {
+        let mut state = self.lock();
+        let is_armed =
+            !state.sleepers.is_empty() || state.announced.is_empty() && state.transfers.network.arm();
+        if is_armed && !state.sleepers.iter().any(|other| Arc::ptr_eq(other, sleeper)) {
+            state.sleepers.push(sleeper.clone());
+        }
+        is_armed
     }
 
-    /// Whether messages from a process are still on their way, if that can be told. `sent` is its own count;
-    /// one that has ended gives none.
-    pub fn expects_more(&self, node: NodeId, sent: Option<u64>) -> Option<bool> {
+    pub fn wake_sleepers(&self) {
+        self.lock().wake_sleepers();
+    }
+
+    /// `None` if that process is no peer of this endpoint.
+    pub fn traffic(&self, node: NodeId) -> Option<Traffic> {
         let state = self.lock();
         let peer = *state.numbers.get(&node)?;
-        let open = state.transfers.network.may_deliver(peer);
-        sent.map_or(open, |sent| Some(state.peers[peer].arrived < sent && open != Some(false)))
+        let may_deliver = state.transfers.network.may_deliver(peer);
+        Some(Traffic { sent: state.peers[peer].sent, arrived: state.peers[peer].arrived, may_deliver })
     }
 
     pub(super) fn lock(&self) -> MutexGuard<'_, State> {

@@ -2,7 +2,6 @@
 
 use super::{EAGER_TAG, Limits, MAX_STRIPES, NodeId};
 use bytemuck::{Pod, Zeroable};
-use ccl_core::transport::NETWORK_MESSAGE_BYTES;
 
 /// A whole cache line, so that a payload behind it is aligned for any type.
 pub const HEADER: usize = size_of::<Header>();
@@ -51,7 +50,7 @@ impl Header {
             (MESSAGE, tag) => {
                 let pieces = u32::from(header.pieces);
                 payload.is_empty()
-                    && (1..=NETWORK_MESSAGE_BYTES).contains(&len)
+                    && (1..=limits.message_bytes).contains(&len)
                     && (limits.pieces(len)..=limits.pieces(len).max(MAX_STRIPES).min(header.len))
                         .contains(&pieces)
                     && tag.checked_add(pieces - 1).is_some_and(|last| last <= limits.max_tag)

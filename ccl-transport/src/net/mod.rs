@@ -15,12 +15,14 @@ mod tags;
 mod transfers;
 mod transport;
 
-pub use endpoint::Endpoint;
+pub use endpoint::{Endpoint, Traffic};
 pub(crate) use header::HEADER;
 pub(crate) use network::set_entry;
 pub use network::{
-    Completion, EAGER_TAG, Limits, Loss, MAX_STRIPES, Network, Peer, Posted, Region, Sending, Span, Token,
+    Completion, EAGER_TAG, Fabric, Limits, Loss, MAX_STRIPES, Network, Peer, Posted, Region, Sending, Span,
+    Token,
 };
+pub use state::Sleeper;
 pub(crate) use transport::NetTransport;
 
 /// A random number that stands for one process.

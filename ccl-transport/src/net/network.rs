@@ -23,9 +23,11 @@ pub type Token = usize;
 /// Whatever a network needs to find a registration again.
 pub type Region = usize;
 
-/// What a network can do. The first three are the same for all ranks.
+/// What a network can do. The first four are the same for all ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limits {
+    /// The longest message of the layers above: `NETWORK_MESSAGE_BYTES`, or a multiple of it.
+    pub message_bytes: usize,
     /// The longest eager message, its 64-byte header included: 128 bytes or more, best the eager limit.
     pub eager_bytes: usize,
     /// The longest piece of a body. Consecutive pieces have consecutive tags, to stripe by.
@@ -39,6 +41,16 @@ pub struct Limits {
     pub early_receives: usize,
     /// No thread of ours may call this network, only the program's own.
     pub callers_only: bool,
+}
+
+/// A network whose NICs may not reach each other though the hosts do, and which start-up therefore tries.
+#[derive(Clone, Debug)]
+pub struct Fabric {
+    /// This process's, in words.
+    pub nics: String,
+    pub is_striped: bool,
+    /// Every connection must be made while all processes are known to be alive.
+    pub needs_all_connections: bool,
 }
 
 /// Memory lent to a network.
@@ -73,6 +85,8 @@ pub enum Posted {
     Pending,
     /// Nothing happened; try again after a poll.
     Busy,
+    /// Nothing happened, since the caller's memory cannot be used. Try again with a staging buffer.
+    NeedsStaging,
 }
 
 /// The end of an operation.
@@ -134,6 +148,15 @@ pub unsafe trait Network: Send {
         1
     }
 
+    fn fabric(&self) -> Option<Fabric> {
+        None
+    }
+
+    /// Whether hardware uses staging buffers, which must then be whole pages that a forked child does not get.
+    fn pins_memory(&self) -> bool {
+        false
+    }
+
     /// Registers a staging buffer for sends and receives, until `deregister` or the network's drop.
     fn register(&mut self, _data: NonNull<u8>, _len: usize) -> Result<Region> {
         Ok(0)
@@ -155,6 +178,14 @@ pub unsafe trait Network: Send {
 
     /// Makes progress and appends what completed. With `only`, it may leave other peers for a later poll.
     fn poll(&mut self, only: Option<Peer>, completions: &mut Vec<Completion>) -> Result<()>;
+
+    /// Has the control thread call [`Endpoint::wake_sleepers`](super::Endpoint::wake_sleepers) once a poll would
+    /// make progress, until `disarm`. Gives `false` if it cannot.
+    fn arm(&mut self) -> bool {
+        false
+    }
+
+    fn disarm(&mut self) {}
 
     /// Takes back the caller's memory from a pending operation. On return the network no longer touches it,
     /// whatever state the peer is in. The completion still follows, whenever and with whatever outcome.

@@ -2,6 +2,7 @@
 
 use super::{Network, Region, Span, header::HEADER};
 use ccl_core::{Result, error};
+use rustix::mm::{Advice, madvise};
 use std::{
     alloc::{Layout, alloc, dealloc},
     ptr::NonNull,
@@ -21,16 +22,30 @@ const RETURNS_PER_TRIM: u32 = 256;
 pub struct Buffer {
     data: NonNull<u8>,
     layout: Layout,
+    capacity: usize,
     region: Region,
 }
 
 impl Buffer {
-    fn new(capacity: usize) -> Result<Self> {
+    /// A buffer that is `pinned` has pages of its own, which a forked child does not get. Otherwise the NIC could be
+    /// left with the child's copy.
+    fn new(capacity: usize, pinned: bool) -> Result<Self> {
         let refused = || error!(System, "cannot allocate {capacity} bytes to stage a message");
-        let layout = Layout::from_size_align(HEADER + capacity, HEADER).map_err(|_| refused())?;
+        let align = if pinned { rustix::param::page_size() } else { HEADER };
+        let layout = Layout::from_size_align(HEADER + capacity, align).map_err(|_| refused())?.pad_to_align();
         // SAFETY: the size is not zero.
         let data = NonNull::new(unsafe { alloc(layout) }).ok_or_else(refused)?;
-        Ok(Self { data, layout, region: 0 })
+        let buffer = Self { data, layout, capacity, region: 0 };
+        buffer.advise(Advice::LinuxDontFork).map_err(|_| refused())?;
+        Ok(buffer)
+    }
+
+    fn advise(&self, advice: Advice) -> rustix::io::Result<()> {
+        if self.layout.align() == HEADER {
+            return Ok(());
+        }
+        // SAFETY: the pages are this buffer's alone, and the advice leaves their contents as they are.
+        unsafe { madvise(self.data.as_ptr().cast(), self.layout.size(), advice) }
     }
 
     pub fn span(&self, offset: usize, len: usize) -> Span {
@@ -44,14 +59,17 @@ impl Buffer {
     }
 
     pub fn capacity(&self) -> usize {
-        self.layout.size() - HEADER
+        self.capacity
     }
 }
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        // SAFETY: it was allocated with this layout.
-        unsafe { dealloc(self.data.as_ptr(), self.layout) }
+        // The allocator must never hand out pages that a child would lack.
+        if self.advise(Advice::LinuxDoFork).is_ok() {
+            // SAFETY: it was allocated with this layout.
+            unsafe { dealloc(self.data.as_ptr(), self.layout) }
+        }
     }
 }
 
@@ -78,8 +96,15 @@ impl Pool {
         if let Some(buffer) = self.pop(capacity) {
             return Ok(buffer);
         }
-        let mut buffer = Buffer::new(capacity)?;
-        buffer.region = network.register(buffer.data, buffer.layout.size())?;
+        let mut buffer = Buffer::new(capacity, network.pins_memory())?;
+        buffer.region = network.register(buffer.data, buffer.layout.size()).or_else(|_| {
+            // Idle buffers count against `ulimit -l` too.
+            for class in std::mem::take(&mut self.idle) {
+                class.buffers.iter().for_each(|idle| network.deregister(idle.region));
+            }
+            self.idle_bytes = 0;
+            network.register(buffer.data, buffer.layout.size())
+        })?;
         Ok(buffer)
     }
 
@@ -135,7 +160,7 @@ mod tests {
             capacities
         };
         for capacity in [1024, 1024, 1024, 4096] {
-            pool.push(Buffer::new(capacity).unwrap());
+            pool.push(Buffer::new(capacity, false).unwrap());
         }
         assert_eq!(freed_after(&mut pool, Duration::ZERO), []);
         for buffer in [1024, 1024].map(|capacity| pool.pop(capacity).unwrap()) {

@@ -1,19 +1,15 @@
 //! The order and the flow control of messages between two ranks.
 
-use super::{Loss, Peer, pool::Buffer};
-use ccl_core::transport::{NETWORK_MESSAGE_BYTES, QUEUE_DEPTH};
+use super::{Limits, Loss, Peer, pool::Buffer};
+use ccl_core::transport::QUEUE_DEPTH;
 use std::{collections::VecDeque, ptr::NonNull};
 
-/// The bytes that one credit stands for. A shorter message costs one too, so that no rank runs further ahead of
-/// its peer than its flight recorder remembers.
-const CREDIT_BYTES: usize = 64 << 10;
+/// What the longest message costs. Even an empty one costs a credit, so that no rank runs further ahead of its peer
+/// than its flight recorder remembers.
+const MAX_COST: u32 = 8;
 /// The receiver returns credit with its own messages, and by itself only once it owes half of this. The other
 /// half keeps the promise of [`QUEUE_DEPTH`].
-pub const WINDOW: u32 = 2 * QUEUE_DEPTH as u32 * cost(NETWORK_MESSAGE_BYTES);
-
-const fn cost(len: usize) -> u32 {
-    len.saturating_sub(1) as u32 / CREDIT_BYTES as u32 + 1
-}
+pub const WINDOW: u32 = 2 * QUEUE_DEPTH as u32 * MAX_COST;
 
 /// Where a message's payload is.
 pub enum Payload {
@@ -64,6 +60,8 @@ pub struct Queue {
     /// That of the last header.
     pub last_stamp: Option<u64>,
     pub loss: Option<Loss>,
+    /// The bytes that one credit stands for.
+    credit_bytes: u32,
     sent: u32,
     spent: u32,
     refunded: u32,
@@ -76,17 +74,21 @@ pub struct Queue {
 }
 
 impl Queue {
-    pub fn new(peer: Peer) -> Self {
-        Self { peer, ..Self::default() }
+    pub fn new(peer: Peer, limits: &Limits) -> Self {
+        Self { peer, credit_bytes: limits.message_bytes as u32 / MAX_COST, ..Self::default() }
+    }
+
+    fn cost(&self, len: usize) -> u32 {
+        len.saturating_sub(1) as u32 / self.credit_bytes + 1
     }
 
     pub fn can_send(&self, len: usize) -> bool {
-        self.spent.wrapping_sub(self.refunded) + cost(len) <= WINDOW
+        self.spent.wrapping_sub(self.refunded) + self.cost(len) <= WINDOW
     }
 
     /// Pays for the next message and gives its sequence number.
     pub fn spend(&mut self, len: usize) -> u32 {
-        self.spent = self.spent.wrapping_add(cost(len));
+        self.spent = self.spent.wrapping_add(self.cost(len));
         self.sent = self.sent.wrapping_add(1);
         self.sent.wrapping_sub(1)
     }
@@ -131,7 +133,7 @@ impl Queue {
         self.oldest().filter(|oldest| matches!(oldest.payload, Payload::Staged(_) | Payload::Delivered))?;
         let oldest = self.received.pop_front()?.message?;
         self.released = self.released.wrapping_add(1);
-        self.earned = self.earned.wrapping_add(cost(oldest.len));
+        self.earned = self.earned.wrapping_add(self.cost(oldest.len));
         Some(oldest)
     }
 
@@ -153,6 +155,7 @@ mod tests {
     fn withheld_credit_never_takes_the_promised_depth() {
         let near_wrap = u32::MAX - 1000;
         let start = || Queue {
+            credit_bytes: 100,
             sent: near_wrap,
             spent: near_wrap,
             refunded: near_wrap,
@@ -163,7 +166,7 @@ mod tests {
         };
         let (mut sender, mut receiver, mut random) = (start(), start(), SmallRng::seed_from_u64(1));
         for _ in 0..100_000 {
-            let len = [0, 1, CREDIT_BYTES + 1, NETWORK_MESSAGE_BYTES][random.random_range(0..4)];
+            let len = [0, 1, 101, 100 * MAX_COST as usize][random.random_range(0..4)];
             assert!(sender.can_send(len) || receiver.received.len() >= QUEUE_DEPTH);
             if sender.can_send(len) && random.random_bool(0.5) {
                 let message = Inbound { len, stamp: 0, payload: Payload::Delivered, predicted_tag: None };

@@ -13,6 +13,7 @@ use ccl_core::{Error, Result, log};
 use std::{
     collections::{BTreeMap, VecDeque},
     ptr::NonNull,
+    sync::Arc,
     time::Instant,
 };
 
@@ -36,6 +37,11 @@ pub struct Counts {
 /// The queues of one transport, by the other rank. Each is made when it is first used, from either end.
 type Queues = BTreeMap<u32, Queue>;
 
+/// A rank's threads that sleep until the network has something for them.
+pub trait Sleeper: Send + Sync {
+    fn wake(&self);
+}
+
 pub struct State {
     pub transfers: Transfers,
     pub queues: BTreeMap<TransportId, Queues>,
@@ -48,6 +54,10 @@ pub struct State {
     node: NodeId,
     pub closed: VecDeque<TransportId>,
     pub announced: Vec<Announced>,
+    /// The network is armed while there are any.
+    pub sleepers: Vec<Arc<dyn Sleeper>>,
+    /// How many transfers have ended.
+    pub completed: u64,
     failure: Option<Error>,
 }
 
@@ -58,19 +68,28 @@ impl State {
     pub fn new(node: NodeId, network: Box<dyn Network>) -> Result<Self> {
         let mut transfers = Transfers::new(network);
         (0..EAGER_RECEIVES).try_for_each(|_| transfers.post_eager_receive())?;
-        let (queues, peers, numbers, closed, announced, failure) = Default::default();
         Ok(Self {
             transfers,
-            queues,
+            queues: BTreeMap::new(),
             polled_at: Instant::now(),
-            peers,
-            numbers,
+            peers: Vec::new(),
+            numbers: BTreeMap::new(),
             removed: Vec::new(),
             node,
-            closed,
-            announced,
-            failure,
+            closed: VecDeque::new(),
+            announced: Vec::new(),
+            sleepers: Vec::new(),
+            completed: 0,
+            failure: None,
         })
+    }
+
+    /// Whoever changes what the sleepers wait for wakes them, since the network has no more reason to.
+    pub fn wake_sleepers(&mut self) {
+        if !self.sleepers.is_empty() {
+            self.transfers.network.disarm();
+            self.sleepers.drain(..).for_each(|sleeper| sleeper.wake());
+        }
     }
 
     pub fn add_peer(&mut self, node: NodeId, address: &[u8]) -> Result<Peer> {
@@ -96,7 +115,8 @@ impl State {
     }
 
     pub fn queue(&mut self, Route { owner, rank, peer }: Route) -> &mut Queue {
-        self.queues.entry(owner).or_default().entry(rank).or_insert_with(|| Queue::new(peer))
+        let queues = self.queues.entry(owner).or_default();
+        queues.entry(rank).or_insert_with(|| Queue::new(peer, &self.transfers.limits))
     }
 
     pub fn open_queue(&mut self, Route { owner, rank, .. }: Route) -> Option<&mut Queue> {
@@ -122,6 +142,7 @@ impl State {
     }
 
     pub fn send_credit(&mut self, route: Route) -> Result<()> {
+        self.wake_sleepers();
         let buffer = self.transfers.take_buffer(0)?;
         let header = Self::credit_header(self.node, route, self.queue(route));
         self.transfers.send(Transfer::new(TransferKind::Credit, route, 0), &header, buffer, None, false);
@@ -137,9 +158,10 @@ impl State {
         buffer: Buffer,
         direct: Option<NonNull<u8>>,
     ) -> Result<u32> {
+        self.wake_sleepers();
         let limits = self.transfers.limits;
         let queues = self.queues.entry(route.owner).or_default();
-        let queue = queues.entry(route.rank).or_insert_with(|| Queue::new(route.peer));
+        let queue = queues.entry(route.rank).or_insert_with(|| Queue::new(route.peer, &limits));
         let sequence = queue.spend(len);
         let credit = Self::credit_header(self.node, route, queue);
         let mut header = Header { kind: MESSAGE, sequence, len: len as u32, stamp, ..credit };
@@ -175,6 +197,8 @@ impl State {
     }
 
     pub fn close(&mut self, owner: TransportId) {
+        // A sleeper keeps its communicator's memory.
+        self.wake_sleepers();
         let queues = self.queues.remove(&owner).unwrap_or_default();
         self.transfers.recycle(queues.into_values().flat_map(Queue::into_buffers));
         if self.closed.len() == MAX_CLOSED {
@@ -186,6 +210,8 @@ impl State {
     /// Tells the queues what the network has finished.
     pub fn handle_completions(&mut self) -> Result<()> {
         while let Some(mut transfer) = self.transfers.finished.pop_front() {
+            self.wake_sleepers();
+            self.completed += 1;
             let failure = transfer.failure.take();
             match transfer.kind {
                 TransferKind::ReceiveEager => {

@@ -6,7 +6,6 @@
 //! used again while its message is open, and no block is given out twice.
 
 use super::{Limits, queue::WINDOW};
-use ccl_core::transport::NETWORK_MESSAGE_BYTES;
 
 /// The tags that have been given out for one peer.
 #[derive(Default)]
@@ -34,7 +33,7 @@ impl Tags {
 
 impl Limits {
     fn max_pieces(&self) -> u32 {
-        self.pieces(NETWORK_MESSAGE_BYTES)
+        self.pieces(self.message_bytes)
     }
 
     fn max_counted_tag(&self) -> u32 {

@@ -67,8 +67,10 @@ struct Operation {
     span: Span,
     how: Sending,
     posted: bool,
-    /// Stands in for memory that the caller took back before the network had seen it.
+    /// Stands in for memory that the network cannot use, or that the caller took back before the network had seen it.
     substitute: Option<Buffer>,
+    /// Where a receive's substitute is to be copied.
+    destination: Option<NonNull<u8>>,
 }
 
 pub struct Transfers {
@@ -178,8 +180,15 @@ impl Transfers {
         let whole = &self.open[transfer];
         let queue = matches!(whole.kind, TransferKind::Send { .. } | TransferKind::Credit)
             .then_some(whole.route.peer);
-        let token =
-            self.operations.insert(Operation { transfer, tag, span, how, posted: false, substitute: None });
+        let token = self.operations.insert(Operation {
+            transfer,
+            tag,
+            span,
+            how,
+            posted: false,
+            substitute: None,
+            destination: None,
+        });
         if self.backlog.contains_key(&queue) || !self.post(token) {
             self.backlog.entry(queue).or_default().push_back(token);
         }
@@ -204,17 +213,43 @@ impl Transfers {
         };
         match posted {
             Ok(Posted::Busy) => return false,
+            Ok(Posted::NeedsStaging) if span.region.is_none() => match self.substitute(token) {
+                Ok(()) => return self.post(token),
+                Err(cause) => self.complete(token, Err(cause)),
+            },
             Ok(Posted::Pending) => self.operations[token].posted = true,
             done => self.complete(token, done.map(|_| span.len)),
         }
         true
     }
 
+    /// Puts a staging buffer in place of the caller's memory, for an operation that is not posted.
+    fn substitute(&mut self, token: Token) -> Result<()> {
+        let Operation { transfer, span, .. } = self.operations[token];
+        let buffer = self.take_buffer(span.len)?;
+        let operation = &mut self.operations[token];
+        if matches!(self.open[transfer].kind, TransferKind::Send { .. }) {
+            // SAFETY: the caller's memory is still lent, and the buffer is as long.
+            unsafe { buffer.payload().copy_from_nonoverlapping(span.data, span.len) };
+        } else {
+            operation.destination = Some(span.data);
+        }
+        operation.span = buffer.span(HEADER, span.len);
+        operation.substitute = Some(buffer);
+        Ok(())
+    }
+
     fn complete(&mut self, token: Token, outcome: Result<usize>) {
-        let Some(Operation { transfer: index, span, substitute, .. }) = self.operations.try_remove(token)
+        let Some(Operation { transfer: index, span, substitute, destination, .. }) =
+            self.operations.try_remove(token)
         else {
             return;
         };
+        if let Some(destination) = destination.filter(|_| outcome.as_ref().is_ok_and(|&len| len == span.len))
+        {
+            // SAFETY: the memory is lent, since `cancel` would have cleared it, and is as long as its substitute.
+            unsafe { destination.copy_from_nonoverlapping(span.data, span.len) };
+        }
         self.recycle(substitute);
         let transfer = &mut self.open[index];
         match (outcome, transfer.kind) {
@@ -259,25 +294,22 @@ impl Transfers {
         let early = self.open.iter().filter(|(_, it)| it.is_early && it.route.owner == owner);
         early.map(|(index, _)| index).collect::<Vec<_>>().into_iter().for_each(|index| self.abandon(index));
         let lent = |(token, operation): (Token, &Operation)| {
-            (operation.span.region.is_none() && self.open[operation.transfer].route.owner == owner)
+            ((operation.span.region.is_none() || operation.destination.is_some())
+                && self.open[operation.transfer].route.owner == owner)
                 .then_some(token)
         };
         for token in self.operations.iter().filter_map(lent).collect::<Vec<_>>() {
             let Operation { transfer, span, posted, .. } = self.operations[token];
             self.open[transfer].failure = Some(error!(Aborted, "the call was given up"));
-            if posted {
+            if span.region.is_none() && posted {
                 self.network.cancel(token);
                 // It is no longer the caller's, so it is not cancelled twice.
                 self.operations[token].span.region = Some(0);
-            } else if let Ok(substitute) = self.take_buffer(span.len) {
-                // SAFETY: the caller's memory is still lent, and the substitute is as long.
-                unsafe { substitute.payload().copy_from_nonoverlapping(span.data, span.len) };
-                let operation = &mut self.operations[token];
-                operation.span = substitute.span(HEADER, span.len);
-                operation.substitute = Some(substitute);
-            } else {
+            } else if span.region.is_none() && self.substitute(token).is_err() {
                 self.drop_unposted(token);
+                continue;
             }
+            self.operations[token].destination = None;
         }
     }
 
@@ -290,6 +322,7 @@ impl Transfers {
             if self.operations[token].posted {
                 self.network.cancel(token);
                 self.operations[token].span.region = Some(0);
+                self.operations[token].destination = None;
             } else {
                 self.drop_unposted(token);
             }

@@ -9,7 +9,7 @@ use super::{
 };
 use ccl_core::{
     ErrorExt, Result, error,
-    transport::{Delivery, MAX_POSTED_RECEIVES, Message, NETWORK_MESSAGE_BYTES, Token, Transport},
+    transport::{Delivery, MAX_POSTED_RECEIVES, Message, Token, Transport},
 };
 use std::{
     cell::Cell,
@@ -86,7 +86,7 @@ impl NetTransport {
     }
 
     fn has_credit(&self, state: &mut State, route: Route, len: usize) -> Result<bool> {
-        if len > NETWORK_MESSAGE_BYTES {
+        if len > self.endpoint.limits().message_bytes {
             return Err(error!(InvalidArgument, "a message of {len} bytes is too long for a network"));
         }
         if !state.queue(route).can_send(len) {
@@ -259,7 +259,7 @@ unsafe impl Transport for NetTransport {
         if data.is_none() && (limits.early_receives == 0 || limits.is_eager(len)) {
             return Ok(());
         }
-        if ahead >= MAX_POSTED_RECEIVES || len > NETWORK_MESSAGE_BYTES {
+        if ahead >= MAX_POSTED_RECEIVES || len > self.endpoint.limits().message_bytes {
             return Err(error!(InvalidArgument, "cannot post for {len} bytes, {ahead} messages ahead"));
         }
         self.endpoint.lock().post_receive(self.route(peer), ahead, PostedReceive { data, len, stamp })

@@ -87,7 +87,8 @@ pub struct DomainAttr {
 
 #[repr(C)]
 pub struct FabricAttr {
-    _fabric: [usize; 2],
+    _fabric: usize,
+    pub name: *mut c_char,
     pub prov_name: *mut c_char,
 }
 
@@ -192,7 +193,10 @@ pub struct Mr {
 pub struct AvAttr {
     pub kind: c_int,
     pub rx_ctx_bits: c_int,
-    pub rest: [u64; 5],
+    /// How many addresses to expect.
+    pub count: usize,
+    /// With room for what later versions append.
+    pub rest: [u64; 12],
 }
 
 #[repr(C)]
@@ -217,6 +221,8 @@ pub struct CqAttr {
     pub format: c_int,
     pub waiting: [c_int; 3],
     pub wait_set: usize,
+    /// Room for what later versions append, since providers copy all of it.
+    pub rest: [u64; 8],
 }
 
 #[repr(C)]

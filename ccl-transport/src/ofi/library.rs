@@ -1,6 +1,6 @@
 //! Loads libfabric, once, and keeps it from disturbing the process.
 
-use super::abi;
+use super::{abi, fork};
 use ccl_core::{
     Error, Result, Settings, error,
     fork::Generation,
@@ -35,12 +35,16 @@ pub struct Library {
     pub freeinfo: unsafe extern "C" fn(*mut abi::Info),
     pub fabric: unsafe extern "C" fn(*mut abi::FabricAttr, *mut *mut abi::Fabric, *mut c_void) -> c_int,
     strerror: unsafe extern "C" fn(c_int) -> *const c_char,
+    /// Whether a fork leaves the caller's memory alone while it is registered.
+    pub is_fork_safe: bool,
     version: u32,
     process: Generation,
 }
 
 static LIBRARY: OnceLock<Result<Library>> = OnceLock::new();
 static IN_USE: Mutex<()> = Mutex::new(());
+/// The endpoints that have to be closed for their last messages to leave.
+static CLOSED_AT_EXIT: Mutex<Vec<usize>> = Mutex::new(Vec::new());
 static EXITING: AtomicBool = AtomicBool::new(false);
 
 impl Library {
@@ -75,6 +79,7 @@ impl Library {
                 freeinfo: *file.get(b"fi_freeinfo\0").map_err(missing)?,
                 fabric: *file.get(b"fi_fabric\0").map_err(missing)?,
                 strerror: *file.get(b"fi_strerror\0").map_err(missing)?,
+                is_fork_safe: fork::prepare(&file),
                 process: Generation::current(),
             }
         };
@@ -127,9 +132,23 @@ extern "C" fn stop_calling() {
     }
     // The holder may be this very thread, exiting from a signal handler.
     let deadline = Instant::now() + Duration::from_secs(1);
-    while try_lock(&IN_USE).is_none() && Instant::now() < deadline {
+    while Instant::now() < deadline {
+        if let Some(_inside) = try_lock(&IN_USE) {
+            for fid in lock(&CLOSED_AT_EXIT).drain(..).map(|address| address as *mut abi::Fid) {
+                // SAFETY: it is open, or it would have left the list, and nothing calls libfabric from now on.
+                unsafe { ((*(*fid).ops).close)(fid) };
+            }
+            return;
+        }
         std::thread::yield_now();
     }
+}
+
+/// Says whether an endpoint is to be closed when the process exits. It must be taken back before it is closed.
+pub fn set_closed_at_exit(endpoint: *mut abi::Ep, is_closed: bool) {
+    let mut endpoints = lock(&CLOSED_AT_EXIT);
+    endpoints.retain(|&other| other != endpoint as usize);
+    endpoints.extend(is_closed.then_some(endpoint as usize));
 }
 
 /// PSM's libraries and Intel's providers take over these signals merely by being loaded.

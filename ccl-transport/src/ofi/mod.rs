@@ -4,21 +4,25 @@
 //! piece. So no provider needs to match by source or keep any order.
 
 mod abi;
+mod fork;
 mod library;
 mod nic;
 mod objects;
 mod provider;
+mod quirks;
 mod rails;
 mod retry;
 
 pub use nic::rdma_devices;
 
 use crate::net::{
-    Completion, EAGER_TAG, HEADER, Limits, Network, Peer, Posted, Region, Sending, Span, Token, set_entry,
+    Completion, EAGER_TAG, Fabric, HEADER, Limits, Network, Peer, Posted, Region, Sending, Span, Token,
+    set_entry,
 };
-use ccl_core::{Result, Settings, error, log, settings::Multirail, transport::NETWORK_MESSAGE_BYTES};
+use ccl_core::{Result, Settings, error, log, settings::Multirail};
 use objects::Domain;
 use provider::ProviderInfo;
+use quirks::Quirks;
 use rails::{Destination, Rails, Route};
 use retry::Retry;
 use serde::{Deserialize, Serialize};
@@ -49,6 +53,7 @@ pub struct Placement {
     /// A random number of the job plus the rank, so that its low bits differ between the job's ranks.
     pub number: u64,
     pub local_rank: usize,
+    pub ranks: usize,
     /// The address that TCP advertises.
     pub advertised: Option<IpAddr>,
 }
@@ -60,6 +65,7 @@ struct Protocol {
     address_format: u32,
     eager_bytes: usize,
     piece_bytes: usize,
+    is_striped: bool,
     /// The bits of a tag that hold the adapter's tag, and those above that hold a process's number.
     tag_bits: u32,
     number_bits: u32,
@@ -78,7 +84,11 @@ impl Protocol {
                  {MIN_MESSAGE} bytes and {MIN_BITS} bits are needed"
             ));
         }
-        let piece = if settings.multirail == Multirail::None { NETWORK_MESSAGE_BYTES } else { STRIPE_BYTES };
+        let piece = if settings.multirail == Multirail::None {
+            providers[0].quirks().message_bytes
+        } else {
+            STRIPE_BYTES
+        };
         let eager = if provider == "tcp" { TCP_EAGER_BYTES } else { EAGER_BYTES };
         let tag_bits =
             bits.saturating_sub(NUMBER_BITS).max(WANTED_TAG_BITS).min(bits - (MIN_BITS - MIN_TAG_BITS));
@@ -87,6 +97,7 @@ impl Protocol {
             address_format: providers[0].info().addr_format,
             eager_bytes: longest.min(eager),
             piece_bytes: longest.min(piece),
+            is_striped: settings.multirail != Multirail::None,
             tag_bits,
             number_bits: bits - tag_bits,
         })
@@ -99,6 +110,9 @@ struct Address {
     number: u64,
     /// An endpoint for each NIC.
     names: Vec<Vec<u8>>,
+    /// The NICs in words, and the fabric of the first.
+    nics: String,
+    network: String,
 }
 
 /// What is kept of a peer's [`Address`].
@@ -115,7 +129,9 @@ pub struct Ofi {
     peer_by_number: HashMap<u64, Peer>,
     direct_from: Option<usize>,
     early_receives: usize,
-    is_real_fabric: bool,
+    quirks: Quirks,
+    /// Whether the provider would end the process on meeting a NIC of another fabric.
+    needs_one_network: bool,
     /// `ofi_rxm` confirms no small send, whatever the flags ask. Over TCP, credit for a sender that has exited
     /// would reset the connection that still holds its last messages, so credit gets another.
     keeps_credit_apart: bool,
@@ -153,30 +169,37 @@ pub fn open(settings: &Settings, placement: &Placement) -> Result<Ofi> {
     let mut providers: Vec<_> = providers.into_iter().map(Some).collect();
     let providers: Vec<_> = chosen.iter().filter_map(|&at| providers[at].take()).collect();
     let protocol = Protocol::of(settings, &providers)?;
+    let library = providers[0].library;
     let names: Vec<_> = chosen.iter().map(|&at| nics[at].name.as_str()).collect();
-    log!(Info, "{}: provider {} on {}", providers[0].library, protocol.provider, names.join(", "));
+    log!(Info, "{library}: provider {} on {}", protocol.provider, names.join(", "));
+    let nics: Vec<_> =
+        names.iter().zip(&providers).map(|(name, it)| format!("{name} ({})", it.network())).collect();
+    let (quirks, network) = (providers[0].quirks(), providers[0].network());
 
-    let is_real_fabric = providers[0].is_real_fabric();
-    let keeps_credit_apart = !is_real_fabric && protocol.provider.ends_with(";ofi_rxm");
-    let domains = providers.into_iter().map(Domain::open).collect::<Result<Vec<_>>>()?;
-    // Software copies anyway, and waiting for each message's acknowledgement costs more than staging.
-    // Also, the shm provider's receivers read the sender's memory even after its endpoint has closed.
-    let direct_from = is_real_fabric
-        .then(|| if domains[0].needs_registration() { REGISTERED_DIRECT_FROM } else { DIRECT_FROM });
+    let keeps_credit_apart = !quirks.is_real_fabric() && protocol.provider.ends_with(";ofi_rxm");
+    let open = |provider| Domain::open(provider, placement.ranks);
+    let domains = providers.into_iter().map(open).collect::<Result<Vec<_>>>()?;
+    // Software copies anyway, and the shm provider's receivers read the sender's memory even after its endpoint has
+    // closed. PSM3 keeps what comes before its receive in a copy of its own, even over Ethernet.
+    let lends = (quirks.is_real_fabric() || protocol.provider == "psm3") && library.is_fork_safe;
+    let direct_from =
+        lends.then(|| if domains[0].needs_registration() { REGISTERED_DIRECT_FROM } else { DIRECT_FROM });
     // They must leave room for the receives that their senders may be waiting for.
     let receive_queue = domains.iter().map(|domain| domain.provider.queue_sizes()[1]).min().unwrap_or(0);
-    let early_receives = if direct_from.is_some() { receive_queue / 4 } else { 0 };
+    let early_receives = if lends { receive_queue / 4 } else { 0 };
+    let is_routed =
+        ["PSM3_ALLOW_ROUTERS", "PSM3_SUBNETS"].iter().any(|name| settings.environment.get(name).is_some());
     let (rails, names) = Rails::open(domains)?;
-    let own = Address { number: placement.number & ((1 << protocol.number_bits) - 1), protocol, names };
-    let (peers, peer_by_number) = Default::default();
+    let number = placement.number & ((1 << protocol.number_bits) - 1);
     Ok(Ofi {
         rails: ManuallyDrop::new(rails),
-        own,
-        peers,
-        peer_by_number,
+        own: Address { protocol, number, names, nics: nics.join(", "), network },
+        peers: Vec::new(),
+        peer_by_number: HashMap::new(),
         direct_from,
         early_receives,
-        is_real_fabric,
+        quirks,
+        needs_one_network: quirks.connects_in_send && !is_routed,
         keeps_credit_apart,
     })
 }
@@ -202,6 +225,7 @@ unsafe impl Network for Ofi {
         let Protocol { eager_bytes, piece_bytes, tag_bits, .. } = self.own.protocol;
         let direct_from = self.direct_from;
         Limits {
+            message_bytes: self.quirks.message_bytes,
             eager_bytes,
             piece_bytes,
             max_tag: (1 << tag_bits) - 1,
@@ -211,12 +235,21 @@ unsafe impl Network for Ofi {
         }
     }
 
+    fn fabric(&self) -> Option<Fabric> {
+        let (nics, is_striped) = (self.own.nics.clone(), self.own.protocol.is_striped);
+        Some(Fabric { nics, is_striped, needs_all_connections: self.quirks.connects_in_send })
+    }
+
+    fn pins_memory(&self) -> bool {
+        self.quirks.is_real_fabric()
+    }
+
     fn address(&self) -> Vec<u8> {
         postcard::to_stdvec(&self.own).unwrap_or_default()
     }
 
     fn add_peer(&mut self, peer: Peer, address: &[u8]) -> Result<()> {
-        let Address { protocol, number, names } = postcard::from_bytes(address)
+        let Address { protocol, number, names, nics, network } = postcard::from_bytes(address)
             .ok()
             .filter(|address: &Address| !address.names.is_empty())
             .ok_or_else(|| error!(Mismatch, "its address is not one of libfabric"))?;
@@ -226,6 +259,14 @@ unsafe impl Network for Ofi {
                 "libfabric is set up differently there, {protocol:?}, and here, {:?}: \
                  give all ranks the same FI_PROVIDER and CCL_MNIC",
                 self.own.protocol
+            ));
+        }
+        if self.needs_one_network && network != self.own.network {
+            let (provider, own) = (&protocol.provider, &self.own.nics);
+            return Err(error!(
+                Startup,
+                "{provider} cannot connect its NIC {nics} with {own} here, which is on another network: choose \
+                 others with CCL_MNIC_NAME, or set PSM3_ALLOW_ROUTERS=1"
             ));
         }
         if self.peer_by_number.get(&number).is_some_and(|&other| self.peers[other].names != names) {
@@ -263,7 +304,7 @@ unsafe impl Network for Ofi {
         let number = if tag == EAGER_TAG { self.peers[to].number } else { self.own.number };
         // A NIC acknowledges for nothing, but software would double a small message's cost. The kernel has it by
         // then, and sends it even after an exit, unless something comes back that resets the connection.
-        let is_safe_unconfirmed = !self.is_real_fabric && tag == EAGER_TAG && how != Sending::Ahead;
+        let is_safe_unconfirmed = !self.quirks.is_real_fabric() && tag == EAGER_TAG && how != Sending::Ahead;
         let completion =
             if is_safe_unconfirmed { abi::FI_INJECT_COMPLETE } else { abi::FI_TRANSMIT_COMPLETE };
         // What has no region leaves through the second endpoint.

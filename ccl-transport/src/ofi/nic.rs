@@ -59,8 +59,9 @@ pub fn choose(settings: &Settings, nics: &[Nic], placement: &Placement) -> Resul
     if nics[usable[0]].ip.is_some() {
         usable = reachable(settings, nics, usable, placement.advertised)?;
     }
-    usable.sort_by_key(|&at| &nics[at].name);
-    usable.dedup_by_key(|at| &nics[*at].name);
+    // The opx provider gives all its NICs one name.
+    usable.sort_by_key(|&at| (&nics[at].name, &nics[at].pci));
+    usable.dedup_by_key(|at| (&nics[*at].name, &nics[*at].pci));
     let rated = usable.into_iter().map(|at| (at, nics[at].nearness().unwrap_or(0))).collect();
     Ok(nearest(rated, settings.multirail, placement.local_rank))
 }

@@ -2,8 +2,9 @@
 
 use super::{
     abi,
-    library::{Library, text},
+    library::{Library, set_closed_at_exit, text},
     provider::ProviderInfo,
+    quirks::Quirks,
 };
 use crate::net::{Peer, Span};
 use ccl_core::{Result, error};
@@ -65,11 +66,14 @@ pub struct Domain {
     domain: Owned<abi::Domain>,
     _fabric: Owned<abi::Fabric>,
     pub provider: ProviderInfo,
+    pub quirks: Quirks,
+    /// How many processes the first job has.
+    peers: usize,
     next_key: u32,
 }
 
 impl Domain {
-    pub fn open(provider: ProviderInfo) -> Result<Self> {
+    pub fn open(provider: ProviderInfo, peers: usize) -> Result<Self> {
         let library = provider.library;
         // SAFETY: the attributes are those that libfabric offered.
         let fabric = Owned::open(library, "open the fabric", |fabric| unsafe {
@@ -79,7 +83,7 @@ impl Domain {
         let domain = Owned::open(library, &format!("open {}", provider.nic().name), |domain| unsafe {
             ((*(*fabric.get()).ops).domain)(fabric.get(), provider.as_ptr(), domain, ptr::null_mut())
         })?;
-        Ok(Self { domain, _fabric: fabric, provider, next_key: 0 })
+        Ok(Self { domain, _fabric: fabric, quirks: provider.quirks(), provider, peers, next_key: 0 })
     }
 
     /// Whether a registration belongs to one endpoint, and has to be closed before it.
@@ -114,8 +118,9 @@ impl Domain {
     /// Opens an endpoint, which must be dropped before the domain.
     pub fn endpoint(&self) -> Result<Endpoint> {
         let (library, domain, room) = (self.provider.library, self.domain.get(), self.provider.queue_sizes());
-        let mut av_attr = abi::AvAttr { kind: self.provider.domain().av_type, ..Default::default() };
-        let size = room[0].saturating_add(room[1]);
+        let mut av_attr =
+            abi::AvAttr { kind: self.provider.domain().av_type, count: self.peers, ..Default::default() };
+        let size = if self.quirks.keeps_queue_size { 0 } else { room[0].saturating_add(room[1]) };
         let mut cq_attr = abi::CqAttr { size, format: abi::FI_CQ_FORMAT_MSG, ..Default::default() };
         // SAFETY: the domain is open, and the attributes are valid.
         let (av, cq, ep) = unsafe {
@@ -137,6 +142,7 @@ impl Domain {
         library
             .check(endpoint.ep.bind(&endpoint.cq, abi::FI_SEND | abi::FI_RECV), "bind a completion queue")?;
         library.check(endpoint.ep.enable(), "enable an endpoint")?;
+        set_closed_at_exit(endpoint.ep.get(), self.quirks.completes_early);
         Ok(endpoint)
     }
 }
@@ -170,6 +176,12 @@ pub struct Endpoint {
     peers: Vec<Option<u64>>,
     /// How many more sends and receives fit. Not every provider refuses one too many.
     room: [usize; 2],
+}
+
+impl Drop for Endpoint {
+    fn drop(&mut self) {
+        set_closed_at_exit(self.ep.get(), false);
+    }
 }
 
 impl Endpoint {

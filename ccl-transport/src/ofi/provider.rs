@@ -4,15 +4,17 @@ use super::{
     abi,
     library::{Library, enter, keeping_signal_handlers, text},
     nic::Nic,
+    quirks::Quirks,
 };
+use crate::socket;
 use ccl_core::{Result, Settings, error};
 use std::{
     net::IpAddr,
     ptr::{self, NonNull},
 };
 
-/// Providers that need no special hardware, best first.
-const SOFTWARE: [&str; 6] = ["tcp", "net", "sockets", "udp", "shm", "sm2"];
+/// PSM3 claims queues without end.
+const MAX_QUEUE: usize = 1 << 20;
 
 /// An `fi_info` list that we own. After [`providers`] it has one entry: one provider on one NIC.
 pub struct ProviderInfo {
@@ -51,7 +53,7 @@ impl ProviderInfo {
     /// How many sends and how many receives can be pending.
     pub fn queue_sizes(&self) -> [usize; 2] {
         // SAFETY: as in `endpoint`.
-        [self.info().tx_attr, self.info().rx_attr].map(|queue| unsafe { (*queue).size }.max(1))
+        [self.info().tx_attr, self.info().rx_attr].map(|queue| unsafe { (*queue).size }.clamp(1, MAX_QUEUE))
     }
 
     /// The provider with its layers, such as `verbs;ofi_rxm`.
@@ -60,14 +62,18 @@ impl ProviderInfo {
         unsafe { text((*self.info().fabric_attr).prov_name) }
     }
 
-    /// Lower is better, and `None`, a real fabric, is lowest.
-    fn software_rank(&self) -> Option<usize> {
-        let provider = self.provider();
-        SOFTWARE.iter().position(|name| provider.split(';').next() == Some(name))
+    /// The name of the fabric, such as a subnet.
+    pub fn network(&self) -> String {
+        // SAFETY: as in `endpoint`.
+        unsafe { text((*self.info().fabric_attr).name) }
+    }
+
+    pub fn quirks(&self) -> Quirks {
+        Quirks::of(&self.provider(), &self.network())
     }
 
     pub fn is_real_fabric(&self) -> bool {
-        self.software_rank().is_none()
+        self.quirks().is_real_fabric()
     }
 
     pub fn nic(&self) -> Nic {
@@ -81,16 +87,20 @@ impl ProviderInfo {
                 nic.and_then(|nic| nic.link_attr.as_ref()),
             )
         };
+        // A provider may offer several domains of one device, such as `mlx5_0` and `mlx5_0-xrc`.
+        let name = device.filter(|device| !device.is_empty() && name.starts_with(device)).unwrap_or(name);
+        // PSM3 gives only the interface.
+        let ip_by_name = || Some(socket::interfaces().ok()?.into_iter().find(|it| it.name == name)?.ip);
+        let ip = if self.is_real_fabric() { None } else { self.ip().or_else(ip_by_name) };
         Nic {
-            // A provider may offer several domains of one device, such as `mlx5_0` and `mlx5_0-xrc`.
-            name: device.filter(|device| !device.is_empty() && name.starts_with(device)).unwrap_or(name),
+            name,
             pci: bus.filter(|bus| bus.bus_type == abi::FI_BUS_PCI).map(|bus| {
                 format!(
                     "{:04x}:{:02x}:{:02x}.{:x}",
                     bus.domain_id, bus.bus_id, bus.device_id, bus.function_id
                 )
             }),
-            ip: self.ip().filter(|_| !self.is_real_fabric()),
+            ip,
             down: link.is_some_and(|link| link.state == abi::FI_LINK_DOWN),
         }
     }
@@ -122,7 +132,7 @@ impl Drop for ProviderInfo {
 }
 
 /// What we need, and the demands of a provider that we can meet. One that makes others is not offered.
-fn hints(library: &'static Library) -> Result<ProviderInfo> {
+fn hints(library: &'static Library, registers: bool) -> Result<ProviderInfo> {
     // SAFETY: a copy of null is an entry of zeros with all its attributes, which nothing else refers to yet.
     unsafe {
         let hints = ProviderInfo::copy(library, ptr::null())?;
@@ -135,7 +145,7 @@ fn hints(library: &'static Library) -> Result<ProviderInfo> {
         domain.control_progress = abi::FI_PROGRESS_MANUAL;
         domain.data_progress = abi::FI_PROGRESS_MANUAL;
         domain.resource_mgmt = abi::FI_RM_ENABLED;
-        domain.mr_mode = abi::FI_MR_LOCAL
+        domain.mr_mode = if registers { abi::FI_MR_LOCAL } else { 0 }
             | abi::FI_MR_VIRT_ADDR
             | abi::FI_MR_ALLOCATED
             | abi::FI_MR_PROV_KEY
@@ -144,11 +154,9 @@ fn hints(library: &'static Library) -> Result<ProviderInfo> {
     }
 }
 
-/// The offers of the best provider, in libfabric's order. There is at least one.
-pub fn providers(settings: &Settings) -> Result<Vec<ProviderInfo>> {
-    let library = Library::get(settings)?;
-    let _inside = enter()?;
-    let (hints, mut first) = (hints(library)?, ptr::null_mut());
+/// All that libfabric offers. `registers` says whether we offer to register memory.
+fn list(library: &'static Library, registers: bool) -> Result<Vec<ProviderInfo>> {
+    let (hints, mut first) = (hints(library, registers)?, ptr::null_mut());
     // SAFETY: the hints are valid, and the name and service may be null.
     let code = keeping_signal_handlers(|| unsafe {
         (library.getinfo)(library.interface(), ptr::null(), ptr::null(), 0, hints.as_ptr(), &mut first)
@@ -166,7 +174,18 @@ pub fn providers(settings: &Settings) -> Result<Vec<ProviderInfo>> {
             entry = (*entry).next;
         }
     }
-    let Some(best) = all.iter().min_by_key(|provider| provider.software_rank()).map(ProviderInfo::provider)
+    // PSM3 also lists all its NICs as one, of which it would choose for us.
+    all.retain(|info| !info.network().starts_with("autoselect"));
+    Ok(all)
+}
+
+/// What the best provider offers, in libfabric's order. There is at least one.
+pub fn providers(settings: &Settings) -> Result<Vec<ProviderInfo>> {
+    let library = Library::get(settings)?;
+    let _inside = enter()?;
+    let mut all = list(library, true)?;
+    let kind = |info: &ProviderInfo| (info.quirks().preference, info.provider());
+    let Some(best) = all.iter().min_by_key(|info| (info.nic().down, info.quirks().preference)).map(kind)
     else {
         let limit = settings.environment.get("FI_PROVIDER").map(|names| format!(" with FI_PROVIDER={names}"));
         return Err(error!(
@@ -176,6 +195,10 @@ pub fn providers(settings: &Settings) -> Result<Vec<ProviderInfo>> {
             limit.unwrap_or_default()
         ));
     };
-    all.retain(|provider| provider.provider() == best);
+    all.retain(|info| kind(info) == best);
+    if all[0].quirks().caches_registrations {
+        let caching: Vec<_> = list(library, false)?.into_iter().filter(|info| kind(info) == best).collect();
+        all = if caching.is_empty() { all } else { caching };
+    }
     Ok(all)
 }

@@ -24,6 +24,12 @@ impl HostMembership {
         Self { segment, identity: Box::new(identity), writing_error: Mutex::new(()) }
     }
 
+    /// Wakes this rank's own sleepers.
+    pub fn wake(&self) {
+        before_waking();
+        self.segment.wake(self.segment.index);
+    }
+
     fn liveness(&self, index: usize) -> Liveness {
         // Death is read first, so that a rank which left and then exited has left.
         match (self.segment.members[index].1.is_dead(), self.segment.record(index).left.load(Acquire)) {

@@ -124,3 +124,9 @@ pub(crate) fn set_keepalive(socket: impl AsFd, limit: Option<Duration>) {
         .and_then(|()| net::sockopt::set_tcp_user_timeout(&socket, limit.as_millis().min(1 << 30) as u32))
         .and_then(|()| net::sockopt::set_socket_keepalive(&socket, true));
 }
+
+/// Makes closing a connection reset it.
+pub(crate) fn reset_on_close(socket: &Uninherited) {
+    // It fails only on a connection that is broken already.
+    let _ = net::sockopt::set_socket_linger(socket, Some(Duration::ZERO));
+}

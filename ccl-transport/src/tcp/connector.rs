@@ -12,7 +12,7 @@ use ccl_core::{Result, log};
 use std::{
     collections::BTreeSet,
     io::{self, ErrorKind},
-    os::fd::{AsFd, RawFd},
+    os::fd::{AsFd, AsRawFd, RawFd},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -53,7 +53,7 @@ pub struct Outcome {
     /// The processes that cannot be called, because one end is out of descriptors.
     pub shortages: Vec<(NodeId, Shortage)>,
     pub control: Vec<Connection>,
-    /// Whether the data network has mail.
+    /// Whether the data network has a new connection, or something for a rank that sleeps.
     pub delivered: bool,
 }
 
@@ -62,6 +62,7 @@ pub struct Connector {
     keepalive: Keepalive,
     acceptor: Acceptor,
     poller: Poller,
+    wakeups: Vec<Arc<Uninherited>>,
     calls: Vec<Outgoing>,
     accepted: Vec<Incoming>,
     checked: Instant,
@@ -76,6 +77,7 @@ impl Connector {
             manager,
             keepalive,
             poller,
+            wakeups: Vec::new(),
             calls: Vec::new(),
             accepted: Vec::new(),
             checked: Instant::now(),
@@ -91,7 +93,12 @@ impl Connector {
         let mut requests = self.manager.requests();
         let (listeners, wanted) =
             (std::mem::take(&mut requests.new_listeners), std::mem::take(&mut requests.calls));
+        for set in requests.new_wakeups.drain(..) {
+            self.poller.add(&set);
+            self.wakeups.push(set);
+        }
         drop(requests);
+        outcome.delivered = self.wakeups.iter().any(|set| outcome.ready.contains(&set.as_raw_fd()));
         listeners.into_iter().for_each(|listener| self.acceptor.add(listener, &mut self.poller));
         for (node, purpose) in wanted {
             if !self.calls.iter().any(|call| (call.node, call.purpose) == (node, purpose)) {
@@ -177,8 +184,7 @@ impl Connector {
             return log!(Debug, "dropped a connection that did not say what it wants");
         };
         let mut reply = ACCEPTED;
-        let crossing =
-            |call: &Outgoing| purpose == Purpose::Data && (call.node, call.purpose) == (node, purpose);
+        let crossing = |call: &Outgoing| purpose.is_shared() && (call.node, call.purpose) == (node, purpose);
         // Of two calls that cross, that of the lower number stands.
         match self.calls.iter().position(crossing) {
             None => {}

@@ -25,15 +25,26 @@ const MAX_ADDRESSES: usize = 4;
 /// What a connection is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Purpose {
-    /// Messages both ways, so that each carries the acknowledgement of the last. A pair has one.
-    Data,
-    /// One way, for credit. A process that exits with unread bytes on a connection resets it and loses what it
-    /// had yet to send there, so nothing that it may leave unread goes with its data.
-    Credit,
+    /// Slot 0 has messages both ways, so that each carries the acknowledgement of the last, and a pair has one for
+    /// each channel. The others go one way. Among them is credit: a process that exits with unread bytes on a
+    /// connection resets it and loses what it had yet to send there, so nothing that it may leave unread goes with
+    /// its data.
+    Data { channel: u8, slot: u8 },
     /// The caller's questions, and their answers.
     Control,
     /// Stays open, so that its close shows the caller that the other process has ended.
     Monitor,
+}
+
+impl Purpose {
+    /// Whether both ends use the connection alike, so that it does not matter which has made it.
+    pub(super) fn is_shared(self) -> bool {
+        matches!(self, Self::Data { slot: 0, .. })
+    }
+
+    fn is_of_channel(self, own: u8) -> bool {
+        matches!(self, Self::Data { channel, .. } if channel == own)
+    }
 }
 
 /// Why a process cannot be reached.
@@ -70,7 +81,8 @@ pub(super) struct Requests {
     pub new_listeners: Vec<Uninherited>,
     pub calls: Vec<(NodeId, Purpose)>,
     /// Links for the data network to pick up.
-    pub established: Vec<Connection>,
+    established: Vec<Connection>,
+    pub new_wakeups: Vec<Arc<Uninherited>>,
     listening: Vec<SocketAddr>,
     new_stall_detectors: Vec<StallDetector>,
 }
@@ -177,13 +189,25 @@ impl ConnectionManager {
         self.has_established.store(true, Ordering::Release);
     }
 
-    pub(super) fn collect(&self) -> Vec<Connection> {
+    pub(super) fn collect(&self, channel: u8) -> Vec<Connection> {
         if !self.has_established.load(Ordering::Acquire) {
             return Vec::new();
         }
-        let mut requests = self.requests();
-        self.has_established.store(false, Ordering::Relaxed);
-        std::mem::take(&mut requests.established)
+        let established = &mut self.requests().established;
+        let own =
+            established.extract_if(.., |connection| connection.purpose.is_of_channel(channel)).collect();
+        self.has_established.store(!established.is_empty(), Ordering::Relaxed);
+        own
+    }
+
+    pub(super) fn has_uncollected(&self, node: NodeId, channel: u8) -> bool {
+        self.requests().established.iter().any(|it| it.node == node && it.purpose.is_of_channel(channel))
+    }
+
+    /// Has the control thread look after the data network whenever this epoll set becomes ready.
+    pub(super) fn add_wakeup(&self, set: Arc<Uninherited>) {
+        self.requests().new_wakeups.push(set);
+        self.wake();
     }
 
     pub(super) fn requests(&self) -> MutexGuard<'_, Requests> {
@@ -194,6 +218,6 @@ impl ConnectionManager {
 impl Connection {
     /// Whether this makes a call needless.
     fn answers(&self, node: NodeId, purpose: Purpose) -> bool {
-        (self.node, self.purpose) == (node, purpose) && (self.outgoing || purpose == Purpose::Data)
+        (self.node, self.purpose) == (node, purpose) && (self.outgoing || purpose.is_shared())
     }
 }

@@ -9,6 +9,7 @@ mod keepalive;
 mod manager;
 mod network;
 mod prober;
+mod readiness;
 mod stall;
 mod stream;
 

@@ -1,20 +1,30 @@
 //! The [`Network`] over TCP.
+//!
+//! A pair of processes shares one connection for headers and eager messages. Long bodies are striped over further
+//! connections, each of which goes one way, since clouds cap every flow well below the link's rate.
 
 use super::{
     Connection, ConnectionManager, Purpose, Unreachable,
+    readiness::Readiness,
     stream::{EAGER_BYTES, Reader, Receive, Receives, Writer},
 };
-use crate::net::{Completion, Limits, Loss, Network, NodeId, Peer, Posted, Sending, Span, Token, set_entry};
-use crate::socket::Uninherited;
-use ccl_core::{Error, ErrorExt, Result, error, transport::NETWORK_MESSAGE_BYTES};
-use rustix::event::{Timespec, epoll};
-use std::{collections::HashMap, io, mem::MaybeUninit, os::fd::AsFd, sync::Arc};
+use crate::net::{
+    Completion, Limits, Loss, MAX_STRIPES, Network, NodeId, Peer, Posted, Sending, Span, Token, set_entry,
+};
+use crate::socket::{Uninherited, reset_on_close};
+use ccl_core::{Error, Result, error, transport::NETWORK_MESSAGE_BYTES};
+use std::{collections::HashMap, io, os::fd::AsFd, sync::Arc, time::Instant};
 
-/// A peer's connections, as indices. Each direction has the one for data, and one aside.
+/// A peer's connections, by slot: the shared one, one for credit, and one for each stripe after the first.
 const DATA: usize = 0;
 const CREDIT: usize = 1;
-/// A full poll simply reads this many connections. Being in the epoll set slows each packet's arrival.
-const MAX_UNWATCHED: usize = 4;
+const FIRST_STRIPE: usize = 2;
+const SLOTS: usize = 1 + MAX_STRIPES as usize;
+
+/// Four flows fill the links of most clouds.
+const DEFAULT_STRIPES: u32 = 4;
+/// A rank that sends long bodies to more peers than this has enough flows as it is.
+const MAX_STRIPED_PEERS: usize = 16;
 
 #[derive(Default)]
 struct Sender {
@@ -31,21 +41,24 @@ struct Receiver {
 /// Everything about one peer that has been used.
 #[derive(Default)]
 struct PeerState {
-    senders: [Sender; 2],
-    receivers: [Option<Receiver>; 2],
+    senders: [Sender; SLOTS],
+    receivers: [Option<Receiver>; SLOTS],
     pieces: Vec<Receive>,
+    /// Chosen for the first long body.
+    stripes: Option<u32>,
     loss: Option<Loss>,
+    /// When the shared connection ended, if stripes outlasted it.
+    closed_at: Option<Instant>,
     /// Whether it is in `Tcp::pending`.
     listed: bool,
 }
 
 pub struct Tcp {
     manager: Arc<ConnectionManager>,
-    epoll: Uninherited,
-    /// The receivers that are not in the epoll set.
-    unwatched: Vec<(Peer, usize)>,
-    /// Whether the set has ever been needed.
-    watching: bool,
+    channel: u8,
+    stripes: Option<u32>,
+    striped_peers: usize,
+    readiness: Readiness,
     states: Vec<(NodeId, Option<Box<PeerState>>)>,
     peers: HashMap<NodeId, Peer>,
     eager_receives: Vec<Receive>,
@@ -58,15 +71,15 @@ pub struct Tcp {
 unsafe impl Send for Tcp {}
 
 impl Tcp {
-    /// A connection manager serves one of these. Peers have to be introduced to it as well.
-    pub fn new(manager: Arc<ConnectionManager>) -> Result<Self> {
-        let epoll = Uninherited::open(|| epoll::create(epoll::CreateFlags::CLOEXEC))
-            .map_err(Error::system("make an epoll set"))?;
+    /// A connection manager serves one of these for each `channel`, which talks to the same channel of its peers.
+    /// The manager needs the peers' contacts. `stripes` overrides the number of connections for a long body.
+    pub fn new(manager: Arc<ConnectionManager>, channel: u8, stripes: Option<u32>) -> Result<Self> {
         Ok(Self {
+            readiness: Readiness::new(&manager)?,
             manager,
-            epoll,
-            unwatched: Vec::new(),
-            watching: false,
+            channel,
+            stripes,
+            striped_peers: 0,
             states: Vec::new(),
             peers: HashMap::new(),
             eager_receives: Vec::new(),
@@ -79,32 +92,57 @@ impl Tcp {
         self.states[peer].1.get_or_insert_default()
     }
 
-    /// A process that calls itself holds both ends, so it uses the one-way connection for everything.
-    fn data_slot(&self, peer: Peer) -> usize {
+    /// A process that connects to itself holds both ends, so it uses the one-way connection for everything.
+    fn main_slot(&self, peer: Peer) -> usize {
         if self.states[peer].0 == self.manager.node { CREDIT } else { DATA }
     }
 
+    fn data_slots(&self, peer: Peer) -> impl Iterator<Item = usize> + Clone + use<> {
+        [self.main_slot(peer)].into_iter().chain(FIRST_STRIPE..SLOTS)
+    }
+
+    /// Asks for a connection, if something waits to be sent on it. Stripes come after the shared connection, so that
+    /// a peer which replaces that one, and all its stripes with it, does not drop new ones.
+    fn request(&mut self, peer: Peer, slot: usize) {
+        let (node, Some(state)) = &mut self.states[peer] else { return };
+        let is_ready = slot < FIRST_STRIPE || state.senders[DATA].socket.is_some();
+        let sender = &mut state.senders[slot];
+        if is_ready && sender.socket.is_none() && !sender.connecting && !sender.writer.is_empty() {
+            sender.connecting = true;
+            self.manager.connect(*node, Purpose::Data { channel: self.channel, slot: slot as u8 });
+        }
+    }
+
     fn connect(&mut self, Connection { node, purpose, outgoing, socket }: Connection) {
-        let Some(&peer) = self.peers.get(&node) else { return };
-        let slot = if purpose == Purpose::Data { DATA } else { CREDIT };
+        let (Some(&peer), Purpose::Data { slot, .. }) = (self.peers.get(&node), purpose) else { return };
+        let slot = usize::from(slot);
         let socket = match socket {
+            _ if slot >= SLOTS => return,
             Ok(socket) => Arc::new(socket),
-            // A process that has ended needs no credit, and its data may still be on the way.
-            Err(Unreachable::Refused(cause)) => {
-                return self.stop_sending(peer, slot, &error!(System, "{cause}"));
-            }
-            Err(cause) => {
-                let cause = error!(System, "{cause}");
+            Err(why) => {
+                let cause = error!(System, "{why}");
                 self.stop_sending(peer, slot, &cause);
-                return self.state(peer).loss = Some(Loss::now(cause));
+                // A process that has ended needs no credit, and its data may still be on the way.
+                if !matches!(why, Unreachable::Refused(_)) {
+                    self.state(peer).loss = Some(Loss::now(cause));
+                }
+                return;
             }
         };
         if slot == DATA || !outgoing {
             if self.state(peer).receivers[slot].is_some() {
                 self.disconnect(peer, slot, io::ErrorKind::ConnectionReset.into());
+            } else if slot == DATA
+                && let Some(when) = self.state(peer).closed_at.take()
+            {
+                // The close was a break after all. Communicators that were made since have lost nothing.
+                let cause = error!(System, "the connection was lost");
+                (FIRST_STRIPE..SLOTS).for_each(|stripe| self.stop_receiving(peer, stripe, &cause));
+                self.fail_pieces(peer, &cause);
+                self.state(peer).loss = Some(Loss { when, cause });
             }
-            if let Err(cause) = self.watch(peer, slot, &socket) {
-                return self.disconnect(peer, slot, cause.into());
+            if let Err(cause) = self.readiness.add(peer * SLOTS + slot, &socket, slot < FIRST_STRIPE) {
+                return self.disconnect(peer, slot, cause);
             }
             self.state(peer).receivers[slot] =
                 Some(Receiver { socket: socket.clone(), reader: Reader::new() });
@@ -112,49 +150,59 @@ impl Tcp {
         if slot == DATA || outgoing {
             self.manager.detect_stalls(node, &socket);
             let sender = &mut self.state(peer).senders[slot];
-            (sender.socket, sender.connecting) = (Some(socket), false);
+            sender.socket = Some(socket);
+            sender.connecting = false;
             self.write(peer, slot);
+            (FIRST_STRIPE..SLOTS).for_each(|stripe| self.request(peer, stripe));
         }
     }
 
-    /// Has full polls read a connection.
-    fn watch(&mut self, peer: Peer, slot: usize, socket: &Uninherited) -> rustix::io::Result<()> {
-        if self.unwatched.len() < MAX_UNWATCHED {
-            self.unwatched.push((peer, slot));
-            return Ok(());
-        }
-        self.watching = true;
-        epoll::add(
-            &self.epoll,
-            socket,
-            epoll::EventData::new_u64((2 * peer + slot) as u64),
-            epoll::EventFlags::IN,
-        )
-    }
-
+    /// Fails what waits to be sent on a connection, and on the stripes if it is the shared one.
     fn stop_sending(&mut self, peer: Peer, slot: usize, cause: &Error) {
-        std::mem::take(&mut self.state(peer).senders[slot]).writer.fail(cause, &mut self.completions);
+        let stripes = (FIRST_STRIPE..SLOTS).filter(|_| slot == DATA);
+        for slot in stripes.chain([slot]) {
+            std::mem::take(&mut self.state(peer).senders[slot]).writer.fail(cause, &mut self.completions);
+        }
+    }
+
+    fn stop_receiving(&mut self, peer: Peer, slot: usize, cause: &Error) {
+        let Some(Receiver { socket, reader }) = self.state(peer).receivers[slot].take() else { return };
+        self.readiness.remove(peer * SLOTS + slot, &socket);
+        let failed = reader.filling.map(|(receive, _)| receive.token);
+        self.completions.extend(failed.map(|token| Completion { token, outcome: Err(cause.clone()) }));
     }
 
     /// Ends a connection that has nothing more to read. The next send makes a new one.
     fn disconnect(&mut self, peer: Peer, slot: usize, cause: io::Error) {
-        let carries_data = slot == self.data_slot(peer);
-        let ended = cause.kind() == io::ErrorKind::UnexpectedEof;
+        let is_broken = cause.kind() != io::ErrorKind::UnexpectedEof;
         let cause = error!(System, "{cause}");
-        let state = self.states[peer].1.get_or_insert_default();
-        if let Some(Receiver { socket, reader }) = state.receivers[slot].take() {
-            let _ = epoll::delete(&self.epoll, &socket);
-            self.unwatched.retain(|&other| other != (peer, slot));
-            let pieces = if carries_data { std::mem::take(&mut state.pieces) } else { Vec::new() };
-            let failed = pieces.into_iter().chain(reader.filling.map(|(receive, _)| receive));
-            self.completions
-                .extend(failed.map(|it| Completion { token: it.token, outcome: Err(cause.clone()) }));
+        let data_slots = self.data_slots(peer);
+        let carries_data = data_slots.clone().any(|other| other == slot);
+        // A piece whose header was lost would block its stripe for good, so both ends drop all of them together.
+        for slot in data_slots.clone().filter(|_| is_broken && carries_data) {
+            self.state(peer).receivers[slot].iter().for_each(|receiver| reset_on_close(&receiver.socket));
+            self.stop_receiving(peer, slot, &cause);
         }
-        if carries_data || !ended {
+        self.stop_receiving(peer, slot, &cause);
+        if slot == DATA || is_broken && slot >= FIRST_STRIPE {
+            self.stop_sending(peer, DATA, &cause);
+        }
+        let state = self.states[peer].1.get_or_insert_default();
+        let is_last = carries_data && data_slots.into_iter().all(|slot| state.receivers[slot].is_none());
+        if slot == DATA || is_last {
+            state.closed_at = (!is_last).then(Instant::now);
+        }
+        if is_last || is_broken {
             state.loss = Some(Loss::now(cause.clone()));
         }
-        if slot == DATA {
-            self.stop_sending(peer, slot, &cause);
+        if is_last {
+            self.fail_pieces(peer, &cause);
+        }
+    }
+
+    fn fail_pieces(&mut self, peer: Peer, cause: &Error) {
+        for Receive { token, .. } in std::mem::take(&mut self.state(peer).pieces) {
+            self.completions.push(Completion { token, outcome: Err(cause.clone()) });
         }
     }
 
@@ -166,7 +214,8 @@ impl Tcp {
             Ok(()) => self.mark_pending(peer),
             // What the peer sent before it went is still there to be read.
             Err(cause) if slot == DATA => writer.fail(&error!(System, "{cause}"), &mut self.completions),
-            Err(cause) => self.stop_sending(peer, slot, &error!(System, "{cause}")),
+            Err(cause) if slot == CREDIT => self.stop_sending(peer, slot, &error!(System, "{cause}")),
+            Err(cause) => self.disconnect(peer, slot, cause),
         }
     }
 
@@ -187,32 +236,44 @@ impl Tcp {
         }
     }
 
+    fn poll_peer(&mut self, peer: Peer) {
+        let main = self.main_slot(peer);
+        self.write(peer, main);
+        self.read(peer, main);
+        let state = self.state(peer);
+        if state.listed
+            || !state.pieces.is_empty()
+            || state.receivers.iter().flatten().any(Receiver::is_filling)
+        {
+            for stripe in FIRST_STRIPE..SLOTS {
+                self.write(peer, stripe);
+                self.read(peer, stripe);
+            }
+        }
+    }
+
     fn poll_all(&mut self) -> Result<()> {
         for _ in 0..self.pending.len() {
             let peer = self.pending.remove(0);
             self.state(peer).listed = false;
-            for slot in [DATA, CREDIT] {
+            for slot in 0..SLOTS {
                 self.write(peer, slot);
                 if self.state(peer).receivers[slot].as_ref().is_some_and(|receiver| receiver.reader.stalled) {
                     self.read(peer, slot);
                 }
             }
         }
-        // Backwards, since a read may take its connection off the list.
-        for place in (0..self.unwatched.len()).rev() {
-            let (peer, slot) = self.unwatched[place];
-            self.read(peer, slot);
+        self.readiness.poll()?;
+        while let Some(key) = self.readiness.next() {
+            self.read(key / SLOTS, key % SLOTS);
         }
-        if !self.watching {
-            return Ok(());
-        }
-        let mut room = [MaybeUninit::uninit(); 64];
-        let ready = match epoll::wait(&self.epoll, &mut room, Some(&Timespec::default())) {
-            Err(rustix::io::Errno::INTR) => return Ok(()),
-            ready => ready.map_err(Error::system("poll the connections"))?.0,
-        };
-        ready.iter().map(|event| event.data.u64() as usize).for_each(|key| self.read(key / 2, key % 2));
         Ok(())
+    }
+}
+
+impl Receiver {
+    fn is_filling(&self) -> bool {
+        self.reader.filling.is_some()
     }
 }
 
@@ -224,6 +285,7 @@ unsafe impl Network for Tcp {
 
     fn limits(&self) -> Limits {
         Limits {
+            message_bytes: NETWORK_MESSAGE_BYTES,
             eager_bytes: EAGER_BYTES,
             piece_bytes: NETWORK_MESSAGE_BYTES,
             max_tag: u32::MAX,
@@ -245,28 +307,47 @@ unsafe impl Network for Tcp {
     }
 
     fn remove_peer(&mut self, peer: Peer) {
-        let cause = error!(System, "its process has ended");
         for slot in [DATA, CREDIT] {
             self.disconnect(peer, slot, io::ErrorKind::ConnectionReset.into());
-            self.stop_sending(peer, slot, &cause);
+            self.stop_sending(peer, slot, &error!(System, "its process has ended"));
         }
         let (node, state) = &mut self.states[peer];
         self.peers.remove(node);
         self.pending.retain(|&other| other != peer);
-        let pieces = state.take().into_iter().flat_map(|state| state.pieces);
-        self.completions.extend(pieces.map(|it| Completion { token: it.token, outcome: Err(cause.clone()) }));
+        self.striped_peers -= usize::from(state.take().is_some_and(|state| state.stripes > Some(1)));
+    }
+
+    fn stripes(&mut self, to: Peer) -> u32 {
+        if let Some(stripes) = self.state(to).stripes {
+            return stripes;
+        }
+        let is_loopback = self.manager.addresses(self.states[to].0).iter().all(|it| it.ip().is_loopback());
+        let stripes = match self.stripes {
+            _ if self.main_slot(to) != DATA || self.striped_peers == MAX_STRIPED_PEERS => 1,
+            None if is_loopback => 1,
+            chosen => chosen.unwrap_or(DEFAULT_STRIPES).min(MAX_STRIPES),
+        };
+        self.striped_peers += usize::from(stripes > 1);
+        *self.state(to).stripes.insert(stripes)
     }
 
     unsafe fn send(&mut self, to: Peer, tag: u32, span: Span, how: Sending, token: Token) -> Result<Posted> {
-        let slot = if how == Sending::Credit { CREDIT } else { self.data_slot(to) };
-        let sender = &mut self.state(to).senders[slot];
-        let copied = sender.writer.push(tag, span, token, how == Sending::More);
-        if sender.socket.is_none() && !std::mem::replace(&mut sender.connecting, true) {
-            self.manager
-                .connect(self.states[to].0, if slot == DATA { Purpose::Data } else { Purpose::Credit });
-        }
+        let slot = match how {
+            Sending::Credit => CREDIT,
+            Sending::Stripe(piece @ 1..MAX_STRIPES) => FIRST_STRIPE + piece as usize - 1,
+            _ => self.main_slot(to),
+        };
+        let copied = self.state(to).senders[slot].writer.push(tag, span, token, how == Sending::More);
+        self.request(to, slot);
         if how == Sending::More {
             return Ok(if copied { Posted::Done } else { Posted::Pending });
+        }
+        // The first piece has just failed, and nothing would ever send the others.
+        if slot >= FIRST_STRIPE && self.state(to).senders[DATA].socket.is_none() {
+            self.request(to, DATA);
+            if !self.state(to).senders[DATA].connecting {
+                self.stop_sending(to, slot, &error!(System, "the connection was lost"));
+            }
         }
         self.write(to, slot);
         let own = self.completions.pop_if(|last| last.token == token);
@@ -283,16 +364,26 @@ unsafe impl Network for Tcp {
     }
 
     fn poll(&mut self, only: Option<Peer>, completions: &mut Vec<Completion>) -> Result<()> {
-        self.manager.collect().into_iter().for_each(|connection| self.connect(connection));
-        match only.map(|peer| (peer, self.data_slot(peer))) {
-            Some((peer, slot)) => {
-                self.write(peer, slot);
-                self.read(peer, slot);
-            }
+        self.manager.collect(self.channel).into_iter().for_each(|connection| self.connect(connection));
+        match only {
+            Some(peer) => self.poll_peer(peer),
             None => self.poll_all()?,
         }
         completions.append(&mut self.completions);
         Ok(())
+    }
+
+    fn arm(&mut self) -> bool {
+        let pending = || self.pending.iter().filter_map(|&peer| self.states[peer].1.as_deref());
+        if pending().flat_map(|state| &state.receivers).flatten().any(|receiver| receiver.reader.stalled) {
+            return false;
+        }
+        let blocked = pending().flat_map(|state| &state.senders).filter(|sender| !sender.writer.is_empty());
+        self.readiness.arm(blocked.filter_map(|sender| sender.socket.clone()))
+    }
+
+    fn disarm(&mut self) {
+        self.readiness.disarm();
     }
 
     fn cancel(&mut self, token: Token) {
@@ -309,8 +400,8 @@ unsafe impl Network for Tcp {
 
     fn may_deliver(&self, from: Peer) -> Option<bool> {
         let (node, state) = &self.states[from];
-        let open = state.as_ref().is_some_and(|state| state.receivers[self.data_slot(from)].is_some());
-        Some(open || self.manager.requests().established.iter().any(|connection| connection.node == *node))
+        let is_open = |state: &PeerState| self.data_slots(from).any(|slot| state.receivers[slot].is_some());
+        Some(state.as_deref().is_some_and(is_open) || self.manager.has_uncollected(*node, self.channel))
     }
 
     fn loss(&self, peer: Peer) -> Option<&Loss> {

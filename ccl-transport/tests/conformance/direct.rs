@@ -14,8 +14,8 @@ fn direct(make: Make) -> Option<(World, Communicator, usize)> {
 
 /// The caller keeps `input` until the send is complete or cancelled.
 fn post_send(ranks: &mut Ranks, from: usize, input: &[u8], stamp: u64) -> Token {
-    // SAFETY: by the caller.
     until(ranks, |ranks| {
+        // SAFETY: by the caller.
         unsafe { ranks[from].post_send(1 - from, input.as_ptr(), input.len(), stamp) }.unwrap()
     })
 }

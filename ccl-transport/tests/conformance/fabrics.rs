@@ -12,7 +12,7 @@ pub fn on_each_libfabric(case: fn()) {
 /// Each rank has endpoints of its own, as a process would.
 pub fn libfabric(size: usize) -> World {
     let open = |local_rank| {
-        let placement = ofi::Placement { number: local_rank as u64, local_rank, advertised: None };
+        let placement = ofi::Placement { number: local_rank as u64, local_rank, ..Default::default() };
         let network = ofi::open(Settings::global().unwrap(), &placement).unwrap();
         (placement.number, Endpoint::new(placement.number, Box::new(network)).unwrap())
     };

@@ -14,6 +14,7 @@ use std::{
 };
 
 const LIMITS: Limits = Limits {
+    message_bytes: 512 << 10,
     eager_bytes: 256,
     piece_bytes: 100_000,
     max_tag: 61,
@@ -107,7 +108,11 @@ unsafe impl Network for Jumble {
         let mut send = self.operation((Some(self.own), self.peers[to]), tag, span, token);
         let Ether { random, sends, noisy, .. } = &mut *self.ether.lock().unwrap();
         if random.random_ratio(1, 4) {
-            return Ok(Posted::Busy);
+            return Ok(if span.region.is_none() && random.random() {
+                Posted::NeedsStaging
+            } else {
+                Posted::Busy
+            });
         }
         if tag == EAGER_TAG && (*noisy || random.random()) {
             send.detach();
@@ -126,7 +131,11 @@ unsafe impl Network for Jumble {
         let receive = self.operation((from.map(|peer| self.peers[peer]), self.own), tag, span, token);
         let ether = &mut *self.ether.lock().unwrap();
         if ether.random.random_ratio(1, 4) {
-            return Ok(Posted::Busy);
+            return Ok(if span.region.is_none() && ether.random.random() {
+                Posted::NeedsStaging
+            } else {
+                Posted::Busy
+            });
         }
         ether.receives.push(receive);
         Ok(Posted::Pending)

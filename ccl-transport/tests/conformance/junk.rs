@@ -58,6 +58,7 @@ unsafe impl Network for Babbler {
     fn limits(&self) -> Limits {
         let (eager_bytes, piece_bytes) = (EAGER_BYTES, 100_000);
         Limits {
+            message_bytes: 512 << 10,
             eager_bytes,
             piece_bytes,
             max_tag: 32_767,

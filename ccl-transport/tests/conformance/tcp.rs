@@ -3,7 +3,7 @@
 use crate::{World, cases};
 use ccl_transport::{
     control::Node,
-    net::{Endpoint, NodeId},
+    net::{Endpoint, NodeId, Sleeper},
     socket::{self, Address, Dialer, Frames, JobKey},
     tcp::{Contact, Purpose, Tcp},
 };
@@ -17,7 +17,7 @@ use std::{
 const KEY: JobKey = JobKey([7; 32]);
 
 /// Each node stands for a process.
-fn nodes(count: usize) -> (Vec<(NodeId, Arc<Endpoint>)>, Vec<Contact>) {
+fn nodes(count: usize, stripes: Option<u32>) -> (Vec<(NodeId, Arc<Endpoint>)>, Vec<Contact>) {
     let nodes: Vec<_> = (0..count).map(|_| Node::start(None).unwrap()).collect();
     let listen = |node: &Arc<Node>| node.manager.listen(&[Ipv4Addr::LOCALHOST.into()], None, &KEY).unwrap();
     let contacts: Vec<_> = nodes.iter().map(listen).collect();
@@ -25,7 +25,8 @@ fn nodes(count: usize) -> (Vec<(NodeId, Arc<Endpoint>)>, Vec<Contact>) {
         contacts.iter().for_each(|contact| node.manager.add_contact(contact, &KEY).unwrap());
         assert!(node.manager.add_contact(&contacts[0], &JobKey::NONE).is_err());
         let endpoint =
-            Endpoint::new(node.manager.node, Box::new(Tcp::new(node.manager.clone()).unwrap())).unwrap();
+            Endpoint::new(node.manager.node, Box::new(Tcp::new(node.manager.clone(), 0, stripes).unwrap()))
+                .unwrap();
         node.drive(&endpoint);
         (node.manager.node, endpoint)
     };
@@ -33,11 +34,15 @@ fn nodes(count: usize) -> (Vec<(NodeId, Arc<Endpoint>)>, Vec<Contact>) {
 }
 
 pub fn processes(size: usize) -> World {
-    World::over(nodes(size).0)
+    World::over(nodes(size, None).0)
+}
+
+pub fn striped(size: usize) -> World {
+    World::over(nodes(size, Some(5)).0)
 }
 
 pub fn threads(size: usize) -> World {
-    World::over(vec![nodes(1).0.remove(0); size])
+    World::over(vec![nodes(1, Some(2)).0.remove(0); size])
 }
 
 #[test]
@@ -66,7 +71,7 @@ fn calls_that_cross_leave_one_connection_and_lose_nothing() {
 
 #[test]
 fn junk_costs_the_sender_its_connection_and_the_job_nothing() {
-    let (mut endpoints, contacts) = nodes(3);
+    let (mut endpoints, contacts) = nodes(3, None);
     let mut world = World::over(endpoints.clone());
     let (insider, address) = (endpoints.remove(2).0, contacts[0].addresses[0]);
     let is_dropped = |mut stream: TcpStream, junk: &[u8]| {
@@ -83,8 +88,8 @@ fn junk_costs_the_sender_its_connection_and_the_job_nothing() {
     let greeting = |purpose| Frames::encode(&postcard::to_stdvec(&(insider, purpose)).unwrap());
     let after_the_proof = [
         vec![0xFF; 64],
-        [&greeting(Purpose::Data), &[0, 0, 0, 0, 0, 0, 1, 0][..]].concat(),
-        [&greeting(Purpose::Data), &[0xFF; 8][..]].concat(),
+        [&greeting(Purpose::Data { channel: 0, slot: 0 }), &[0, 0, 0, 0, 0, 0, 1, 0][..]].concat(),
+        [&greeting(Purpose::Data { channel: 0, slot: 0 }), &[0xFF; 8][..]].concat(),
         [&greeting(Purpose::Control), &[0xFF; 8][..]].concat(),
         [greeting(Purpose::Control), Frames::encode(&[9; 40])].concat(),
     ];
@@ -102,4 +107,38 @@ fn junk_costs_the_sender_its_connection_and_the_job_nothing() {
         cases::send(ranks, 1, 0, world.longest, 1);
         cases::receive(ranks, 0, 1, world.longest, 1);
     }
+}
+
+#[test]
+fn a_sleeper_is_woken_by_a_message_and_by_room_to_send() {
+    struct Woken(std::sync::mpsc::Sender<()>);
+    impl Sleeper for Woken {
+        fn wake(&self) {
+            self.0.send(()).unwrap();
+        }
+    }
+    let (endpoints, _) = nodes(2, Some(3));
+    let World { mut communicator, longest } = World::over(endpoints.clone());
+    let (woken, wakes) = std::sync::mpsc::channel();
+    let sleeper: Arc<dyn Sleeper> = Arc::new(Woken(woken));
+    let mut communicators: Vec<_> = (0..8).map(|_| communicator()).collect();
+    // The first message makes the connection.
+    for stamp in 0..3 {
+        assert!(endpoints[1].1.arm(&sleeper));
+        cases::send(&mut communicators[0][..1], 0, 1, 8, stamp);
+        cases::flush(&mut communicators[0][..1], 0);
+        wakes.recv_timeout(test_support::DEADLINE).unwrap();
+        cases::receive(&mut communicators[0], 1, 0, 8, stamp);
+    }
+    // Together these are more than the kernel buffers.
+    for ranks in &mut communicators {
+        (0..4).for_each(|stamp| cases::try_send(&mut ranks[0], 1, longest, stamp).unwrap());
+    }
+    for ranks in &mut communicators {
+        while endpoints[0].1.arm(&sleeper) && ranks[0].poll().unwrap().is_some() {
+            wakes.recv_timeout(test_support::DEADLINE).unwrap();
+        }
+        assert_eq!(ranks[0].poll().unwrap(), None);
+    }
+    endpoints[0].1.wake_sleepers();
 }

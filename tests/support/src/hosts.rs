@@ -92,6 +92,36 @@ impl Hosts {
         crate::namespace::check(unsafe { libc::setns(namespace.as_raw_fd(), libc::CLONE_NEWNET) }).unwrap();
     }
 
+    /// Like [`enter`](Self::enter), and /sys then shows the host's own interfaces.
+    pub fn enter_with_sysfs<'a>(&self, host: usize, command: &'a mut Command) -> &'a mut Command {
+        use crate::namespace::check;
+        // SAFETY: these change only the calling process's mounts, and the strings end in zeros.
+        let mount = || unsafe {
+            let none = std::ptr::null();
+            check(libc::unshare(libc::CLONE_NEWNS))?;
+            check(libc::mount(none, c"/".as_ptr(), none, libc::MS_REC | libc::MS_PRIVATE, none.cast()))?;
+            check(libc::mount(c"sysfs".as_ptr(), c"/sys".as_ptr(), c"sysfs".as_ptr(), 0, none.cast()))
+        };
+        // SAFETY: the closure only makes system calls.
+        unsafe { self.enter(host, command).pre_exec(mount) }
+    }
+
+    /// Gives every host an `eth1` on a second switch, with the address that `ipv4` gives for it in a /24.
+    pub fn add_network(&self, ipv4: impl Fn(usize) -> Ipv4Addr) {
+        run(&mut shell("ip link add second up type bridge")).success();
+        for (host, holder) in self.holders.iter().enumerate() {
+            let pid = holder.id();
+            run(&mut shell(&format!(
+                "ip link add extra{host} up master second type veth peer name eth1 netns {pid}"
+            )))
+            .success();
+            self.run(host, &format!("ip addr add {}/24 dev eth1; ip link set eth1 up", ipv4(host)));
+        }
+        for host in 0..self.holders.len() {
+            self.run(host, "until ip link show eth1 | grep -q 'state UP'; do sleep 0.02; done");
+        }
+    }
+
     /// Runs a shell script on a host, and gives what it printed.
     #[track_caller]
     pub fn run(&self, host: usize, script: &str) -> String {

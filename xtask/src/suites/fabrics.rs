@@ -9,7 +9,7 @@ use test_support::Mpi;
 
 pub const OFI: Suite = Suite {
     name: "ofi",
-    about: "the ofi transport on Debian's, conda-forge's and Intel's libfabric, and on a strict one",
+    about: "the ofi transport on Debian's, conda-forge's and Intel's libfabric, on psm3, and on a strict one",
     needs: &[&fabrics::DEBIAN_LIBFABRIC, &fabrics::LIBFABRIC_2, &network_tools::COMPONENT, &peers::ONECCL],
     minutes: 30,
     run: ofi,
@@ -28,7 +28,7 @@ fn ofi(shell: &Shell) -> Result<()> {
     shell.ignored_tests("libfabric", "")?;
     // The cases mostly sleep.
     shell.ignored_tests("conformance", "over_libfabric --test-threads 6")?;
-    shell.ignored_tests("fabrics", "ofi::")
+    shell.ignored_tests("fabrics", "--skip mpi::")
 }
 
 fn mpi(shell: &Shell) -> Result<()> {

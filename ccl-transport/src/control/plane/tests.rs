@@ -12,6 +12,10 @@ fn rank_id(rank: usize) -> RankId {
 #[derive(Default)]
 struct Rank(OnceLock<Error>);
 
+impl Sleeper for Rank {
+    fn wake(&self) {}
+}
+
 impl RankState for Rank {
     fn flight_recorder(&self) -> Vec<u8> {
         vec![1]

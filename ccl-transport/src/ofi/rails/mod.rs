@@ -179,6 +179,10 @@ impl Rails {
         }
         let which = if direction == Direction::Send && span.region.is_none() { ZERO_COPY } else { MAIN };
         let rail = &mut self.rails[route.rail];
+        // A second endpoint would have connections of its own to make.
+        if which == ZERO_COPY && rail.domain.quirks.connects_in_send {
+            return Ok(Posted::NeedsStaging);
+        }
         let endpoint = match &mut rail.endpoints[which] {
             Some(endpoint) => endpoint,
             closed => closed.insert(rail.domain.endpoint()?),
@@ -197,7 +201,11 @@ impl Rails {
         let covering = match span.region {
             Some(region) => &rail.regions[region],
             None => {
-                registration = rail.domain.register(endpoint, span, access)?;
+                // `ulimit -l` may be small, or the memory of a kind that cannot be pinned.
+                let Ok(made) = rail.domain.register(endpoint, span, access) else {
+                    return Ok(Posted::NeedsStaging);
+                };
+                registration = made;
                 &registration
             }
         };
