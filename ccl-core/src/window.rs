@@ -3,11 +3,11 @@
 //! This says nothing of how the parts came to be mapped, and never touches their data.
 
 use crate::eventcount::EventCount;
-use crate::sync::lock;
+use crate::sync::Mutex;
 use std::collections::BTreeMap;
 use std::ptr::NonNull;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::*};
-use std::sync::{Arc, Mutex};
 
 /// A word of shared memory on cache lines of its own.
 #[repr(C, align(128))]
@@ -100,12 +100,12 @@ pub struct WindowTable {
 
 impl WindowTable {
     pub fn insert(&self, own: NonNull<u8>, map: Arc<WindowMap>) {
-        lock(&self.maps).insert(own.addr().get(), map);
+        self.maps.lock().insert(own.addr().get(), map);
         self.is_used.store(true, Release);
     }
 
     pub fn remove(&self, own: NonNull<u8>) {
-        lock(&self.maps).remove(&own.addr().get());
+        self.maps.lock().remove(&own.addr().get());
     }
 
     /// The window in whose own part these bytes lie, and their offset.
@@ -114,14 +114,14 @@ impl WindowTable {
         if !self.is_used.load(Acquire) {
             return None;
         }
-        let maps = lock(&self.maps);
+        let maps = self.maps.lock();
         let (base, map) = maps.range(..=start.addr()).next_back()?;
         let offset = start.addr() - base;
         (offset.checked_add(len)? <= map.bytes).then(|| (map.clone(), offset))
     }
 
     pub fn get(&self, id: u64) -> Option<Arc<WindowMap>> {
-        lock(&self.maps).values().find(|map| map.id == id).cloned()
+        self.maps.lock().values().find(|map| map.id == id).cloned()
     }
 }
 

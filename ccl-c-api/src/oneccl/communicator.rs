@@ -8,12 +8,12 @@ use crate::{
     sycl,
 };
 use ccl::{Options, Result, UniqueId, internal, raw::Collective};
-use ccl_core::{error, sync::lock};
+use ccl_core::error;
+use ccl_core::sync::Mutex;
 use std::{
     collections::BTreeSet,
     ffi::{c_int, c_void},
     ptr,
-    sync::Mutex,
 };
 
 const SPLIT_NOCOLOR: c_int = -1;
@@ -136,7 +136,7 @@ extern "C" fn onecclCommFinalize(comm: onecclComm_t) -> onecclResult_t {
 #[unsafe(no_mangle)]
 extern "C" fn onecclCommDestroy(comm: onecclComm_t) -> onecclResult_t {
     attempt("onecclCommDestroy", || match COMMS.remove(handle(comm)) {
-        Err(error) if !lock(&ABORTED).remove(&handle(comm)) => Err(error),
+        Err(error) if !ABORTED.lock().remove(&handle(comm)) => Err(error),
         // Queued calls end first, however long their queues take. A failure among them has been printed.
         removed => removed.and_then(|comm| internal::finish_queued(&comm.communicator)).or(Ok(())),
     })
@@ -146,7 +146,7 @@ extern "C" fn onecclCommDestroy(comm: onecclComm_t) -> onecclResult_t {
 extern "C" fn onecclCommAbort(comm: onecclComm_t) -> onecclResult_t {
     attempt("onecclCommAbort", || {
         let aborted = COMMS.remove(handle(comm))?;
-        lock(&ABORTED).insert(handle(comm));
+        ABORTED.lock().insert(handle(comm));
         aborted.communicator.abort();
         Ok(())
     })

@@ -6,16 +6,14 @@ use crate::{
     dispatch::{COMMS, handle},
     sycl,
 };
-use ccl_core::{error, sync::lock};
+use ccl_core::error;
+use ccl_core::sync::Mutex;
 use std::{
     alloc::{self, Layout},
     collections::BTreeMap,
     ffi::c_void,
     ptr::{self, NonNull},
-    sync::{
-        Mutex,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
 const CACHE_LINE: usize = 64;
@@ -35,7 +33,7 @@ extern "C" fn onecclMemAlloc(address: Option<&mut *mut u8>, bytes: usize) -> one
         let layout = Layout::from_size_align(bytes.max(1), CACHE_LINE).map_err(|_| shortage())?;
         // SAFETY: the layout is not empty.
         *address = NonNull::new(unsafe { alloc::alloc(layout) }).ok_or_else(shortage)?.as_ptr();
-        lock(&ALLOCATIONS).insert(address.addr(), layout);
+        ALLOCATIONS.lock().insert(address.addr(), layout);
         Ok(())
     })
 }
@@ -47,7 +45,7 @@ unsafe extern "C" fn onecclMemFree(address: *mut u8) -> onecclResult_t {
         if unsafe { sycl::free(address) }? {
             return Ok(());
         }
-        match lock(&ALLOCATIONS).remove(&address.addr()) {
+        match ALLOCATIONS.lock().remove(&address.addr()) {
             // SAFETY: it was allocated with this layout, and not freed since.
             Some(layout) => unsafe { alloc::dealloc(address, layout) },
             None if address.is_null() => {}
@@ -74,7 +72,7 @@ extern "C" fn onecclCommRegister(
         let (comm, registration) = (COMMS.get(handle(comm))?, required(registration, "handle")?);
         required(buffer, "buff")?;
         *registration = NEXT.fetch_add(1, Relaxed);
-        lock(&comm.oneccl.registrations).insert(*registration);
+        comm.oneccl.registrations.lock().insert(*registration);
         Ok(())
     })
 }
@@ -83,7 +81,7 @@ extern "C" fn onecclCommRegister(
 extern "C" fn onecclCommDeregister(comm: onecclComm_t, registration: usize) -> onecclResult_t {
     attempt("onecclCommDeregister", || {
         let comm = COMMS.get(handle(comm))?;
-        if registration == 0 || lock(&comm.oneccl.registrations).remove(&registration) {
+        if registration == 0 || comm.oneccl.registrations.lock().remove(&registration) {
             return Ok(());
         }
         Err(error!(InvalidArgument, "handle {registration:#x} is not registered with this communicator"))

@@ -14,10 +14,10 @@ use crate::{
 };
 use ccl::{DataType, Result};
 use ccl_core::error;
+use ccl_core::sync::Mutex;
 use std::{
     collections::{BTreeMap, BTreeSet},
     ffi::{CStr, c_char, c_int, c_void},
-    sync::Mutex,
 };
 
 type onecclComm_t = *mut c_void;

@@ -6,7 +6,7 @@ use crate::{
     dispatch::{COMMS, handle},
 };
 use ccl::{DataType, Op, Result, bf16, f16, raw::Call};
-use ccl_core::{error, sync::lock};
+use ccl_core::error;
 use std::{
     ffi::{c_int, c_void},
     ptr::NonNull,
@@ -49,7 +49,7 @@ pub fn set_operator(state: &State, op: c_int, call: &mut Call) -> Result<Option<
 }
 
 fn made(state: &State, op: c_int, dtype: DataType) -> Result<PreMulSum> {
-    let made = *lock(&state.operators).get(&op).ok_or_else(|| unknown(op))?;
+    let made = *state.operators.lock().get(&op).ok_or_else(|| unknown(op))?;
     if made.dtype != dtype {
         return Err(error!(InvalidArgument, "redop {op} was made for {}, not {dtype}", made.dtype));
     }
@@ -104,7 +104,7 @@ unsafe extern "C" fn onecclRedOpCreatePreMulSum(
                 ));
             }
         };
-        let mut operators = lock(&comm.oneccl.operators);
+        let mut operators = comm.oneccl.operators.lock();
         // A number comes round again after 2^30 operators.
         let mut numbers =
             std::iter::repeat_with(|| (FIRST_MADE + MADE.fetch_add(1, Relaxed) % (1 << 30)) as c_int);
@@ -118,6 +118,6 @@ unsafe extern "C" fn onecclRedOpCreatePreMulSum(
 extern "C" fn onecclRedOpDestroy(op: c_int, comm: onecclComm_t) -> onecclResult_t {
     attempt("onecclRedOpDestroy", || {
         let comm = COMMS.get(handle(comm))?;
-        lock(&comm.oneccl.operators).remove(&op).map(drop).ok_or_else(|| unknown(op))
+        comm.oneccl.operators.lock().remove(&op).map(drop).ok_or_else(|| unknown(op))
     })
 }

@@ -5,9 +5,10 @@ mod queue;
 
 pub use queue::on_queue;
 
-use ccl_core::{Result, error, sync::lock};
+use ccl_core::sync::Mutex;
+use ccl_core::{Result, error};
 use plugin::{Object, Plugin, plugin};
-use std::{collections::BTreeMap, ptr, sync::Mutex};
+use std::{collections::BTreeMap, ptr};
 
 /// The plug-in and the site of each allocation.
 static ALLOCATIONS: Mutex<BTreeMap<usize, (&Plugin, Object)>> = Mutex::new(BTreeMap::new());
@@ -54,7 +55,7 @@ pub fn allocate(index: usize, bytes: usize) -> Result<Option<*mut u8>> {
     let allocated = unsafe { (plugin.allocate)(site, bytes.max(1), false, &mut address) }.into_result();
     allocated
         .map_err(|cause| error!(Device, "cannot allocate {bytes} bytes on SYCL device {index}: {cause}"))?;
-    lock(&ALLOCATIONS).insert(address.addr(), (plugin, site));
+    ALLOCATIONS.lock().insert(address.addr(), (plugin, site));
     Ok(Some(address))
 }
 
@@ -63,7 +64,7 @@ pub fn allocate(index: usize, bytes: usize) -> Result<Option<*mut u8>> {
 /// # Safety
 /// Nothing uses the memory any more.
 pub unsafe fn free(address: *mut u8) -> Result<bool> {
-    let Some((plugin, site)) = lock(&ALLOCATIONS).remove(&address.addr()) else { return Ok(false) };
+    let Some((plugin, site)) = ALLOCATIONS.lock().remove(&address.addr()) else { return Ok(false) };
     // SAFETY: the memory is of that site, and was not freed before.
     let freed = unsafe { (plugin.free)(site, address) }.into_result();
     freed.map(|()| true).map_err(|cause| error!(Device, "cannot free SYCL memory: {cause}"))

@@ -2,11 +2,12 @@
 
 use super::plugin::{Native, Object, Plugin, plugin};
 use ccl::raw::{On, RawQueue};
-use ccl_core::{Result, error, sync::lock};
+use ccl_core::sync::Mutex;
+use ccl_core::{Result, error};
 use ccl_gpu::{Device, ForeignQueue, HostEvent};
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
-use std::sync::{Arc, Mutex};
 use std::{ffi::c_void, ptr};
 
 /// Flags lie a cache line apart, since the device writes some while the host clears others.
@@ -32,7 +33,7 @@ static OPENED: Mutex<BTreeMap<usize, VecDeque<Hold>>> = Mutex::new(BTreeMap::new
 
 impl ContextDevice {
     fn of(plugin: &'static Plugin, object: Object, native: Native) -> Result<&'static Self> {
-        let mut sites = lock(&CONTEXT_DEVICES);
+        let mut sites = CONTEXT_DEVICES.lock();
         if let Some(site) = sites.iter().find(|site| site.object == object) {
             return Ok(site);
         }
@@ -52,7 +53,7 @@ impl ContextDevice {
     }
 
     fn take_flag(&self) -> Result<&'static AtomicU8> {
-        if let Some(flag) = lock(&self.flags).pop() {
+        if let Some(flag) = self.flags.lock().pop() {
             return Ok(flag);
         }
         let (mut start, bytes) = (ptr::null_mut(), FLAG_SPACING * FLAGS_AT_A_TIME);
@@ -63,7 +64,7 @@ impl ContextDevice {
             start.write_bytes(0, bytes);
             std::slice::from_raw_parts(start.cast::<AtomicU8>(), bytes)
         };
-        lock(&self.flags).extend(flags.iter().step_by(FLAG_SPACING).skip(1));
+        self.flags.lock().extend(flags.iter().step_by(FLAG_SPACING).skip(1));
         Ok(&flags[0])
     }
 }
@@ -80,18 +81,18 @@ struct Hold {
 /// that waits for the queue keeps, so only a thread that is submitting to the queue does it.
 fn retire(queue: usize) {
     loop {
-        let Some(hold) = lock(&OPENED).get_mut(&queue).and_then(VecDeque::pop_front) else {
-            lock(&OPENED).retain(|_, holds| !holds.is_empty());
+        let Some(hold) = OPENED.lock().get_mut(&queue).and_then(VecDeque::pop_front) else {
+            OPENED.lock().retain(|_, holds| !holds.is_empty());
             return;
         };
         let mut is_deleted = false;
         // SAFETY: the hold is the plug-in's, and is not used again once deleted. If this fails it is kept.
         let _ = unsafe { (hold.site.plugin.retire)(hold.object, &mut is_deleted) };
         if !is_deleted {
-            return lock(&OPENED).entry(queue).or_default().push_front(hold);
+            return OPENED.lock().entry(queue).or_default().push_front(hold);
         }
         hold.flag.store(0, Ordering::Release);
-        lock(&hold.site.flags).push(hold.flag);
+        hold.site.flags.lock().push(hold.flag);
     }
 }
 
@@ -111,7 +112,7 @@ impl Drop for StreamBlock {
     fn drop(&mut self) {
         if let Some(mut hold) = self.hold.take() {
             hold.host_event.open();
-            lock(&OPENED).entry(self.queue).or_default().push_back(hold);
+            OPENED.lock().entry(self.queue).or_default().push_back(hold);
         }
     }
 }
@@ -134,8 +135,8 @@ impl ForeignQueue for Queue {
 
     fn hold(&self) -> Result<Box<dyn ccl_gpu::StreamBlock>> {
         retire(self.identity);
-        if lock(&OPENED).len() > MAX_QUEUES {
-            let all: Vec<_> = lock(&OPENED).keys().copied().collect();
+        if OPENED.lock().len() > MAX_QUEUES {
+            let all: Vec<_> = OPENED.lock().keys().copied().collect();
             all.into_iter().for_each(retire);
         }
         let (site, mut object) = (self.site, 0);

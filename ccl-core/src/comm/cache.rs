@@ -4,7 +4,7 @@ use super::{Comm, Extent, extent};
 use crate::executor::Schedule;
 use crate::selection::{self, Choice, Problem};
 use crate::signature::{Purpose, Signature};
-use crate::{Call, Collective, Op, Result, sync::lock};
+use crate::{Call, Collective, Op, Result};
 use std::sync::Arc;
 
 /// Each call has one place in the cache, so a hit is one comparison.
@@ -17,7 +17,7 @@ pub(super) fn choose(comm: &Comm, call: &Call) -> Choice {
         _ => call.count,
     };
     let (collective, bytes, topology) = (call.collective, count * call.dtype.size(), &*comm.topology);
-    match *lock(&comm.trial) {
+    match *comm.trial.lock() {
         Some((tried, method)) if tried == collective => Problem { collective, bytes, topology }.by(method),
         _ => selection::choose(collective, bytes, topology, &comm.settings),
     }

@@ -6,8 +6,9 @@ use super::{Comm, Extent, Request, Ring, Task, extent, task};
 use crate::executor::Schedule;
 use crate::flight_recorder::Lane;
 use crate::signature::{Purpose, Signature};
-use crate::{Call, Collective, Error, ErrorExt, Result, sync::lock, sync::try_lock, trace::Announcement};
-use std::sync::{Arc, MutexGuard, atomic::Ordering::*};
+use crate::sync::MutexGuard;
+use crate::{Call, Collective, Error, ErrorExt, Result, trace::Announcement};
+use std::sync::{Arc, atomic::Ordering::*};
 
 /// A non-blocking call up to this size takes its first steps at once, as that costs less than waking a thread.
 const EAGER_BYTES: usize = 32 << 10;
@@ -37,7 +38,7 @@ impl Comm {
         let is_plain =
             !call.collective.is_point_to_point() && call.match_id.is_empty() && self.tracer.is_none();
         let is_next = self.pending(Lane::Collectives).pending.load(Acquire) == 0;
-        if is_plain && is_next { try_lock(&self.collectives) } else { None }
+        if is_plain && is_next { self.collectives.try_lock() } else { None }
     }
 
     /// What [`run`](Self::run) keeps out of its callers' code.
@@ -58,7 +59,7 @@ impl Comm {
             self.drive_until(Lane::Collectives, is_next);
             self.check()?;
         }
-        let mut collectives = lock(&self.collectives);
+        let mut collectives = self.collectives.lock();
         // SAFETY: by the caller's promise.
         let mut run = || unsafe { collectives.run(self, call, Key::new(call, purpose)) };
         match &self.tracer {
@@ -174,7 +175,7 @@ impl Comm {
         }
         self.pending(Lane::PointToPoint).pending.fetch_add(1, SeqCst);
         // SAFETY: the caller lends the buffer until the request ends.
-        unsafe { lock(&self.point_to_point).post(self, call, ring, outcome) };
+        unsafe { self.point_to_point.lock().post(self, call, ring, outcome) };
         Ok(request)
     }
 }

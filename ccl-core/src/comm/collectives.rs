@@ -9,14 +9,14 @@ use crate::flight_recorder::Lane;
 use crate::selection::Method;
 use crate::signature::Signature;
 use crate::transport::Buffers;
-use crate::{Call, Collective, Error, ErrorExt, Result, sync::lock};
+use crate::{Call, Collective, Error, ErrorExt, Result};
 use std::sync::{Arc, atomic::Ordering::*};
 
 impl Comm {
     /// For `ccl tune`: runs a collective by this method until the next is tried. All ranks call it between calls.
     pub fn try_method(&self, collective: Collective, method: Method) {
-        *lock(&self.trial) = Some((collective, method));
-        lock(&self.collectives).schedules = Schedules::EMPTY;
+        *self.trial.lock() = Some((collective, method));
+        self.collectives.lock().schedules = Schedules::EMPTY;
     }
 }
 

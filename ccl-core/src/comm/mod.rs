@@ -31,6 +31,7 @@ pub use waiter::{check_interrupt, set_interrupt_check};
 
 use crate::executor::{Executor, WorkerPool};
 use crate::flight_recorder::{FlightRecorder, Lane};
+use crate::sync::Mutex;
 use crate::trace::{RankContext, Tracer};
 use crate::transport::Transport;
 use crate::{
@@ -43,7 +44,7 @@ use pending::{Pending, Turn};
 use point_to_point::PointToPoint;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::*};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 const LANES: [Lane; 2] = [Lane::Collectives, Lane::PointToPoint];

@@ -1,7 +1,7 @@
 //! Non-blocking calls that have not ended, and who drives them.
 
 use super::{Comm, progress, request, waiter};
-use crate::{ErrorExt, Result, eventcount::before_waking, flight_recorder::Lane, sync::try_lock};
+use crate::{ErrorExt, Result, eventcount::before_waking, flight_recorder::Lane};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::*};
 
@@ -41,10 +41,10 @@ impl Comm {
     /// Advances a lane's non-blocking calls a little, unless another thread is doing so.
     pub(super) fn drive(&self, lane: Lane) -> Turn {
         let turn = match lane {
-            Lane::Collectives => try_lock(&self.collectives).map(|mut collectives| collectives.drive(self)),
+            Lane::Collectives => self.collectives.try_lock().map(|mut collectives| collectives.drive(self)),
             Lane::PointToPoint => {
                 let progress_hooks = self.progress_hooks.drive(self);
-                let transfers = try_lock(&self.point_to_point).map(|mut transfers| transfers.drive(self));
+                let transfers = self.point_to_point.try_lock().map(|mut transfers| transfers.drive(self));
                 Some(progress_hooks.max(transfers.unwrap_or(Turn::Polling)))
             }
         };

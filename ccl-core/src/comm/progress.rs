@@ -2,9 +2,10 @@
 
 use super::{Comm, LANES, Turn, waiter};
 use crate::eventcount::{EventCount, Sleepers, before_waking};
-use crate::{Result, fork::PerProcess, sync::lock, thread};
+use crate::sync::Mutex;
+use crate::{Result, fork::PerProcess, thread};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::*};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 /// It may share a core with the computing that it overlaps, so it spins briefly and never yields.
@@ -35,7 +36,7 @@ static PROGRESS: PerProcess<Progress> = PerProcess::new();
 pub(super) fn enlist(comm: &Arc<Comm>, urgent: bool) -> Result<()> {
     let progress = PROGRESS.get();
     if !comm.enlisted.load(SeqCst) {
-        let mut enlisted = lock(&progress.enlisted);
+        let mut enlisted = progress.enlisted.lock();
         if progress.eventcount.get().is_none() && !comm.callers_only {
             let eventcount = comm.eventcount;
             thread::spawn("ccl-progress", move || progress.serve(eventcount))?;
@@ -83,7 +84,7 @@ impl Progress {
 
     /// Gives the communicators that remain.
     fn strike_off_finished(&self) -> Vec<Arc<Comm>> {
-        let mut enlisted = lock(&self.enlisted);
+        let mut enlisted = self.enlisted.lock();
         enlisted.retain(|comm| {
             // Cleared first, so that a call which starts meanwhile is seen here or enlists again.
             comm.enlisted.store(false, SeqCst);

@@ -5,11 +5,11 @@ use super::{Comm, Request, Turn, diagnosis, request::Outcome};
 use crate::executor::Progress;
 use crate::flight_recorder::Lane;
 use crate::membership::Liveness;
-use crate::sync::try_lock;
+use crate::sync::Mutex;
 use crate::{Deadline, ErrorExt, Result};
 use crossbeam_queue::SegQueue;
 use std::fmt::Display;
-use std::sync::{Arc, Mutex, atomic::Ordering::SeqCst};
+use std::sync::{Arc, atomic::Ordering::SeqCst};
 use std::time::Duration;
 
 /// A device that shares its time with other processes may be this late without being stuck.
@@ -36,7 +36,7 @@ pub(super) struct ProgressHooks {
 
 impl ProgressHooks {
     pub fn drive(&self, comm: &Comm) -> Turn {
-        let Some(mut running) = try_lock(&self.running) else { return Turn::Polling };
+        let Some(mut running) = self.running.try_lock() else { return Turn::Polling };
         running.extend(std::iter::from_fn(|| self.new.pop()));
         let (mut turn, mut ended) = (Turn::Stuck, Vec::new());
         let finished = running.extract_if(.., |(progress_hook, outcome)| {

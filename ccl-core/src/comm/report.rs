@@ -1,9 +1,10 @@
 //! The flight record in words: for a failure's message, and for `ccl doctor PID`.
 
 use super::{Comm, LANES, diagnosis};
-use crate::{flight_recorder::Snapshot, fork::PerProcess, membership::Liveness, sync::lock};
+use crate::sync::Mutex;
+use crate::{flight_recorder::Snapshot, fork::PerProcess, membership::Liveness};
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 
 const CALLS_SHOWN: usize = 6;
 
@@ -16,16 +17,16 @@ type Comms = BTreeMap<(u64, usize), Weak<Comm>>;
 static LIVE: PerProcess<Mutex<Comms>> = PerProcess::new();
 
 pub(super) fn register(comm: &Arc<Comm>) {
-    lock(LIVE.get()).insert((comm.id, comm.rank), Arc::downgrade(comm));
+    LIVE.get().lock().insert((comm.id, comm.rank), Arc::downgrade(comm));
 }
 
 pub(super) fn unregister(comm: &Comm) {
-    lock(LIVE.get()).remove(&(comm.id, comm.rank));
+    LIVE.get().lock().remove(&(comm.id, comm.rank));
 }
 
 /// The communicators that this process has not left.
 pub fn live() -> Vec<Arc<Comm>> {
-    lock(LIVE.get()).values().filter_map(Weak::upgrade).collect()
+    LIVE.get().lock().values().filter_map(Weak::upgrade).collect()
 }
 
 /// A line for each, each after a line break.

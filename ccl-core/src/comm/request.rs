@@ -1,8 +1,9 @@
 //! The handle of a non-blocking call.
 
 use super::{Comm, Turn, progress};
-use crate::{Result, flight_recorder::Lane, sync::lock};
-use std::sync::{Arc, Mutex, OnceLock, atomic::AtomicU64};
+use crate::sync::Mutex;
+use crate::{Result, flight_recorder::Lane};
+use std::sync::{Arc, OnceLock, atomic::AtomicU64};
 
 /// How many turns one test may take, so that it returns soon however large the call.
 const TURNS_IN_A_TEST: usize = 8;
@@ -68,7 +69,7 @@ impl Request {
     /// Keeps `buffer` alive until the call has ended.
     pub fn keep(&self, buffer: Box<dyn Send>) {
         if let Some(running) = self.0.as_ref().filter(|running| running.result().is_none()) {
-            *lock(&running.outcome.kept) = Some(buffer);
+            *running.outcome.kept.lock() = Some(buffer);
         }
     }
 }

@@ -4,12 +4,12 @@
 //! channel to the caller, so only the caller ever sleeps or looks into a stall, and no call depends on a worker.
 
 use super::{Cursor, Executor, Progress, Schedule, WorkerPool};
-use crate::sync::{lock, try_lock};
+use crate::sync::Mutex;
 use crate::transport::Transport;
 use crate::{Error, Result};
 use crossbeam_utils::{Backoff, CachePadded};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::*};
-use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 /// How long a worker waits for a peer. Waking it again costs about a tenth of this.
@@ -83,7 +83,7 @@ impl Channel {
     }
 
     fn work(&self) {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         let backoff = Backoff::new();
         let mut stuck_since = None;
         while self.is_open.load(Relaxed) {
@@ -126,7 +126,7 @@ impl Channels {
         for (index, channel) in self.channels.iter().enumerate() {
             let share = Share { channel: index + 1, channels };
             if share.len(schedule) > 0 {
-                lock(&channel.state).call = Some((schedule.clone(), Cursor { share, ..*cursor }));
+                channel.state.lock().call = Some((schedule.clone(), Cursor { share, ..*cursor }));
                 channel.is_open.store(true, Release);
                 self.assign_worker(channel);
             }
@@ -152,7 +152,7 @@ impl Channels {
         for channel in self.channels.iter().filter(|channel| channel.is_open.load(Acquire)) {
             // A worker that is slow to wake is stood in for only when there is nothing else to do.
             let is_left_to_worker = first == Progress::Paused && channel.has_worker.load(Relaxed);
-            let Some(mut state) = (!is_left_to_worker).then(|| try_lock(&channel.state)).flatten() else {
+            let Some(mut state) = (!is_left_to_worker).then(|| channel.state.try_lock()).flatten() else {
                 is_worker_running = true;
                 continue;
             };
@@ -189,7 +189,7 @@ impl Channels {
     pub fn cancel(&self) {
         self.channels.iter().for_each(|channel| channel.is_open.store(false, Relaxed));
         for channel in &self.channels {
-            let mut state = lock(&channel.state);
+            let mut state = channel.state.lock();
             state.call = None;
             state.executor.cancel();
         }

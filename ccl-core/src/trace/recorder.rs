@@ -2,12 +2,12 @@
 
 use super::format::{self, EXTENSION, MAX_RECORD, Record, SHAPES};
 use super::{clock, file::TraceFile};
-use crate::sync::{lock, try_lock};
+use crate::sync::{Mutex, MutexGuard};
 use crate::{fork::PerProcess, log, membership::Identity, signature::Signature, thread};
 use rustix::time::ClockId;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, Once};
+use std::sync::{Arc, Once};
 use std::{cell::Cell, fs, io, time::Duration};
 
 /// How often a file that is not mapped is written to.
@@ -89,7 +89,7 @@ fn clock_name(host: &str) -> String {
 impl Recorder {
     /// The recorder of this thread rank, which is made if there is none. `rank` and `id` then name its file.
     pub fn of(folder: &Path, thread_rank: usize, rank: usize, id: u64) -> Arc<Self> {
-        let mut recorders = lock(RECORDERS.get());
+        let mut recorders = RECORDERS.get().lock();
         recorders.retain(|recorder| {
             let is_deleted = recorder.writer().file.as_ref().is_some_and(TraceFile::is_deleted);
             !is_deleted && (recorder.folder == folder || Arc::strong_count(recorder) > 1)
@@ -125,7 +125,7 @@ impl Recorder {
 
     fn keep_flushed(self: &Arc<Self>) {
         extern "C" fn at_exit() {
-            let recorders = try_lock(RECORDERS.get());
+            let recorders = RECORDERS.get().try_lock();
             recorders.iter().flat_map(|all| all.iter()).for_each(|recorder| recorder.writer().flush());
         }
         static AT_EXIT: Once = Once::new();
@@ -144,7 +144,7 @@ impl Recorder {
 
     #[inline]
     pub fn writer(&self) -> MutexGuard<'_, Writer> {
-        lock(&self.writer)
+        self.writer.lock()
     }
 
     /// For what is not on the fast path.
@@ -165,7 +165,7 @@ impl Recorder {
 
     /// That of this thread's last call, or else the only one.
     pub fn of_this_thread() -> Option<Arc<Self>> {
-        let recorders = lock(RECORDERS.get());
+        let recorders = RECORDERS.get().lock();
         let last_used = recorders.iter().find(|recorder| recorder.serial == LAST_USED.get());
         last_used.or(recorders.first().filter(|_| recorders.len() == 1)).cloned()
     }

@@ -1,11 +1,11 @@
 //! The one queue that all streams share, and the thread that works it off.
 
 use crate::{kernel, memory};
-use ccl_core::sync::lock;
+use ccl_core::sync::Mutex;
 use ccl_gpu::kernel::Format;
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
-use std::sync::{LazyLock, Mutex, OnceLock, mpsc};
+use std::sync::{LazyLock, OnceLock, mpsc};
 use std::{thread, time::Duration, time::Instant};
 
 #[derive(Clone, Copy)]
@@ -94,7 +94,7 @@ fn run(work: Work) {
 }
 
 fn with_stream<T>(stream: u64, action: impl FnOnce(&mut Stream) -> T) -> T {
-    action(lock(&STREAMS).entry(stream).or_default())
+    action(STREAMS.lock().entry(stream).or_default())
 }
 
 pub fn new_stream(device: u64) -> u64 {

@@ -3,13 +3,12 @@
 use crate::{
     ALREADY_MAPPED, INVALID_CONTEXT, INVALID_VALUE, OUT_OF_MEMORY, Status, current_device, engine, entries,
 };
-use ccl_core::sync::lock;
+use ccl_core::sync::Mutex;
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::os::{fd::AsRawFd, unix::fs::MetadataExt};
-use std::sync::Mutex;
 
 pub const TOTAL: u64 = 8 << 30;
 
@@ -66,7 +65,7 @@ pub fn is_on_device(address: u64) -> bool {
 }
 
 fn with_region<T>(address: u64, action: impl FnOnce(u64, &mut Region) -> T) -> Option<T> {
-    let mut regions = lock(&REGIONS);
+    let mut regions = REGIONS.lock();
     let (&base, region) = regions.range_mut(..=address).next_back()?;
     (address < base + region.bytes).then(|| action(base, region))
 }
@@ -92,7 +91,7 @@ fn add(file: File, bytes: u64, kind: impl FnOnce(File) -> Kind) -> Result<u64, i
     let host = unsafe { mmap(std::ptr::null_mut(), bytes as usize, access, MapFlags::SHARED, &file, 0) }
         .map_err(|_| OUT_OF_MEMORY)?;
     let (id, mut regions, mut base) =
-        (file.metadata().map_or(0, |file| file.ino()), lock(&REGIONS), FIRST_ADDRESS);
+        (file.metadata().map_or(0, |file| file.ino()), REGIONS.lock(), FIRST_ADDRESS);
     for (&start, region) in regions.range(FIRST_ADDRESS..) {
         if base + bytes + GAP > start {
             base = (start + region.bytes + GAP).next_multiple_of(GAP);
@@ -106,7 +105,7 @@ fn add(file: File, bytes: u64, kind: impl FnOnce(File) -> Kind) -> Result<u64, i
 
 fn remove(base: u64) -> Status {
     engine::drain();
-    let region = lock(&REGIONS).remove(&base).ok_or(INVALID_VALUE)?;
+    let region = REGIONS.lock().remove(&base).ok_or(INVALID_VALUE)?;
     if !matches!(region.kind, Kind::Registered) {
         // SAFETY: the mapping is the region's.
         unsafe { munmap(region.host as *mut _, region.bytes as usize) }.map_err(|_| INVALID_VALUE)?;
@@ -121,7 +120,7 @@ fn open(handle: Handle) -> Result<u64, i32> {
     };
     if handle.process == u64::from(std::process::id()) {
         return Err(INVALID_CONTEXT);
-    } else if lock(&REGIONS).values().any(overlaps) {
+    } else if REGIONS.lock().values().any(overlaps) {
         return Err(ALREADY_MAPPED);
     }
     let path = format!("/proc/{}/fd/{}", handle.process, handle.descriptor);
@@ -163,7 +162,7 @@ entries! {
     }
     fn cuMemFreeHost(address: u64) { remove(address)? }
     fn cuMemHostRegister_v2(address: u64, bytes: u64, _flags: u32) {
-        lock(&REGIONS).insert(address, Region { kind: Kind::Registered, host: address as usize, bytes, device: 0, id: 0 });
+        REGIONS.lock().insert(address, Region { kind: Kind::Registered, host: address as usize, bytes, device: 0, id: 0 });
     }
     fn cuMemHostUnregister(address: u64) { remove(address)? }
     fn cuMemHostGetDevicePointer_v2(on_device: *mut u64, address: u64, _flags: u32) { *on_device = address }

@@ -1,10 +1,11 @@
 //! Threads of one process as ranks.
 
 use super::{JobKey, Rendezvous, connect::Watch, table::Table};
-use ccl_core::{Error, ErrorExt, Result, error, membership::Identity, sync::lock};
+use ccl_core::sync::{Condvar, Mutex};
+use ccl_core::{Error, ErrorExt, Result, error, membership::Identity};
 use std::{
     net::{IpAddr, Ipv4Addr},
-    sync::{Arc, Condvar, Mutex, PoisonError},
+    sync::Arc,
     time::Duration,
 };
 
@@ -42,7 +43,7 @@ pub fn alone() -> Box<dyn Rendezvous> {
 
 impl Shared {
     fn fail(&self, error: Error) {
-        lock(&self.state).failure.get_or_insert(error);
+        self.state.lock().failure.get_or_insert(error);
         self.changed.notify_all();
     }
 }
@@ -57,7 +58,7 @@ impl Rendezvous for Client {
     }
 
     fn exchange(&mut self, mine: &[u8], watch: Watch) -> Result<Table> {
-        let mut state = lock(&self.shared.state);
+        let mut state = self.shared.state.lock();
         let round = state.rounds;
         state.given[self.rank] = Some(mine.to_vec());
         if state.failure.is_none() && state.given.iter().all(Option::is_some) {
@@ -69,7 +70,7 @@ impl Rendezvous for Client {
         loop {
             let waiting = |state: &mut State| state.rounds == round && state.failure.is_none();
             let woken = self.shared.changed.wait_timeout_while(state, Duration::from_millis(25), waiting);
-            (state, _) = woken.unwrap_or_else(PoisonError::into_inner);
+            (state, _) = woken;
             if state.rounds != round {
                 return Ok(state.last_round.clone());
             }
@@ -81,7 +82,7 @@ impl Rendezvous for Client {
             watch(&missing).inspect_err(|error| {
                 self.shared.fail(error.clone().within(format_args!("rank {} gave up", self.rank)));
             })?;
-            state = lock(&self.shared.state);
+            state = self.shared.state.lock();
         }
     }
 

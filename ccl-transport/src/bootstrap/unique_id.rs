@@ -9,16 +9,15 @@ use super::{
     wire::{PROTOCOL, SessionId},
 };
 use crate::socket::{self, Address, Credential, Dialer, JobKey, Uninherited, random};
+use ccl_core::sync::Mutex;
 use ccl_core::{
-    Deadline, Error, ErrorExt, Result, Settings, error, fork::PerProcess, membership::Identity, sync::lock,
-    thread,
+    Deadline, Error, ErrorExt, Result, Settings, error, fork::PerProcess, membership::Identity, thread,
 };
 use serde::{Deserialize, Serialize};
 use std::{
     fmt,
     io::ErrorKind,
     net::{IpAddr, SocketAddr},
-    sync::Mutex,
 };
 
 const MAGIC: [u8; 4] = *b"cclr";
@@ -49,7 +48,7 @@ impl UniqueId {
     /// Makes an id. The first starts a thread that serves all of this process's ids.
     pub fn new() -> Result<Self> {
         static FIRST: PerProcess<Mutex<Option<UniqueId>>> = PerProcess::new();
-        let mut first = lock(FIRST.get());
+        let mut first = FIRST.get().lock();
         let first = match &mut *first {
             Some(first) => first,
             none => none.insert(Self::serve(Settings::global()?)?),

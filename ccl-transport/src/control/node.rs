@@ -5,11 +5,12 @@ use crate::{
     net::{Endpoint, NodeId, Traffic},
     tcp::{ConnectionManager, Connector, Flow, Keepalive, Purpose, StallDetector},
 };
-use ccl_core::{Result, sync::lock, thread};
+use ccl_core::sync::{Mutex, MutexGuard};
+use ccl_core::{Result, thread};
 use std::{
     collections::BTreeSet,
     os::fd::{AsRawFd, RawFd},
-    sync::{Arc, Mutex, MutexGuard, Weak},
+    sync::{Arc, Weak},
     time::{Duration, Instant},
 };
 
@@ -46,13 +47,13 @@ impl Node {
 
     /// Has the thread keep an endpoint's messages moving while the program is busy with something else.
     pub fn drive(&self, endpoint: &Arc<Endpoint>) {
-        let mut endpoints = lock(&self.endpoints);
+        let mut endpoints = self.endpoints.lock();
         endpoints.retain(|endpoint| endpoint.strong_count() > 0);
         endpoints.push(Arc::downgrade(endpoint));
     }
 
     fn endpoints(&self) -> Vec<Arc<Endpoint>> {
-        lock(&self.endpoints).iter().filter_map(Weak::upgrade).collect()
+        self.endpoints.lock().iter().filter_map(Weak::upgrade).collect()
     }
 
     /// The messages between this process and `node`, on all channels of the network with this name.
@@ -86,7 +87,7 @@ impl Node {
     }
 
     fn lock(&self) -> MutexGuard<'_, Shared> {
-        lock(&self.shared)
+        self.shared.lock()
     }
 
     fn run(&self, mut connector: Connector) {

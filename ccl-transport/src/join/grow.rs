@@ -5,7 +5,7 @@ use super::newcomers::{Commit, Outcome};
 use crate::bootstrap::{self, JobKey, UniqueId};
 use crate::{control::ranks_ahead, socket::random};
 use bytemuck::{Pod, Zeroable};
-use ccl_core::{Call, Collective, DataType, ErrorExt, Result, error, sync::lock};
+use ccl_core::{Call, Collective, DataType, ErrorExt, Result, error};
 use ccl_core::{comm::Comm, membership::Liveness, signature::Purpose};
 
 /// One member's arguments.
@@ -46,7 +46,7 @@ impl Member {
                 Commit::Done => return Ok(grown),
                 Commit::Failed(error) => error,
                 Commit::InDoubt(error) => {
-                    lock(&self.rounds).take();
+                    self.rounds.lock().take();
                     let error = error.within("grow");
                     comm.fail(error.clone());
                     return Err(error);

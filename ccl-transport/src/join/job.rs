@@ -8,9 +8,10 @@ use super::{
 use crate::control::{RankId, RemoteMembership};
 use crate::shm::{DescriptorServer, HostMembership, Process, Segment, Shm};
 use ccl_core::comm::{Comm, Parts};
+use ccl_core::sync::Mutex;
 use ccl_core::{ErrorExt, Result, Settings, Topology, error, flight_recorder::Lane, trace};
 use ccl_core::{membership::Membership, transport::Transport};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 /// The lanes before this one are those of [`Lane`].
 const FIRST_FURTHER_CHANNEL: usize = 2;

@@ -24,6 +24,7 @@ pub use recovery::Shrunk;
 use crate::bootstrap::{self, Rendezvous};
 use crate::control::RemoteMembership;
 use crate::shm::{DescriptorServer, Process};
+use ccl_core::sync::Mutex;
 use ccl_core::{ErrorExt, ErrorKind, Result, Settings, comm::Comm, error, log, trace};
 use cores::Cores;
 use job::Job;
@@ -32,7 +33,7 @@ use newcomers::Commit;
 use rank_info::{Origin, RankInfo};
 use recovery::Rounds;
 use std::cell::RefCell;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 /// How often a start-up begins again after a death, where dead ranks are replaced.
 const MAX_RETRIES: usize = 31;

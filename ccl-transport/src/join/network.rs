@@ -6,13 +6,13 @@ use crate::net::{self, Endpoint, NodeId, Peer};
 use crate::socket::JobKey;
 use crate::tcp::{Contact, Tcp};
 use crate::{mpi, ofi};
+use ccl_core::sync::Mutex;
 use ccl_core::{
     Error, ErrorExt, ErrorKind, Result, Settings, Topology, fork::PerProcess, log, settings::Network,
-    sync::lock,
 };
 use std::collections::HashMap;
 use std::net::IpAddr;
-use std::sync::{Arc, Mutex, Once};
+use std::sync::{Arc, Once};
 
 /// What a process opens once, for all its jobs, and keeps.
 #[derive(Default)]
@@ -120,7 +120,7 @@ pub fn connect(
                 && network == Network::Ofi =>
         {
             // It would go on trying to reach the other NICs.
-            lock(OPENED.get()).endpoints.retain(|(kind, it)| kind.0 != network || Arc::strong_count(it) > 1);
+            OPENED.get().lock().endpoints.retain(|(kind, it)| kind.0 != network || Arc::strong_count(it) > 1);
             if rank == 0 {
                 log!(Warn, "tcp carries the data, since the fabric does not work: {error}");
             }
@@ -173,7 +173,7 @@ fn listen(
 /// Notes a new job's processes, and forgets those that have exited and are in no job any more. A live process is
 /// never forgotten, since the two ends count their messages for as long as both live.
 fn update_known_processes(node: &Node, contacts: &[Contact], exited: &[NodeId]) -> Vec<Arc<()>> {
-    let known = &mut lock(OPENED.get()).known;
+    let known = &mut OPENED.get().lock().known;
     let users = contacts.iter().map(|contact| known.entry(contact.node).or_default().users.clone()).collect();
     for id in exited {
         known.entry(*id).and_modify(|process| process.has_exited = true);
@@ -215,7 +215,7 @@ fn warn_of_idle_fabric(reason: &str) {
 }
 
 fn own_node(settings: &Settings) -> Result<Arc<Node>> {
-    let mut opened = lock(OPENED.get());
+    let mut opened = OPENED.get().lock();
     let node = opened.node.take().map_or_else(|| Node::start(settings.heartbeat_timeout), Ok)?;
     Ok(opened.node.insert(node).clone())
 }
@@ -226,7 +226,7 @@ fn own_endpoint(
     placement: &ofi::Placement,
     settings: &Settings,
 ) -> Result<Arc<Endpoint>> {
-    let mut opened = lock(OPENED.get());
+    let mut opened = OPENED.get().lock();
     if let Some((_, endpoint)) = opened.endpoints.iter().find(|opened| opened.0 == kind) {
         return Ok(endpoint.clone());
     }

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::bootstrap::Rendezvous;
 use ccl_core::comm::check_interrupt;
-use ccl_core::{Error, ErrorExt, ErrorKind, Result, error, settings::Network, sync::lock};
+use ccl_core::{Error, ErrorExt, ErrorKind, Result, error, settings::Network};
 
 /// The ranks that have no origin, if others have one.
 pub fn newcomers(rank_infos: &[RankInfo]) -> Result<Vec<usize>> {
@@ -112,7 +112,7 @@ impl Member {
     pub(super) fn commit(&self) -> Commit {
         let comm = &self.comm;
         let everyone: Vec<_> = (0..comm.size()).collect();
-        lock(&self.rounds).get_or_insert_default().next = 1;
+        self.rounds.lock().get_or_insert_default().next = 1;
         let votes = match comm.membership.agree(0, &everyone, 0, comm.timeout(), &mut check_interrupt) {
             Ok(votes) => votes,
             Err(error) => return Commit::InDoubt(error),

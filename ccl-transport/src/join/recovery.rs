@@ -1,7 +1,7 @@
 //! The rounds of agreement in which the survivors of a failure decide how to go on.
 
 use super::Member;
-use ccl_core::{ErrorExt, Result, comm::check_interrupt, error, sync::lock};
+use ccl_core::{ErrorExt, Result, comm::check_interrupt, error};
 
 /// What [`Member::shrink`] and [`Member::repair`] give.
 pub struct Shrunk {
@@ -49,7 +49,7 @@ impl<'a> Recovery<'a> {
         let (comm, name) = (&member.comm, action.name());
         comm.check_owned()?;
         comm.check_reentry()?;
-        let Some(rounds) = lock(&member.rounds).take() else {
+        let Some(rounds) = member.rounds.lock().take() else {
             return Err(error!(
                 InvalidUsage,
                 "{name}: this communicator has been shrunk or repaired already, or the others may have gone on \
@@ -64,7 +64,7 @@ impl<'a> Recovery<'a> {
 
     /// Allows another `shrink` or `repair`. All survivors must know that none of them has gone on.
     pub fn suspend(self) {
-        *lock(&self.member.rounds) = Some(Rounds { next: self.round, survivors: Some(self.survivors) });
+        *self.member.rounds.lock() = Some(Rounds { next: self.round, survivors: Some(self.survivors) });
     }
 
     /// The round that opens each attempt. It gives the number of collectives that each survivor has completed.

@@ -1,11 +1,9 @@
 //! A process's access to a network, which all its communicators share.
 
 use super::{Fabric, Limits, Network, NodeId, Peer, Sleeper, state::State};
-use ccl_core::{Result, fork::Generation, sync::lock};
-use std::{
-    sync::{Arc, Mutex, MutexGuard},
-    time::Instant,
-};
+use ccl_core::sync::{Mutex, MutexGuard};
+use ccl_core::{Result, fork::Generation};
+use std::{sync::Arc, time::Instant};
 
 /// A body is announced in one full poll, passed over in the next, and staged in the third.
 const POLLS_TO_STAGE: usize = 3;
@@ -61,7 +59,7 @@ impl Endpoint {
 
     /// Moves messages while the program is busy with something else, and tells whether any are under way.
     pub fn drive(&self, unless_polled_since: Instant) -> bool {
-        let Ok(mut state) = self.state.try_lock() else { return false };
+        let Some(mut state) = self.state.try_lock() else { return false };
         if self.limits.callers_only || state.polled_at > unless_polled_since {
             return false;
         }
@@ -98,6 +96,6 @@ impl Endpoint {
     }
 
     pub(super) fn lock(&self) -> MutexGuard<'_, State> {
-        lock(&self.state)
+        self.state.lock()
     }
 }

@@ -1,16 +1,13 @@
 //! Loads libfabric, once, and keeps it from disturbing the process.
 
 use super::{abi, fork};
-use ccl_core::{
-    Error, Result, Settings, error,
-    fork::Generation,
-    sync::{lock, try_lock},
-};
+use ccl_core::sync::{Mutex, MutexGuard};
+use ccl_core::{Error, Result, Settings, error, fork::Generation};
 use std::{
     ffi::{CStr, c_char, c_int, c_void},
     fmt::Display,
     sync::{
-        Mutex, MutexGuard, OnceLock,
+        OnceLock,
         atomic::{AtomicBool, Ordering},
     },
     time::{Duration, Instant},
@@ -118,7 +115,7 @@ impl Display for Library {
 
 /// The right to call libfabric, which ends when the process exits: its destructor unloads the providers.
 pub fn enter() -> Result<MutexGuard<'static, ()>> {
-    let guard = lock(&IN_USE);
+    let guard = IN_USE.lock();
     if EXITING.load(Ordering::Relaxed) {
         return Err(error!(InvalidUsage, "libfabric cannot be used while the process exits"));
     }
@@ -133,8 +130,8 @@ extern "C" fn stop_calling() {
     // The holder may be this very thread, exiting from a signal handler.
     let deadline = Instant::now() + Duration::from_secs(1);
     while Instant::now() < deadline {
-        if let Some(_inside) = try_lock(&IN_USE) {
-            for fid in lock(&CLOSED_AT_EXIT).drain(..).map(|address| address as *mut abi::Fid) {
+        if let Some(_inside) = IN_USE.try_lock() {
+            for fid in CLOSED_AT_EXIT.lock().drain(..).map(|address| address as *mut abi::Fid) {
                 // SAFETY: it is open, or it would have left the list, and nothing calls libfabric from now on.
                 unsafe { ((*(*fid).ops).close)(fid) };
             }
@@ -146,7 +143,7 @@ extern "C" fn stop_calling() {
 
 /// Says whether an endpoint is to be closed when the process exits. It must be taken back before it is closed.
 pub fn set_closed_at_exit(endpoint: *mut abi::Ep, is_closed: bool) {
-    let mut endpoints = lock(&CLOSED_AT_EXIT);
+    let mut endpoints = CLOSED_AT_EXIT.lock();
     endpoints.retain(|&other| other != endpoint as usize);
     endpoints.extend(is_closed.then_some(endpoint as usize));
 }

@@ -3,7 +3,8 @@
 
 use super::{mapping::memory_file, process::Process};
 use crate::socket::{Poller, RETRY, Reserve, Uninherited, is_same_user, random, wait};
-use ccl_core::{Error, ErrorExt, Result, error, fork::PerProcess, log, sync::lock, thread};
+use ccl_core::sync::{Condvar, Mutex};
+use ccl_core::{Error, ErrorExt, Result, error, fork::PerProcess, log, thread};
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::net::{self, *};
@@ -12,7 +13,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak, mpsc};
+use std::sync::{Arc, Weak, mpsc};
 use std::time::Duration;
 
 const NAME_PREFIX: &str = "ccl-rs.fd-server.";
@@ -71,7 +72,7 @@ impl DescriptorServer {
     /// This process's descriptor server, started at the first use.
     pub fn get() -> Result<&'static Self> {
         static DESCRIPTOR_SERVER: PerProcess<Mutex<Option<&'static DescriptorServer>>> = PerProcess::new();
-        match &mut *lock(DESCRIPTOR_SERVER.get()) {
+        match &mut *DESCRIPTOR_SERVER.get().lock() {
             Some(descriptor_server) => Ok(descriptor_server),
             none => Ok(none.insert(Self::start()?)),
         }
@@ -148,7 +149,7 @@ impl DescriptorServer {
             Question::ProcessPage => return send_message(caller, &Answer::Memory, Some(self.page.as_fd())),
             Question::Segment { id, rank } => (id, rank),
         };
-        let mut offers = lock(&self.offers);
+        let mut offers = self.offers.lock();
         let Some(offer) = offers.get_mut(&id) else { return send_message(caller, &Answer::NotYet, None) };
         let sent = match &offer.memory {
             Ok(memory) => send_message(caller, &Answer::Memory, Some(memory.as_fd())),
@@ -169,21 +170,20 @@ impl DescriptorServer {
         ranks: BTreeSet<usize>,
         still_awaited: &mut dyn FnMut(&mut BTreeSet<usize>) -> Result<()>,
     ) -> Result<()> {
-        lock(&self.offers).insert(id, Offer { memory, awaited: ranks });
+        self.offers.lock().insert(id, Offer { memory, awaited: ranks });
         let result = loop {
             let unfetched = |offers: &mut HashMap<u64, Offer>| {
                 offers.get(&id).is_some_and(|offer| !offer.awaited.is_empty())
             };
-            let waited = self.fetched.wait_timeout_while(lock(&self.offers), WATCH_EVERY, unfetched);
-            let awaited =
-                waited.unwrap_or_else(PoisonError::into_inner).0.get(&id).map(|offer| offer.awaited.clone());
+            let waited = self.fetched.wait_timeout_while(self.offers.lock(), WATCH_EVERY, unfetched);
+            let awaited = waited.0.get(&id).map(|offer| offer.awaited.clone());
             let mut awaited = awaited.unwrap_or_default();
             let watched = if awaited.is_empty() { Ok(()) } else { still_awaited(&mut awaited) };
             if watched.is_err() || awaited.is_empty() {
                 break watched;
             }
         };
-        lock(&self.offers).remove(&id);
+        self.offers.lock().remove(&id);
         result
     }
 
@@ -192,11 +192,11 @@ impl DescriptorServer {
         if address == self.address {
             return Ok(Some(self.process.clone()));
         }
-        if let Some(known) = lock(&self.neighbours).get(&address.nonce).and_then(Weak::upgrade) {
+        if let Some(known) = self.neighbours.lock().get(&address.nonce).and_then(Weak::upgrade) {
             return Ok(Some(known));
         }
         let Some((_, Some(page))) = address.ask(&Question::ProcessPage, watch)? else { return Ok(None) };
-        let (process, mut neighbours) = (Arc::new(Process::map(page)?), lock(&self.neighbours));
+        let (process, mut neighbours) = (Arc::new(Process::map(page)?), self.neighbours.lock());
         neighbours.retain(|_, known| known.strong_count() > 0);
         neighbours.insert(address.nonce, Arc::downgrade(&process));
         Ok(Some(process))

@@ -3,9 +3,10 @@
 use super::{Segment, layout::ERROR_BYTES};
 use ccl_core::flight_recorder::FlightRecorder;
 use ccl_core::membership::{Identity, Liveness, Membership, PeerStatus};
-use ccl_core::{Deadline, Error, ErrorExt, Result, error, eventcount::before_waking, sync::lock};
+use ccl_core::sync::Mutex;
+use ccl_core::{Deadline, Error, ErrorExt, Result, error, eventcount::before_waking};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::*;
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 /// A vote is 0 until it is cast, by its rank or by one that has given up on that rank.
@@ -69,7 +70,7 @@ unsafe impl Membership for HostMembership {
     }
 
     fn revoke(&self, error: &Error) {
-        let (segment, _only_writer) = (&self.segment, lock(&self.writing_error));
+        let (segment, _only_writer) = (&self.segment, self.writing_error.lock());
         if segment.header().failed.load(Relaxed) == 0 {
             let mut text = error.to_string();
             while text.len() > ERROR_BYTES - 32 {

@@ -1,14 +1,15 @@
 //! Descriptors that a forked child closes at once. A data loader's child would otherwise keep a dead rank's
 //! connections and its port alive, and nobody would learn of the death.
 
-use ccl_core::{fork::Generation, sync::lock};
+use ccl_core::fork::Generation;
+use ccl_core::sync::{Mutex, MutexGuard};
 use std::{
     cell::Cell,
     collections::BTreeSet,
     mem::ManuallyDrop,
     os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd},
     os::unix::net::UnixStream,
-    sync::{Mutex, MutexGuard, Once},
+    sync::Once,
 };
 
 type Descriptors = MutexGuard<'static, BTreeSet<RawFd>>;
@@ -23,7 +24,7 @@ fn descriptors() -> Descriptors {
         // SAFETY: the handlers are plain functions, and the child's only closes descriptors and frees memory.
         unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
     });
-    lock(&DESCRIPTORS)
+    DESCRIPTORS.lock()
 }
 
 extern "C" fn before() {

@@ -5,7 +5,8 @@ use crate::{
     net::NodeId,
     socket::{self, JobKey, Uninherited, listen_at, listen_in_range, local_address, random},
 };
-use ccl_core::{Error, ErrorExt, Result, Settings, sync::lock};
+use ccl_core::sync::{Mutex, MutexGuard};
+use ccl_core::{Error, ErrorExt, Result, Settings};
 use rustix::event::{EventfdFlags, eventfd};
 use serde::{Deserialize, Serialize};
 use std::{
@@ -14,7 +15,7 @@ use std::{
     net::{IpAddr, Ipv4Addr, SocketAddr},
     ops::RangeInclusive,
     sync::{
-        Arc, Mutex, MutexGuard,
+        Arc,
         atomic::{AtomicBool, Ordering},
     },
 };
@@ -211,7 +212,7 @@ impl ConnectionManager {
     }
 
     pub(super) fn requests(&self) -> MutexGuard<'_, Requests> {
-        lock(&self.requests)
+        self.requests.lock()
     }
 }
 

@@ -8,7 +8,8 @@ use crate::{
     bootstrap::{connect::Waiter, kvs::Kvs},
     socket,
 };
-use ccl_core::{Result, error, sync::lock};
+use ccl_core::sync::Mutex;
+use ccl_core::{Result, error};
 use rustix::{
     event::{PollFd, PollFlags},
     fs::fstat,
@@ -16,7 +17,7 @@ use rustix::{
 };
 use std::{
     os::fd::{BorrowedFd, RawFd},
-    sync::{Mutex, OnceLock},
+    sync::OnceLock,
     time::Duration,
 };
 
@@ -82,7 +83,7 @@ impl Kvs for Pmi {
                 self.descriptor
             ));
         };
-        let mut state = lock(&STATE);
+        let mut state = STATE.lock();
         if PMI_SOCKET.set(pmi_socket).is_ok() {
             // SAFETY: the handler lives as long as this library, and does not unwind.
             unsafe { libc::atexit(finalize) };
@@ -158,7 +159,7 @@ fn field(answer: &str, name: &str) -> Option<String> {
 extern "C" fn finalize() {
     let Some(first) = PMI_SOCKET.get() else { return };
     if let Some((_, socket)) = PmiSocket::of(first.descriptor).filter(|(now, _)| now == first)
-        && STATE.try_lock().is_ok_and(|state| !state.unanswered)
+        && STATE.try_lock().is_some_and(|state| !state.unanswered)
         && socket::send_some(socket, b"cmd=finalize\n").is_ok()
     {
         socket::wait(&mut [PollFd::new(&socket, PollFlags::IN)], Some(Duration::from_secs(5)));
