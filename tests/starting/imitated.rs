@@ -62,6 +62,8 @@ fn ranks_meet_with_each_launchers_variables() {
             // Cray's srun.
             format!("{STEP} PMI_RANK=RANK PMI_SIZE=4 PALS_RANKID=RANK"),
             format!("{STEP} PMI_RANK=RANK PMI_SIZE=4 {pmix}"),
+            // The library loads, but finds no server.
+            format!("{STEP} PMIX_RANK=RANK"),
             format!("{pmix} RANK=RANK WORLD_SIZE=4 {master}"),
             format!("FLUX_TASK_RANK=RANK FLUX_JOB_SIZE=4 FLUX_JOB_NNODES=2 {master}"),
             format!("MV2_COMM_WORLD_RANK=RANK MV2_COMM_WORLD_SIZE=4 {master}"),

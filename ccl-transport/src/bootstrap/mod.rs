@@ -1,8 +1,8 @@
 //! How ranks first find each other, apart from what carries their data afterwards.
 //!
-//! Processes always meet at a root, to which each holds a connection, itself or through its host's leader.
-//! So a rank that dies is missed at once and
-//! one that is late is known by name. Launchers and stores only tell the ranks where that root is.
+//! The ranks that make one communicator form a *session* at a *root*. Each holds a connection to it, directly or
+//! through its host's leader, so a rank that dies is missed at once and one that is late is known by name.
+//! Launchers and stores only tell the ranks where that root is.
 
 mod client;
 mod connect;
@@ -30,7 +30,7 @@ pub use unique_id::{UniqueId, from_unique_id};
 use ccl_core::Result;
 use std::net::IpAddr;
 
-/// One rank's client at the session that makes a communicator. It is dropped once that is made.
+/// One rank's part in the session that makes a communicator. It is dropped once that is made.
 pub trait Rendezvous {
     fn rank(&self) -> usize;
 
@@ -50,7 +50,7 @@ pub trait Rendezvous {
     /// A random key that only the ranks have, unless `CCL_JOB_KEY=none` let anyone in. Known after an exchange.
     fn job_key(&self) -> Option<JobKey>;
 
-    /// This host's address on the way to the session place, which is the one to advertise. It is loopback
+    /// This host's address on the way to the root, which is the one to advertise. It is loopback
     /// only if no rank came from another host. Known after an exchange.
     fn local_address(&self) -> Option<IpAddr>;
 }

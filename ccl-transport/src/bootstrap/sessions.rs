@@ -1,4 +1,4 @@
-//! The root's decisions, free of sockets: who has joined, when a round is complete, and who is notified what.
+//! The root's decisions, free of sockets: who has joined, when a round is complete, and who is told what.
 
 use super::table::Table;
 use super::wire::{ClientId, PROTOCOL, Reply, Request, SessionId, check_rank};
@@ -130,7 +130,7 @@ impl Sessions {
         self.clients.remove(&client);
     }
 
-    /// Fails every session, now or later, that has yet to member `rank`.
+    /// Fails every session, now or later, that has yet to hear from `rank`.
     pub fn exited(&mut self, rank: usize, error: Error) {
         for key in self.open.values().copied().collect::<Vec<_>>() {
             if self.sessions.get(&key).is_some_and(|session| rank < session.size) {

@@ -58,7 +58,7 @@ impl Communicator {
         session.check(code, "meet").map(|()| BitwiseOr { session, request, bytes: Some(bytes) })
     }
 
-    /// Collective, and blocking: does what [`create_comm`](super::link) would, which then needs no call on `MPI_COMM_WORLD`.
+    /// Collective, and blocking: does what [`create_comm`](super::create_comm) would, which then needs no call on `MPI_COMM_WORLD`.
     pub(crate) fn create_comm(&self) -> Result<()> {
         // SAFETY: the communicator has been located.
         self.session.check(unsafe { (self.session.plugin.split_from)(&self.info) }, "make a communicator")

@@ -4,13 +4,13 @@ use super::{
     findings::{Finding, Verdict},
     host,
 };
-use ccl_core::{Error, ErrorExt, Result, Settings, error};
+use ccl_core::{Deadline, Error, ErrorExt, Result, Settings, error};
 use ccl_transport::{
     bootstrap::{self, JobKey, Rendezvous},
     tcp::{Contact, Prober},
 };
 use serde::{Serialize, de::DeserializeOwned};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 /// How many ranks a line names, and how many unreachable ones a rank reports.
 const MAX_NAMED: usize = 8;
@@ -31,11 +31,12 @@ fn exchange<T: Serialize + DeserializeOwned>(
     settings: &Settings,
     own: &T,
 ) -> Result<Vec<T>> {
-    let began = Instant::now();
+    let limit = settings.warn_after.into_iter().chain(settings.timeout).min();
+    let mut deadline = Deadline::new(limit, None);
     let mut watch = |missing: &[usize]| {
         while !prober.answer(Duration::from_millis(5)).is_empty() {}
-        match settings.warn_after.into_iter().chain(settings.timeout).min() {
-            Some(limit) if began.elapsed() > limit => {
+        match limit {
+            Some(limit) if deadline.has_expired() => {
                 Err(error!(Startup, "after {limit:?} these ranks are missing: {}", list(missing)))
             }
             _ => Ok(()),
