@@ -1,6 +1,6 @@
-//! Communicators made from another. They need no new meeting, since the ranks know each other.
+//! Communicators made from another. They need no new start-up, since the ranks know each other.
 
-use super::{Member, meeting::Patience};
+use super::{Member, startup::StartupDeadline};
 use ccl_core::signature::{Purpose, mix};
 use ccl_core::{Call, ErrorExt, Result};
 use std::sync::Arc;
@@ -18,10 +18,10 @@ impl Member {
         let make = |_| {
             let mut member = self.among(id, &members, &|| comm.check())?;
             member.is_split |= !members.iter().copied().eq(0..comm.size());
-            member
-                .wait_for_monitors(&mut Patience::new(comm.rank, comm.timeout(), &comm.settings), &|| {
-                    comm.check()
-                })?;
+            member.wait_for_monitors(
+                &mut StartupDeadline::new(comm.rank, comm.timeout(), &comm.settings),
+                &|| comm.check(),
+            )?;
             Ok(member)
         };
         let made: Result<_> = colour.map(make).transpose();
@@ -40,7 +40,7 @@ impl Member {
             id,
             ranks,
             rank,
-            &mut Patience::new(comm.rank, comm.timeout(), &comm.settings),
+            &mut StartupDeadline::new(comm.rank, comm.timeout(), &comm.settings),
             watch,
         )?;
         made.is_split = self.is_split;

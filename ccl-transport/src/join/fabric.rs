@@ -1,7 +1,7 @@
 //! The first message over a fabric. Providers connect lazily and retry for ever, so NICs that cannot reach each other
 //! would otherwise show only as a call that times out.
 
-use super::{meeting::Meeting, rank_info::RankInfo};
+use super::{rank_info::RankInfo, startup::Startup};
 use crate::net::{Endpoint, Fabric, NetTransport, Peer};
 use crate::socket::pause;
 use ccl_core::{Deadline, ErrorExt, Result, Topology, comm::check_interrupt, error, transport::Transport};
@@ -20,7 +20,7 @@ pub fn counterpart(topology: &Topology, rank: usize) -> usize {
 
 /// Each rank sends to its counterpart. If any message does not arrive, all ranks get the same `Startup` error.
 pub fn check(
-    meeting: &mut Meeting,
+    startup: &mut Startup,
     endpoint: &Arc<Endpoint>,
     peers: Arc<[Peer]>,
     rank_infos: &[RankInfo],
@@ -28,7 +28,7 @@ pub fn check(
     timeout: Option<Duration>,
 ) -> Result<()> {
     let Some(Fabric { nics, is_striped, needs_all_connections }) = endpoint.fabric() else { return Ok(()) };
-    let rank = meeting.rendezvous.rank();
+    let rank = startup.rendezvous.rank();
     let is_tried = |from, to| match needs_all_connections {
         true => topology.host_of(from) != topology.host_of(to),
         false => counterpart(topology, from) == to,
@@ -45,7 +45,7 @@ pub fn check(
         len,
     };
     let failure = exchange.run(timeout.unwrap_or(DEFAULT_TIMEOUT));
-    let failures = meeting.share(failure.map(|failure| (failure, nics)))?;
+    let failures = startup.share(failure.map(|failure| (failure, nics)))?;
     let Some((rank, (other, cause))) =
         failures.iter().enumerate().find_map(|(rank, it)| Some((rank, it.0.as_ref()?)))
     else {

@@ -1,6 +1,6 @@
 //! The fastest interface that all hosts share. The rendezvous is often on a slow network for management.
 
-use super::meeting::Meeting;
+use super::startup::Startup;
 use crate::socket::{self, Address, Dialer, JobKey, wait};
 use crate::tcp::Contact;
 use ccl_core::{Deadline, Result, Topology};
@@ -68,13 +68,13 @@ fn fastest(surveys: &[Survey], topology: &Topology) -> Option<Vec<IpAddr>> {
 /// All ranks call this. It gives this rank's address on a faster network than the rendezvous's, if all have one.
 /// A rank whose interface is set has no `reached_by`, which keeps all ranks where they are.
 pub fn find_faster(
-    meeting: &mut Meeting,
+    startup: &mut Startup,
     reached_by: Option<IpAddr>,
     topology: &Topology,
 ) -> Result<Option<IpAddr>> {
     let is_remote = reached_by.is_some_and(|ip| !ip.is_loopback());
-    let surveys = meeting.share(Ok(if is_remote { survey(reached_by) } else { Survey::default() }))?;
-    Ok(fastest(&surveys, topology).map(|ips| ips[meeting.rendezvous.rank()]))
+    let surveys = startup.share(Ok(if is_remote { survey(reached_by) } else { Survey::default() }))?;
+    Ok(fastest(&surveys, topology).map(|ips| ips[startup.rendezvous.rank()]))
 }
 
 /// Whether a process answers at its contact.

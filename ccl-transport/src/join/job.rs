@@ -1,7 +1,7 @@
 //! Puts a communicator together, for all of a job's ranks or some of them.
 
-use super::meeting::{Patience, own_fault};
 use super::membership::{Local, WideMembership};
+use super::startup::{StartupDeadline, own_fault};
 use super::{
     Member, connectivity, cores, cores::Cores, mixed::Mixed, network::Connection, rank_info::RankInfo,
 };
@@ -22,7 +22,7 @@ const MAX_CHANNELS_ON_A_HOST: usize = 48;
 /// Each has its own staging buffers for the network, and over TCP its own connections.
 const MAX_CHANNELS_BETWEEN_HOSTS: usize = 4;
 
-/// What the ranks of one meeting know of each other. Communicators derived from the first share it.
+/// What the ranks of one start-up know of each other. Communicators derived from the first share it.
 pub struct Job {
     pub settings: Arc<Settings>,
     pub rank_infos: Vec<RankInfo>,
@@ -44,7 +44,7 @@ impl Job {
         id: u64,
         ranks: Arc<[usize]>,
         rank: usize,
-        patience: &mut Patience,
+        deadline: &mut StartupDeadline,
         watch: &dyn Fn() -> Result<()>,
     ) -> Result<Member> {
         let topology = Arc::new(self.topology(&ranks));
@@ -62,7 +62,7 @@ impl Job {
         };
         let mut watch = |missing: &[usize]| {
             watch()?;
-            missing.iter().copied().find_map(dead).map_or_else(|| patience.check(missing), Err)
+            missing.iter().copied().find_map(dead).map_or_else(|| deadline.check(missing), Err)
         };
         let segment =
             Segment::share(id, neighbours, rank, lanes, leader, &mut watch, &|error| own_fault(rank, error))?;

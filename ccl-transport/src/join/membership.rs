@@ -94,10 +94,10 @@ unsafe impl Membership for WideMembership {
         round: usize,
         voters: &[usize],
         value: u64,
-        patience: Option<Duration>,
+        deadline: Option<Duration>,
         watch: &mut dyn FnMut() -> Result<()>,
     ) -> Result<Vec<Option<u64>>> {
-        self.remote.agree(round, voters, value, patience, watch)
+        self.remote.agree(round, voters, value, deadline, watch)
     }
 
     fn vote_of(&self, rank: usize, round: usize) -> Option<u64> {

@@ -8,7 +8,6 @@ mod grow;
 mod interface;
 mod job;
 mod locality;
-mod meeting;
 mod membership;
 mod mixed;
 mod network;
@@ -17,6 +16,7 @@ mod rank_info;
 mod recovery;
 mod repair;
 mod shrink;
+mod startup;
 mod window;
 
 pub use recovery::Shrunk;
@@ -28,10 +28,10 @@ use ccl_core::sync::Mutex;
 use ccl_core::{ErrorExt, ErrorKind, Result, Settings, comm::Comm, error, log, trace};
 use cores::Cores;
 use job::Job;
-use meeting::{Meeting, Patience};
 use newcomers::Commit;
 use rank_info::{Origin, RankInfo};
 use recovery::Rounds;
+use startup::{Startup, StartupDeadline};
 use std::cell::RefCell;
 use std::sync::Arc;
 
@@ -62,12 +62,16 @@ impl Member {
 
     /// Connections for data are made on demand, but monitors must stand before a rank dies. They also show a
     /// firewall or a wrong interface at once.
-    fn wait_for_monitors(&self, patience: &mut Patience, watch: &dyn Fn() -> Result<()>) -> Result<()> {
+    fn wait_for_monitors(
+        &self,
+        deadline: &mut StartupDeadline,
+        watch: &dyn Fn() -> Result<()>,
+    ) -> Result<()> {
         let Some(remote) = &self.remote else { return Ok(()) };
         let mut check = |other| match self.comm.check() {
             // One end is out of descriptors.
             Err(error) if error.kind() == ErrorKind::System => Err(error),
-            _ => watch().and_then(|()| patience.check(&[other])).map(|()| false),
+            _ => watch().and_then(|()| deadline.check(&[other])).map(|()| false),
         };
         let Some((other, why)) = remote.wait_for_monitors(&mut check)? else { return Ok(()) };
         let (rank, who) = (self.comm.rank, self.comm.membership.identity(other));
@@ -103,8 +107,8 @@ pub fn join_launcher(settings: Arc<Settings>) -> Result<Member> {
 
 /// Joins a new job, or as a newcomer the members of a communicator that they grow or repair.
 pub fn join(rendezvous: Box<dyn Rendezvous>, settings: Arc<Settings>) -> Result<Member> {
-    let patience = Patience::new(rendezvous.rank(), settings.timeout, &settings);
-    let member = meet(rendezvous, settings, None, patience)?;
+    let deadline = StartupDeadline::new(rendezvous.rank(), settings.timeout, &settings);
+    let member = meet(rendezvous, settings, None, deadline)?;
     if member.newcomers.is_empty() {
         return Ok(member);
     }
@@ -118,34 +122,34 @@ fn meet(
     rendezvous: Box<dyn Rendezvous>,
     settings: Arc<Settings>,
     origin: Option<Origin>,
-    patience: Patience,
+    deadline: StartupDeadline,
 ) -> Result<Member> {
     let (rank, size) = (rendezvous.rank(), rendezvous.size());
-    let mut meeting = Meeting { rendezvous, patience };
-    let rank_infos = meeting.share(RankInfo::new(&settings, origin))?;
+    let mut startup = Startup { rendezvous, deadline };
+    let rank_infos = startup.share(RankInfo::new(&settings, origin))?;
     rank_info::check_agreement(&rank_infos)?;
     let newcomers = newcomers::newcomers(&rank_infos)?;
 
-    let found = find_neighbours(rank, &rank_infos, &settings, &mut meeting.patience);
+    let found = find_neighbours(rank, &rank_infos, &settings, &mut startup.deadline);
     let processes = found.clone().unwrap_or_default();
     let cores = Cores::of(rank, &rank_infos, &settings);
     let leader = found.map(|found| found.iter().position(Option::is_some).unwrap_or(rank));
     let (leaders, workers): (Vec<_>, _) =
-        meeting.share(leader.map(|leader| (leader, cores.workers)))?.into_iter().unzip();
+        startup.share(leader.map(|leader| (leader, cores.workers)))?.into_iter().unzip();
 
     let is_spread = leaders.iter().any(|&leader| leader != 0);
     let network =
-        is_spread.then(|| network::connect(&mut meeting, &rank_infos, &leaders, &settings)).transpose()?;
+        is_spread.then(|| network::connect(&mut startup, &rank_infos, &leaders, &settings)).transpose()?;
 
     let id = rank_infos[0].nonce;
     let job = Arc::new(Job { settings, rank_infos, leaders, workers, processes, cores, network });
     // A neighbour whose start-up has failed may live on, and only the root can tell that it will not come.
-    let rendezvous = RefCell::new(&mut meeting.rendezvous);
+    let rendezvous = RefCell::new(&mut startup.rendezvous);
     let check_root = || rendezvous.borrow_mut().check();
-    let member = job.build(id, (0..size).collect(), rank, &mut meeting.patience, &check_root);
-    let connect = |member: &Member| member.wait_for_monitors(&mut meeting.patience, &|| Ok(()));
+    let member = job.build(id, (0..size).collect(), rank, &mut startup.deadline, &check_root);
+    let connect = |member: &Member| member.wait_for_monitors(&mut startup.deadline, &|| Ok(()));
     let outcome = member.as_ref().map_err(Clone::clone).and_then(connect);
-    meeting.share_outcome(&outcome)?;
+    startup.share_outcome(&outcome)?;
     let mut member = member?;
     member.newcomers = newcomers;
     if is_spread && job.rank_infos.iter().any(|rank_info| rank_info.is_traced) {
@@ -161,14 +165,14 @@ fn find_neighbours(
     rank: usize,
     rank_infos: &[RankInfo],
     settings: &Settings,
-    patience: &mut Patience,
+    deadline: &mut StartupDeadline,
 ) -> Result<Vec<Option<Arc<Process>>>> {
     let (descriptor_server, mine) = (DescriptorServer::get()?, &rank_infos[rank]);
     let reach = |(other, rank_info): (usize, &RankInfo)| {
         if other != rank && !(settings.shared_memory && mine.may_neighbour(rank_info)) {
             return Ok(None);
         }
-        match descriptor_server.neighbour(rank_info.descriptor_server, &mut || patience.check(&[other]))? {
+        match descriptor_server.neighbour(rank_info.descriptor_server, &mut || deadline.check(&[other]))? {
             None if mine.must_neighbour(rank_info) => Err(rank_info.death(other)),
             process => Ok(process),
         }

@@ -1,6 +1,6 @@
 //! Choosing and opening the network, for a job whose ranks do not all share memory.
 
-use super::{fabric, interface, meeting::Meeting, rank_info::RankInfo};
+use super::{fabric, interface, rank_info::RankInfo, startup::Startup};
 use crate::control::Node;
 use crate::net::{self, Endpoint, NodeId, Peer};
 use crate::socket::JobKey;
@@ -64,18 +64,18 @@ impl Connection {
 
 /// All ranks call this. `leaders` has the lowest rank of each one's host.
 pub fn connect(
-    meeting: &mut Meeting,
+    startup: &mut Startup,
     rank_infos: &[RankInfo],
     leaders: &[usize],
     settings: &Settings,
 ) -> Result<Connection> {
-    let (rank, topology) = (meeting.rendezvous.rank(), Topology::new(leaders.iter().copied()));
+    let (rank, topology) = (startup.rendezvous.rank(), Topology::new(leaders.iter().copied()));
     let node = own_node(settings);
-    let (announcements, advertised) = listen(meeting, &node, &topology, settings)?;
+    let (announcements, advertised) = listen(startup, &node, &topology, settings)?;
     let (contacts, exited): (Vec<_>, Vec<_>) = announcements.into_iter().unzip();
-    let (node, key) = (node?, meeting.rendezvous.job_key().unwrap_or(JobKey::NONE));
+    let (node, key) = (node?, startup.rendezvous.job_key().unwrap_or(JobKey::NONE));
     let users = update_known_processes(&node, &contacts, &exited.concat());
-    let (network, mut reason) = choose(meeting, settings)?;
+    let (network, mut reason) = choose(startup, settings)?;
 
     let own_host = &rank_infos[rank].identity.host;
     let local_rank = rank_infos[..rank].iter().filter(|it| it.identity.host == *own_host).count();
@@ -83,7 +83,7 @@ pub fn connect(
     let placement = ofi::Placement { number, local_rank, ranks: rank_infos.len(), advertised };
     let mut open = |network| {
         let endpoint = own_endpoint(&node, (network, 0), &placement, settings);
-        let addresses = meeting.share(endpoint.clone().map(|endpoint| endpoint.address()))?;
+        let addresses = startup.share(endpoint.clone().map(|endpoint| endpoint.address()))?;
         let endpoint = endpoint?;
         let learn = |(rank, (contact, address)): (usize, (&Contact, &Vec<u8>))| {
             let known = node
@@ -100,10 +100,10 @@ pub fn connect(
             contacts.iter().zip(&addresses).enumerate().map(learn).collect::<Result<Vec<_>>>()
         };
         let processes = reach();
-        meeting.share_outcome(&processes)?;
+        startup.share_outcome(&processes)?;
         let processes = processes?;
         let peers = processes.iter().map(|&(_, peer)| peer).collect();
-        fabric::check(meeting, &endpoint, peers, rank_infos, &topology, settings.heartbeat_timeout)?;
+        fabric::check(startup, &endpoint, peers, rank_infos, &topology, settings.heartbeat_timeout)?;
         Ok::<_, Error>(Connection {
             node: node.clone(),
             network,
@@ -142,22 +142,22 @@ type Announcement = (Contact, Vec<NodeId>);
 
 /// Listens on the fastest network that works. Gives every rank's announcement, and this rank's address on that network.
 fn listen(
-    meeting: &mut Meeting,
+    startup: &mut Startup,
     node: &Result<Arc<Node>>,
     topology: &Topology,
     settings: &Settings,
 ) -> Result<(Vec<Announcement>, Option<IpAddr>)> {
-    let rendezvous = &meeting.rendezvous;
+    let rendezvous = &startup.rendezvous;
     let (rank, reached_by, key) = (rendezvous.rank(), rendezvous.local_address(), rendezvous.job_key());
     let contact = |ip| {
         node.clone().and_then(|node| Ok((node.manager.listen_for(ip, key.clone(), settings)?, node.exited())))
     };
     let is_free = settings.tcp_interface.is_none();
-    if let Some(faster) = interface::find_faster(meeting, reached_by.filter(|_| is_free), topology)? {
-        let contacts = meeting.share(contact(Some(faster)))?;
+    if let Some(faster) = interface::find_faster(startup, reached_by.filter(|_| is_free), topology)? {
+        let contacts = startup.share(contact(Some(faster)))?;
         let other = &contacts[fabric::counterpart(topology, rank)].0;
         let works =
-            meeting.share(Ok(interface::is_reachable(other, key.as_ref().unwrap_or(&JobKey::NONE))))?;
+            startup.share(Ok(interface::is_reachable(other, key.as_ref().unwrap_or(&JobKey::NONE))))?;
         let Some(failed) = works.iter().position(|works| !works) else { return Ok((contacts, Some(faster))) };
         if rank == failed {
             log!(
@@ -167,7 +167,7 @@ fn listen(
             );
         }
     }
-    Ok((meeting.share(contact(reached_by))?, reached_by))
+    Ok((startup.share(contact(reached_by))?, reached_by))
 }
 
 /// Notes a new job's processes, and forgets those that have exited and are in no job any more. A live process is
@@ -188,11 +188,11 @@ fn update_known_processes(node: &Node, contacts: &[Contact], exited: &[NodeId]) 
 }
 
 /// The same network on all ranks, and the reason for it.
-fn choose(meeting: &mut Meeting, settings: &Settings) -> Result<(Network, String)> {
+fn choose(startup: &mut Startup, settings: &Settings) -> Result<(Network, String)> {
     if let Some(asked) = settings.network {
         return Ok((asked, "CCL_ATL_TRANSPORT asks".into()));
     }
-    let fabrics = meeting.share(Ok(ofi::real_fabric(settings)))?;
+    let fabrics = startup.share(Ok(ofi::real_fabric(settings)))?;
     let first = fabrics[0].clone().unwrap_or_default();
     let objection = fabrics.iter().enumerate().find_map(|(rank, fabric)| match fabric {
         Err(why) => Some(format!("rank {rank} has no real fabric ({why})")),

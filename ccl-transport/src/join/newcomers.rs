@@ -5,8 +5,8 @@
 
 use super::{
     Member, meet,
-    meeting::Patience,
     rank_info::{Origin, RankInfo},
+    startup::StartupDeadline,
 };
 use crate::bootstrap::Rendezvous;
 use ccl_core::comm::check_interrupt;
@@ -96,8 +96,9 @@ impl Member {
     ) -> Result<Self> {
         let comm = &self.comm;
         let origin = Origin { communicator: comm.id, rank: comm.rank };
-        let patience = Patience::new(rendezvous.rank(), comm.timeout(), &comm.settings).watching(watch);
-        let member = meet(rendezvous, comm.settings.clone(), Some(origin), patience)?;
+        let deadline =
+            StartupDeadline::new(rendezvous.rank(), comm.timeout(), &comm.settings).watching(watch);
+        let member = meet(rendezvous, comm.settings.clone(), Some(origin), deadline)?;
         member.comm.set_timeout(comm.timeout());
         Ok(member)
     }

@@ -1,7 +1,7 @@
 //! Making a window, which all of a communicator's ranks do together.
 
 use super::Member;
-use super::meeting::own_fault;
+use super::startup::own_fault;
 use crate::shm::share_window;
 use ccl_core::comm::{Window, check_interrupt};
 use ccl_core::signature::Purpose;

@@ -12,13 +12,13 @@ use std::time::Duration;
 const MAX_NAMED: usize = 32;
 
 /// The deadline of one start, split or shrink.
-pub struct Patience {
+pub struct StartupDeadline {
     rank: usize,
     deadline: Deadline,
     watch: Option<Box<dyn Fn() -> Result<()>>>,
 }
 
-impl Patience {
+impl StartupDeadline {
     pub fn new(rank: usize, timeout: Option<Duration>, settings: &Settings) -> Self {
         Self { rank, deadline: Deadline::new(timeout, settings.warn_after), watch: None }
     }
@@ -53,19 +53,19 @@ pub fn own_fault(rank: usize, error: Error) -> Error {
     }
 }
 
-pub struct Meeting {
+pub struct Startup {
     pub rendezvous: Box<dyn Rendezvous>,
-    pub patience: Patience,
+    pub deadline: StartupDeadline,
 }
 
-impl Meeting {
+impl Startup {
     /// Gives every rank's value to all, or to all the error of the lowest rank that has one.
     pub fn share<T: Serialize + DeserializeOwned>(&mut self, mine: Result<T>) -> Result<Vec<T>> {
         let mine = mine.map_err(|error| own_fault(self.rendezvous.rank(), error));
         let bytes = postcard::to_stdvec(&mine).map_err(Error::system("encode a start-up message"))?;
-        let all = self.rendezvous.exchange(&bytes, &mut |missing| self.patience.check(missing));
+        let all = self.rendezvous.exchange(&bytes, &mut |missing| self.deadline.check(missing));
         // A rank's own failure explains more than what followed from it. But of several lost ranks, only the
-        // meeting knows which went first.
+        // start-up knows which went first.
         let all =
             all.map_err(|error| mine.err().filter(|own| own.kind() != ErrorKind::RankLost).unwrap_or(error))?;
         let decode = |(rank, bytes): (usize, &[u8])| {
