@@ -32,7 +32,7 @@ extern "C" fn before() {
 }
 
 extern "C" fn in_parent() {
-    let _ = FORKING.try_with(Cell::take);
+    drop(FORKING.try_with(Cell::take));
 }
 
 extern "C" fn in_child() {
