@@ -10,14 +10,16 @@ pub const RUST: Suite = Suite {
     run: rust,
 };
 
+const ACYCLIC_CRATES: &[&str] = &["ccl-transport"];
+
 pub const CYCLES: Suite = Suite {
     name: "lint-cycles",
-    about: "that no modules of the internal crates import each other",
+    about: "that no modules import each other in a cycle",
     needs: &[],
     minutes: 5,
     run: |_| {
         let mut report = String::new();
-        for name in ["ccl-transport"] {
+        for name in ACYCLIC_CRATES {
             report.extend(
                 cycles::find(&root().join(name).join("src"))?.iter().map(|it| format!("\n{name}: {it}")),
             );
