@@ -1,9 +1,9 @@
 //! Growing and repairing across hosts.
 
 use crate::{every_collective, expect, sends_and_receives, succeed, sum_until_failure};
-use ccl::{Communicator, ErrorKind::*, UniqueId};
+use ccl::{Communicator, ErrorKind::*, Op, UniqueId};
 use std::process::Command;
-use test_support::{Hosts, Process, in_loopback_namespace, rank, rank_command};
+use test_support::{Hosts, Process, in_loopback_namespace, rank, rank_command, replacing};
 
 /// Debian's libfabric stands in for a fabric.
 pub fn select<'a>(network: &str, command: &'a mut Command) -> &'a mut Command {
@@ -93,5 +93,68 @@ fn only_the_larger_side_of_a_cut_is_repaired() {
         for (end, expected) in succeed(ranks).iter().zip([repaired, repaired, out, repaired, out, out]) {
             assert!(end.stdout.contains(expected), "{end}");
         }
+    });
+}
+
+#[test]
+#[ignore = "needs network-tools"]
+fn a_rank_that_was_cut_off_comes_back_as_a_newcomer() {
+    if let Some(rank) = rank() {
+        let old = ccl::init().unwrap();
+        sum_until_failure(&old);
+        let comm = if rank == 2 {
+            expect(&old.repair().unwrap_err(), RankLost, &["only a majority"]);
+            println!("left out");
+            ccl::init().unwrap()
+        } else {
+            let smaller = old.shrink().unwrap().communicator;
+            println!("left out");
+            smaller.repair().unwrap().communicator
+        };
+        assert_eq!((comm.rank(), comm.newcomers()), (rank, &[2][..]));
+        every_collective(&comm, &[70_000]);
+        return comm.close().unwrap();
+    }
+    in_loopback_namespace(|| {
+        let hosts = Hosts::new(2);
+        let mut ranks = crate::hosts::start(&hosts, &[0, 0, 1], &[("CCL_HEARTBEAT_TIMEOUT", "3")]);
+        ranks.iter_mut().for_each(|rank| rank.wait_for_output("ready"));
+        hosts.cut(1);
+        ranks.iter_mut().for_each(|rank| rank.wait_for_output("left out"));
+        hosts.reconnect(1);
+        succeed(ranks);
+    });
+}
+
+/// So many ranks start through a leader on each host, and each is monitored by only a few.
+#[test]
+#[ignore = "needs network-tools"]
+fn a_job_of_36_ranks_is_repaired() {
+    const VICTIMS: [&[usize]; 2] = [&[0], &[12, 13, 35]];
+    if let Some(rank) = rank() {
+        let (mut comm, mut repairs) = (ccl::init().unwrap(), [0u8]);
+        loop {
+            let mut sum = [rank as u32];
+            comm.allreduce(&mut repairs, Op::Max).unwrap();
+            comm.allreduce(&mut sum, Op::Sum).unwrap();
+            assert_eq!(sum, [35 * 36 / 2]);
+            let Some(victims) = VICTIMS.get(usize::from(repairs[0])) else { return comm.close().unwrap() };
+            let _ = comm.barrier();
+            if victims.contains(&rank) {
+                std::process::exit(9);
+            }
+            assert!(comm.barrier().is_err());
+            comm = comm.repair().unwrap().communicator;
+            assert_eq!(comm.newcomers(), *victims);
+            repairs[0] += 1;
+        }
+    }
+    in_loopback_namespace(|| {
+        let hosts = Hosts::new(3);
+        succeed([(0, 1), (1, 2), (2, 1)].map(|(host, replacements)| {
+            let mut command =
+                replacing(env!("CARGO_BIN_EXE_ccl"), 12 * host..12 * host + 12, 36, replacements);
+            Process::spawn(hosts.enter(host, command.env("CCL_TIMEOUT", "100")))
+        }));
     });
 }

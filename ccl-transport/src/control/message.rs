@@ -25,7 +25,7 @@ pub struct Status {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Message {
     Ask(RankId),
-    /// It also comes unasked, when a rank that was asked before fails or leaves.
+    /// It also comes unasked, when a rank that was asked before fails, votes or leaves.
     Answer(RankId, Status),
     Fail(RankId, Error),
     /// Only there to be acknowledged by the other host's kernel.

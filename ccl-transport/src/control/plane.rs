@@ -74,6 +74,8 @@ impl LocalRank {
 #[derive(Default)]
 pub struct Plane {
     pub outbox: Vec<(NodeId, Message)>,
+    /// Counts the answers that differed from the last.
+    pub changes: u64,
     /// When each process was last wanted.
     wanted: HashMap<NodeId, Instant>,
     lost: HashMap<NodeId, (Unreachable, Instant)>,
@@ -134,7 +136,7 @@ impl Plane {
         local.askers.into_iter().for_each(|asker| self.answer(asker, id));
     }
 
-    /// Publishes a rank's ballot for a round.
+    /// Publishes a rank's ballot for a round, and tells those that have asked about the rank.
     pub fn vote(&mut self, id: RankId, round: usize, ballot: &Ballot, now: Instant) {
         let Some(Group { locals, remotes, .. }) = self.groups.get_mut(&id.communicator) else { return };
         if let Some(local) = locals.get_mut(&id.rank).filter(|local| local.ballots.get(round) != Some(ballot))
@@ -142,6 +144,7 @@ impl Plane {
             local.ballots.truncate(round);
             local.ballots.push(ballot.clone());
             remotes.values_mut().for_each(|watch| watch.changed = now);
+            local.askers.clone().into_iter().for_each(|asker| self.answer(asker, id));
         }
     }
 
@@ -225,6 +228,7 @@ impl Plane {
                 (watch.answered, watch.unanswered_since) = (now, None);
                 if watch.status.as_ref() != Some(&status) {
                     (watch.status, watch.changed) = (Some(status), now);
+                    self.changes += 1;
                 }
                 if let Some(error) = failure {
                     let ranks: Vec<_> = group.locals.keys().copied().collect();

@@ -7,10 +7,7 @@ use super::{
     node::Shared,
 };
 use ccl_core::{Deadline, Error, ErrorExt, Result, error};
-use std::{
-    thread::sleep,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 /// How long a leader without a quorum waits for proofs of death, which may come after the refusals.
 const PROOF_TIMEOUT: Duration = Duration::from_secs(2);
@@ -34,7 +31,7 @@ impl RemoteMembership {
             let carry_on = watch();
             let waited = deadline.waited();
             let is_overdue = deadline.has_expired();
-            self.node.update(|shared| {
+            let changes = self.node.update(|shared| {
                 if carry_on.is_err() {
                     agreement.ballot.end = Some(End::Withdrawn(Vec::new()));
                 } else {
@@ -53,11 +50,14 @@ impl RemoteMembership {
                     shared.monitors.announce(self.id.communicator, round);
                 }
                 shared.plane.vote(self.id, round, &agreement.ballot, Instant::now());
+                shared.plane.changes
             });
             carry_on?;
             match agreement.ballot.end.take() {
                 Some(end) => break end,
-                None => sleep((waited / 16).clamp(POLL_INTERVAL.0, POLL_INTERVAL.1)),
+                None => {
+                    self.node.wait_for_change(changes, (waited / 16).clamp(POLL_INTERVAL.0, POLL_INTERVAL.1))
+                }
             }
         };
         match end {

@@ -44,7 +44,7 @@ pub fn check(
         to_receive: owed(&|other| is_tried(other, rank)),
         len,
     };
-    let failure = exchange.run(timeout.unwrap_or(DEFAULT_TIMEOUT));
+    let failure = exchange.run(startup, timeout.unwrap_or(DEFAULT_TIMEOUT));
     let failures = startup.share(failure.map(|failure| (failure, nics)))?;
     let Some((rank, (other, cause))) =
         failures.iter().enumerate().find_map(|(rank, it)| Some((rank, it.0.as_ref()?)))
@@ -76,10 +76,12 @@ struct Exchange {
 
 impl Exchange {
     /// Gives the rank with which it failed, if it did, and why.
-    fn run(&mut self, timeout: Duration) -> Result<Option<(usize, String)>> {
+    fn run(&mut self, startup: &mut Startup, timeout: Duration) -> Result<Option<(usize, String)>> {
         let mut deadline = Deadline::new(Some(timeout), None);
         loop {
             check_interrupt()?;
+            // A rank that has died would look like a fabric that does not work.
+            startup.rendezvous.check()?;
             match self.advance() {
                 Ok(None) => return Ok(None),
                 Ok(Some(other)) if deadline.has_expired() => {

@@ -74,6 +74,7 @@ pub fn connect(
     let (announcements, advertised) = listen(startup, &node, &topology, settings)?;
     let (contacts, exited): (Vec<_>, Vec<_>) = announcements.into_iter().unzip();
     let (node, key) = (node?, startup.rendezvous.job_key().unwrap_or(JobKey::NONE));
+    node.forgive(contacts.iter().map(|contact| contact.node));
     let users = update_known_processes(&node, &contacts, &exited.concat());
     let (network, mut reason) = choose(startup, settings)?;
 

@@ -86,9 +86,12 @@ fn one_run_of_repairs(seed: u64, tally: &mut BTreeMap<&str, usize>) {
         outputs.push((rank, process.stdout()));
         *process = start(rank);
     };
+    // Once all ranks have died there is nothing to repair, so most runs spare one.
+    let spared = (seed % 4 != 3).then(|| random.random_range(0..size));
+    let mortals: Vec<_> = (0..size).filter(|&rank| Some(rank) != spared).collect();
     for _ in 0..random.random_range(3..=8) {
-        let [stopped, victim] = [(); 2].map(|()| random.random_range(0..size));
-        pause(&mut random, 17);
+        let (stopped, victim) = (random.random_range(0..size), *mortals.choose(&mut random).unwrap());
+        pause(&mut random, 18);
         if random.random_ratio(1, 3) {
             ranks[stopped].signal(libc::SIGSTOP);
             pause(&mut random, 15);
@@ -184,10 +187,12 @@ fn one_run_of_grow(seed: u64, tally: &mut BTreeMap<&str, usize>) {
         command.env("GROWN_SIZE", size.to_string()).env("MAKER", maker.to_string());
         Process::spawn(command.current_dir(&folder))
     };
+    let began = Instant::now();
     let mut ranks: Vec<_> = (0..size).map(start).collect();
     ranks.iter_mut().for_each(|rank| rank.wait_for_output("starting"));
     std::fs::write(folder.path().join("go"), "").unwrap();
-    pause(&mut random, 19);
+    // A grow takes about as long as that start did, whatever the network and the load.
+    sleep(began.elapsed().mul_f64(2f64.powf(random.random_range(-3.0..1.5))));
     ranks.remove(victim).kill();
     std::fs::write(folder.path().join("killed"), "").unwrap();
 
