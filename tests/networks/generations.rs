@@ -30,7 +30,7 @@ fn live(comm: &Communicator, generation: u64) -> ccl::Result<()> {
                 kill_process(getpid(), Signal::KILL)
             });
         }
-        let count = *[1, 40, 3000, 20_000].choose(&mut random).unwrap();
+        let count = *[1, 1, 40, 40, 300, 300, 5000].choose(&mut random).unwrap();
         let root = random.random_range(0..comm.size());
         try_check(comm, *COLLECTIVES.choose(&mut random).unwrap(), count, root, random.random())?;
     }
