@@ -13,7 +13,7 @@ pub struct RankId {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Status {
-    /// Empty until the rank has made the communicator.
+    /// Empty until the rank has made the communicator, and once that has failed.
     pub flight_recorder: Vec<u8>,
     pub failure: Option<Error>,
     /// One for each round of agreement.

@@ -61,12 +61,15 @@ struct LocalRank {
     sent: Counter,
     ballots: Vec<Ballot>,
     askers: BTreeSet<NodeId>,
-    is_revoked: bool,
+    /// Once it has been passed on.
+    failure: Option<Error>,
 }
 
 impl LocalRank {
     fn status(&self) -> Status {
-        let (flight_recorder, failure) = (self.state.flight_recorder(), self.state.failure());
+        let failure = self.failure.clone().or_else(|| self.state.failure());
+        // The asker takes the failure over, and needs no record to find it.
+        let flight_recorder = if failure.is_none() { self.state.flight_recorder() } else { Vec::new() };
         Status { flight_recorder, failure, ballots: self.ballots.clone(), left_after: None }
     }
 }
@@ -113,8 +116,7 @@ impl Plane {
             locals: HashMap::new(),
             remotes: HashMap::new(),
         });
-        let local =
-            LocalRank { state, sent, ballots: Vec::new(), askers: BTreeSet::new(), is_revoked: false };
+        let local = LocalRank { state, sent, ballots: Vec::new(), askers: BTreeSet::new(), failure: None };
         group.locals.insert(id.rank, local);
         if let Some((_, error)) = self.early_failures.iter().find(|early| early.0 == id).cloned() {
             self.fail(id, &error, now);
@@ -174,10 +176,10 @@ impl Plane {
     /// Fails a rank of this process, and has it tell the ranks ahead, and those that have asked about it.
     pub fn fail(&mut self, id: RankId, error: &Error, now: Instant) {
         let Some(Group { nodes, locals, .. }) = self.groups.get_mut(&id.communicator) else { return };
-        let Some(local) = locals.get_mut(&id.rank).filter(|local| !local.is_revoked) else { return };
-        local.is_revoked = true;
+        let Some(local) = locals.get_mut(&id.rank).filter(|local| local.failure.is_none()) else { return };
         local.state.fail(error);
         let first = local.state.failure().unwrap_or_else(|| error.clone());
+        local.failure = Some(first.clone());
         for rank in ranks_ahead(id.rank, nodes.len()) {
             if !self.lost.contains_key(&nodes[rank]) {
                 self.wanted.insert(nodes[rank], now);
