@@ -1,6 +1,6 @@
 //! The handshake, frames and listeners, on loopback.
 
-use ccl_transport::socket::{self, Acceptor, Address, Dialer, Frames, JobKey, Poller, Uninherited};
+use ccl_transport::socket::{self, Acceptor, Address, Dialer, Frames, JobKey, Poller, Stream, Uninherited};
 use rand::{Rng, SeedableRng, rngs::SmallRng};
 use std::{
     io::{ErrorKind, Write},
@@ -20,7 +20,7 @@ fn listener() -> (Uninherited, SocketAddr) {
 struct Server(Acceptor, Poller);
 
 impl Server {
-    fn accept(&mut self) -> Vec<Uninherited> {
+    fn accept(&mut self) -> Vec<Stream> {
         self.0.accept(&mut self.1).sockets
     }
 }
@@ -44,7 +44,7 @@ fn until<T>(mut step: impl FnMut() -> Option<T>) -> T {
 }
 
 /// Returns the client's end and the server's.
-fn connect(acceptor: &mut Server, addresses: &[SocketAddr]) -> (Uninherited, Uninherited) {
+fn connect(acceptor: &mut Server, addresses: &[SocketAddr]) -> (Stream, Stream) {
     let mut dialer = Dialer::new(addresses.iter().copied().map(Address::Tcp), KEY);
     let mut accepted = Vec::new();
     let client = until(|| {
@@ -141,6 +141,7 @@ fn random_bytes_give_only_frames_within_the_limit() {
         let (mut writer, reader) = UnixStream::pair().unwrap();
         writer.write_all(&junk).unwrap();
         writer.shutdown(Shutdown::Write).unwrap();
+        let reader = Stream::plain(Uninherited::open(|| std::io::Result::Ok(reader.into())).unwrap());
         let (mut frames, mut again) = (Frames::new(16), Vec::new());
         while let Ok(frame) = frames.receive(&reader) {
             let frame = frame.unwrap();

@@ -3,6 +3,7 @@
 mod calls;
 #[path = "../collective_check/mod.rs"]
 mod collective_check;
+mod encryption;
 mod faults;
 mod flows;
 mod generations;

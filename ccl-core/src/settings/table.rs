@@ -143,6 +143,8 @@ settings! {
         |text| parse::or_auto(text, |text| parse::number(text, 1..=8));
     /// The interface on which a unique id is served, in the form of CCL_TCP_IFACE, which is the default.
     store_interface: Option<String> = "CCL_KVS_IFACE", "", parse::text;
+    /// Whether all TCP traffic is encrypted and authenticated under the job's key. It rules out ofi and mpi.
+    encrypt: bool = "CCL_ENCRYPT", "0", parse::switch;
     /// The secret that connections must prove, where no launcher or unique id brings one. The default is the
     /// uid on one host, and the file ~/.ccl-rs.key between hosts; none lets anyone join.
     job_key: Option<String> = "CCL_JOB_KEY", "", parse::text;
@@ -212,8 +214,16 @@ pub(super) fn is_shared(name: &str) -> bool {
     let topic = name.trim_start_matches("CCL_");
     let chooses_algorithm = topic.trim_end_matches("_SCALEOUT").parse::<Collective>().is_ok();
     chooses_algorithm
-        || ["ATL_SHM", "ATL_TRANSPORT", "DEVICE_PATH", "REPLACE_RANKS", "REPRODUCIBLE", "TUNING_FILE"]
-            .contains(&topic)
+        || [
+            "ATL_SHM",
+            "ATL_TRANSPORT",
+            "DEVICE_PATH",
+            "ENCRYPT",
+            "REPLACE_RANKS",
+            "REPRODUCIBLE",
+            "TUNING_FILE",
+        ]
+        .contains(&topic)
 }
 
 /// oneCCL's variables that job scripts set and that mean nothing here. A final `_` stands for a family.

@@ -6,7 +6,7 @@ use super::{
     wire::{self, MAX_BYTES, MAX_REPLY, PROTOCOL, Path, Reply, Request, check_rank},
 };
 use crate::process::ProcessId;
-use crate::socket::{self, Credential, Frames, JobKey};
+use crate::socket::{self, Frames, JobKey};
 use ccl_core::{Error, ErrorExt, Result, Settings, error};
 use rustix::event::PollFd;
 use std::{
@@ -96,7 +96,7 @@ impl Rendezvous for Client {
 
     fn job_key(&self) -> Option<JobKey> {
         let Joined { connection, key, .. } = self.joined()?;
-        let key = key.as_ref().filter(|_| !matches!(connection.credential, Credential::Public(_)))?;
+        let key = key.as_ref().filter(|_| !connection.credential.is_public())?;
         // One root's key serves many sessions, whose ranks are not to reach each other.
         Some(key.derive(&connection.session))
     }

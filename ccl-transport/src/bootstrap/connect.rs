@@ -1,7 +1,7 @@
 //! A rank's way to the root, and its waiting on the way.
 
 use super::{relay::Relay, root::Root, wire::SessionId};
-use crate::socket::{self, Credential, Dialer, Uninherited};
+use crate::socket::{self, Credential, Dialer, Stream, Uninherited};
 use ccl_core::{Deadline, Error, ErrorExt, Result, Settings, error, log};
 use rustix::event::{PollFd, PollFlags};
 use std::{
@@ -18,7 +18,7 @@ pub type Connect = Box<dyn FnOnce(&mut Waiter) -> Result<Connection>>;
 
 /// A connection to the root.
 pub struct Connection {
-    pub socket: Uninherited,
+    pub socket: Stream,
     pub session: SessionId,
     /// What the connection proved.
     pub credential: Credential,
@@ -48,7 +48,7 @@ type PollKvs = Box<dyn FnMut(&mut Waiter) -> Result<()>>;
 
 impl Connection {
     pub fn remote(
-        socket: Uninherited,
+        socket: Stream,
         session: SessionId,
         credential: Credential,
         root_rank: Option<usize>,
@@ -168,7 +168,7 @@ impl<'a> Waiter<'a> {
         &mut self,
         dialer: &mut Dialer,
         mut should_stop: impl FnMut(&Dialer) -> bool,
-    ) -> Result<Option<Uninherited>> {
+    ) -> Result<Option<Stream>> {
         // A small job can afford to ask often, and so finds a new rank 0 at once.
         dialer.max_pause = self.interval / 2;
         loop {

@@ -9,7 +9,7 @@ use super::{
     server::Server,
     wire::{self, MAX_REQUEST, Path, Reply, Request, SessionId},
 };
-use crate::socket::{self, Address, Credential, Dialer, Frames, JobKey, Uninherited};
+use crate::socket::{self, Address, Credential, Dialer, Frames, JobKey, Stream, Uninherited};
 use ccl_core::{ErrorExt, Result, membership::Identity};
 use rustix::event::PollFd;
 use std::{io::ErrorKind::*, time::Duration};
@@ -109,11 +109,7 @@ fn lead(listener: Uninherited, direct: Connection, waiter: &mut Waiter) -> Resul
 }
 
 /// The job's key and the way to the root, unless the other end has gone.
-fn attach(
-    socket: &Uninherited,
-    credential: &Credential,
-    waiter: &mut Waiter,
-) -> Result<Option<(JobKey, Path)>> {
+fn attach(socket: &Stream, credential: &Credential, waiter: &mut Waiter) -> Result<Option<(JobKey, Path)>> {
     let Some(Reply::Welcome { masked_key, nonce, path }) = ask(socket, &Request::Attach, waiter)? else {
         return Ok(None);
     };
@@ -121,7 +117,7 @@ fn attach(
 }
 
 /// The reply, or `None` if the connection has ended.
-fn ask(socket: &Uninherited, request: &Request, waiter: &mut Waiter) -> Result<Option<Reply>> {
+fn ask(socket: &Stream, request: &Request, waiter: &mut Waiter) -> Result<Option<Reply>> {
     let mut frames = Frames::new(MAX_REQUEST);
     frames.queue(wire::encode(request));
     loop {

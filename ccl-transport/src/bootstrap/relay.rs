@@ -4,7 +4,7 @@ use super::{
     server::{Event, Server},
     wire::{self, ClientId, MAX_REPLY, Reply, Request},
 };
-use crate::socket::{Frames, Uninherited};
+use crate::socket::{Frames, Stream};
 use ccl_core::{Error, ErrorExt, ErrorKind};
 use std::{io, time::Duration};
 
@@ -13,7 +13,7 @@ pub struct Relay {
     /// The leader's own rank.
     rank: usize,
     /// To the root, or to another leader.
-    parent: Uninherited,
+    parent: Stream,
     frames: Frames,
     /// Whom the next reply is for, and whether it has values.
     recipients: Option<(Vec<ClientId>, bool)>,
@@ -21,7 +21,7 @@ pub struct Relay {
 }
 
 impl Relay {
-    pub fn new(mut server: Server, rank: usize, parent: Uninherited) -> Self {
+    pub fn new(mut server: Server, rank: usize, parent: Stream) -> Self {
         server.wake_on(&parent);
         Self { server, rank, parent, frames: Frames::new(MAX_REPLY), recipients: None, is_cut_off: false }
     }

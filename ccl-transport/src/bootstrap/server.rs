@@ -1,7 +1,7 @@
 //! The connections of the root or of a host's leader. One from another leader carries many clients.
 
 use super::wire::{self, ClientId, MAX_REQUEST, Path, Reply, Request};
-use crate::socket::{self, Acceptor, Credential, Frames, JobKey, OverLimit, Poller, Uninherited};
+use crate::socket::{self, Acceptor, Credential, Frames, JobKey, OverLimit, Poller, Stream, Uninherited};
 use ccl_core::{Error, ErrorExt, Result, Settings};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use std::{
@@ -27,7 +27,7 @@ pub enum Event {
 }
 
 struct Link {
-    socket: Uninherited,
+    socket: Stream,
     frames: Frames,
     /// This end's address.
     reached_at: Option<IpAddr>,
@@ -92,8 +92,9 @@ impl Server {
     }
 
     /// A connection for the rank that owns the server, which then serves only that rank's session.
-    pub fn connect(&mut self) -> Result<Uninherited> {
-        let [near, far] = Uninherited::pair().map_err(Error::system("make a socket pair"))?;
+    pub fn connect(&mut self) -> Result<Stream> {
+        let [near, far] =
+            Uninherited::pair().map_err(Error::system("make a socket pair"))?.map(Stream::plain);
         self.wake_on(&near);
         self.wake_on(&far);
         self.owner = Some(far.as_raw_fd());
@@ -135,7 +136,7 @@ impl Server {
         self.events.extend(accepted.over_limit.filter(|_| !raise_descriptor_limit()).map(Event::OverLimit));
     }
 
-    fn adopt(&mut self, socket: Uninherited) -> RawFd {
+    fn adopt(&mut self, socket: Stream) -> RawFd {
         socket::set_keepalive(&socket, self.heartbeat_timeout);
         let number = socket.as_raw_fd();
         let link = Link {

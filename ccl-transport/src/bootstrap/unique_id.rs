@@ -136,7 +136,7 @@ impl UniqueId {
 
     fn serve(settings: &Settings) -> Result<Self> {
         let (id, listeners) = Self::listen(settings)?;
-        let mut root = Root::new(listeners, id.key().into(), settings)?;
+        let mut root = Root::new(listeners, Credential::for_key(id.key(), settings), settings)?;
         thread::spawn("ccl-root", move || {
             loop {
                 root.poll(None);
@@ -191,7 +191,7 @@ impl UniqueId {
         let error = if dialer.has_failed(&[ErrorKind::PermissionDenied]) {
             error!(
                 Startup,
-                "{maker} has another job key; CCL_JOB_KEY must be the same on all ranks (tried {dialer})"
+                "{maker} has another job key; CCL_JOB_KEY and CCL_ENCRYPT must be the same on all ranks (tried {dialer})"
             )
         } else if dialer.has_failed(&[ErrorKind::ConnectionRefused]) {
             error!(
@@ -228,5 +228,7 @@ pub fn from_unique_id(
     settings: &Settings,
 ) -> Result<Box<dyn Rendezvous>> {
     let id = id.clone();
-    client(rank, size, settings, move |waiter| id.connect(id.key().into(), None, waiter))
+    client(rank, size, settings, move |waiter| {
+        id.connect(Credential::for_key(id.key(), waiter.settings), None, waiter)
+    })
 }

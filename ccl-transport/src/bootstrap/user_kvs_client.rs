@@ -29,7 +29,8 @@ impl UniqueId {
             _ => Ok(()),
         };
         let mut waiter = Waiter::new(settings, 0, 1, &mut watch);
-        let socket = self.connect(self.key().into(), None, &mut waiter)?.socket;
+        let socket =
+            self.connect(socket::Credential::for_key(self.key(), settings), None, &mut waiter)?.socket;
         socket::set_keepalive(&socket, settings.heartbeat_timeout);
         let (session, key, value) = (self.session(), key.to_owned(), value.map(<[u8]>::to_vec));
         let mut frames = Frames::new(MAX_REQUEST);

@@ -3,7 +3,7 @@
 use super::{message::Message, plane::Plane};
 use crate::{
     net::NodeId,
-    socket::{Frames, Uninherited},
+    socket::{Frames, Stream},
     tcp::{
         Connection, ConnectionManager, Keepalive, Purpose, SilenceTimer, Unreachable, Verdict, peer_address,
     },
@@ -25,7 +25,7 @@ type LinkId = (NodeId, bool);
 
 struct Link {
     /// `None` while the connection is being made.
-    socket: Option<Uninherited>,
+    socket: Option<Stream>,
     frames: Frames,
     timer: SilenceTimer,
     /// A write that fails takes the socket's error, after which a reset reads like an orderly close.
@@ -101,7 +101,7 @@ impl Links {
 
     /// Serves the links whose sockets are among `ready`.
     pub fn serve_ready(&mut self, ready: &BTreeSet<RawFd>, plane: &mut Plane) {
-        let is_ready = |socket: &Uninherited| ready.contains(&socket.as_raw_fd());
+        let is_ready = |socket: &Stream| ready.contains(&socket.as_raw_fd());
         let links = self.0.iter().filter(|(_, link)| link.socket.as_ref().is_some_and(is_ready));
         for (node, outgoing) in links.map(|(&id, _)| id).collect::<Vec<_>>() {
             self.serve(node, outgoing, plane);

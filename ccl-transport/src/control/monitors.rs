@@ -10,7 +10,7 @@
 use super::plane::{Plane, remember};
 use crate::{
     net::NodeId,
-    socket::{Frames, Uninherited, receive_some, reset_on_close},
+    socket::{Frames, Stream, receive_some, reset_on_close},
     tcp::{Connection, ConnectionManager, Purpose, Unreachable},
 };
 use std::{
@@ -33,7 +33,7 @@ enum State {
     Connecting,
     /// It counts only once the first message, which has all earlier notices, is here.
     Connected {
-        socket: Uninherited,
+        socket: Stream,
         frames: Frames,
         is_current: bool,
     },
@@ -58,7 +58,7 @@ pub struct MonitorHandle {
 #[derive(Default)]
 pub struct Monitors {
     watched: HashMap<NodeId, Monitor>,
-    watchers: HashMap<NodeId, Uninherited>,
+    watchers: HashMap<NodeId, Stream>,
     notices: VecDeque<Notice>,
 }
 
@@ -136,10 +136,9 @@ impl Monitors {
 
     /// Reads the monitors whose sockets are among `ready`.
     pub fn serve_ready(&mut self, ready: &BTreeSet<RawFd>, plane: &Plane, manager: &ConnectionManager) {
-        let is_ready = |socket: &Uninherited| ready.contains(&socket.as_raw_fd());
+        let is_ready = |socket: &Stream| ready.contains(&socket.as_raw_fd());
         // A watcher never writes, so whatever there is to read means that it has gone.
-        let has_gone =
-            |socket: &Uninherited| is_ready(socket) && !matches!(receive_some(socket, &mut [0]), Ok(0));
+        let has_gone = |socket: &Stream| is_ready(socket) && !matches!(receive_some(socket, &mut [0]), Ok(0));
         self.watchers
             .extract_if(|_, socket| has_gone(socket))
             .for_each(|(_, socket)| reset_on_close(&socket));
@@ -200,7 +199,7 @@ impl Monitor {
 
 /// Whether the kernel has taken all of the message. If not, the connection must be dropped, which then resets it:
 /// an orderly close would tell the watcher that this process has ended.
-fn send(socket: &Uninherited, notices: &[Notice]) -> bool {
+fn send(socket: &Stream, notices: &[Notice]) -> bool {
     let mut frames = Frames::new(0);
     let is_sent = postcard::to_stdvec(notices).is_ok_and(|bytes| {
         frames.queue(Frames::encode(&bytes));

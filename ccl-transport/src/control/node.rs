@@ -35,8 +35,8 @@ pub struct Node {
 }
 
 impl Node {
-    pub fn start(heartbeat_timeout: Option<Duration>) -> Result<Arc<Self>> {
-        let manager = Arc::new(ConnectionManager::new()?);
+    pub fn start(heartbeat_timeout: Option<Duration>, encrypts: bool) -> Result<Arc<Self>> {
+        let manager = Arc::new(ConnectionManager::new(encrypts)?);
         let keepalive = Keepalive::new(heartbeat_timeout);
         let node = Arc::new(Self {
             manager,

@@ -1,9 +1,9 @@
 //! The fastest interface that all hosts share. The rendezvous is often on a slow network for management.
 
 use super::startup::Startup;
-use crate::socket::{self, Address, Dialer, JobKey, wait};
+use crate::socket::{self, Address, Credential, Dialer, JobKey, wait};
 use crate::tcp::Contact;
-use ccl_core::{Deadline, Result, Topology};
+use ccl_core::{Deadline, Result, Settings, Topology};
 use if_addrs::IfAddr;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
@@ -78,9 +78,12 @@ pub fn find_faster(
 }
 
 /// Whether a process answers at its contact.
-pub fn is_reachable(contact: &Contact, key: &JobKey) -> bool {
+pub fn is_reachable(contact: &Contact, key: &JobKey, settings: &Settings) -> bool {
     let Ok(secret) = contact.open(key) else { return false };
-    let mut dialer = Dialer::new(contact.addresses.iter().copied().map(Address::Tcp), secret);
+    let mut dialer = Dialer::new(
+        contact.addresses.iter().copied().map(Address::Tcp),
+        Credential::for_key(secret, settings),
+    );
     let mut deadline = Deadline::new(Some(TRIAL_TIMEOUT), None);
     while dialer.advance().is_none() {
         if deadline.has_expired() {

@@ -8,7 +8,7 @@ use crate::tcp::{Contact, Tcp};
 use crate::{mpi, ofi};
 use ccl_core::sync::Mutex;
 use ccl_core::{
-    Error, ErrorExt, ErrorKind, Result, Settings, Topology, fork::PerProcess, log, settings::Network,
+    Error, ErrorExt, ErrorKind, Result, Settings, Topology, error, fork::PerProcess, log, settings::Network,
 };
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -157,8 +157,11 @@ fn listen(
     if let Some(faster) = interface::find_faster(startup, reached_by.filter(|_| is_free), topology)? {
         let contacts = startup.share(contact(Some(faster)))?;
         let other = &contacts[fabric::counterpart(topology, rank)].0;
-        let works =
-            startup.share(Ok(interface::is_reachable(other, key.as_ref().unwrap_or(&JobKey::NONE))))?;
+        let works = startup.share(Ok(interface::is_reachable(
+            other,
+            key.as_ref().unwrap_or(&JobKey::NONE),
+            settings,
+        )))?;
         let Some(failed) = works.iter().position(|works| !works) else { return Ok((contacts, Some(faster))) };
         if rank == failed {
             log!(
@@ -190,6 +193,17 @@ fn update_known_processes(node: &Node, contacts: &[Contact], exited: &[NodeId]) 
 
 /// The same network on all ranks, and the reason for it.
 fn choose(startup: &mut Startup, settings: &Settings) -> Result<(Network, String)> {
+    if settings.encrypt {
+        return match settings.network {
+            _ if startup.rendezvous.job_key().is_none() => {
+                Err(error!(Setting, "CCL_ENCRYPT=1 needs a job key, so CCL_JOB_KEY must not be none"))
+            }
+            None | Some(Network::Tcp) => Ok((Network::Tcp, "CCL_ENCRYPT asks".into())),
+            Some(_) => {
+                Err(error!(Setting, "CCL_ENCRYPT=1 works only over tcp; unset it, or CCL_ATL_TRANSPORT"))
+            }
+        };
+    }
     if let Some(asked) = settings.network {
         return Ok((asked, "CCL_ATL_TRANSPORT asks".into()));
     }
@@ -217,8 +231,16 @@ fn warn_of_idle_fabric(reason: &str) {
 
 fn own_node(settings: &Settings) -> Result<Arc<Node>> {
     let mut opened = OPENED.get().lock();
-    let node = opened.node.take().map_or_else(|| Node::start(settings.heartbeat_timeout), Ok)?;
-    Ok(opened.node.insert(node).clone())
+    let node =
+        opened.node.take().map_or_else(|| Node::start(settings.heartbeat_timeout, settings.encrypt), Ok)?;
+    let node = opened.node.insert(node);
+    if node.manager.encrypts != settings.encrypt {
+        return Err(error!(
+            Setting,
+            "CCL_ENCRYPT must be the same for all jobs of a process that span hosts"
+        ));
+    }
+    Ok(node.clone())
 }
 
 fn own_endpoint(

@@ -1,7 +1,7 @@
 //! The listening end: it lets in whoever proves the key, and lets nobody else hold them up.
 
 use super::{
-    Credential, Poller, RETRY, Reserve, Uninherited,
+    Credential, Poller, RETRY, Reserve, Stream, Uninherited,
     handshake::{Handshake, OverLimit, Role},
 };
 use ccl_core::log;
@@ -27,7 +27,7 @@ struct Pending {
 #[derive(Default)]
 pub struct Accepted {
     /// They have proved the key. They stay in the poller, and may have more to read already.
-    pub sockets: Vec<Uninherited>,
+    pub sockets: Vec<Stream>,
     /// A caller proved the key, and was told that this process is out of descriptors.
     pub over_limit: Option<OverLimit>,
     /// Who was refused for their key, and why.
@@ -101,7 +101,7 @@ impl Acceptor {
                 // A rank that was only slow dials again.
                 self.pending.remove(idle);
             }
-            if let Ok(handshake) = Handshake::new(Role::Server) {
+            if let Ok(handshake) = Handshake::new(Role::Server, self.credential.encrypts_on(&socket)) {
                 poller.add(&socket);
                 self.advance(Pending { socket, handshake, since: Instant::now() }, accepted);
             }
@@ -112,7 +112,7 @@ impl Acceptor {
     fn advance(&mut self, mut pending: Pending, accepted: &mut Accepted) {
         pending.handshake.over_limit = (!self.reserve.restore()).then(OverLimit::own);
         match pending.handshake.advance(&pending.socket, &self.credential) {
-            Ok(true) => accepted.sockets.push(pending.socket),
+            Ok(true) => accepted.sockets.extend(pending.handshake.finish(pending.socket)),
             Ok(false) if pending.since.elapsed() < MAX_STAY => self.pending.push_back(pending),
             Ok(false) => log!(Debug, "dropped a connection that stayed silent"),
             Err(cause) => {

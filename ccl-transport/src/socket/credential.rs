@@ -10,7 +10,14 @@ use std::{
 };
 
 #[derive(Clone)]
-pub enum Credential {
+pub struct Credential {
+    proof: Proof,
+    /// Whether connections over TCP go on to be encrypted.
+    pub encrypts: bool,
+}
+
+#[derive(Clone)]
+enum Proof {
     Key(JobKey),
     /// `CCL_JOB_KEY=none`: a value that keeps out strays, but nobody who means to get in.
     Public(JobKey),
@@ -23,46 +30,64 @@ pub enum Credential {
 
 impl From<JobKey> for Credential {
     fn from(key: JobKey) -> Self {
-        Self::Key(key)
+        Self { proof: Proof::Key(key), encrypts: false }
     }
 }
 
 impl Credential {
+    /// For a key that only the job's processes have.
+    pub fn for_key(key: JobKey, settings: &Settings) -> Self {
+        Self { proof: Proof::Key(key), encrypts: settings.encrypt }
+    }
+
     /// For a job whose only mark, `job`, is known to strangers too.
     pub fn for_public(job: JobKey, settings: &Settings) -> Self {
-        match &settings.job_key {
-            Some(text) if text.eq_ignore_ascii_case("none") => Self::Public(job),
-            Some(text) => Self::Key(JobKey::from_text(text).derive(&job.0)),
+        let proof = match &settings.job_key {
+            Some(text) if text.eq_ignore_ascii_case("none") => Proof::Public(job),
+            Some(text) => Proof::Key(JobKey::from_text(text).derive(&job.0)),
             None => {
                 let key_file = KeyFile::new(settings.environment.get("HOME"));
-                Self::User { job, key_file: Some(Arc::new(key_file)) }
+                Proof::User { job, key_file: Some(Arc::new(key_file)) }
             }
-        }
+        };
+        Self { proof, encrypts: settings.encrypt }
     }
 
     /// For a job whose launcher or store has passed on a random key. `CCL_JOB_KEY` adds to it.
     pub fn for_random(key: JobKey, settings: &Settings) -> Self {
-        match Self::for_public(key.clone(), settings) {
-            Self::Public(_) | Self::User { .. } => Self::Key(key),
-            combined => combined,
-        }
+        let combined = Self::for_public(key.clone(), settings);
+        if matches!(combined.proof, Proof::Key(_)) { combined } else { Self::for_key(key, settings) }
     }
 
     /// The same, but it fails over TCP where it would need the key file.
     pub fn without_key_file(&self) -> Self {
-        match self {
-            Self::User { job, .. } => Self::User { job: job.clone(), key_file: None },
-            other => other.clone(),
+        let mut copy = self.clone();
+        if let Proof::User { key_file, .. } = &mut copy.proof {
+            *key_file = None;
         }
+        copy
+    }
+
+    pub fn is_public(&self) -> bool {
+        matches!(self.proof, Proof::Public(_))
+    }
+
+    pub fn is_user(&self) -> bool {
+        matches!(self.proof, Proof::User { .. })
+    }
+
+    /// Whether a connection on `socket` is to be encrypted. A Unix socket never leaves the kernel.
+    pub(super) fn encrypts_on(&self, socket: impl AsFd) -> bool {
+        self.encrypts && !is_local(socket)
     }
 
     /// The key that is proved on `socket`. An error is of the kind `PermissionDenied`.
     pub fn key_for(&self, socket: impl AsFd) -> io::Result<JobKey> {
-        let (job, key_file) = match self {
-            Self::Key(key) | Self::Public(key) => return Ok(key.clone()),
-            Self::User { job, key_file } => (job, key_file),
+        let (job, key_file) = match &self.proof {
+            Proof::Key(key) | Proof::Public(key) => return Ok(key.clone()),
+            Proof::User { job, key_file } => (job, key_file),
         };
-        let is_local = getsockname(&socket).is_ok_and(|own| own.address_family() == AddressFamily::UNIX);
+        let is_local = is_local(&socket);
         let key = match key_file {
             _ if is_local && is_same_user(&socket) => Ok(job.clone()),
             _ if is_local => Err("the other end belongs to another user".into()),
@@ -71,6 +96,10 @@ impl Credential {
         };
         key.map_err(|cause| io::Error::new(ErrorKind::PermissionDenied, cause))
     }
+}
+
+fn is_local(socket: impl AsFd) -> bool {
+    getsockname(socket).is_ok_and(|own| own.address_family() == AddressFamily::UNIX)
 }
 
 /// Whether the other end of a Unix socket has this process's uid.

@@ -1,7 +1,7 @@
 //! The connecting end: it tries a peer's addresses, backing off, until one proves the key.
 
 use super::{
-    Credential, Uninherited, disable_loopback_pacing, family,
+    Credential, Stream, Uninherited, disable_loopback_pacing, family,
     handshake::{Handshake, OverLimit, Role},
     random, stream_socket,
 };
@@ -129,7 +129,7 @@ impl Dialer {
     }
 
     /// The connection, once there is one whose ends have both proved the key.
-    pub fn advance(&mut self) -> Option<Uninherited> {
+    pub fn advance(&mut self) -> Option<Stream> {
         let now = Instant::now();
         let mut earlier_failed = true;
         for attempt in &mut self.attempts {
@@ -213,7 +213,7 @@ impl Attempt {
         now: Instant,
         waited: Duration,
         earlier_failed: bool,
-    ) -> io::Result<Option<Uninherited>> {
+    ) -> io::Result<Option<Stream>> {
         let limit = || now + jittered((waited / 4).clamp(UNANSWERED.0, UNANSWERED.1));
         if self.link.is_none() && (now >= self.due || earlier_failed && self.failure.is_none()) {
             // A firewall's refusal must not read as a wrong key.
@@ -222,12 +222,13 @@ impl Attempt {
                 .address
                 .connect_with(self.max_segment)
                 .map_err(|cause| if denied(&cause) { io::Error::other(cause) } else { cause })?;
-            self.link = Some((socket, Handshake::new(Role::Client)?));
+            let handshake = Handshake::new(Role::Client, credential.encrypts_on(&socket))?;
+            self.link = Some((socket, handshake));
             self.due = limit();
         }
         let Some((socket, handshake)) = &mut self.link else { return Ok(None) };
         if handshake.advance(&socket, credential)? {
-            return Ok(self.link.take().map(|(socket, _)| socket));
+            return self.link.take().map(|(socket, handshake)| handshake.finish(socket)).transpose();
         }
         if now >= self.due {
             // A listener that is only busy has acknowledged the hello, and a new connection would queue behind.

@@ -1,8 +1,8 @@
 //! Messages of bounded length on a non-blocking stream.
 
-use super::{receive_some, send_some};
+use super::Stream;
 use rustix::event::PollFlags;
-use std::{collections::VecDeque, io, os::fd::AsFd, sync::Arc};
+use std::{collections::VecDeque, io, sync::Arc};
 
 const HEADER: usize = size_of::<u32>();
 /// A body grows by so much at a time.
@@ -35,9 +35,9 @@ impl Frames {
     }
 
     /// Sends what the socket takes, and tells whether that was everything.
-    pub fn flush(&mut self, socket: impl AsFd) -> io::Result<bool> {
+    pub fn flush(&mut self, socket: &Stream) -> io::Result<bool> {
         while let Some(frame) = self.outgoing.front() {
-            self.sent += send_some(&socket, &frame[self.sent..])?;
+            self.sent += socket.send(&frame[self.sent..])?;
             if self.sent < frame.len() {
                 return Ok(false);
             }
@@ -49,7 +49,7 @@ impl Frames {
 
     /// The next frame, if it has arrived whole. It reads nothing beyond that frame, and takes memory only as
     /// bytes arrive. A frame over the limit gives `InvalidData`, the end of the stream `UnexpectedEof`.
-    pub fn receive(&mut self, socket: impl AsFd) -> io::Result<Option<Vec<u8>>> {
+    pub fn receive(&mut self, socket: &Stream) -> io::Result<Option<Vec<u8>>> {
         loop {
             let room = if let Some(filled) = self.received.checked_sub(HEADER) {
                 let length = u32::from_le_bytes(self.header) as usize;
@@ -67,7 +67,7 @@ impl Frames {
             } else {
                 &mut self.header[self.received..]
             };
-            match receive_some(&socket, room)? {
+            match socket.receive(room)? {
                 0 => return Ok(None),
                 length => self.received += length,
             }

@@ -3,8 +3,9 @@
 //! Each end sends a greeting and a nonce. The client answers with an HMAC of both nonces, and only once that is
 //! right does the server send its own, so a stranger who connects gets nothing to guess a key against. These
 //! bytes never change: versions are compared afterwards, where a stranger cannot fail the job with one.
+//! Only the last byte of a greeting varies: it says whether a key exchange follows.
 
-use super::{Credential, JobKey, random, receive_some, send_some};
+use super::{Credential, JobKey, Stream, Uninherited, cipher::KeyExchange, random, receive_some, send_some};
 use hmac_sha256::HMAC;
 use rustix::process::{Resource, getrlimit};
 use std::{
@@ -15,6 +16,8 @@ use std::{
 const GREETING: usize = 8;
 const HELLO: usize = GREETING + 16;
 const WHOLE: usize = HELLO + 32;
+const PLAIN: u8 = b'\n';
+const ENCRYPTED: u8 = b'e';
 const REFUSAL: [u8; 32] = [0; 32];
 
 #[derive(Clone, Copy, PartialEq)]
@@ -24,10 +27,10 @@ pub enum Role {
 }
 
 impl Role {
-    fn greeting(self) -> &'static [u8; GREETING] {
+    fn greeting(self) -> &'static [u8; GREETING - 1] {
         match self {
-            Self::Client => b"ccl-rs?\n",
-            Self::Server => b"ccl-rs!\n",
+            Self::Client => b"ccl-rs?",
+            Self::Server => b"ccl-rs!",
         }
     }
 
@@ -72,17 +75,26 @@ pub struct Handshake {
     sent: usize,
     theirs: [u8; WHOLE],
     received: usize,
+    key_exchange: Option<Box<KeyExchange>>,
 }
 
 impl Handshake {
-    pub fn new(role: Role) -> io::Result<Self> {
+    pub fn new(role: Role, encrypts: bool) -> io::Result<Self> {
         let nonce = random::<{ HELLO - GREETING }>().map_err(io::Error::other)?;
-        let mine = [role.greeting(), &nonce[..]].concat();
-        Ok(Self { over_limit: None, role, mine, sent: 0, theirs: [0; WHOLE], received: 0 })
+        let mine = [role.greeting(), &[if encrypts { ENCRYPTED } else { PLAIN }][..], &nonce].concat();
+        Ok(Self {
+            over_limit: None,
+            role,
+            mine,
+            sent: 0,
+            theirs: [0; WHOLE],
+            received: 0,
+            key_exchange: None,
+        })
     }
 
     pub fn wants_to_write(&self) -> bool {
-        self.sent < self.mine.len()
+        self.sent < self.mine.len() || self.key_exchange.as_ref().is_some_and(|it| it.wants_to_write())
     }
 
     pub fn heard_hello(&self) -> bool {
@@ -92,6 +104,31 @@ impl Handshake {
     /// Goes as far as the socket allows, and tells whether both ends have proved the key.
     /// Differing keys give `PermissionDenied`.
     pub fn advance(&mut self, socket: impl AsFd, credential: &Credential) -> io::Result<bool> {
+        if self.key_exchange.is_none() && self.prove(&socket, credential)? {
+            if self.mine[GREETING - 1] == PLAIN {
+                return Ok(true);
+            }
+            let is_client = self.role == Role::Client;
+            let prologue = if is_client {
+                challenge(&self.mine, &self.theirs)
+            } else {
+                challenge(&self.theirs, &self.mine)
+            };
+            self.key_exchange =
+                Some(Box::new(KeyExchange::new(is_client, &credential.key_for(&socket)?, &prologue)?));
+        }
+        self.key_exchange.as_mut().map_or(Ok(false), |exchange| exchange.advance(socket.as_fd()))
+    }
+
+    /// The connection, once [`advance`](Self::advance) has given `true`.
+    pub fn finish(self, socket: Uninherited) -> io::Result<Stream> {
+        Ok(match self.key_exchange {
+            Some(exchange) => Stream::encrypted(socket, exchange.finish()?),
+            None => Stream::plain(socket),
+        })
+    }
+
+    fn prove(&mut self, socket: impl AsFd, credential: &Credential) -> io::Result<bool> {
         self.flush(&socket)?;
         self.receive(&socket)?;
         if self.role == Role::Client && self.heard_hello() && self.mine.len() == HELLO {
@@ -123,7 +160,7 @@ impl Handshake {
                 0 => break,
                 length => self.received += length,
             }
-            if !self.role.other().greeting().starts_with(&self.theirs[..self.received.min(GREETING)]) {
+            if !self.role.other().greeting().starts_with(&self.theirs[..self.received.min(GREETING - 1)]) {
                 return Err(io::Error::new(ErrorKind::InvalidData, "what answers there is not ccl-rs"));
             }
         }
@@ -131,6 +168,12 @@ impl Handshake {
     }
 
     fn verify(&self, key: JobKey) -> io::Result<JobKey> {
+        if self.mine[GREETING - 1] != self.theirs[GREETING - 1] {
+            return Err(io::Error::new(
+                ErrorKind::PermissionDenied,
+                "only one of the two ends has CCL_ENCRYPT=1",
+            ));
+        }
         let challenge = challenge(&self.theirs, &self.mine);
         let proof = self.theirs.last_chunk().unwrap_or(&REFUSAL);
         if HMAC::verify(&challenge, key.0, proof) {
@@ -143,7 +186,7 @@ impl Handshake {
     }
 
     fn flush(&mut self, socket: impl AsFd) -> io::Result<()> {
-        if self.wants_to_write() {
+        if self.sent < self.mine.len() {
             self.sent += send_some(socket, &self.mine[self.sent..])?;
         }
         Ok(())

@@ -4,6 +4,7 @@
 //! which not a byte beyond the proof has been read. Nothing here blocks except [`wait`].
 
 mod acceptor;
+mod cipher;
 mod credential;
 mod dial;
 mod frames;
@@ -14,6 +15,7 @@ mod key_file;
 mod listen;
 mod poller;
 mod reserve;
+mod stream;
 mod uninherited;
 
 pub use acceptor::{Accepted, Acceptor};
@@ -30,6 +32,7 @@ pub use listen::{listen_at, listen_in_range, reserve_port};
 pub use poller::Poller;
 pub(crate) use poller::RETRY;
 pub(crate) use reserve::Reserve;
+pub use stream::Stream;
 pub use uninherited::Uninherited;
 
 use rustix::{
@@ -126,7 +129,7 @@ pub(crate) fn set_keepalive(socket: impl AsFd, limit: Option<Duration>) {
 }
 
 /// Makes closing a connection reset it.
-pub(crate) fn reset_on_close(socket: &Uninherited) {
+pub(crate) fn reset_on_close(socket: &Stream) {
     // It fails only on a connection that is broken already.
     let _ = net::sockopt::set_socket_linger(socket, Some(Duration::ZERO));
 }

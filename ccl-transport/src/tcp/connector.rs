@@ -6,7 +6,7 @@ use super::{
 };
 use crate::{
     net::NodeId,
-    socket::{Acceptor, Address, Dialer, Frames, Poller, Shortage, Uninherited},
+    socket::{Acceptor, Address, Dialer, Frames, Poller, Shortage, Stream, Uninherited},
 };
 use ccl_core::{Result, log};
 use std::{
@@ -28,7 +28,7 @@ const CONTROL_SEGMENT_BYTES: u16 = 536;
 
 enum Stage {
     Dialing(Dialer),
-    Requesting(Uninherited, Frames),
+    Requesting(Stream, Frames),
 }
 
 struct Outgoing {
@@ -40,7 +40,7 @@ struct Outgoing {
 }
 
 struct Incoming {
-    socket: Uninherited,
+    socket: Stream,
     frames: Frames,
     request: Option<(NodeId, Purpose)>,
 }
@@ -73,7 +73,7 @@ impl Connector {
         let mut poller = Poller::new()?;
         poller.add(&manager.waker);
         Ok(Self {
-            acceptor: Acceptor::new(manager.secret.clone()),
+            acceptor: Acceptor::new(manager.credential(manager.secret.clone())),
             manager,
             keepalive,
             poller,
@@ -132,7 +132,7 @@ impl Connector {
     fn dial(&self, node: NodeId, purpose: Purpose) -> Stage {
         let known = self.manager.requests().address_book.get(&node).cloned();
         let (addresses, secret) = known.unwrap_or_else(|| (Vec::new(), self.manager.secret.clone()));
-        let dialer = Dialer::new(addresses.into_iter().map(Address::Tcp), secret);
+        let dialer = Dialer::new(addresses.into_iter().map(Address::Tcp), self.manager.credential(secret));
         Stage::Dialing(
             dialer.with_max_segment((purpose == Purpose::Control).then_some(CONTROL_SEGMENT_BYTES)),
         )

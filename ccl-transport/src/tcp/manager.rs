@@ -3,7 +3,9 @@
 use super::{Contact, StallDetector};
 use crate::{
     net::NodeId,
-    socket::{self, JobKey, Uninherited, listen_at, listen_in_range, local_address, random},
+    socket::{
+        self, Credential, JobKey, Stream, Uninherited, listen_at, listen_in_range, local_address, random,
+    },
 };
 use ccl_core::sync::{Mutex, MutexGuard};
 use ccl_core::{Error, ErrorExt, Result, Settings};
@@ -73,7 +75,7 @@ pub struct Connection {
     pub node: NodeId,
     pub purpose: Purpose,
     pub outgoing: bool,
-    pub socket: Result<Uninherited, Unreachable>,
+    pub socket: Result<Stream, Unreachable>,
 }
 
 #[derive(Default)]
@@ -90,6 +92,7 @@ pub(super) struct Requests {
 
 pub struct ConnectionManager {
     pub node: NodeId,
+    pub encrypts: bool,
     pub(super) secret: JobKey,
     pub(super) waker: Uninherited,
     has_established: AtomicBool,
@@ -97,11 +100,25 @@ pub struct ConnectionManager {
 }
 
 impl ConnectionManager {
-    pub fn new() -> Result<Self> {
+    pub fn new(encrypts: bool) -> Result<Self> {
         let (node, secret) = (NodeId::from_le_bytes(random()?), JobKey::random()?);
         let waker = Uninherited::open(|| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK))
             .map_err(Error::system("make an eventfd"))?;
-        Ok(Self { node, secret, waker, has_established: AtomicBool::new(false), requests: Mutex::default() })
+        Ok(Self {
+            node,
+            encrypts,
+            secret,
+            waker,
+            has_established: AtomicBool::new(false),
+            requests: Mutex::default(),
+        })
+    }
+
+    /// For connections to the listener that has this secret.
+    pub fn credential(&self, secret: JobKey) -> Credential {
+        let mut credential = Credential::from(secret);
+        credential.encrypts = self.encrypts;
+        credential
     }
 
     /// Listens where the settings say, or else on the address by which a job's rendezvous was reached.
@@ -169,7 +186,7 @@ impl ConnectionManager {
     }
 
     /// Has the control thread check that what is sent on a connection arrives.
-    pub(super) fn detect_stalls(&self, node: NodeId, socket: &Arc<Uninherited>) {
+    pub(super) fn detect_stalls(&self, node: NodeId, socket: &Arc<Stream>) {
         self.requests().new_stall_detectors.push(StallDetector::new(node, socket));
     }
 

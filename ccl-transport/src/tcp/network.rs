@@ -11,9 +11,9 @@ use super::{
 use crate::net::{
     Completion, Limits, Loss, MAX_STRIPES, Network, NodeId, Peer, Posted, Sending, Span, Token, set_entry,
 };
-use crate::socket::{Uninherited, reset_on_close};
+use crate::socket::{Stream, reset_on_close};
 use ccl_core::{Error, Result, error, transport::NETWORK_MESSAGE_BYTES};
-use std::{collections::HashMap, io, os::fd::AsFd, sync::Arc, time::Instant};
+use std::{collections::HashMap, io, sync::Arc, time::Instant};
 
 /// A peer's connections, by slot: the shared one, one for credit, and one for each stripe after the first.
 const DATA: usize = 0;
@@ -28,13 +28,13 @@ const MAX_STRIPED_PEERS: usize = 16;
 
 #[derive(Default)]
 struct Sender {
-    socket: Option<Arc<Uninherited>>,
+    socket: Option<Arc<Stream>>,
     writer: Writer,
     connecting: bool,
 }
 
 struct Receiver {
-    socket: Arc<Uninherited>,
+    socket: Arc<Stream>,
     reader: Reader,
 }
 
@@ -209,7 +209,7 @@ impl Tcp {
     fn write(&mut self, peer: Peer, slot: usize) {
         let Some(state) = &mut self.states[peer].1 else { return };
         let Sender { socket: Some(socket), writer, .. } = &mut state.senders[slot] else { return };
-        match writer.flush(socket.as_fd(), &mut self.completions) {
+        match writer.flush(socket, &mut self.completions) {
             Ok(()) if writer.is_empty() => {}
             Ok(()) => self.mark_pending(peer),
             // What the peer sent before it went is still there to be read.
@@ -223,8 +223,8 @@ impl Tcp {
         let Some(state) = &mut self.states[peer].1 else { return };
         let Some(Receiver { socket, reader }) = &mut state.receivers[slot] else { return };
         let receives = Receives { eager_receives: &mut self.eager_receives, pieces: &mut state.pieces };
-        match reader.read(socket.as_fd(), receives, &mut self.completions) {
-            Ok(()) if reader.stalled => self.mark_pending(peer),
+        match reader.read(socket, receives, &mut self.completions) {
+            Ok(()) if reader.stalled || socket.has_buffered() => self.mark_pending(peer),
             Ok(()) => {}
             Err(cause) => self.disconnect(peer, slot, cause),
         }
@@ -258,7 +258,7 @@ impl Tcp {
             self.state(peer).listed = false;
             for slot in 0..SLOTS {
                 self.write(peer, slot);
-                if self.state(peer).receivers[slot].as_ref().is_some_and(|receiver| receiver.reader.stalled) {
+                if self.state(peer).receivers[slot].as_ref().is_some_and(Receiver::needs_polling) {
                     self.read(peer, slot);
                 }
             }
@@ -272,6 +272,11 @@ impl Tcp {
 }
 
 impl Receiver {
+    /// Whether it has work of which the socket's readiness does not tell.
+    fn needs_polling(&self) -> bool {
+        self.reader.stalled || self.socket.has_buffered()
+    }
+
     fn is_filling(&self) -> bool {
         self.reader.filling.is_some()
     }
@@ -375,7 +380,7 @@ unsafe impl Network for Tcp {
 
     fn arm(&mut self) -> bool {
         let pending = || self.pending.iter().filter_map(|&peer| self.states[peer].1.as_deref());
-        if pending().flat_map(|state| &state.receivers).flatten().any(|receiver| receiver.reader.stalled) {
+        if pending().flat_map(|state| &state.receivers).flatten().any(Receiver::needs_polling) {
             return false;
         }
         let blocked = pending().flat_map(|state| &state.senders).filter(|sender| !sender.writer.is_empty());

@@ -15,8 +15,8 @@ pub struct Prober {
 }
 
 impl Prober {
-    pub fn new() -> Result<Self> {
-        let manager = Arc::new(ConnectionManager::new()?);
+    pub fn new(encrypts: bool) -> Result<Self> {
+        let manager = Arc::new(ConnectionManager::new(encrypts)?);
         Ok(Self { connector: Connector::new(manager.clone(), Keepalive::new(Some(PROBE_TIMEOUT)))?, manager })
     }
 

@@ -1,7 +1,7 @@
 //! Which data connections are worth reading, and waking a rank that sleeps when one becomes so.
 
 use super::ConnectionManager;
-use crate::socket::Uninherited;
+use crate::socket::{Stream, Uninherited};
 use ccl_core::{Error, ErrorExt, Result};
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
@@ -12,14 +12,14 @@ const MAX_UNWATCHED: usize = 4;
 
 pub struct Readiness {
     /// Each with its key.
-    unwatched: Vec<(usize, Arc<Uninherited>)>,
+    unwatched: Vec<(usize, Arc<Stream>)>,
     /// The set of all other connections, and how many they are.
     watched: Arc<Uninherited>,
     watched_count: usize,
     ready: Vec<usize>,
     /// A set that the control thread sleeps on. It has members only while a rank sleeps too.
     wakeup: Arc<Uninherited>,
-    armed: Vec<Arc<Uninherited>>,
+    armed: Vec<Arc<Stream>>,
 }
 
 impl Readiness {
@@ -41,7 +41,7 @@ impl Readiness {
     }
 
     /// `is_urgent` says whether the connection carries short messages.
-    pub fn add(&mut self, key: usize, socket: &Arc<Uninherited>, is_urgent: bool) -> io::Result<()> {
+    pub fn add(&mut self, key: usize, socket: &Arc<Stream>, is_urgent: bool) -> io::Result<()> {
         if is_urgent && self.unwatched.len() < MAX_UNWATCHED {
             self.unwatched.push((key, socket.clone()));
         } else {
@@ -51,7 +51,7 @@ impl Readiness {
         Ok(())
     }
 
-    pub fn remove(&mut self, key: usize, socket: &Uninherited) {
+    pub fn remove(&mut self, key: usize, socket: &Stream) {
         self.unwatched.retain(|(other, _)| *other != key);
         self.watched_count -= usize::from(epoll::delete(&self.watched, socket).is_ok());
     }
@@ -75,14 +75,17 @@ impl Readiness {
     }
 
     /// Has the control thread woken once a connection can be read, or one of `blocked` written.
-    pub fn arm(&mut self, blocked: impl Iterator<Item = Arc<Uninherited>>) -> bool {
-        let readable = self.unwatched.iter().map(|(_, socket)| socket).chain([&self.watched]).cloned();
+    pub fn arm(&mut self, blocked: impl Iterator<Item = Arc<Stream>>) -> bool {
+        let readable = self.unwatched.iter().map(|(_, socket)| socket).cloned();
         let mut wanted: Vec<_> = readable.map(|socket| (socket, EventFlags::IN)).collect();
         for socket in blocked {
             match wanted.iter_mut().find(|(other, _)| Arc::ptr_eq(other, &socket)) {
                 Some((_, flags)) => *flags |= EventFlags::OUT,
                 None => wanted.push((socket, EventFlags::OUT)),
             }
+        }
+        if epoll::add(&self.wakeup, &self.watched, EventData::new_u64(0), EventFlags::IN).is_err() {
+            return false;
         }
         for (socket, flags) in wanted {
             if epoll::add(&self.wakeup, &socket, EventData::new_u64(0), flags).is_err() {
@@ -95,6 +98,7 @@ impl Readiness {
     }
 
     pub fn disarm(&mut self) {
+        let _ = epoll::delete(&self.wakeup, &self.watched);
         self.armed.drain(..).for_each(|socket| _ = epoll::delete(&self.wakeup, &socket));
     }
 }

@@ -4,7 +4,7 @@
 use super::keepalive::{Keepalive, peer_address, tcp_info};
 use crate::{
     net::NodeId,
-    socket::{Uninherited, local_address},
+    socket::{Stream, local_address},
 };
 use std::{
     mem::offset_of,
@@ -25,7 +25,7 @@ pub enum Flow {
 
 pub struct StallDetector {
     pub node: NodeId,
-    socket: Weak<Uninherited>,
+    socket: Weak<Stream>,
     bytes_acked: u64,
     backoff: u8,
     /// Since data was last acknowledged, or the host last failed to answer.
@@ -34,7 +34,7 @@ pub struct StallDetector {
 }
 
 impl StallDetector {
-    pub(super) fn new(node: NodeId, socket: &Arc<Uninherited>) -> Self {
+    pub(super) fn new(node: NodeId, socket: &Arc<Stream>) -> Self {
         let socket = Arc::downgrade(socket);
         Self { node, socket, bytes_acked: 0, backoff: 0, waited: Duration::ZERO, retries: 0 }
     }

@@ -83,6 +83,7 @@ macro_rules! suite {
 suite!(in_shared_memory, crate::shm::world);
 suite!(over_tcp, crate::tcp::processes);
 suite!(over_striped_tcp, crate::tcp::striped);
+suite!(over_encrypted_tcp, crate::tcp::encrypted);
 suite!(over_tcp_among_threads, crate::tcp::threads);
 suite!(over_a_jumbling_network, crate::jumble::world);
 suite!(over_a_jumbling_network_with_early_receives, crate::jumble::world_with_early_receives);

@@ -17,8 +17,8 @@ use std::{
 const KEY: JobKey = JobKey([7; 32]);
 
 /// Each node stands for a process.
-fn nodes(count: usize, stripes: Option<u32>) -> (Vec<(NodeId, Arc<Endpoint>)>, Vec<Contact>) {
-    let nodes: Vec<_> = (0..count).map(|_| Node::start(None).unwrap()).collect();
+fn nodes(count: usize, stripes: Option<u32>, encrypts: bool) -> (Vec<(NodeId, Arc<Endpoint>)>, Vec<Contact>) {
+    let nodes: Vec<_> = (0..count).map(|_| Node::start(None, encrypts).unwrap()).collect();
     let listen = |node: &Arc<Node>| node.manager.listen(&[Ipv4Addr::LOCALHOST.into()], None, &KEY).unwrap();
     let contacts: Vec<_> = nodes.iter().map(listen).collect();
     let open = |node: &Arc<Node>| {
@@ -34,15 +34,19 @@ fn nodes(count: usize, stripes: Option<u32>) -> (Vec<(NodeId, Arc<Endpoint>)>, V
 }
 
 pub fn processes(size: usize) -> World {
-    World::over(nodes(size, None).0)
+    World::over(nodes(size, None, false).0)
 }
 
 pub fn striped(size: usize) -> World {
-    World::over(nodes(size, Some(5)).0)
+    World::over(nodes(size, Some(5), false).0)
+}
+
+pub fn encrypted(size: usize) -> World {
+    World::over(nodes(size, Some(2), true).0)
 }
 
 pub fn threads(size: usize) -> World {
-    World::over(vec![nodes(1, Some(2)).0.remove(0); size])
+    World::over(vec![nodes(1, Some(2), false).0.remove(0); size])
 }
 
 #[test]
@@ -71,7 +75,7 @@ fn calls_that_cross_leave_one_connection_and_lose_nothing() {
 
 #[test]
 fn junk_costs_the_sender_its_connection_and_the_job_nothing() {
-    let (mut endpoints, contacts) = nodes(3, None);
+    let (mut endpoints, contacts) = nodes(3, None, false);
     let mut world = World::over(endpoints.clone());
     let (insider, address) = (endpoints.remove(2).0, contacts[0].addresses[0]);
     let is_dropped = |mut stream: TcpStream, junk: &[u8]| {
@@ -117,7 +121,7 @@ fn a_sleeper_is_woken_by_a_message_and_by_room_to_send() {
             self.0.send(()).unwrap();
         }
     }
-    let (endpoints, _) = nodes(2, Some(3));
+    let (endpoints, _) = nodes(2, Some(3), false);
     let World { mut communicator, longest } = World::over(endpoints.clone());
     let (woken, wakes) = std::sync::mpsc::channel();
     let sleeper: Arc<dyn Sleeper> = Arc::new(Woken(woken));

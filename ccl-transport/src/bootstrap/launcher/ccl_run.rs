@@ -2,6 +2,7 @@
 
 use super::variables::Variables;
 use crate::bootstrap::{Rendezvous, UniqueId, client, root::Root};
+use crate::socket::Credential;
 use ccl_core::{ErrorExt, Result, Settings, error, membership::Identity};
 use std::{fmt::Display, os::fd::AsFd, process::Command, time::Duration};
 
@@ -21,7 +22,7 @@ impl LauncherRoot {
     /// `replaces_ranks` says whether the launcher starts dead ranks again.
     pub fn new(settings: &Settings, replaces_ranks: bool) -> Result<Self> {
         let (id, listener) = UniqueId::listen_locally()?;
-        let mut root = Root::new(vec![listener], id.key().into(), settings)?;
+        let mut root = Root::new(vec![listener], Credential::for_key(id.key(), settings), settings)?;
         // A rank may be a script that runs several programs in turn.
         root.sessions.reusable = true;
         root.sessions.is_retried = replaces_ranks;
@@ -70,5 +71,7 @@ pub fn client(settings: &Settings) -> Result<Box<dyn Rendezvous>> {
     let (rank, size) = variables.rank_and_size("RANK", "WORLD_SIZE")?;
     let id =
         UniqueId::from_text(variables.text(VARIABLE)?.as_bytes()).map_err(|error| error.within(VARIABLE))?;
-    client::client(rank, size, settings, move |waiter| id.connect(id.key().into(), None, waiter))
+    client::client(rank, size, settings, move |waiter| {
+        id.connect(Credential::for_key(id.key(), waiter.settings), None, waiter)
+    })
 }

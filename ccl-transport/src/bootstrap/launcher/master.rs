@@ -14,7 +14,7 @@ use crate::{
         threads::alone,
         wire::SessionId,
     },
-    socket::{self, Address, Credential, Dialer, Uninherited},
+    socket::{self, Address, Credential, Dialer, Stream, Uninherited},
 };
 use ccl_core::{Error, ErrorExt, Result, Settings, error};
 use rustix::io::Errno;
@@ -44,7 +44,7 @@ pub struct Master {
 
 /// What answers at the port.
 enum Found {
-    Root(Uninherited),
+    Root(Stream),
     /// A root, with what came of each address.
     OtherKey(String),
     Store(TcpStore),
@@ -125,7 +125,7 @@ impl Master {
         let Endpoint { port, .. } = self.endpoint;
         let cause = match self.listen(size, Variables(&waiter.settings.environment)) {
             Ok(mut listeners) => {
-                if matches!(credential, Credential::User { .. }) {
+                if credential.is_user() {
                     // If the name is taken, this host's ranks use the key file like the others.
                     listeners.extend(socket::listen_locally(&local_name(port)));
                 }
@@ -249,7 +249,7 @@ impl Master {
         give_up: &mut dyn FnMut(&Dialer) -> bool,
         waiter: &mut Waiter,
     ) -> Result<Found> {
-        if matches!(credential, Credential::User { .. }) && is_this_host(addresses)? {
+        if credential.is_user() && is_this_host(addresses)? {
             if let Some(socket) = self.dial_locally(credential, waiter)? {
                 return Ok(Found::Root(socket));
             }
@@ -305,7 +305,7 @@ impl Master {
         }
     }
 
-    fn dial_locally(&self, credential: &Credential, waiter: &mut Waiter) -> Result<Option<Uninherited>> {
+    fn dial_locally(&self, credential: &Credential, waiter: &mut Waiter) -> Result<Option<Stream>> {
         let mut dialer = Dialer::new([Address::Local(local_name(self.endpoint.port))], credential.clone());
         waiter.dial(&mut dialer, |dialer| {
             dialer.has_failed(&[ConnectionRefused, PermissionDenied, InvalidData])

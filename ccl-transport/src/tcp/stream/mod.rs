@@ -8,13 +8,14 @@ mod writer;
 pub use reader::{Reader, Receive, Receives};
 pub use writer::Writer;
 
-use crate::net::HEADER;
+use crate::{net::HEADER, socket::Stream};
 use libc::{iovec, msghdr, syscall};
 use std::{
     ffi::c_long,
     io,
     mem::MaybeUninit,
-    os::fd::{AsRawFd, BorrowedFd},
+    os::fd::{AsFd, AsRawFd},
+    slice,
 };
 
 pub const EAGER_BYTES: usize = HEADER + (16 << 10);
@@ -35,7 +36,12 @@ fn message(parts: &mut [iovec]) -> msghdr {
 }
 
 /// Writes with one system call. `None` means that the socket is full.
-fn send_parts(socket: BorrowedFd, parts: &mut [iovec]) -> io::Result<Option<usize>> {
+fn send_parts(socket: &Stream, parts: &mut [iovec]) -> io::Result<Option<usize>> {
+    if let Some(mut cipher) = socket.cipher() {
+        // SAFETY: the parts are the writer's own memory, or are lent until their sends complete.
+        let bytes = |part: &iovec| unsafe { slice::from_raw_parts(part.iov_base.cast::<u8>(), part.iov_len) };
+        return cipher.send(socket.as_fd(), &parts.iter().map(bytes).collect::<Vec<_>>()).map(Some);
+    }
     let socket = c_long::from(socket.as_raw_fd());
     if parts.iter().map(|part| part.iov_len).sum::<usize>() > JOINED {
         // SAFETY: the parts are the writer's own memory, or are lent until their sends complete.
@@ -54,7 +60,14 @@ fn send_parts(socket: BorrowedFd, parts: &mut [iovec]) -> io::Result<Option<usiz
 }
 
 /// Reads with one system call. `None` means that the socket is empty.
-fn receive_parts(socket: BorrowedFd, parts: &mut [iovec]) -> io::Result<Option<usize>> {
+fn receive_parts(socket: &Stream, parts: &mut [iovec]) -> io::Result<Option<usize>> {
+    if let Some(mut cipher) = socket.cipher() {
+        // SAFETY: the parts are the reader's own memory, or are lent until their receives complete.
+        let room =
+            |part: &iovec| unsafe { slice::from_raw_parts_mut(part.iov_base.cast::<u8>(), part.iov_len) };
+        let received = cipher.receive(socket.as_fd(), &mut parts.iter().map(room).collect::<Vec<_>>())?;
+        return Ok(Some(received).filter(|&len| len > 0));
+    }
     let socket = c_long::from(socket.as_raw_fd());
     // SAFETY: the parts are the reader's own memory, or are lent until their receives complete.
     moved(unsafe {

@@ -2,9 +2,9 @@
 
 use super::{EAGER_BYTES, PREFIX, part, receive_parts};
 use crate::net::{Completion, EAGER_TAG, Token};
-use crate::socket::closed;
+use crate::socket::{Stream, closed};
 use ccl_core::transport::NETWORK_MESSAGE_BYTES;
-use std::{io, os::fd::BorrowedFd, ptr::NonNull};
+use std::{io, ptr::NonNull};
 
 /// A receive that is posted.
 #[derive(Clone, Copy)]
@@ -47,7 +47,7 @@ impl Reader {
     /// Completes what receives it can. The end of the stream is `UnexpectedEof`, and junk `InvalidData`.
     pub fn read(
         &mut self,
-        socket: BorrowedFd,
+        socket: &Stream,
         mut receives: Receives,
         completions: &mut Vec<Completion>,
     ) -> io::Result<()> {
@@ -137,8 +137,9 @@ impl Reader {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::socket::Uninherited;
     use rand::{Rng, SeedableRng, rngs::SmallRng};
-    use std::{io::Write, os::fd::AsFd, os::unix::net::UnixStream};
+    use std::{io::Write, os::unix::net::UnixStream};
 
     const GUARD: u8 = 0xA5;
 
@@ -176,13 +177,14 @@ mod tests {
             }
             let ((mut near, far), mut reader, mut done) =
                 (UnixStream::pair().unwrap(), Reader::new(), Vec::new());
+            let far = Stream::plain(Uninherited::open(|| io::Result::Ok(far.into())).unwrap());
             let mut rest = &wire[..];
             while !rest.is_empty() && !reader.stalled {
                 let longest = [5, 40_000][random.random_range(0..2)];
                 near.write_all(rest.split_off(..random.random_range(1..=longest).min(rest.len())).unwrap())
                     .unwrap();
                 let receives = Receives { eager_receives: &mut eager_receives, pieces: &mut pieces };
-                if let Err(cause) = reader.read(far.as_fd(), receives, &mut done) {
+                if let Err(cause) = reader.read(&far, receives, &mut done) {
                     assert!(damaged && cause.kind() == io::ErrorKind::InvalidData, "seed {seed}: {cause}");
                     refused += 1;
                     break;

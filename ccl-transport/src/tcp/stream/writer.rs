@@ -2,8 +2,9 @@
 
 use super::{PREFIX, part, send_parts};
 use crate::net::{Completion, HEADER, Span, Token};
+use crate::socket::Stream;
 use ccl_core::Error;
-use std::{collections::VecDeque, io, os::fd::BorrowedFd, ptr::NonNull};
+use std::{collections::VecDeque, io, ptr::NonNull};
 
 /// A message this short that waits for the next is copied, and so is complete at once.
 const SHORT: usize = HEADER;
@@ -54,7 +55,7 @@ impl Writer {
         token.is_none()
     }
 
-    pub fn flush(&mut self, socket: BorrowedFd, completions: &mut Vec<Completion>) -> io::Result<()> {
+    pub fn flush(&mut self, socket: &Stream, completions: &mut Vec<Completion>) -> io::Result<()> {
         while !self.is_empty() {
             let (mut parts, mut used) = ([part(std::ptr::null(), 0); 2 * MAX_AT_ONCE], 0);
             let (mut skip, mut offered) = (self.sent, 0);

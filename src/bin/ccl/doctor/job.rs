@@ -49,7 +49,7 @@ fn exchange<T: Serialize + DeserializeOwned>(
 }
 
 fn meet(settings: &Settings, mut own: Vec<Finding>) -> Result<Vec<Finding>> {
-    let (mut job, prober) = (bootstrap::from_launcher(settings)?, &mut Prober::new()?);
+    let (mut job, prober) = (bootstrap::from_launcher(settings)?, &mut Prober::new(settings.encrypt)?);
     let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
     let hosts = exchange(&mut *job, prober, settings, &host)?;
     let card = prober.manager.listen_for(job.local_address(), job.job_key(), settings);
