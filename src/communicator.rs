@@ -1,7 +1,7 @@
-//! A communicator's life: making it, making others from it, and ending it.
+//! A communicator's life: making others from it, and ending it. `options.rs` makes the first.
 
-use crate::{Options, Result, Store, UniqueId, internal};
-use ccl_core::comm::Comm;
+use crate::{Result, UniqueId};
+use ccl_core::{Call, comm::Comm, signature::Purpose};
 use ccl_transport::join::{self, Member};
 use std::{fmt, sync::Arc, time::Duration};
 
@@ -43,36 +43,6 @@ impl Communicator {
     #[inline]
     pub(crate) fn core(&self) -> &Arc<Comm> {
         &self.member.comm
-    }
-
-    /// Meets the other ranks at `id`. Returns once all `size` have come. This is also how a newcomer joins a
-    /// [`grow`](Self::grow) or a [`repair_with_id`](Self::repair_with_id).
-    ///
-    /// ```
-    /// let id = ccl::UniqueId::new()?;
-    /// let bytes = id.to_bytes(); // for the other ranks
-    /// let comm = ccl::Communicator::from_unique_id(&ccl::UniqueId::from_bytes(&bytes)?, 0, 1)?;
-    /// # Ok::<(), ccl::Error>(())
-    /// ```
-    pub fn from_unique_id(id: &UniqueId, rank: usize, size: usize) -> Result<Self> {
-        Options::new().join_unique_id(id, rank, size)
-    }
-
-    /// Meets the other ranks through `store`, which is not used afterwards.
-    pub fn from_store(store: Arc<dyn Store>, rank: usize, size: usize) -> Result<Self> {
-        Options::new().join_store(store, rank, size)
-    }
-
-    /// Collective over an MPI communicator: makes one with the same ranks. MPI only introduces them, unless
-    /// `CCL_ATL_TRANSPORT` is `mpi`, and the MPI communicator is not used afterwards.
-    ///
-    /// `handle` is the Fortran handle, an integer in every MPI: `MPI_Comm_c2f(comm)` in C, `comm.py2f()` in mpi4py.
-    ///
-    /// # Safety
-    /// `handle` is that of a communicator, which no other thread uses meanwhile, or of `MPI_COMM_NULL`.
-    pub unsafe fn from_mpi(handle: i32) -> Result<Self> {
-        // SAFETY: by the caller.
-        unsafe { Options::new().join_mpi(handle) }
     }
 
     /// This rank, from 0.
@@ -174,7 +144,13 @@ impl Communicator {
     /// Collective: waits for all ranks and checks that they made the same calls, which a rank that only
     /// sent in its last call cannot know otherwise.
     pub fn close(self) -> Result<()> {
-        internal::finalize(&self)
+        self.finalize()
+    }
+
+    pub(crate) fn finalize(&self) -> Result<()> {
+        self.devices.finish()?;
+        // SAFETY: a barrier has no buffers.
+        unsafe { self.core().run(&Call::barrier(), Purpose::Close) }.map(drop)
     }
 }
 

@@ -4,7 +4,7 @@
 
 use crate::options::Precedence;
 use crate::{Communicator, Options, Result, UniqueId};
-use ccl_core::{Call, Settings, comm::Comm, signature::Purpose};
+use ccl_core::{Settings, comm::Comm};
 use ccl_transport::bootstrap;
 
 pub use crate::lengths::{Span, apart, in_place, used_buffers};
@@ -23,9 +23,7 @@ pub fn window<T>(window: &crate::Window<T>) -> &ccl_core::comm::Window {
 
 /// [`Communicator::close`], for bindings that drop the communicator apart.
 pub fn finalize(comm: &Communicator) -> Result<()> {
-    finish_queued(comm)?;
-    // SAFETY: a barrier has no buffers.
-    unsafe { comm.core().run(&Call::barrier(), Purpose::Close) }.map(drop)
+    comm.finalize()
 }
 
 /// Waits for every call that [`Communicator::start_on`] has queued.

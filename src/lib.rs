@@ -28,15 +28,17 @@ mod options;
 pub mod raw;
 mod request;
 mod scope;
+mod unique_id;
 mod window;
 
 pub use ccl_core::trace::Range;
 pub use ccl_core::{CustomOp, DataType, Element, Error, ErrorKind, F8E4M3, F8E5M2, Op, Result, Store};
 pub use communicator::{Communicator, Shrunk};
 pub use half::{bf16, f16};
-pub use options::{Options, UniqueId, init, local};
+pub use options::{Options, init, local};
 pub use request::Request;
 pub use scope::Scope;
+pub use unique_id::UniqueId;
 pub use window::Window;
 
 /// Names the time until the result is dropped in the trace that `CCL_TRACE` asks for. Without it, does nothing.

@@ -1,6 +1,6 @@
 //! The ways in which ranks first come together.
 
-use crate::{Communicator, Error, ErrorKind, Result, Store};
+use crate::{Communicator, Error, ErrorKind, Result, Store, UniqueId};
 use ccl_core::{ErrorExt, Settings, error};
 use ccl_transport::{
     bootstrap::{self, Rendezvous},
@@ -32,28 +32,35 @@ pub fn local<T: Send>(size: usize, body: impl Fn(Communicator) -> Result<T> + Sy
     Options::new().local(size, body)
 }
 
-/// Names a meeting place. One process makes it and gives its bytes to all ranks, by any means; it has to
-/// stay alive until they have met. The id holds the job's key, so keep it out of logs.
-#[derive(Clone, Debug)]
-pub struct UniqueId(pub(crate) bootstrap::UniqueId);
-
-impl UniqueId {
-    /// The length of [`to_bytes`](Self::to_bytes).
-    pub const BYTES: usize = 128;
-
-    /// An id for one communicator.
-    pub fn new() -> Result<Self> {
-        bootstrap::UniqueId::new().map(Self)
+impl Communicator {
+    /// Meets the other ranks at `id`. Returns once all `size` have come. This is also how a newcomer joins a
+    /// [`grow`](Self::grow) or a [`repair_with_id`](Self::repair_with_id).
+    ///
+    /// ```
+    /// let id = ccl::UniqueId::new()?;
+    /// let bytes = id.to_bytes(); // for the other ranks
+    /// let comm = ccl::Communicator::from_unique_id(&ccl::UniqueId::from_bytes(&bytes)?, 0, 1)?;
+    /// # Ok::<(), ccl::Error>(())
+    /// ```
+    pub fn from_unique_id(id: &UniqueId, rank: usize, size: usize) -> Result<Self> {
+        Options::new().join_unique_id(id, rank, size)
     }
 
-    /// The id, to be sent to the ranks.
-    pub fn to_bytes(&self) -> [u8; Self::BYTES] {
-        self.0.to_bytes()
+    /// Meets the other ranks through `store`, which is not used afterwards.
+    pub fn from_store(store: Arc<dyn Store>, rank: usize, size: usize) -> Result<Self> {
+        Options::new().join_store(store, rank, size)
     }
 
-    /// Reads what [`to_bytes`](Self::to_bytes) gave.
-    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        bootstrap::UniqueId::from_bytes(bytes).map(Self)
+    /// Collective over an MPI communicator: makes one with the same ranks. MPI only introduces them, unless
+    /// `CCL_ATL_TRANSPORT` is `mpi`, and the MPI communicator is not used afterwards.
+    ///
+    /// `handle` is the Fortran handle, an integer in every MPI: `MPI_Comm_c2f(comm)` in C, `comm.py2f()` in mpi4py.
+    ///
+    /// # Safety
+    /// `handle` is that of a communicator, which no other thread uses meanwhile, or of `MPI_COMM_NULL`.
+    pub unsafe fn from_mpi(handle: i32) -> Result<Self> {
+        // SAFETY: by the caller.
+        unsafe { Options::new().join_mpi(handle) }
     }
 }
 
