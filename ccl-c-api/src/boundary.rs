@@ -1,6 +1,6 @@
 //! Where results and panics become status codes, and their messages stay behind for the thread.
 
-use crate::native::ccl_rs_status::{self, *};
+use crate::status::ccl_rs_status::{self, *};
 use ccl::{ErrorKind, Result};
 use std::{
     any::Any,

@@ -2,7 +2,7 @@
 
 use crate::{
     handles::{OwnerRef, Ref, Table},
-    oneccl,
+    oneccl_state::State,
 };
 use ccl::{
     Communicator, Error, Result,
@@ -24,7 +24,7 @@ use std::{
 /// What a communicator's handle stands for.
 pub struct Comm {
     pub communicator: Communicator,
-    pub oneccl: oneccl::State,
+    pub oneccl: State,
 }
 
 /// What a request's handle stands for. It is empty until the group that holds its call has ended.
@@ -43,7 +43,7 @@ pub fn handle<T>(pointer: *const T) -> u64 {
     pointer.addr() as u64
 }
 
-pub fn adopt<T>(communicator: Communicator, oneccl: oneccl::State) -> Result<*mut T> {
+pub fn adopt<T>(communicator: Communicator, oneccl: State) -> Result<*mut T> {
     COMMS.insert(Comm { communicator, oneccl }).map(pointer)
 }
 

@@ -10,5 +10,7 @@ mod dispatch;
 mod handles;
 mod native;
 mod oneccl;
+mod oneccl_state;
+mod status;
 mod sycl;
 mod threads;

@@ -4,7 +4,10 @@ use std::path::Path;
 fn the_committed_header_is_the_generated_one() {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR"));
     let config = cbindgen::Config::from_file(folder.join("cbindgen.toml")).unwrap();
-    let builder = cbindgen::Builder::new().with_config(config).with_src(folder.join("src/native/mod.rs"));
+    let builder = cbindgen::Builder::new()
+        .with_config(config)
+        .with_src(folder.join("src/status.rs"))
+        .with_src(folder.join("src/native/mod.rs"));
     let mut generated = Vec::new();
     builder.generate().unwrap().write(&mut generated);
 

@@ -12,8 +12,8 @@ mod requests;
 mod windows;
 
 use crate::boundary::{self, Logging};
+use crate::status::ccl_rs_status::{self, CCL_RS_INTERNAL_ERROR};
 use ccl::Result;
-use ccl_rs_status::*;
 use std::ffi::{CStr, c_char, c_int};
 
 /// Some ranks that make calls together.
@@ -21,37 +21,6 @@ pub struct ccl_rs_comm;
 
 /// A call that was started and has not been seen to end.
 pub struct ccl_rs_request;
-
-/// What a function returns. Later versions may add values.
-#[repr(C)]
-#[derive(Clone, Copy, PartialEq)]
-pub enum ccl_rs_status {
-    CCL_RS_OK = 0,
-    /// An argument was refused before anything was written. The communicator still works.
-    CCL_RS_INVALID_ARGUMENT = 1,
-    /// The call is not allowed here, as the end of a group that was never started.
-    CCL_RS_INVALID_USAGE = 2,
-    /// A CCL_* variable has a value that is not allowed.
-    CCL_RS_BAD_SETTING = 3,
-    /// The ranks could not find each other.
-    CCL_RS_STARTUP_FAILED = 4,
-    /// Ranks disagree on a call or a setting.
-    CCL_RS_MISMATCH = 5,
-    /// A rank that is needed died, left or cannot be reached.
-    CCL_RS_RANK_LOST = 6,
-    /// A live rank did not arrive in time.
-    CCL_RS_TIMEOUT = 7,
-    /// A rank aborted the communicator.
-    CCL_RS_ABORTED = 8,
-    /// The operating system or a network library refused something.
-    CCL_RS_SYSTEM_ERROR = 9,
-    /// A device or its driver failed, or is missing.
-    CCL_RS_DEVICE_ERROR = 10,
-    /// The library cannot do this.
-    CCL_RS_UNSUPPORTED = 11,
-    /// A bug in the library.
-    CCL_RS_INTERNAL_ERROR = 12,
-}
 
 #[inline(always)]
 fn attempt(function: &str, body: impl FnOnce() -> Result<()>) -> ccl_rs_status {

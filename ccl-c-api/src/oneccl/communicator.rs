@@ -1,10 +1,11 @@
 //! A communicator's life. No field of `onecclConfig_t` has a meaning here, so none is read: real callers pass
 //! one that is zeroed or not initialised.
 
-use super::{State, attempt, device, onecclComm_t, onecclResult_t};
+use super::{attempt, device, onecclComm_t, onecclResult_t};
 use crate::{
     arguments::{array, natural, non_null, required},
     dispatch::{COMMS, adopt, handle, refuse},
+    oneccl_state::State,
     sycl,
 };
 use ccl::{Options, Result, UniqueId, internal, raw::Collective};

@@ -10,30 +10,16 @@ use crate::{
     arguments::required,
     boundary::{self, Logging},
     dispatch::{COMMS, handle},
-    native::ccl_rs_status::*,
+    status::ccl_rs_status::*,
 };
 use ccl::{DataType, Result};
 use ccl_core::error;
-use ccl_core::sync::Mutex;
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    ffi::{CStr, c_char, c_int, c_void},
-};
+use std::ffi::{CStr, c_char, c_int, c_void};
 
 type onecclComm_t = *mut c_void;
 
 /// The version of oneCCL whose ABI this is: 2022.2.0.
 const VERSION: c_int = 20220200;
-
-/// What this face keeps beside a communicator.
-#[derive(Default)]
-pub struct State {
-    device: c_int,
-    /// From `onecclCommInitAll`: one thread may drive all ranks, one after another.
-    single_process: bool,
-    operators: Mutex<BTreeMap<c_int, operators::PreMulSum>>,
-    registrations: Mutex<BTreeSet<usize>>,
-}
 
 #[repr(C)]
 #[derive(Clone, Copy)]

@@ -1,9 +1,10 @@
 //! Built-in operators, and the pre-multiplied sums that callers make.
 
-use super::{State, attempt, data_type, onecclComm_t, onecclResult_t};
+use super::{attempt, data_type, onecclComm_t, onecclResult_t};
 use crate::{
     arguments::required,
     dispatch::{COMMS, handle},
+    oneccl_state::{PreMulSum, State},
 };
 use ccl::{DataType, Op, Result, bf16, f16, raw::Call};
 use ccl_core::error;
@@ -17,14 +18,6 @@ const SCALAR_DEVICE: c_int = 0;
 const SCALAR_HOST_IMMEDIATE: c_int = 1;
 /// Above `onecclNumOps`, and above the small numbers that a wrong enum is likely to be.
 const FIRST_MADE: u32 = 1 << 10;
-
-#[derive(Clone, Copy)]
-pub struct PreMulSum {
-    dtype: DataType,
-    factor: f64,
-    /// The address of a factor in device memory, which is read when the queue comes to a call.
-    factor_at: Option<usize>,
-}
 
 #[inline(always)]
 pub fn built_in(op: c_int) -> Option<Op> {
