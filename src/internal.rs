@@ -26,6 +26,11 @@ pub fn finalize(comm: &Communicator) -> Result<()> {
     comm.finalize()
 }
 
+/// Drops `value` when the call of `request` has ended, on whichever thread ends it.
+pub fn keep(request: &crate::raw::Request, value: Box<dyn Send>) {
+    request.0.keep(value);
+}
+
 /// Waits for every call that [`Communicator::start_on`] has queued.
 pub fn finish_queued(comm: &Communicator) -> Result<()> {
     comm.devices.finish()

@@ -136,6 +136,9 @@ typedef void (*ccl_rs_log_fn)(int level, const char *message, void *context);
 // It is called on pieces of the buffer, aligned to 64 bytes, possibly from several other threads at once.
 typedef int (*ccl_rs_fold)(void *context, void *total, const void *next, size_t count);
 
+// Is told that a call has ended. It must return soon, and must not call this library.
+typedef void (*ccl_rs_notify)(void *context);
+
 #define CCL_RS_I8 0
 
 #define CCL_RS_U8 1
@@ -362,6 +365,10 @@ enum ccl_rs_status ccl_rs_comm_set_timeout(struct ccl_rs_comm *comm, double seco
 // The error that has ended this communicator, on any rank, if one has. It does not wait.
 enum ccl_rs_status ccl_rs_comm_check(const struct ccl_rs_comm *comm);
 
+// For a caller whose own limit on a wait has run out: returns CCL_RS_TIMEOUT, and blames the rank that the running
+// collective waits for, as a timeout would. It ends nothing. CCL_RS_OK means that none has waited some 20 ms yet.
+enum ccl_rs_status ccl_rs_comm_find_late(const struct ccl_rs_comm *comm);
+
 // Ends every wait on this communicator, on all ranks, with an error. Any thread may call it. The handle stays
 // valid, to be shrunk and destroyed.
 enum ccl_rs_status ccl_rs_comm_abort(struct ccl_rs_comm *comm);
@@ -500,6 +507,12 @@ enum ccl_rs_status ccl_rs_request_wait(struct ccl_rs_request *request,
 
 // Sets *done to 0 if the call has not ended. Else it sets it to 1 and does what ccl_rs_request_wait does.
 enum ccl_rs_status ccl_rs_request_test(struct ccl_rs_request *request, int *done, int *source);
+
+// Has notify called once, on any thread, when the call has ended; at once if it has. The request stays as it is.
+// Inside the call's open group it returns CCL_RS_INVALID_USAGE.
+enum ccl_rs_status ccl_rs_request_notify(struct ccl_rs_request *request,
+                                         ccl_rs_notify notify,
+                                         void *context);
 
 // Frees the request without waiting. The call goes on, and its buffers stay in use.
 enum ccl_rs_status ccl_rs_request_free(struct ccl_rs_request *request);

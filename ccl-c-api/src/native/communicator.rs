@@ -100,6 +100,15 @@ pub extern "C" fn ccl_rs_comm_check(comm: *const ccl_rs_comm) -> ccl_rs_status {
     attempt("ccl_rs_comm_check", || COMMS.get(handle(comm))?.communicator.check())
 }
 
+/// For a caller whose own limit on a wait has run out: returns CCL_RS_TIMEOUT, and blames the rank that the running
+/// collective waits for, as a timeout would. It ends nothing. CCL_RS_OK means that none has waited some 20 ms yet.
+#[unsafe(no_mangle)]
+pub extern "C" fn ccl_rs_comm_find_late(comm: *const ccl_rs_comm) -> ccl_rs_status {
+    attempt("ccl_rs_comm_find_late", || {
+        ccl::internal::core(&COMMS.get(handle(comm))?.communicator).find_late()
+    })
+}
+
 /// Ends every wait on this communicator, on all ranks, with an error. Any thread may call it. The handle stays
 /// valid, to be shrunk and destroyed.
 #[unsafe(no_mangle)]

@@ -7,7 +7,11 @@ use crate::{
 };
 use ccl::Result;
 use ccl_core::error;
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
+
+fn not_started() -> ccl::Error {
+    error!(InvalidUsage, "the call cannot start before its group has ended")
+}
 
 fn finish(
     request: *mut ccl_rs_request,
@@ -32,9 +36,7 @@ pub extern "C" fn ccl_rs_request_wait(
 ) -> ccl_rs_status {
     attempt("ccl_rs_request_wait", || {
         let held = REQUESTS.get(handle(request))?;
-        let started = held
-            .get()
-            .ok_or_else(|| error!(InvalidUsage, "the call cannot start before its group has ended"))?;
+        let started = held.get().ok_or_else(not_started)?;
         let outcome = started.as_ref().map_err(Clone::clone).and_then(|started| started.wait());
         if outcome.is_err() && started.as_ref().is_ok_and(|started| started.test().is_none()) {
             // Only the wait was refused.
@@ -59,6 +61,41 @@ pub extern "C" fn ccl_rs_request_test(
         });
         *done = outcome.is_some().into();
         outcome.map_or(Ok(()), |outcome| finish(request, outcome, source))
+    })
+}
+
+/// Is told that a call has ended. It must return soon, and must not call this library.
+pub type ccl_rs_notify = Option<unsafe extern "C" fn(context: *mut c_void)>;
+
+/// Calls its function when it is dropped.
+struct Notification(unsafe extern "C" fn(*mut c_void), *mut c_void);
+
+// SAFETY: the function may be called on any thread, by the C caller's promise.
+unsafe impl Send for Notification {}
+
+impl Drop for Notification {
+    fn drop(&mut self) {
+        // SAFETY: the function takes this argument, by the C caller's promise.
+        unsafe { self.0(self.1) }
+    }
+}
+
+/// Has notify called once, on any thread, when the call has ended; at once if it has. The request stays as it is.
+/// Inside the call's open group it returns CCL_RS_INVALID_USAGE.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ccl_rs_request_notify(
+    request: *mut ccl_rs_request,
+    notify: ccl_rs_notify,
+    context: *mut c_void,
+) -> ccl_rs_status {
+    attempt("ccl_rs_request_notify", || {
+        let (held, notify) = (REQUESTS.get(handle(request))?, required(notify, "notify")?);
+        let started = held.get().ok_or_else(not_started)?;
+        let notification = Notification(notify, context);
+        if let Ok(started) = started {
+            ccl::internal::keep(started, Box::new(notification));
+        }
+        Ok(())
     })
 }
 

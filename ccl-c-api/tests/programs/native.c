@@ -56,8 +56,31 @@ static void collectives(void) {
     OK(ccl_rs_comm_close(comm));
 }
 
+static void count_end(void *ends) { __atomic_add_fetch((int *)ends, 1, __ATOMIC_SEQ_CST); }
+
+/* Rank 1 comes only once rank 0 has found it late, and nobody waits for the call. */
+static void notify_and_find_late(void) {
+    ccl_rs_request *request;
+    int ends = 0, word = 0;
+    OK(ccl_rs_comm_find_late(comm));
+    if (rank == 1) OK(ccl_rs_recv(comm, &word, 1, CCL_RS_I32, 0, 9, NULL, NULL));
+    OK(ccl_rs_barrier(comm, NULL, &request));
+    OK(ccl_rs_request_notify(request, count_end, &ends));
+    if (rank == 0 && size > 1) {
+        while (ccl_rs_comm_find_late(comm) != CCL_RS_TIMEOUT || ccl_rs_last_error_rank() != 1) usleep(1000);
+        CHECK(__atomic_load_n(&ends, __ATOMIC_SEQ_CST) == 0);
+        OK(ccl_rs_send(comm, &word, 1, CCL_RS_I32, 1, 9, NULL, NULL));
+    }
+    while (__atomic_load_n(&ends, __ATOMIC_SEQ_CST) == 0) usleep(100);
+    OK(ccl_rs_request_notify(request, count_end, &ends));
+    CHECK(ends == 2);
+    FAILS(ccl_rs_request_notify(request, NULL, NULL), CCL_RS_INVALID_ARGUMENT, "notify is null");
+    OK(ccl_rs_request_wait(request, NULL));
+}
+
 static void requests_and_groups(void) {
     join();
+    notify_and_find_late();
     const int next = (rank + 1) % size, previous = (rank + size - 1) % size;
     ccl_rs_request *receiving, *sending;
     int source = -2, done = 0;

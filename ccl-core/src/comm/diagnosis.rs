@@ -215,6 +215,16 @@ pub(super) fn lost(comm: &Comm, rank: usize) -> Error {
     error!(RankLost, "rank {rank} ({who}) {fate}{evidence}{last}").blaming(rank)
 }
 
+impl Comm {
+    /// The error that a timeout would give the running collective now, once it has waited long enough to know.
+    pub fn find_late(&self) -> Result<()> {
+        self.check()?;
+        let Some(peer) = self.flight_recorder().snapshot().waiting_for[0] else { return Ok(()) };
+        let (culprit, cause) = find_missing(self, Lane::Collectives, Some(peer));
+        Err(error!(Timeout, "{cause}").blaming(culprit))
+    }
+}
+
 /// Follows who waits for whom, from `peer` to the rank that waits for nobody. Gives that rank, and a sentence.
 pub(super) fn find_missing(comm: &Comm, lane: Lane, peer: Option<usize>) -> (usize, String) {
     let (culprit, mut cause) = follow_waits(comm, lane, peer);

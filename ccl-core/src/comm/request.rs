@@ -11,7 +11,8 @@ const TURNS_IN_A_TEST: usize = 8;
 #[derive(Default)]
 pub(super) struct Outcome {
     result: OnceLock<Result<Option<usize>>>,
-    kept: Mutex<Option<Box<dyn Send>>>,
+    /// Dropped when the call ends.
+    kept: Mutex<Vec<Box<dyn Send>>>,
     /// The number that a send or receive has in the trace.
     pub traced_as: AtomicU64,
 }
@@ -19,6 +20,7 @@ pub(super) struct Outcome {
 impl Outcome {
     pub fn set(&self, result: Result<Option<usize>>) {
         self.result.get_or_init(|| result);
+        let _kept = std::mem::take(&mut *self.kept.lock());
     }
 }
 
@@ -66,10 +68,12 @@ impl Request {
         self.0.as_ref().map_or(Ok(None), Running::wait)
     }
 
-    /// Keeps `buffer` alive until the call has ended.
-    pub fn keep(&self, buffer: Box<dyn Send>) {
-        if let Some(running) = self.0.as_ref().filter(|running| running.result().is_none()) {
-            *running.outcome.kept.lock() = Some(buffer);
+    /// Drops `value` when the call has ended, on the thread that ends it and maybe under the communicator's locks.
+    pub fn keep(&self, value: Box<dyn Send>) {
+        let Some(running) = &self.0 else { return };
+        let mut kept = running.outcome.kept.lock();
+        if running.outcome.result.get().is_none() {
+            kept.push(value);
         }
     }
 }
