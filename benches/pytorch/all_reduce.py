@@ -1,14 +1,13 @@
 """Times `dist.all_reduce` of f32 on two ranks, on our backend and on Gloo in turns."""
 
 import argparse
-import os
 import statistics
 import time
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from jobs import on_ranks, print_heading, print_row
+from jobs import on_ranks, pin, print_heading, print_row
 
 SIZES = {
     "8 B": 8,
@@ -49,9 +48,7 @@ def turn(rows: torch.Tensor, group: Any, calls: int) -> torch.Tensor:
 def measure(device: str, share: float) -> None:
     dist.init_process_group("ccl")
     groups, ratios = (None, dist.new_group(backend="gloo")), []
-    # Only this thread is pinned: Gloo's own, which have been started, keep all the cores.
-    cores = sorted(os.sched_getaffinity(0))
-    os.sched_setaffinity(0, {cores[dist.get_rank() % len(cores)]})
+    pin()
     if speaks := dist.get_rank() == 0:
         print_heading("size", "ours, median (µs)", "Gloo, best", "Gloo, median", "Gloo's best / our median")
     for name, size in SIZES.items():

@@ -3,7 +3,9 @@
 import multiprocessing
 import os
 import socket
-from collections.abc import Callable
+import statistics
+import time
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import torch
@@ -15,11 +17,11 @@ RANKS = 2
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 
 
-def on_ranks(body: Callable[[], T], **variables: str) -> T:
+def on_ranks(body: Callable[[], T], ranks: int = RANKS, /, **variables: str) -> T:
     """Runs `body` with the variables that torchrun would set, and gives what it returned on rank 0."""
     with socket.create_server(("127.0.0.1", 0)) as server:
         place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(server.getsockname()[1])}
-    job = {"WORLD_SIZE": str(RANKS), "LOCAL_WORLD_SIZE": str(RANKS), "OMP_NUM_THREADS": "1"}
+    job = {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks), "OMP_NUM_THREADS": "1"}
     results: multiprocessing.SimpleQueue[T] = multiprocessing.get_context("fork").SimpleQueue()
 
     def main(rank: int) -> None:
@@ -30,8 +32,30 @@ def on_ranks(body: Callable[[], T], **variables: str) -> T:
         if rank == 0:
             results.put(result)
 
-    torch.multiprocessing.start_processes(main, nprocs=RANKS, start_method="fork")
+    torch.multiprocessing.start_processes(main, nprocs=ranks, start_method="fork")
     return results.get()
+
+
+def pin() -> None:
+    """Gives this thread a core of its own. Threads that have been started keep all the cores."""
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, {cores[int(os.environ["RANK"]) % len(cores)]})
+
+
+def in_turns(
+    actions: Sequence[Callable[[], object]], calls: int, turns: int, before: Callable[[], object]
+) -> list[float]:
+    """For each action, the microseconds of a call in its median turn. A turn's calls are back to back."""
+    times: list[list[float]] = [[] for _ in actions]
+    for _ in range(turns + 1):
+        for action, own in zip(actions, times, strict=True):
+            before()
+            start = time.perf_counter()
+            for _ in range(calls):
+                action()
+            own.append(1e6 * (time.perf_counter() - start) / calls)
+    # The first turn warms up.
+    return [statistics.median(own[1:]) for own in times]
 
 
 def print_row(*cells: object) -> None:

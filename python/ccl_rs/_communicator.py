@@ -2,15 +2,16 @@
 
 import os
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol, Self, SupportsIndex, TypeAlias, TypeVar
 
 from . import _native
 from ._arrays import stream_handle
-from ._calls import ALLGATHER, Bound, Calls, Grouped, Request, Started
-from ._errors import AbortedError, Error, RankLostError, explain, invalid
+from ._calls import ALLGATHER, ALLGATHERV, ALLTOALLV, Bound, Calls, Grouped, Request, Started
+from ._errors import AbortedError, Error, RankLostError, invalid
+from ._operators import Op
 from ._window import Window
 
 T = TypeVar("T")
@@ -194,6 +195,24 @@ class Communicator(Calls[int | None]):
         self._is_closed = True
         self._native.release()
 
+    def _call(
+        self,
+        collective: _native.Collective,
+        array: Any,
+        out: Any,
+        op: Op | None = None,
+        root: int | None = 0,
+        tag: int = 0,
+        counts: Sequence[int] = (),
+        out_counts: Sequence[int] = (),
+    ) -> int | None:
+        # The general way costs several times what a small call does.
+        if collective is not ALLGATHERV and collective is not ALLTOALLV:
+            result: int | None = self._native.try_run(collective, array, out, op, root, tag)
+            if result is not NotImplemented:
+                return result
+        return super()._call(collective, array, out, op, root, tag, counts, out_counts)
+
     def _submit(self, bound: Bound) -> int | None:
         call, opencl = bound
         return self._native.run(call) if opencl is None else self._start([bound]).wait()
@@ -214,7 +233,7 @@ class Shrunk:
 
 
 def _options(timeout: float | None, settings: Settings) -> _native.Options:
-    return _native.Options(timeout, [(name, str(value)) for name, value in (settings or {}).items()], explain)
+    return _native.Options(timeout, [(name, str(value)) for name, value in (settings or {}).items()])
 
 
 def init(*, timeout: float | None = None, settings: Settings = None) -> Communicator:

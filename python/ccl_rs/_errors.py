@@ -42,9 +42,9 @@ CLASSES: dict[str, type[Error]] = {
 }
 
 
-def explain(kind: str, message: str, rank: int | None = None, cls: type[Error] | None = None) -> Error:
+def explain(kind: str, message: str, rank: int | None = None) -> Error:
     """The exception for an error of the library, whose `kind` is the name of a Rust variant."""
-    error = (cls or CLASSES.get(kind, Error))(message)
+    error = CLASSES.get(kind, Error)(message)
     error.rank, error.kind = rank, re.sub("(?<=.)(?=[A-Z])", "_", kind).lower()
     return error
 

@@ -5,7 +5,7 @@ use crate::request::{Request, Running};
 use crate::{errors, joining::duration, operator::Operator, span::Span, waiting, window::Window};
 use ccl::{Error, ErrorKind, Op, UniqueId, raw};
 use ccl_core::ErrorExt;
-use pyo3::prelude::*;
+use pyo3::{IntoPyObjectExt, prelude::*, types::PyString};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -22,22 +22,13 @@ pub struct Communicator {
     newcomers: Vec<usize>,
     inner: Mutex<Option<Arc<ccl::Communicator>>>,
     running: Mutex<Vec<Arc<Running>>>,
-    /// Makes an exception of a kind, a message and a rank.
-    explain: Py<PyAny>,
 }
 
 impl Communicator {
-    pub fn new(inner: ccl::Communicator, explain: Py<PyAny>) -> Self {
+    pub fn new(inner: ccl::Communicator) -> Self {
         let (rank, size) = (inner.rank(), inner.size());
         let newcomers = inner.newcomers().to_vec();
-        Self {
-            rank,
-            size,
-            newcomers,
-            inner: Mutex::new(Some(Arc::new(inner))),
-            running: Mutex::default(),
-            explain,
-        }
+        Self { rank, size, newcomers, inner: Mutex::new(Some(Arc::new(inner))), running: Mutex::default() }
     }
 
     pub fn without_gil<T: Send>(
@@ -45,11 +36,7 @@ impl Communicator {
         py: Python,
         body: impl FnOnce() -> ccl::Result<T> + Send,
     ) -> PyResult<T> {
-        waiting::without_gil(py, body)?.map_err(|error| self.exception(py, &error))
-    }
-
-    fn exception(&self, py: Python, error: &Error) -> PyErr {
-        errors::explained(self.explain.bind(py), error)
+        waiting::without_gil(py, body)?.map_err(errors::exception)
     }
 
     fn inner(&self) -> ccl::Result<Arc<ccl::Communicator>> {
@@ -83,7 +70,6 @@ impl Communicator {
     #[expect(clippy::too_many_arguments)]
     fn bind(
         &self,
-        py: Python,
         collective: Collective,
         input: Option<Py<Span>>,
         output: Option<Py<Span>>,
@@ -102,7 +88,7 @@ impl Communicator {
                 Arguments { collective, input, output, op, root, tag, input_counts, output_counts };
             Call::new(arguments, ccl::internal::core(&*self.inner()?))
         });
-        call.map_err(|error| self.exception(py, &error.within(collective)))
+        call.map_err(|error| errors::exception(error.within(collective)))
     }
 
     /// Counts a call that was not made, so that this rank's next does not pair with the others' last.
@@ -122,6 +108,47 @@ impl Communicator {
         })
     }
 
+    /// `bind` and `run` in one step, for arrays that export a buffer and an operator that has a name.
+    /// For anything else, a bad argument too, it does nothing and gives `NotImplemented`.
+    #[expect(clippy::too_many_arguments)]
+    fn try_run(
+        &self,
+        py: Python,
+        collective: Collective,
+        array: &Bound<PyAny>,
+        out: &Bound<PyAny>,
+        op: &Bound<PyAny>,
+        root: &Bound<PyAny>,
+        tag: &Bound<PyAny>,
+    ) -> PyResult<Py<PyAny>> {
+        let span = |array: &Bound<PyAny>| match array.is_none() {
+            true => Some(None),
+            false => Py::new(py, Span::of_buffer(array)?).ok().map(Some),
+        };
+        let bind = || {
+            let op = match op.is_none() {
+                true => Op::Sum,
+                false => op.cast::<PyString>().ok()?.to_str().ok()?.parse().ok()?,
+            };
+            let (input, output) = (span(array)?, span(out)?);
+            self.bind(
+                collective,
+                input,
+                output,
+                Some(&Operator(op)),
+                root.extract().ok()?,
+                tag.extract().ok()?,
+                vec![],
+                vec![],
+            )
+            .ok()
+        };
+        match bind() {
+            Some(call) => self.run(py, &call)?.into_py_any(py),
+            None => Ok(py.NotImplemented()),
+        }
+    }
+
     /// Starts all of `calls` as a group, or refuses all.
     fn start(this: Bound<Self>, mut calls: Vec<Py<Call>>) -> PyResult<Request> {
         let (py, communicator) = (this.py(), this.get());
@@ -136,16 +163,9 @@ impl Communicator {
         Ok(Request { running, communicator: this.unbind() })
     }
 
-    /// Waits for the calls that were started, but for receives, which may never be answered.
-    fn settle(&self, py: Python) -> PyResult<()> {
-        let running = lock(&self.running).clone();
-        let mut awaited = running.iter().filter(|running| !running.receives());
-        self.without_gil(py, || awaited.try_for_each(|running| running.wait().map(drop)))
-    }
-
     fn split(&self, py: Python, color: Option<u64>, key: i64) -> PyResult<Option<Self>> {
         let part = self.without_gil(py, || self.inner()?.split(color, key))?;
-        Ok(part.map(|part| Self::new(part, self.explain.clone_ref(py))))
+        Ok(part.map(Self::new))
     }
 
     fn window(this: Bound<Self>, bytes: usize) -> PyResult<Window> {
@@ -155,12 +175,12 @@ impl Communicator {
     }
 
     fn duplicate(&self, py: Python) -> PyResult<Self> {
-        Ok(Self::new(self.without_gil(py, || self.inner()?.duplicate())?, self.explain.clone_ref(py)))
+        Ok(Self::new(self.without_gil(py, || self.inner()?.duplicate())?))
     }
 
     fn shrink(&self, py: Python) -> PyResult<(Self, Vec<usize>, u64)> {
         let shrunk = self.without_gil(py, || self.inner()?.shrink())?;
-        Ok((Self::new(shrunk.communicator, self.explain.clone_ref(py)), shrunk.survivors, shrunk.last_call))
+        Ok((Self::new(shrunk.communicator), shrunk.survivors, shrunk.last_call))
     }
 
     fn repair(&self, py: Python, id: Option<&[u8]>) -> PyResult<(Self, Vec<usize>, u64)> {
@@ -168,7 +188,7 @@ impl Communicator {
             Some(id) => self.inner()?.repair_with_id(&UniqueId::from_bytes(id)?),
             None => self.inner()?.repair(),
         })?;
-        Ok((Self::new(shrunk.communicator, self.explain.clone_ref(py)), shrunk.survivors, shrunk.last_call))
+        Ok((Self::new(shrunk.communicator), shrunk.survivors, shrunk.last_call))
     }
 
     fn grow(&self, py: Python, id: Option<&[u8]>, size: usize) -> PyResult<Self> {
@@ -178,7 +198,7 @@ impl Communicator {
             let id = id.inspect_err(|error| drop(inner.refuse(raw::Collective::Allgather, error.clone())))?;
             inner.grow(id.as_ref(), size)
         })?;
-        Ok(Self::new(grown, self.explain.clone_ref(py)))
+        Ok(Self::new(grown))
     }
 
     fn set_timeout(&self, seconds: Option<f64>) -> PyResult<()> {
@@ -186,8 +206,8 @@ impl Communicator {
         self.inner().map(|inner| inner.set_timeout(timeout)).map_err(errors::exception)
     }
 
-    fn check(&self, py: Python) -> PyResult<()> {
-        self.inner().and_then(|inner| inner.check()).map_err(|error| self.exception(py, &error))
+    fn check(&self) -> PyResult<()> {
+        self.inner().and_then(|inner| inner.check()).map_err(errors::exception)
     }
 
     fn completed_calls(&self) -> PyResult<u64> {

@@ -38,12 +38,6 @@ impl Element {
         }))
     }
 
-    /// Elements that can be moved but not reduced.
-    #[staticmethod]
-    fn opaque(bytes: u16) -> Self {
-        Self(Kind::Plain(Opaque(bytes)))
-    }
-
     #[getter]
     fn name(&self) -> String {
         self.to_string()

@@ -1,6 +1,6 @@
 //! The ways in which ranks first come together.
 
-use crate::errors::{exception, explained, invalid};
+use crate::errors::{exception, invalid};
 use crate::{communicator::Communicator, waiting};
 use ccl::{Error, ErrorKind, UniqueId};
 use pyo3::{prelude::*, types::PyBytes};
@@ -28,19 +28,18 @@ pub fn unique_id(py: Python<'_>) -> PyResult<Bound<'_, PyBytes>> {
 #[pyclass(frozen, module = "ccl_rs._native")]
 pub struct Options {
     inner: ccl::Options,
-    explain: Py<PyAny>,
 }
 
 #[pymethods]
 impl Options {
     /// Without a `timeout`, the settings' holds.
     #[new]
-    fn new(timeout: Option<f64>, settings: Vec<(String, String)>, explain: Py<PyAny>) -> PyResult<Self> {
+    fn new(timeout: Option<f64>, settings: Vec<(String, String)>) -> PyResult<Self> {
         let mut inner = settings.iter().fold(ccl::Options::new(), |all, (name, value)| all.set(name, value));
         if timeout.is_some() {
             inner = inner.timeout(duration(timeout)?);
         }
-        Ok(Self { inner, explain })
+        Ok(Self { inner })
     }
 
     fn init(&self, py: Python) -> PyResult<Communicator> {
@@ -59,7 +58,7 @@ impl Options {
     /// The ranks of one communicator, for as many threads.
     fn local(&self, py: Python, size: usize) -> PyResult<Vec<Communicator>> {
         let ranks = waiting::without_gil(py, || self.inner.local(size, Ok))?.map_err(exception)?;
-        Ok(ranks.into_iter().map(|rank| Communicator::new(rank, self.explain.clone_ref(py))).collect())
+        Ok(ranks.into_iter().map(Communicator::new).collect())
     }
 }
 
@@ -69,9 +68,7 @@ impl Options {
         py: Python,
         meet: impl FnOnce() -> ccl::Result<ccl::Communicator> + Send,
     ) -> PyResult<Communicator> {
-        let inner =
-            waiting::without_gil(py, meet)?.map_err(|error| explained(self.explain.bind(py), &error))?;
-        Ok(Communicator::new(inner, self.explain.clone_ref(py)))
+        waiting::without_gil(py, meet)?.map(Communicator::new).map_err(exception)
     }
 }
 

@@ -14,6 +14,8 @@ mod span;
 mod waiting;
 mod window;
 
+// The module exports the C API, on which the PyTorch backend is built.
+use ccl_c_api as _;
 use pyo3::prelude::*;
 use std::ffi::OsString;
 

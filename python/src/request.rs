@@ -11,14 +11,13 @@ type Sources = Vec<Option<usize>>;
 
 /// Calls that were started together. Their communicator holds this until they have ended.
 pub struct Running {
-    requests: Vec<(raw::Collective, ccl::Result<raw::Request>)>,
+    requests: Vec<ccl::Result<raw::Request>>,
     arrays: Mutex<Vec<Py<Call>>>,
     ended: AtomicBool,
 }
 
 impl Running {
     pub fn new(calls: Vec<Py<Call>>, requests: Vec<ccl::Result<raw::Request>>) -> Arc<Self> {
-        let requests = calls.iter().map(|call| call.get().collective()).zip(requests).collect();
         Arc::new(Self { requests, arrays: Mutex::new(calls), ended: AtomicBool::new(false) })
     }
 
@@ -26,21 +25,17 @@ impl Running {
         self.ended.load(Relaxed)
     }
 
-    pub fn receives(&self) -> bool {
-        self.requests.iter().any(|(collective, _)| *collective == raw::Collective::Recv)
-    }
-
     pub fn test(&self) -> Option<ccl::Result<Sources>> {
         let is_done = |request: &ccl::Result<raw::Request>| request.iter().all(|it| it.test().is_some());
-        self.requests.iter().all(|(_, request)| is_done(request)).then(|| self.wait())
+        self.requests.iter().all(is_done).then(|| self.wait())
     }
 
     /// Waits for every call, also past an error, since only then are the arrays free.
     pub fn wait(&self) -> ccl::Result<Sources> {
         let wait = |request: &ccl::Result<raw::Request>| request.as_ref().map_err(Clone::clone)?.wait();
-        let results: Vec<_> = self.requests.iter().map(|(_, request)| wait(request)).collect();
+        let results: Vec<_> = self.requests.iter().map(wait).collect();
         // A wait inside a custom operator fails although its call goes on.
-        let has_ended = self.requests.iter().flat_map(|(_, request)| request).all(|it| it.test().is_some());
+        let has_ended = self.requests.iter().flatten().all(|it| it.test().is_some());
         self.ended.fetch_or(has_ended, Relaxed);
         results.into_iter().collect()
     }

@@ -39,7 +39,7 @@ impl Span {
 
     /// `None` unless `array` exports a contiguous buffer of a known type.
     #[staticmethod]
-    fn of_buffer(array: &Bound<PyAny>) -> Option<Self> {
+    pub fn of_buffer(array: &Bound<PyAny>) -> Option<Self> {
         let export = PyUntypedBuffer::get(array).ok().filter(PyUntypedBuffer::is_c_contiguous)?;
         let element = Element::from_format(export.format().to_bytes(), export.item_size())?;
         let span =

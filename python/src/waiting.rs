@@ -2,7 +2,7 @@
 
 use crate::errors::exception;
 use ccl::{Error, ErrorKind};
-use pyo3::prelude::*;
+use pyo3::{ffi, prelude::*};
 use std::cell::{Cell, RefCell};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -38,11 +38,36 @@ pub fn raise_later(raised: PyErr) {
 }
 
 pub fn is_interrupted() -> bool {
-    if DOING.get() != Doing::Call {
-        return false;
+    match DOING.get() {
+        Doing::Call => {}
+        Doing::Python => return is_main_thread() && Python::try_attach(is_ctrl_c_pending).unwrap_or(false),
+        Doing::SignalHandler => return false,
     }
     DOING.set(Doing::SignalHandler);
     let raised = Python::try_attach(|py| py.check_signals().err()).flatten();
     DOING.set(Doing::Call);
     raised.map(raise_later).is_some()
+}
+
+fn is_main_thread() -> bool {
+    rustix::thread::gettid() == rustix::process::getpid()
+}
+
+/// For the PyTorch backend, which calls through the C API. There handlers run once the call has returned, so that
+/// they can use its group. Only a `KeyboardInterrupt` that is about to be raised ends the wait.
+fn is_ctrl_c_pending(py: Python) -> bool {
+    let raises = || -> PyResult<bool> {
+        // The functions of `signal` are Python code, which would run the handlers that are due.
+        let signal = py.import("sys")?.getattr("modules")?.get_item("_signal")?;
+        let handler = signal.call_method1("getsignal", (signal.getattr("SIGINT")?,))?;
+        Ok(handler.is(signal.getattr("default_int_handler")?))
+    };
+    // SAFETY: this thread holds the GIL.
+    if unsafe { ffi::PyOS_InterruptOccurred() } == 0 {
+        return false;
+    }
+    let raises = raises().unwrap_or(false);
+    // SAFETY: it only marks the signal as due again, which asking had undone.
+    unsafe { ffi::PyErr_SetInterrupt() };
+    raises
 }

@@ -3,11 +3,13 @@
 import functools
 import inspect
 import os
+import pickle
 from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
+from ccl_rs.torch import ProcessGroupCCL
 from ranks import forked
 
 HAS_GPU = os.path.exists("/dev/nvidiactl")
@@ -44,5 +46,17 @@ def same(actual, expected):
 
 
 def calls_made():
-    """The number of collectives that our library has completed, in all groups."""
-    return sum(group._comm.completed_calls() for group in dist.distributed_c10d._world.pg_map)
+    """The number of operations that our backend has begun, in all groups."""
+    groups = dist.distributed_c10d._world.pg_map
+    backends = [[group._get_backend(device) for device in group._device_types] for group in groups]
+    ours = [[it for it in each if isinstance(it, ProcessGroupCCL)] for each in backends]
+    return sum(each[0]._get_sequence_number_for_group() for each in ours if each)
+
+
+def recorded(**options):
+    """The entries of PyTorch's flight recorder."""
+    return pickle.loads(torch._C._distributed_c10d._dump_fr_trace(**options))["entries"]
+
+
+def store():
+    return dist.distributed_c10d._get_default_store()

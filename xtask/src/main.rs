@@ -36,7 +36,7 @@ enum Task {
     BenchPytorch {
         #[command(flatten)]
         build: Build,
-        /// all_reduce or steps
+        /// all_reduce, inference, overhead or steps
         script: String,
         #[arg(allow_hyphen_values = true)]
         arguments: Vec<String>,
@@ -87,7 +87,8 @@ fn main() -> Result<ExitCode> {
             plugins.iter().for_each(|plugin| println!("{}", plugin.display()));
         }
         Task::Wheel { build } => {
-            println!("{}", xtask::wheel::build(&Shell::new(45), build.profile())?.display())
+            let wheel = xtask::wheel::build(&Shell::new(45), build.profile(), xtask::wheel::PYTORCHES)?;
+            println!("{}", wheel.display());
         }
         Task::BenchPytorch { build, script, arguments } => {
             xtask::wheel::benchmark(&Shell::new(60), build.profile(), &script, &arguments)?;

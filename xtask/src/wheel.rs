@@ -1,6 +1,6 @@
 //! Builds the Python wheel. Zig links it, so that it runs on an older glibc than this machine's.
 
-use crate::components::python::{NEWEST_PYTORCH, TOOLS};
+use crate::components::python::{NEWEST_PYTORCH, OLDEST_PYTORCH, TOOLS};
 use crate::{Component, Shell, install::Profile, mpi_plugins, root, shell::without_package, target_dir};
 use anyhow::{Context, Result, ensure};
 use std::{
@@ -13,9 +13,14 @@ use test_support::loopback_only;
 
 const GLIBC: &str = "2.28";
 
-/// Leaves one wheel in `target/wheels/PROFILE`, with a plug-in for each MPI that is found, and gives its path.
-pub fn build(shell: &Shell, profile: Profile) -> Result<PathBuf> {
+/// The versions for which a release's wheel carries the PyTorch backend. Others compile it at first use.
+pub const PYTORCHES: &[&Component] = &[&OLDEST_PYTORCH, &NEWEST_PYTORCH];
+
+/// Leaves one wheel in `target/wheels/PROFILE`, and gives its path. It has a plug-in for each MPI that is found,
+/// and the backend for each of `pytorches`.
+pub fn build(shell: &Shell, profile: Profile, pytorches: &[&Component]) -> Result<PathBuf> {
     let tools = TOOLS.ensure()?.join("bin");
+    let backends = torch_backends(shell, profile, pytorches)?;
     let profile = profile.name();
     fs::create_dir_all(target_dir())?;
     // The plug-ins pass through the package's sources, where another build would remove them.
@@ -36,7 +41,13 @@ pub fn build(shell: &Shell, profile: Profile) -> Result<PathBuf> {
     let target = format!("{}-linux-gnu.{GLIBC}", env::consts::ARCH);
     script(&linker, &format!("exec '{}' zig cc -- -target {target} \"$@\"", maturin.display()))?;
 
-    let plugins = mpi_plugins::build_with(shell, &root().join("python/ccl_rs"), Some(&linker))?;
+    let package = root().join("python/ccl_rs");
+    let mut plugins = mpi_plugins::build_with(shell, &package, Some(&linker))?;
+    for backend in backends {
+        let copy = package.join("torch").join(backend.file_name().context("the backend has no name")?);
+        fs::copy(&backend, &copy)?;
+        plugins.push(copy);
+    }
     let platform = format!("manylinux_{}", GLIBC.replace('.', "_"));
     let mut command = Command::new(maturin);
     command
@@ -48,6 +59,25 @@ pub fn build(shell: &Shell, profile: Profile) -> Result<PathBuf> {
     plugins.iter().try_for_each(fs::remove_file)?;
     built?;
     Ok(fs::read_dir(folder)?.next().context("maturin made no wheel")??.path())
+}
+
+/// Has the package's own script compile the backend, which it does only if the sources have changed.
+fn torch_backends(shell: &Shell, profile: Profile, pytorches: &[&Component]) -> Result<Vec<PathBuf>> {
+    let cache = target_dir().join("python/backends").join(profile.name());
+    let flags = match profile {
+        Profile::Debug => "-O0 -Wall -Werror",
+        Profile::Release => "",
+    };
+    let compile = |pytorch: &&Component| {
+        let mut command = Command::new(pytorch.ensure()?.join("bin/python"));
+        command.arg(root().join("python/ccl_rs/torch/_build.py"));
+        command
+            .env("XDG_CACHE_HOME", &cache)
+            .env("CXXFLAGS", flags)
+            .env("TORCH_DEVICE_BACKEND_AUTOLOAD", "0");
+        Ok(PathBuf::from(shell.read(&mut command)?.trim()))
+    };
+    pytorches.iter().map(compile).collect()
 }
 
 /// Installs `package` into a new `folder`, which any Python can then have in `PYTHONPATH`.
@@ -63,7 +93,7 @@ pub fn benchmark(shell: &Shell, profile: Profile, script: &str, arguments: &[Str
     let script = root().join("benches/pytorch").join(script).with_extension("py");
     ensure!(script.exists(), "there is no {}", script.display());
     let site = target_dir().join("python").join(profile.name());
-    install(shell, &build(shell, profile)?, &site)?;
+    install(shell, &build(shell, profile, &[&NEWEST_PYTORCH])?, &site)?;
     shell.run(loopback_only(activated("python", &NEWEST_PYTORCH, &site)?.arg(script).args(arguments)))
 }
 

@@ -1,70 +1,56 @@
-"""What PyTorch finds when it asks a group for the backend of a device."""
+"""Makes the C++ backend."""
 
-import weakref
-from collections.abc import Callable
+from collections.abc import Sequence
 from datetime import timedelta
-from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch._C import _distributed_c10d as c10d
+import torch.distributed as dist
+from torch._C._distributed_c10d import Backend
 
-NAME = "ccl"
-DEVICES = ("cpu", "cuda")
-
-OPERATIONS = (
-    "allreduce allreduce_coalesced allreduce_sparse reduce broadcast allgather allgather_coalesced "
-    "all_gather_single _allgather_base all_gather_single_coalesced allgather_into_tensor_coalesced "
-    "reduce_scatter reduce_scatter_single _reduce_scatter_base reduce_scatter_single_coalesced "
-    "reduce_scatter_tensor_coalesced alltoall all_to_all_single alltoall_base gather gather_single "
-    "gather_into_tensor scatter send recv recv_anysource barrier monitored_barrier"
-).split()
-
-CAN_BE_REGISTERED = torch.__version__ >= "2.14"
-"""Since then a backend can be written in Python, and PyTorch's C++ and `torch.ops.c10d` can reach it."""
-
-_Base: Any = c10d.Backend if CAN_BE_REGISTERED else object
+from . import _callbacks, _library  # noqa: F401 (the library imports the callbacks, maybe while Python exits)
+from ._library import NAME
 
 
-class Backend(_Base):
-    """Passes everything on to its group, which is the same for all devices."""
-
-    supports_splitting = True
-    supports_shrinking = False
-
-    def __init__(self, group: Any, device: str, timeout: timedelta) -> None:
-        super().__init__(*((group.rank(), group.size()) if CAN_BE_REGISTERED else ()))
-        self._group, self._device = weakref.ref(group), device
-        self._options = c10d.Backend.Options(NAME, timeout) if CAN_BE_REGISTERED else SimpleNamespace()
-        self._options._timeout = timeout
-
-    @property
-    def options(self) -> Any:
-        return self._options
-
-    @property
-    def supports_coalescing(self) -> bool:
-        """On the host, a batch gives a work for each of its calls, as with Gloo."""
-        return self._device == "cuda"
-
-    def name(self) -> str:
-        return NAME
-
-    getBackendName = _get_backend_name = name
-
-    def supports_tensor_alloc(self, _device: torch.device) -> bool:
-        return False
-
-    def eager_connect_single_device(self, _device: torch.device) -> None:
-        """A group is connected when it is made."""
-
-    def perform_nocolor_split(self, _device: torch.device) -> None:
-        """Ranks that stay out of a new group have no part in making it."""
+def create(
+    store: dist.Store,
+    rank: int,
+    global_ranks: Sequence[int],
+    timeout: timedelta,
+    *,
+    name: str = "",
+    asked_for: str = NAME,
+    is_default: bool = False,
+    is_reconfigurable: bool = False,
+    recovers: bool = False,
+) -> Backend:
+    """Meets the other ranks, unless it `is_reconfigurable`. If it `recovers`, no failure holds a stream."""
+    _library.load()
+    carrier = dist.ProcessGroup(store, rank, len(global_ranks))
+    milliseconds = -(timeout // timedelta(milliseconds=-1))
+    torch.ops.ccl._create_backend(
+        carrier.boxed(), global_ranks, milliseconds, name, asked_for, is_default, is_reconfigurable, recovers
+    )
+    return carrier._get_backend(torch.device("cpu"))
 
 
-def _passed_on(name: str) -> Callable[..., Any]:
-    return lambda self, *args, **kwargs: getattr(self._group(), name)(*args, **kwargs)
+def backends_of(group: dist.ProcessGroup) -> dict[str, Backend]:
+    """Those that are ours, by the type of device."""
+    backends = {device.type: group._get_backend(device) for device in group._device_types}
+    return {device: backend for device, backend in backends.items() if backend.name() == NAME}
 
 
-for _name in (*OPERATIONS, "set_timeout"):
-    setattr(Backend, _name, _passed_on(_name))
+class _Checked(type):
+    def __instancecheck__(cls, instance: Any) -> bool:
+        if isinstance(instance, dist.ProcessGroup):
+            return bool(backends_of(instance))
+        return isinstance(instance, Backend) and instance.name() == NAME
+
+
+class ProcessGroupCCL(metaclass=_Checked):
+    """Makes a backend, as `ProcessGroupGloo` does. `isinstance` knows ours, and groups that have one."""
+
+    def __new__(
+        cls, store: dist.Store, rank: int, size: int, timeout: timedelta = dist.default_pg_timeout
+    ) -> Any:
+        return create(store, rank, range(size), timeout)

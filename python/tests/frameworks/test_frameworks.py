@@ -55,7 +55,7 @@ def alone(tmp_path_factory):
 def matches(script, alone, backend):
     torch.testing.assert_close(script["weights"], alone[1], atol=2e-7, rtol=1e-6)
     assert script["run"].losses == pytest.approx(alone[0], abs=1e-4)
-    assert type(dist.group.WORLD) is ProcessGroupCCL and dist.get_backend() == backend
+    assert isinstance(dist.group.WORLD, ProcessGroupCCL) and dist.get_backend() == backend
 
 
 def in_place_of_gloo(line, alone):
@@ -102,6 +102,22 @@ def test_deepspeed_in_place_of_gloo(alone):
     each_zero_stage(line, lambda line: in_place_of_gloo(line, alone), bindings=False)
 
 
+def test_deepspeeds_inference_all_reduce():
+    def body(rank):
+        os.environ["LOCAL_RANK"] = str(rank)
+        import deepspeed
+
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        deepspeed.init_distributed("gloo")
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            deepspeed.comm.inference_all_reduce(total := torch.full([3], rank + 1, dtype=torch.bfloat16))
+        assert total.tolist() == [3] * 3 and "ccl::all_reduce_" in [event.name for event in profile.events()]
+        deepspeed.comm.inference_all_reduce(most := torch.tensor([rank + 1]), deepspeed.comm.ReduceOp.MAX)
+        assert most == 2
+
+    forked(body, CCL_TORCH_REPLACE="gloo")
+
+
 def test_deepspeed_on_its_oneccl_extension(alone, monkeypatch):
     def check(script):
         matches(script, alone, "ccl")
@@ -125,7 +141,8 @@ def test_a_script_for_intels_binding():
         sys.path.append(os.environ["TEST_BINDINGS"])
         exec(*blocks(PAGE, "python"), names := {})
         module = names["oneccl_bindings_for_pytorch"]
-        assert type(dist.group.WORLD) is module.ProcessGroupCCL and module.is_available([names["total"]])
+        assert isinstance(dist.group.WORLD, module.ProcessGroupCCL)
+        assert module.is_available([names["total"]])
         assert run(["bash", "-ec", 'source "$0"/env/setvars.sh', module.cwd]) == ""
 
     forked(body)

@@ -16,9 +16,8 @@ def main(rank=-1, size=-1, place=None):
     # The job ends with a call that nobody waits for, and without destroying its groups.
     dist.barrier()
     dist.all_reduce(torch.ones(1 << 20), async_op=True).get_future()
-    print(
-        f"{type(dist.group.WORLD).__name__} as {dist.get_backend()} gave {total.item()}\n", end="", flush=True
-    )
+    backend = dist.group.WORLD._get_backend(total.device).name()
+    print(f"{backend} as {dist.get_backend()} gave {total.item()}\n", end="", flush=True)
 
 
 if __name__ == "__main__":

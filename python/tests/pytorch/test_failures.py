@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
-from torch_ranks import needs_gpu, on_each_device, on_ranks, same
+from torch_ranks import needs_gpu, on_each_device, on_ranks, same, store
 
 BRIEFLY = timedelta(seconds=0.5)
 LAST_DIES = [0, -signal.SIGKILL]
@@ -21,10 +21,6 @@ WAITS = {
     "future": lambda tensor: dist.all_reduce(tensor, async_op=True).get_future().wait(),
     "receive": lambda tensor: dist.recv(tensor, 1),
 }
-
-
-def store():
-    return dist.distributed_c10d._get_default_store()
 
 
 def die_when_told():
@@ -86,8 +82,21 @@ def by_the_group(group):
     dist.all_reduce(torch.ones(1), group=group)
 
 
+def by_pytorchs_function(group):
+    getattr(dist, "set_timeout", dist.distributed_c10d._set_pg_timeout)(BRIEFLY, group)
+    dist.barrier(group)
+
+
+def by_the_call(group):
+    options = dist.AllreduceOptions()
+    options.timeout = BRIEFLY
+    group.allreduce([torch.ones(1)], options).get_future().wait()
+
+
 LIMITS = {
     "group": by_the_group,
+    "function": by_pytorchs_function,
+    "call": by_the_call,
     "wait": lambda group: dist.barrier(group, async_op=True).wait(BRIEFLY),
     "monitored_barrier": lambda group: dist.monitored_barrier(group, BRIEFLY),
 }
@@ -100,7 +109,21 @@ def test_a_late_rank_is_named_as_the_job_counts(rank, limit):
     if rank == 0:
         with pytest.raises(ccl_rs.RankTimeoutError, match="rank 1 of this group is global rank 2") as raised:
             LIMITS[limit](group)
-        assert raised.value.rank == 2
+        assert raised.value.rank == 2 and raised.value.kind == "timeout"
+        group.abort()
+    dist.barrier()
+
+
+@on_ranks(4)
+def test_a_monitored_barrier_names_all_that_are_missing(rank):
+    group = dist.new_group()
+    dist.monitored_barrier(group, wait_all_ranks=True)
+    if rank == 1:
+        with pytest.raises(ccl_rs.RankTimeoutError):
+            dist.monitored_barrier(group, timedelta(hours=1), wait_all_ranks=True)
+    elif rank == 0:
+        with pytest.raises(ccl_rs.RankTimeoutError, match="Ranks (1, )?2, 3 failed to pass monitoredBarrier"):
+            dist.monitored_barrier(group, BRIEFLY, wait_all_ranks=True)
     dist.barrier()
 
 
@@ -117,14 +140,19 @@ def test_the_timeout_that_a_group_is_made_with(rank):
 def test_a_refused_call_counts(rank):
     with pytest.raises(ValueError, match="2 ranks"):
         dist.all_gather([torch.ones(1)], torch.ones(1))
-    with pytest.raises(ValueError, match="meta"):
-        dist.all_reduce(torch.ones(1, device="meta"))
+    with pytest.raises(ValueError, match="4 are needed"):
+        dist.all_gather_into_tensor(torch.ones(3), torch.ones(2))
+    with pytest.raises(ValueError, match="storage has only 0 bytes"):
+        (freed := torch.ones(2)).untyped_storage().resize_(0)
+        dist.all_reduce(freed)
+    with pytest.raises(ValueError, match="split sizes"):
+        dist.all_to_all_single(torch.ones(2), torch.ones(2), [1, 1], [3, -1])
     with pytest.raises(ValueError, match="xor"):
         dist.all_reduce(torch.ones(1), dist.ReduceOp.BXOR)
     dist.all_reduce(total := torch.ones(1))
     same(total, torch.tensor([2.0]))
     if rank == 0:
-        with pytest.raises(ValueError, match="sparse"):
-            dist.broadcast(total.to_sparse(), 0)
+        with pytest.raises(ValueError, match="root is 2"):
+            dist.group.WORLD.broadcast(total, 2)
     with pytest.raises(ccl_rs.MismatchError):
         dist.all_reduce(total)

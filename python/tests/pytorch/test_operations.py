@@ -123,6 +123,45 @@ def test_only_a_views_own_elements_change(rank, device):
     same(row, torch.full([2], 2.0))
 
 
+@on_ranks(SIZE)
+def test_an_input_may_lie_anywhere_in_the_output(rank, device):
+    every = torch.stack([values(other) for other in range(SIZE)])
+    for start in 0, 1, 4:
+        part = slice(start, start + 2)
+        dist.all_gather_into_tensor(out := values(rank), out[part])
+        same(out, every[:, part].flatten())
+        dist.all_gather(list((out := values(rank)).chunk(SIZE)), out[part])
+        same(out, every[:, part].flatten())
+        dist.reduce_scatter_tensor((whole := values(rank))[part], whole)
+        same(whole[part], every.sum(0).chunk(SIZE)[rank])
+    parts = list(values(rank).split([1, 2, 3]))
+    dist.reduce_scatter(out := parts[2][: rank + 1], parts)
+    same(out, every.sum(0).split([1, 2, 3])[rank])
+    dist.all_to_all_single(whole := values(rank), whole, [2] * SIZE, [2] * SIZE)
+    same(whole, every.chunk(SIZE, dim=1)[rank].flatten())
+
+
+@on_ranks()
+def test_negated_and_conjugated_views(rank, device):
+    dist.all_reduce(negated := torch.tensor([1j + rank]).conj().imag)
+    assert negated.is_neg() and negated == -2
+    mine, parts = torch.tensor([rank + 1j]).conj(), [torch.tensor([0j]).conj() for _ in range(2)]
+    dist.group.WORLD.allgather([parts], [mine]).wait()
+    assert [part.item() for part in parts] == [-1j, 1 - 1j]
+    # Gloo, which ignores the sign bit, has still to be given a copy.
+    dist.all_gather(parts := [torch.zeros(1), torch.zeros(1)], negated, dist.new_group(backend="gloo"))
+    assert parts == [-2, -2]
+
+
+@on_ranks()
+def test_an_expanded_tensor(rank, device):
+    for call in blocking, waited:
+        call(dist.all_reduce, wide := values(rank, 2).expand(3, 2))
+        same(wide, (values(0, 2) + values(1, 2)).expand(3, 2))
+        call(dist.broadcast, wide := values(rank, 1).expand(4), 1)
+        same(wide, values(1, 1).expand(4))
+
+
 @on_ranks()
 def test_waiting_for_a_later_operation_is_enough(rank, device):
     later = [lambda: waited(dist.all_reduce, torch.ones(1))]
@@ -161,8 +200,12 @@ def test_types_and_operators(rank, device):
         conjugate := torch.tensor([1 + 1j]).conj() if rank else torch.tensor([3j])
     ).wait()
     same(conjugate.resolve_conj(), torch.tensor([1 + 2j]))
+    if device == "cpu":
+        dist.group.WORLD.allreduce(product := torch.tensor([rank + 2j]), ReduceOp.PRODUCT).wait()
+        same(product, torch.tensor([-4 + 2j]))
 
 
+@pytest.mark.filterwarnings("error")
 @on_ranks(SIZE)
 def test_sparse(rank, device):
     def dense(rank):
@@ -200,7 +243,9 @@ def test_send_and_receive(rank, device):
     for count in 1, 1 << 21:
         out, before, after = torch.zeros(count), (rank - 1) % SIZE, (rank + 1) % SIZE
         batch = [dist.P2POp(dist.isend, values(rank, count), after), dist.P2POp(dist.irecv, out, before)]
-        for work in dist.batch_isend_irecv(batch):
+        works = dist.batch_isend_irecv(batch)
+        assert len(works) == (2 if device == "cpu" else 1)
+        for work in works:
             work.wait()
         same(out, values(before, count))
 
@@ -236,11 +281,11 @@ def test_new_groups(rank, device):
 @on_ranks()
 def test_a_groups_own_methods(rank, device):
     group = dist.group.WORLD
-    same(group.allreduce(values(rank), ReduceOp.MAX).result(), [values(1)])
+    same(group.allreduce(values(rank), ReduceOp.MAX).get_future().wait(), [values(1)])
     same(group.allreduce([values(rank)]).get_future().wait(), [values(0) + values(1)])
-    same(group.broadcast(values(rank), root=1).result(), [values(1)])
-    same(group.allgather([values(9), values(9)], values(rank)).result(), [values(0), values(1)])
-    assert group.barrier().wait() and group.name() == dist.get_backend() == "ccl"
+    same(group.broadcast(values(rank), root=1).get_future().wait(), [values(1)])
+    same(group.allgather([values(9), values(9)], values(rank)).get_future().wait(), [values(0), values(1)])
+    assert group.barrier().wait() and dist.get_backend() == "ccl"
 
 
 @on_ranks()

@@ -1,7 +1,10 @@
 """Starting under each launcher, starting again, and standing in for other backends."""
 
 import os
+import signal
 import sys
+import time
+from datetime import timedelta
 from pathlib import Path
 
 import ccl_rs
@@ -13,12 +16,12 @@ from ranks import MPIRUN, forked, run, torchrun
 from torch_ranks import calls_made, needs_gpu, on_ranks, same
 
 JOB = Path(__file__).with_name("job.py")
-RESULT = "ProcessGroupCCL as ccl gave 3"
+RESULT = "ccl as ccl gave 3"
 
 
 def test_torchrun_restarts_a_job_in_which_we_stand_in_for_gloo():
     output = run([*torchrun("--max-restarts=1"), JOB, "gloo", "die"], CCL_TORCH_REPLACE=" Gloo ")
-    assert output.count("ProcessGroupCCL as gloo gave 3") == 2, output
+    assert output.count("ccl as gloo gave 3") == 2, output
     assert output.count("CCL_TORCH_REPLACE") == 2, "once in each attempt"
 
 
@@ -43,12 +46,40 @@ def test_a_store_can_be_used_again(tmp_path):
     forked(body, 3)
 
 
+@pytest.mark.parametrize("late", [0, 1])
+def test_the_store_dies_while_a_group_is_made(late):
+    def body(rank):
+        port, limit = int(os.environ["MASTER_PORT"]), timedelta(hours=1)
+        store = dist.TCPStore("127.0.0.1", port, None, rank == 2, limit, wait_for_workers=False)
+        if rank == 2:
+            store.wait(["making"])
+            time.sleep(0.3)
+            os.kill(os.getpid(), signal.SIGKILL)
+        dist.init_process_group("ccl", store=store, rank=rank, world_size=2, timeout=limit)
+        if rank != late:
+            store.set("making", "")
+            with pytest.raises((dist.DistNetworkError, dist.DistStoreError)):
+                dist.new_group(timeout=limit)
+        dist.barrier()
+
+    forked(body, 3, [0, 0, -signal.SIGKILL])
+
+
+def test_a_backend_made_by_hand(tmp_path):
+    def body(rank):
+        backend = ProcessGroupCCL(dist.FileStore(str(tmp_path / "store"), 2), rank, 2)
+        backend.allreduce([total := torch.ones(1)]).wait()
+        assert total == 2 and isinstance(backend, ProcessGroupCCL)
+
+    forked(body)
+
+
 @pytest.mark.parametrize("backend", [None, "gloo", "nccl", "cpu:gloo,cuda:nccl", "cpu:ccl"])
 def test_replacing_both(backend):
     def body(rank):
         dist.init_process_group(backend)
         for group in dist.group.WORLD, dist.new_group(backend="gloo"):
-            assert type(group) is ProcessGroupCCL
+            assert isinstance(group, ProcessGroupCCL)
         dist.all_reduce(total := torch.ones(1))
         dist.monitored_barrier(group)
         assert total == 2 and dist.get_backend(group) == "gloo"
@@ -58,7 +89,7 @@ def test_replacing_both(backend):
 
 @on_ranks(backend="gloo", CCL_TORCH_REPLACE="nccl")
 def test_other_groups_stay_pytorchs(rank):
-    assert type(dist.group.WORLD) is dist.ProcessGroup
+    assert not isinstance(dist.group.WORLD, ProcessGroupCCL)
     os.environ["CCL_TORCH_REPLACE"] = "glo"
     with pytest.raises(ccl_rs.Error, match="CCL_TORCH_REPLACE=glo is not allowed"):
         dist.new_group()
@@ -93,7 +124,9 @@ def test_a_script_for_nccl_runs_with_two_ranks_on_one_gpu():
     forked(body, CCL_TORCH_REPLACE="nccl", LOCAL_RANK=0)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.14", reason="older versions give a Python backend no way in")
+@pytest.mark.skipif(
+    torch.__version__ < "2.14", reason="older versions split only groups that are bound to a GPU"
+)
 @on_ranks(3)
 def test_split_group_and_the_dispatchers_operators(rank):
     part = dist.split_group(split_ranks=[[0, 2], [1]])

@@ -15,9 +15,10 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, parallel
 from torch.nn.parallel import DistributedDataParallel
-from torch_ranks import calls_made, on_each_device, on_ranks, same
+from torch_ranks import calls_made, on_each_device, on_ranks, recorded, same, store
 
 STEPS = 4
+BUILT_IN = dist.BuiltinCommHookType.FP16_COMPRESS
 
 
 def task(device):
@@ -44,14 +45,18 @@ def weights(model):
 
 
 @on_each_device
-@pytest.mark.parametrize("hook", [None, default_hooks.allreduce_hook, default_hooks.fp16_compress_hook])
+@pytest.mark.parametrize(
+    "hook", [None, default_hooks.allreduce_hook, default_hooks.fp16_compress_hook, BUILT_IN]
+)
 @on_ranks()
 def test_ddp(rank, device, hook):
     model, batches, expected = task(device)
     model = DistributedDataParallel(model, bucket_cap_mb=0.0005, find_unused_parameters=hook is None)
-    if hook:
+    if hook is BUILT_IN:
+        model._register_builtin_comm_hook(hook)
+    elif hook:
         model.register_comm_hook(None, hook)
-    tolerance = 1e-3 if hook is default_hooks.fp16_compress_hook else 1e-5
+    tolerance = 1e-3 if hook is BUILT_IN or hook is default_hooks.fp16_compress_hook else 1e-5
     torch.testing.assert_close(weights(train(model, batches[:, rank::2])), expected, atol=tolerance, rtol=0)
     assert calls_made() > 2 * STEPS
 
@@ -77,19 +82,19 @@ def test_a_hook_whose_callbacks_make_collectives(rank, device):
 def test_ddps_allreduces_run_during_the_backward_pass(rank):
     model = DistributedDataParallel(nn.Sequential(*[nn.Linear(512, 512) for _ in range(3)]), bucket_cap_mb=1)
     train(model, torch.ones(2, 1, 512))
-    loss, before = model(torch.ones(1, 512)).sum(), calls_made()
-    store = dist.distributed_c10d._get_default_store()
+    loss = model(torch.ones(1, 512)).sum()
+    before = len(recorded())
 
     def in_the_first_layer(_):
         # Rank 1 has not begun its backward pass, so rank 0 did not wait for the later layers' call,
-        store.set("reached", "")
+        store().set("reached", "")
         # and it ends while this thread makes no call.
-        while calls_made() == before:
+        while recorded()[before]["state"] != "completed":
             time.sleep(0.01)
 
     model.module[0].weight.register_hook(in_the_first_layer)
     if rank == 1:
-        store.wait(["reached"])
+        store().wait(["reached"])
     loss.backward()
 
 
@@ -98,11 +103,12 @@ def test_ddp_with_sparse_gradients_and_uneven_inputs(rank):
     model = DistributedDataParallel(nn.Embedding(4, 2, sparse=True))
     model(torch.tensor([rank, 3])).sum().backward()
     same(model.module.weight.grad.to_dense()[:, 0], torch.tensor([0.5, 0.5, 0, 1]))
-    model = DistributedDataParallel(nn.Linear(10, 10))
-    with model.join():
-        train(model, torch.ones(1 + 2 * rank, 2, 10))
-    dist.broadcast(theirs := weights(model)[0].clone(), 0)
-    same(weights(model)[0], theirs)
+    for divides in True, False:
+        model = DistributedDataParallel(nn.Linear(10, 10))
+        with model.join(divide_by_initial_world_size=divides):
+            train(model, torch.ones(1 + 2 * rank, 2, 10))
+        dist.broadcast(theirs := weights(model)[0].clone(), 0)
+        same(weights(model)[0], theirs)
 
 
 @on_each_device

@@ -36,6 +36,9 @@ class Upstream(distributed_test.TestDistBackend, distributed_test.DistributedTes
         if name != "test_get_backend":
             start = dist.init_process_group
             dist.init_process_group = lambda backend, **options: start("ccl", **options)
+        if name == "test_ddp_logging_data_cpu":
+            # DDP logs this name for every backend that is not PyTorch's own.
+            dist.get_backend = lambda group=None: "custom"
         dist.distributed_c10d.ProcessGroupGloo = type("NoGloo", (), {})
         # Their barrier of files gives up after 10 seconds, which a busy machine can need.
         sync = distributed_test.Barrier.sync

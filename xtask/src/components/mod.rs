@@ -32,6 +32,7 @@ pub const ALL: &[&crate::Component] = &[
     &python::TOOLS,
     &python::OLDEST_PYTORCH,
     &python::NEWEST_PYTORCH,
+    &python::TORCHFT,
     &kernel_compilers::COMPONENT,
     &pocl::COMPONENT,
     &tracing::CHROMIUM,

@@ -35,3 +35,16 @@ pub const NEWEST_PYTORCH: Component = Component {
         "expecttest",
     ])],
 };
+
+pub const TORCHFT: Component = Component {
+    name: "torchft",
+    about: "torchft and its tests' needs, but for PyTorch",
+    sources: &[
+        Source::Pip(&[
+            "opentelemetry-sdk==1.39.0",
+            "opentelemetry-exporter-otlp-proto-http==1.39.0",
+            "parameterized",
+        ]),
+        Source::Pip(&["--no-deps", "torchft==0.2.0"]),
+    ],
+};

@@ -91,6 +91,8 @@ const CLAIMS: &[Claim] = &[
     ("* ccl sim", Suite(Benchmarks, |line| line.replace("1024", "128"))),
     ("* cargo xtask bench-pytorch SCRIPT", By("xtask/src/suites/manual.rs")),
     ("* cargo xtask bench-pytorch all_reduce", Suite(Benchmarks, |line| on_debug_wheel(line) + " --share 0")),
+    ("* cargo xtask bench-pytorch overhead", Suite(Benchmarks, |line| on_debug_wheel(line) + " --share 0")),
+    ("* cargo xtask bench-pytorch inference", Suite(Benchmarks, |line| on_debug_wheel(line) + " --share 0 --peer dist")),
     ("* cargo xtask bench-pytorch steps", Suite(Benchmarks, few_steps)),
 ];
 

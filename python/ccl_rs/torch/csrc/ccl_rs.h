@@ -1,0 +1,1 @@
+../../../../ccl-c-api/include/ccl_rs.h
