@@ -75,7 +75,7 @@ impl Communicator {
 
     /// The error that has ended this communicator, on any rank, if one has. It does not wait.
     pub fn check(&self) -> Result<()> {
-        self.core().check()
+        self.core().check().inspect_err(|_| self.devices.acknowledge())
     }
 
     /// How many collectives this rank has completed: the number that errors give the last of them.
@@ -88,6 +88,7 @@ impl Communicator {
     /// Ends every wait on this communicator, on all ranks, with an error that no rank prints. Any thread may call it.
     pub fn abort(&self) {
         self.core().abort_on_request();
+        self.devices.acknowledge();
     }
 
     /// Makes a working communicator of the ranks that also call this. It waits for each other rank to do so,

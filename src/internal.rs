@@ -36,6 +36,11 @@ pub fn finish_queued(comm: &Communicator) -> Result<()> {
     comm.devices.finish()
 }
 
+/// The communicator's device side.
+pub fn devices(comm: &Communicator) -> &ccl_gpu::Engine {
+    &comm.devices
+}
+
 /// Like [`Options::set`], unless the variable is set already.
 pub fn set_default(options: Options, variable: &str, value: &str) -> Options {
     options.with(variable, value, Precedence::Default)

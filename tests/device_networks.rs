@@ -64,3 +64,24 @@ fn over_libfabric() {
 fn over_mpi() {
     Mpi::run(2, every_kind_of_call);
 }
+
+/// Each device sends its stripe to the other host, and takes that host's, and nothing else passes through the host.
+#[test]
+#[ignore = "needs a device and network-tools"]
+fn only_a_stripe_leaves_each_device() {
+    const BYTES: usize = 12 << 20;
+    if rig::backend() == ccl::device::Backend::OpenCl {
+        return println!("skipped: on OpenCL every message passes through the host");
+    }
+    if rank().is_some() {
+        let mut rig = Rig::new(BYTES);
+        rig.check(&Case::new(Allreduce, BYTES / 4));
+        let left = ccl::internal::devices(&rig.comm).proxied_bytes();
+        assert!(left.abs_diff(BYTES / 3) < BYTES / 100, "{left} bytes left the device");
+        return rig.comm.close().unwrap();
+    }
+    in_loopback_namespace(|| {
+        let hosts = Hosts::new(2);
+        test_support::succeed(start_ranks(6, |rank, command| _ = hosts.enter(rank / 3, command)));
+    });
+}

@@ -1,17 +1,15 @@
-"""One rank of PyTorch's NCCL or Gloo back end, timed as main.rs times ours."""
+"""One rank of PyTorch's NCCL back end on its sockets, timed as main.rs times ours."""
 
 import os
 import statistics
-import sys
 import time
 from collections.abc import Callable
 
-# NCCL refuses two ranks on one GPU unless it is told that they are on two hosts.
+# NCCL takes its sockets if it is told that the ranks are on two hosts.
 os.environ.update(
     NCCL_HOSTID=f"host-{os.environ['RANK']}",
     NCCL_SOCKET_IFNAME="lo",
     NCCL_IB_DISABLE="1",
-    GLOO_SOCKET_IFNAME="lo",
     OMP_NUM_THREADS="1",
 )
 
@@ -30,11 +28,23 @@ def timed(steps: int, step: Callable[[], object]) -> float:
     return statistics.median(times[1:])
 
 
-dist.init_process_group(sys.argv[1])
-small, large = torch.ones(1 << 8, device="cuda"), torch.ones(1 << 26, device="cuda")
-alone = timed(20, lambda: dist.all_reduce(small))
-between = timed(20, lambda: dist.all_reduce(small.fill_(1)))
-whole = timed(2, lambda: dist.all_reduce(large))
-if dist.get_rank() == 0:
-    print(f"{sys.argv[1]}  1 KiB {alone:.1f}, with kernels between {between:.1f}; 256 MiB {whole:.1f}")
+def calls(size: int) -> dict[str, Callable[[], object]]:
+    whole, other = torch.ones(2, size // 4, device="cuda")
+    half = torch.ones(size // 8, device="cuda")
+    return {
+        "allreduce": lambda: dist.all_reduce(whole),
+        "allgather": lambda: dist.all_gather_into_tensor(whole, half),
+        "reduce_scatter": lambda: dist.reduce_scatter_tensor(half, whole),
+        "alltoall": lambda: dist.all_to_all_single(other, whole),
+        "broadcast": lambda: dist.broadcast(whole, 0),
+        "send": lambda: dist.send(whole, 1) if dist.get_rank() == 0 else dist.recv(whole, 0),
+    }
+
+
+dist.init_process_group("nccl")
+small, medium = calls(1 << 10), calls(64 << 20)
+for name in small:
+    times = timed(20, small[name]), timed(2, medium[name])
+    if dist.get_rank() == 0:
+        print(f"nccl: {name} of 1 KiB {times[0]:.0f} µs, of 64 MiB {times[1]:.0f} µs")
 dist.destroy_process_group()

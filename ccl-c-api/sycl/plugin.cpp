@@ -10,7 +10,9 @@
 #include <dlfcn.h>
 
 #include <algorithm>
+#include <array>
 #include <list>
+#include <map>
 #include <mutex>
 #include <stdexcept>
 #include <string>
@@ -32,10 +34,15 @@ struct Site {
     sycl::device device;
     mutable sycl::queue own_queue;
     Native native;
+    // The library's kernels, by their native handles.
+    mutable std::map<void *, sycl::kernel> kernels;
 };
 
+// The kernel's one parameter.
+using Arguments = std::array<uint64_t, 24>;
+
 // The runtime reuses a native event as soon as its sycl::event is gone, so these are kept until the queue has passed.
-struct Hold {
+struct Block {
     sycl::event reached, open, passed;
 };
 
@@ -57,7 +64,7 @@ const Site &site_of(const sycl::context &context, const sycl::device &device) {
     for (const auto &site : sites)
         if (site.context == context && site.device == device) return site;
     sycl::queue queue(context, device, sycl::property::queue::in_order{});
-    return sites.emplace_back(Site{context, device, queue, native_of(queue)});
+    return sites.emplace_back(Site{context, device, queue, native_of(queue), {}});
 }
 
 // The devices that an index counts: Level Zero's, as in oneCCL, and OpenCL's where there are none.
@@ -71,16 +78,32 @@ std::vector<sycl::device> indexed_devices() {
     return devices;
 }
 
-sycl::event wrap(void *event, const sycl::context &context) {
-    if (context.get_backend() == opencl) return sycl::make_event<opencl>({static_cast<cl_event>(event)}, context);
-    auto ours = sycl::ext::oneapi::level_zero::ownership::keep;
-    return sycl::make_event<level_zero>({static_cast<ze_event_handle_t>(event), ours}, context);
+bool records(const sycl::queue &queue) {
+    return queue.ext_oneapi_get_state() == sycl::ext::oneapi::experimental::queue_state::recording;
 }
 
-// A driver may keep back a whole batch that waits for the host, with the commands before the wait.
+sycl::kernel kernel_of(const Site &site, void *module, void *kernel) {
+    std::lock_guard lock(sites_mutex);
+    if (auto known = site.kernels.find(kernel); known != site.kernels.end()) return known->second;
+    auto ours = sycl::ext::oneapi::level_zero::ownership::keep;
+    auto bundle = sycl::make_kernel_bundle<level_zero, sycl::bundle_state::executable>(
+        {static_cast<ze_module_handle_t>(module), ours}, site.context);
+    auto made = sycl::make_kernel<level_zero>({bundle, static_cast<ze_kernel_handle_t>(kernel), ours}, site.context);
+    return site.kernels.emplace(kernel, made).first->second;
+}
+
+sycl::event await_earlier_work(sycl::queue &queue) {
+    auto earlier = queue.ext_oneapi_submit_barrier();
+    // Later copies on an out-of-order queue overtake barriers that the runtime keeps back for a host task.
+    // A barrier of another queue returns only once the runtime has passed on the one that it names.
+    if (!queue.is_in_order() && !records(queue))
+        site_of(queue.get_context(), queue.get_device()).own_queue.ext_oneapi_submit_barrier({earlier});
+    return earlier;
+}
+
+// An OpenCL driver may keep back a whole batch that waits for the host, with the commands before the wait.
 void flush(sycl::queue &queue) {
-    if (queue.get_backend() != opencl) return queue.ext_oneapi_prod();
-    // On OpenCL, the runtime of 2025 waits for the queue when asked to flush it. The back end has opened the loader.
+    // The runtime of 2025 waits for the queue when asked to flush it. The back end has opened the loader.
     static auto *loader = dlopen("libOpenCL.so.1", RTLD_LAZY);
     auto retained = sycl::get_native<opencl>(queue);
     for (auto function : {"clFlush", "clReleaseCommandQueue"})
@@ -105,14 +128,14 @@ template <typename Action> const char *attempt(Action action) noexcept {
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
-EXPORT const int ccl_sycl_interface = 1;
+EXPORT const int ccl_sycl_interface = 2;
 
 // Replaces `given` by a copy of ours. `identity` is the same for all copies of a queue.
-EXPORT const char *ccl_sycl_copy_queue(sycl::queue **given, const Site **site, Native *native, size_t *identity) {
+EXPORT const char *ccl_sycl_copy_queue(sycl::queue **given, const Site **site, Native *native, size_t *identity,
+                                       bool *is_recording) {
     return attempt([&] {
         auto *queue = *given;
-        if (queue->ext_oneapi_get_state() == sycl::ext::oneapi::experimental::queue_state::recording)
-            throw std::invalid_argument("it is recording a SYCL graph, which cannot replay a call");
+        *is_recording = records(*queue);
         *site = &site_of(queue->get_context(), queue->get_device());
         *native = (*site)->native;
         *identity = std::hash<sycl::queue>{}(*queue);
@@ -154,28 +177,42 @@ EXPORT const char *ccl_sycl_is_device_memory(const void *address, bool *found) {
     });
 }
 
-// Has the queue set `flag` when its earlier work is done, and then wait for the native `event`.
-// A flag, because asking for a sycl::event's native handle crashes while a host task is pending.
-EXPORT const char *ccl_sycl_hold(sycl::queue *queue, unsigned char *flag, void *event, Hold **result) {
+// Level Zero: runs the library's kernel after all earlier work of the queue, and before all later work.
+EXPORT const char *ccl_sycl_launch(sycl::queue *queue, const Site *site, void *const native[2], size_t groups,
+                                   size_t group_size, const Arguments *arguments) {
     return attempt([&] {
-        auto *hold = *result = new Hold;
-        hold->open = wrap(event, queue->get_context());
-        auto earlier = queue->ext_oneapi_submit_barrier();
-        // Later copies on an out-of-order queue overtake barriers that the runtime keeps back for a host task.
-        // A barrier of another queue returns only once the runtime has passed on the one that it names.
-        if (!queue->is_in_order())
-            site_of(queue->get_context(), queue->get_device()).own_queue.ext_oneapi_submit_barrier({earlier});
-        hold->reached = queue->memset(flag, 1, 1, earlier);
-        flush(*queue);
-        hold->passed = queue->ext_oneapi_submit_barrier({hold->reached, hold->open});
+        auto kernel = kernel_of(*site, native[0], native[1]);
+        std::vector<sycl::event> earlier;
+        if (!queue->is_in_order()) earlier.push_back(await_earlier_work(*queue));
+        auto launched = queue->submit([&](sycl::handler &handler) {
+            handler.depends_on(earlier);
+            handler.set_arg(0, Arguments(*arguments));
+            handler.parallel_for(sycl::nd_range<1>(groups * group_size, group_size), kernel);
+        });
+        if (!queue->is_in_order()) queue->ext_oneapi_submit_barrier({launched});
+        // Peers wait for this kernel, even if nothing here does.
+        if (!records(*queue)) queue->ext_oneapi_prod();
     });
 }
 
-// Deletes the hold if its queue has passed it.
-EXPORT const char *ccl_sycl_retire(Hold *hold, bool *deleted) {
+// OpenCL: has the queue set `flag` when its earlier work is done, and then wait for the native `event`.
+// A flag, because asking for a sycl::event's native handle crashes while a host task is pending.
+EXPORT const char *ccl_sycl_block(sycl::queue *queue, unsigned char *flag, void *event, Block **result) {
     return attempt([&] {
-        auto status = hold->passed.get_info<sycl::info::event::command_execution_status>();
+        auto *block = *result = new Block;
+        block->open = sycl::make_event<opencl>({static_cast<cl_event>(event)}, queue->get_context());
+        auto earlier = await_earlier_work(*queue);
+        block->reached = queue->memset(flag, 1, 1, earlier);
+        flush(*queue);
+        block->passed = queue->ext_oneapi_submit_barrier({block->reached, block->open});
+    });
+}
+
+// Deletes the block if its queue has passed it.
+EXPORT const char *ccl_sycl_retire(Block *block, bool *deleted) {
+    return attempt([&] {
+        auto status = block->passed.get_info<sycl::info::event::command_execution_status>();
         *deleted = status == sycl::info::event_command_status::complete;
-        if (*deleted) delete hold;
+        if (*deleted) delete block;
     });
 }

@@ -69,7 +69,8 @@ impl DataType {
 
     /// The number that stands for this type in digests and records, so new types go just before `Opaque`.
     #[inline]
-    pub(crate) const fn code(self) -> u32 {
+    #[doc(hidden)]
+    pub const fn code(self) -> u32 {
         match self {
             Self::Opaque(size) => 1 << 16 | size as u32,
             // SAFETY: a `repr(u16)` enum starts with its discriminant.
@@ -77,7 +78,8 @@ impl DataType {
         }
     }
 
-    pub(crate) fn from_code(code: u32) -> Self {
+    #[doc(hidden)]
+    pub fn from_code(code: u32) -> Self {
         BUILT_IN.get(code as usize).map_or(Self::Opaque(code as u16), |row| row.0)
     }
 }

@@ -72,6 +72,8 @@ pub struct Topology {
     pub shared_cores: Option<usize>,
     /// The longest message of a collective between hosts.
     pub network_message_bytes: usize,
+    /// The longest message within a host, where FIFOs between devices carry it instead of shared memory.
+    pub device_message_bytes: Option<usize>,
 }
 
 impl Topology {
@@ -95,6 +97,7 @@ impl Topology {
             localities: Vec::new(),
             shared_cores: None,
             network_message_bytes: NETWORK_MESSAGE_BYTES,
+            device_message_bytes: None,
         }
     }
 
@@ -146,7 +149,7 @@ impl Topology {
 
     /// The longest message that shared memory takes on every host.
     pub fn local_message_bytes(&self) -> usize {
-        local_message_bytes(self.ranks_per_host[1])
+        self.device_message_bytes.unwrap_or(local_message_bytes(self.ranks_per_host[1]))
     }
 
     /// Whether any two ranks share memory.

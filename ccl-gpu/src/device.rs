@@ -1,12 +1,13 @@
 //! What a back end has to do. It knows no collective, no rank and no transport.
 //!
-//! A call puts a [`StreamBlock`] on the caller's queue and returns. Once the queue has reached the stream block, the executor
-//! does the call's work on a side [`Queue`], and opens the stream block when that has finished or the call has failed.
-//! Any thread may make any of these calls, and only those that say so may wait for the device.
+//! A [`KernelDevice`] runs a whole call as a kernel on the caller's own queue. A [`StagedDevice`] blocks that queue,
+//! while the host does the call's work on a queue of its own. Only the functions that say so may wait for the device.
 
-use crate::{Backend, RawQueue, Streams, kernel::Combine, kernel::Format};
-use ccl_core::{Result, error};
-use std::{ffi::c_void, ops::Range, os::fd::OwnedFd};
+use crate::kernel::{Combine, Format};
+use crate::program::Launch;
+use crate::{Backend, RawQueue, Streams};
+use ccl_core::Result;
+use std::{ffi::c_void, ops::Range, os::fd::OwnedFd, sync::Arc};
 
 /// A device, as `ccl info` lists it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -76,18 +77,23 @@ impl Command {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MemoryKind {
-    /// On the device, aligned to 64 bytes, and exportable if anything is.
+    /// On the device, and aligned to 64 bytes.
     Device,
-    /// On the host, where the device's copies reach it directly. Its place is a [`Place::Host`].
+    /// The same, for other devices to write while a kernel here reads it. It can be exported.
+    Inbox,
+    /// On the host, where the device reaches it at the same address. Its place is a [`Place::Host`].
     Pinned,
 }
 
-/// An allocation or an imported mapping, given back on drop. Nothing unfinished uses it by then.
-pub trait Memory: Send + Sync {
+/// An allocation or an imported mapping, given back on drop. That may wait for all work of the device.
+///
+/// # Safety
+/// The place is valid for the size that was asked for, until the drop.
+pub unsafe trait Memory: Send + Sync {
     fn place(&self) -> Place;
 }
 
-/// A whole allocation of the caller's. Two that are equal are the same memory, even after a free.
+/// A whole allocation. Two that are equal are the same memory, even after a free.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Allocation {
     pub base: u64,
@@ -99,12 +105,21 @@ pub struct Allocation {
 #[derive(Debug)]
 pub struct Handle {
     pub bytes: [u8; 64],
-    /// The executor carries it over a Unix socket, so the importer gets one with another number.
+    /// It travels over a Unix socket, so the importer gets one with another number.
     pub descriptor: Option<OwnedFd>,
 }
 
+pub enum Execution {
+    Kernels(Arc<dyn KernelDevice>),
+    Staged(Arc<dyn StagedDevice>),
+}
+
 /// One device in one context.
-pub trait Device: Send + Sync {
+///
+/// # Safety
+/// Pinned memory is read and written by the host, and whatever `locate` accepts by the device, so both have to be
+/// what their functions say.
+pub unsafe trait Device: Send + Sync {
     fn info(&self) -> &DeviceInfo;
 
     /// Equal for two devices of this process if their queues and memory can be mixed: the context's handle.
@@ -128,95 +143,126 @@ pub trait Device: Send + Sync {
         None
     }
 
-    /// Gets the kernel for `format` ready, on the caller's thread and before the stream block. It may wait.
+    /// Gets the kernel for `format` ready. It may compile, but does not wait for the device.
     fn prepare(&self, format: Format) -> Result<()>;
 
-    /// Makes all later work on the caller's queue wait for the stream block. Not asked of a device with [`Streams`].
-    ///
-    /// # Safety
-    /// This device [`owns`](Self::owns) the queue, and no other thread is using it.
-    unsafe fn hold(&self, _queue: RawQueue) -> Result<Box<dyn StreamBlock>> {
-        Err(error!(Unsupported, "{} has no gates", self.info().backend))
-    }
-
-    /// An event with which to build a stream block on a queue that is not the driver's own, as SYCL's are.
-    fn host_event(&self) -> Result<Box<dyn HostEvent>> {
-        Err(error!(Unsupported, "{} has no events that the host signals", self.info().backend))
-    }
-
-    /// A new queue of the kind that callers bring, for programs that have none.
+    /// A new queue of the kind that callers bring.
     fn queue(&self) -> Result<Box<dyn Queue>>;
 
-    /// A new queue that runs while callers' queues stand at stream blocks. `timed` asks for [`Queue::take_span`].
-    fn side_queue(&self, timed: bool) -> Result<Box<dyn Queue>>;
-
-    /// `None` if the back end cannot share memory between processes.
-    fn sharing(&self) -> Option<&dyn Sharing> {
-        None
-    }
-
-    /// `None` if the caller's queues cannot wait for words in host memory.
-    fn streams(&self) -> Option<&dyn Streams> {
-        None
-    }
+    fn execution(self: Arc<Self>) -> Execution;
 }
 
-/// Access to other ranks' memory. The executor caches mappings, and tries each peer before it trusts it.
-pub trait Sharing: Send + Sync {
-    /// Whether kernels here may use memory of the device with this UUID, which may be unknown, or this one.
-    fn reaches(&self, uuid: [u8; 16]) -> bool;
+/// Runs what is put on it in order.
+///
+/// # Safety
+/// Nothing touches an operand once `finish` has returned.
+pub unsafe trait Queue: Send {
+    /// The driver's handles.
+    fn raw(&self) -> RawQueue;
+
+    /// Starts a copy of at least one byte. At most one end is on the host, and the two do not overlap.
+    ///
+    /// # Safety
+    /// Both ends are valid until the queue has finished.
+    unsafe fn copy(&mut self, from: Place, to: Place, bytes: usize) -> Result<()>;
+
+    /// Waits for everything on the queue, what others put there through [`raw`](Self::raw) too.
+    fn finish(&mut self) -> Result<()>;
+}
+
+/// A point on a queue, such as a CUDA event. Only callers' threads may use or drop it.
+pub trait Mark: Send {
+    /// When the queue passed it, if it has, in nanoseconds of `CLOCK_MONOTONIC`.
+    fn time(&self) -> Result<Option<u64>>;
+}
+
+/// A device that runs kernels/program.cl.
+///
+/// # Safety
+/// An import is the exported memory, or memory of at least its size.
+pub unsafe trait KernelDevice: Device {
+    /// How many blocks of the kernel the device runs at once.
+    fn resident_blocks(&self) -> usize;
+
+    /// Puts the kernel on the queue, after all earlier work and before all later work.
+    ///
+    /// # Safety
+    /// The device owns the queue, and the launch's memory is valid until it has run.
+    unsafe fn launch(&self, queue: RawQueue, launch: &Launch) -> Result<()>;
+
+    /// For a runtime that launches kernels itself: the driver's module, and a kernel of it that nothing else uses.
+    fn native_kernel(&self, format: Format) -> Result<[*mut c_void; 2]>;
+
+    /// # Safety
+    /// The device owns the queue, which is not capturing.
+    unsafe fn mark(&self, queue: RawQueue) -> Result<Box<dyn Mark>>;
+
+    /// `false` only if the driver says that the device with this UUID is out of reach. One that is hidden from this
+    /// process may still be in reach, which only trying can tell.
+    fn may_reach(&self, uuid: [u8; 16]) -> bool;
 
     /// Opens the memory of another [`Device::context`] of this process at its own addresses, if that can be.
     fn borrow(&self, _context: usize) -> bool {
         false
     }
 
-    fn export(&self, allocation: Allocation) -> Result<Handle>;
+    /// `base` is the start of an allocation that can be exported.
+    fn export(&self, base: u64) -> Result<Handle>;
 
-    /// Maps the base of an allocation of `bytes` that was exported in another context.
+    /// Maps an allocation of `bytes` that was exported in another context.
     fn import(&self, handle: Handle, bytes: u64) -> Result<Box<dyn Memory>>;
-}
 
-/// A point on the caller's queue that later work cannot pass. Dropping the stream block opens it, without waiting.
-pub trait StreamBlock: Send {
-    /// Whether all earlier work of the queue has finished, with its writes visible to other queues and peers.
-    fn reached(&mut self) -> Result<bool>;
-
-    /// Where a held queue would block a side queue, the stream block brings the queue for this call's work.
-    fn queue(&mut self) -> Option<&mut dyn Queue> {
+    /// `None` unless its queues are streams.
+    fn streams(self: Arc<Self>) -> Option<Arc<dyn Streams>> {
         None
     }
 }
 
+/// A device whose memory no other process can map, and whose kernels cannot wait.
+pub trait StagedDevice: Device {
+    /// Makes all later work on the caller's queue wait.
+    ///
+    /// # Safety
+    /// This device [`owns`](Device::owns) the queue, and no other thread is using it.
+    unsafe fn block(&self, queue: RawQueue) -> Result<Box<dyn StreamBlock>>;
+
+    /// An event with which to block a queue that is not the driver's own, as SYCL's are.
+    fn host_event(&self) -> Result<Box<dyn HostEvent>>;
+
+    /// A new queue that runs while callers' queues are blocked. `timed` asks for [`SideQueue::take_span`].
+    fn side_queue(&self, timed: bool) -> Result<Box<dyn SideQueue>>;
+}
+
+/// A point on the caller's queue that later work cannot pass. Dropping it lets the queue go on, without waiting.
+pub trait StreamBlock: Send {
+    /// Whether all earlier work of the queue has finished, with its writes visible to other queues.
+    fn reached(&mut self) -> Result<bool>;
+}
+
 /// An event that the host signals. It is dropped only once no queue has to wait for it any more.
 pub trait HostEvent: Send {
-    /// The `ze_event_handle_t` or `cl_event`.
+    /// The `cl_event`.
     fn raw(&self) -> *mut c_void;
 
     /// Signals it. Called once.
     fn open(&mut self);
 }
 
-/// Runs commands one after the other, each seeing what those before it wrote.
-pub trait Queue: Send {
-    /// The driver's handles.
-    fn raw(&self) -> RawQueue;
-
+/// A queue that can be polled. Each command sees what those before it wrote.
+///
+/// # Safety
+/// Nothing touches an operand once `pending` no longer counts its submission.
+pub unsafe trait SideQueue: Queue {
     /// Starts at least one command, without waiting for earlier ones.
     ///
     /// # Safety
     /// Every operand is valid until the submission has finished.
     unsafe fn submit(&mut self, commands: &[Command]) -> Result<()>;
 
-    /// How many submissions have yet to finish, with their writes visible to the host, other queues and peers.
+    /// How many submissions have yet to finish, with their writes visible to the host and other queues.
     fn pending(&mut self) -> Result<usize>;
-
-    /// Waits for everything on the queue, what others put there through [`raw`](Self::raw) too.
-    fn finish(&mut self) -> Result<()>;
 
     /// On a timed queue, from the first start to the last end of what finished since this was last asked,
     /// by the device's own clock turned into nanoseconds of `CLOCK_MONOTONIC`.
-    fn take_span(&mut self) -> Option<Range<u64>> {
-        None
-    }
+    fn take_span(&mut self) -> Option<Range<u64>>;
 }

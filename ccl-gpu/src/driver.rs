@@ -1,8 +1,8 @@
 //! What the back ends share. Drivers are loaded at run time, so that nothing links to them.
 
 use crate::{Backend, Device};
+use ccl_core::sync::Mutex;
 use ccl_core::{Error, Result, error};
-use parking_lot::Mutex;
 use std::sync::{Arc, Weak};
 
 pub fn load_driver(backend: Backend, file: &str) -> Result<libloading::Library> {

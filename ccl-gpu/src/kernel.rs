@@ -1,17 +1,7 @@
-//! The host's side of kernels/combine.cl: its builds, and the words that describe a launch.
+//! The kernels' builds, and their arithmetic.
 
 use crate::Place;
-use bytemuck::{Pod, Zeroable};
 use ccl_core::{DataType, Op, Result, error, kernel::Form, kernel::Reduction, op_code};
-use std::ffi::CStr;
-
-pub(crate) const SOURCE: &str = include_str!("../kernels/combine.cl");
-
-/// The kernel's name in every module.
-pub(crate) const NAME: &CStr = c"combine";
-
-/// The most sources, and the most targets, of one launch.
-pub(crate) const OPERANDS: usize = 16;
 
 /// Bytes that a work item takes at a time.
 pub(crate) const ITEM: usize = 16;
@@ -64,7 +54,7 @@ pub struct Arithmetic {
 impl Arithmetic {
     pub const COPY: Self = Self { dtype: DataType::U8, op: COPY, ranks: 1, partial_width: 1 };
 
-    /// Also gives this rank's factor, for [`Source::factor`].
+    /// Also gives this rank's factor, in the accumulator's type.
     pub fn new(dtype: DataType, op: &Op, ranks: usize) -> Result<(Self, u64)> {
         let factor = match (op, dtype) {
             (Op::Custom(_), _) => {
@@ -101,6 +91,15 @@ impl Arithmetic {
     pub fn scales(self) -> bool {
         self.op == op_code(&Op::PreMulSum(0.0))
     }
+
+    /// What `step_of` in kernels/reduce.cl takes apart.
+    pub(crate) fn word(self) -> u64 {
+        let is_signed = matches!(self.dtype, DataType::I8 | DataType::I16 | DataType::I32 | DataType::I64);
+        u64::from(self.op)
+            | u64::from(is_signed) << 4
+            | u64::from(self.partial_width) << 8
+            | u64::from(self.ranks) << 32
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -108,101 +107,41 @@ pub struct Source {
     /// Aligned to its width if it is partial.
     pub place: Place,
     pub form: Form,
-    /// In the accumulator's type; it counts only for a raw source of a pre-multiplied sum.
-    pub factor: u64,
 }
 
 impl Source {
     pub fn raw(place: Place) -> Self {
-        Self { place, form: Form::Raw, factor: 0 }
+        Self { place, form: Form::Raw }
     }
 }
 
-/// Folds `count` elements of the sources from the left, and writes them as `result` to each target.
+/// Reduces `count` elements of the sources from the left, and writes them as `result` to each target.
 /// A target may be exactly a source of the same width.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Combine {
     pub arithmetic: Arithmetic,
+    /// For the raw sources of a pre-multiplied sum.
+    pub factor: u64,
     pub count: usize,
     pub sources: Vec<Source>,
     pub targets: Vec<Place>,
     pub result: Form,
 }
 
-/// The kernel's last argument, by value. The 32 before it are [`Launch::memory`].
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
-#[repr(C)]
-pub(crate) struct Arguments {
-    header: [u64; 2],
-    offsets: [u64; 2 * OPERANDS],
-    factors: [u64; OPERANDS],
-    share: u64,
-}
-
-/// A [`Combine`] as direct arguments of the kernel, on one dimension.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Launch {
-    /// Pointers or objects. Those that the kernel does not use repeat one that it does, so none is null.
-    pub memory: [Place; 2 * OPERANDS],
-    pub arguments: Arguments,
-    pub groups: usize,
-}
-
-/// How a device is best filled.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Grid {
-    pub group_size: usize,
-    pub most_groups: usize,
-    /// A CPU runs work items one after the other, so each takes a stretch of its own.
-    pub is_cpu: bool,
-}
-
 impl Combine {
     /// A plain copy, by the kernel.
     pub fn copy(from: Place, to: Place, bytes: usize) -> Self {
-        let (sources, targets) = (vec![Source::raw(from)], vec![to]);
-        Self { arithmetic: Arithmetic::COPY, count: bytes, sources, targets, result: Form::Final }
-    }
-
-    pub fn format(&self) -> Format {
-        self.arithmetic.format()
+        Self {
+            arithmetic: Arithmetic::COPY,
+            factor: 0,
+            count: bytes,
+            sources: vec![Source::raw(from)],
+            targets: vec![to],
+            result: Form::Final,
+        }
     }
 
     pub fn bytes(&self) -> usize {
         self.count * self.arithmetic.dtype.size()
-    }
-
-    /// What `read_step` in the kernel takes apart.
-    pub(crate) fn header(&self) -> [u64; 2] {
-        let Arithmetic { dtype, op, ranks, partial_width } = self.arithmetic;
-        let signed = matches!(dtype, DataType::I8 | DataType::I16 | DataType::I32 | DataType::I64);
-        let partial = |(index, source): (usize, &Source)| u64::from(source.form == Form::Partial) << index;
-        let packed = u64::from(op)
-            | u64::from(signed) << 4
-            | u64::from(self.result != Form::Partial) << 5
-            | (self.sources.len() as u64) << 6
-            | (self.targets.len() as u64) << 11
-            | self.sources.iter().enumerate().map(partial).sum::<u64>() << 16
-            | u64::from(partial_width) << 32
-            | u64::from(ranks) << 37;
-        [self.bytes() as u64, packed]
-    }
-
-    pub(crate) fn launch(&self, grid: Grid) -> Launch {
-        let items = self.bytes().div_ceil(ITEM);
-        let groups = items.div_ceil(grid.group_size).clamp(1, grid.most_groups);
-        let share = if grid.is_cpu { items.div_ceil(groups * grid.group_size) * ITEM } else { 0 };
-        let mut arguments = Arguments { header: self.header(), share: share as u64, ..Arguments::zeroed() };
-        let mut memory = [self.targets[0]; 2 * OPERANDS];
-        for (index, source) in self.sources.iter().enumerate() {
-            (memory[index], arguments.factors[index]) = (source.place, source.factor);
-        }
-        memory[OPERANDS..][..self.targets.len()].copy_from_slice(&self.targets);
-        for (place, offset) in memory.iter().zip(&mut arguments.offsets) {
-            if let Place::Object(_, bytes) = place {
-                *offset = *bytes as u64;
-            }
-        }
-        Launch { memory, arguments, groups }
     }
 }

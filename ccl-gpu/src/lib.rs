@@ -9,12 +9,15 @@ mod executor;
 pub mod kernel;
 pub mod level_zero;
 mod opencl;
-pub mod streams;
+pub mod program;
+mod streams;
 
 pub use backend::{Backend, RawQueue, adopt, open};
 pub use device::{
-    Allocation, Command, Device, DeviceInfo, Handle, HostEvent, Memory, MemoryKind, Place, Queue, Sharing,
-    StreamBlock,
+    Allocation, Command, Device, DeviceInfo, Execution, Handle, HostEvent, KernelDevice, Mark, Memory,
+    MemoryKind, Place, Queue, SideQueue, StagedDevice, StreamBlock,
 };
-pub use executor::{Engine, ForeignQueue, Group, On, on_foreign};
+pub use executor::{
+    ERROR_PATIENCE, Engine, ForeignQueue, Group, On, OneSided, Reducer, Window, end_process, on_foreign,
+};
 pub use streams::Streams;

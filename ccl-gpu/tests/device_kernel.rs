@@ -3,7 +3,7 @@
 use ccl_core::kernel::{self as host, Form, Reduction};
 use ccl_core::{DataType, Op};
 use ccl_gpu::kernel::{Arithmetic, Combine, Source};
-use ccl_gpu::{Backend, Command, Memory, MemoryKind, Place, Queue};
+use ccl_gpu::{Backend, Memory, MemoryKind, Place, Queue, Reducer};
 use rand::{Rng, SeedableRng, rngs::SmallRng};
 
 /// Every operand has a lane of this many bytes, the same on the host and on the device.
@@ -12,6 +12,7 @@ const LANES: usize = 6;
 
 struct Twin {
     queue: Box<dyn Queue>,
+    reducer: Reducer,
     memory: Box<dyn Memory>,
     host: Vec<u8>,
     random: SmallRng,
@@ -24,21 +25,22 @@ impl Twin {
         let device = ccl_gpu::open(backend, 0).unwrap();
         let (queue, memory) =
             (device.queue().unwrap(), device.allocate(MemoryKind::Device, LANES * LANE).unwrap());
+        let reducer = Reducer::new(device).unwrap();
         let mut twin =
-            Self { queue, memory, host: vec![0; LANES * LANE], random: SmallRng::seed_from_u64(1) };
+            Self { queue, reducer, memory, host: vec![0; LANES * LANE], random: SmallRng::seed_from_u64(1) };
         twin.upload(0, LANES * LANE);
         twin
     }
 
-    fn run(&mut self, command: Command) {
+    fn copy(&mut self, from: Place, to: Place, bytes: usize) {
         // SAFETY: all operands lie in the twin's memory, or in a vector that outlives the wait.
-        unsafe { self.queue.submit(&[command]) }.unwrap();
+        unsafe { self.queue.copy(from, to, bytes) }.unwrap();
         self.queue.finish().unwrap();
     }
 
     fn upload(&mut self, at: usize, bytes: usize) {
         let from = Place::Host(self.host[at..].as_mut_ptr());
-        self.run(Command::Copy { from, to: self.memory.place().at(at), bytes });
+        self.copy(from, self.memory.place().at(at), bytes);
     }
 
     /// Random bits, with many bytes that make zeros, subnormals, infinities, NaNs and near neighbours.
@@ -62,15 +64,18 @@ impl Twin {
         let ranks = 3;
         let (arithmetic, factor) = Arithmetic::new(dtype, op, ranks).unwrap();
         let (base, host) = (self.memory.place(), self.host.as_mut_ptr());
-        let source = |&(at, form): &(usize, Form)| Source { place: base.at(at), form, factor };
+        let source = |&(at, form): &(usize, Form)| Source { place: base.at(at), form };
         let targets = to.iter().map(|&at| base.at(at)).collect();
-        self.run(Command::Combine(Combine {
+        let combine = Combine {
             arithmetic,
+            factor,
             count,
             sources: sources.iter().map(source).collect(),
             targets,
             result,
-        }));
+        };
+        // SAFETY: all operands lie in the twin's memory.
+        unsafe { self.reducer.run(&combine) }.unwrap();
 
         let from: Vec<_> =
             sources.iter().map(|&(at, form)| host::Source { data: host.wrapping_add(at), form }).collect();
@@ -80,11 +85,7 @@ impl Twin {
             .unwrap();
         for &at in to.iter().filter(|_| result == Form::Final) {
             let mut got = vec![0; count * dtype.size() + 32];
-            self.run(Command::Copy {
-                from: base.at(at - 16),
-                to: Place::Host(got.as_mut_ptr()),
-                bytes: got.len(),
-            });
+            self.copy(base.at(at - 16), Place::Host(got.as_mut_ptr()), got.len());
             let wrong = got.iter().zip(&self.host[at - 16..]).position(|(got, wanted)| got != wanted);
             assert_eq!(wrong, None, "{op} of {count} {dtype} from {sources:?} to {at}");
         }

@@ -41,15 +41,14 @@ fn info_lists_the_device() {
 #[test]
 #[ignore = "needs a device"]
 fn the_benchmark_names_the_path_that_ran() {
-    let is_shared = backend().devices().unwrap().len() == 1;
-    let by_default = match backend() {
-        Backend::OpenCl => "ring",
-        _ if is_shared => "shared_device",
-        _ => "slices",
-    };
-    let sharing = paths().into_iter().zip([by_default, "slices", "ring"]);
-    let runs = sharing.map(|(path, algorithm)| (path, "allreduce", algorithm));
-    for (path, collective, algorithm) in runs.chain([(DEFAULT, "sendrecv", "direct")]) {
+    let is_shared = backend() == Backend::Cuda && backend().devices().unwrap().len() == 1 && !has_one_queue();
+    let runs = [
+        (DEFAULT, "reduce_scatter", if is_shared { "shared_device" } else { "one_shot" }),
+        (SLICES, "reduce_scatter", "one_shot"),
+        (DEFAULT, "allreduce", "ring"),
+        (DEFAULT, "sendrecv", "direct"),
+    ];
+    for (path, collective, algorithm) in runs {
         let line = format!("bench --device {} --collective {collective} -b 1K -e 64K -f 64", backend());
         let mut bench = ccl(&format!("{line} --iters 2 --json"));
         let output = run(bench.envs(path.iter().copied()).env("CCL_ALLREDUCE", "ring")).success().stdout;

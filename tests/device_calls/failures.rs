@@ -1,4 +1,4 @@
-//! Bad arguments are refused by name, and a call that fails lets its queue go on.
+//! Bad arguments are refused by name, and a call that fails never passes for a result.
 
 use crate::rig::*;
 use ccl::device::{Backend, Device};
@@ -58,15 +58,16 @@ fn bad_arguments_are_refused_and_the_communicator_goes_on() {
 
 #[test]
 #[ignore = "needs a device"]
-fn a_mismatch_names_both_values_and_frees_the_queue() {
+fn a_mismatch_names_both_values_fills_the_output_and_frees_the_queue() {
     for path in paths().into_iter().chain([OVER_TCP]) {
         in_ranks(2, path, |rank| {
             let mut rig = warmed_up();
             let ([input, output], words) = (&rig.arenas, "count is 12 on rank 0 but 1000 on rank 1");
-            let before = rig.queue.download(output).unwrap();
-            let request = rig.start(&allreduce([12, 1000][rank]), [input, output], [0, 0]).unwrap();
+            let (mut expected, count) = (rig.queue.download(output).unwrap(), [12, 1000][rank]);
+            expected[..4 * count].fill(0xff);
+            let request = rig.start(&allreduce(count), [input, output], [0, 0]).unwrap();
             // The queue comes first, so that nothing but the library's own thread can release it.
-            assert!(rig.queue.download(output).unwrap() == before);
+            assert!(rig.queue.download(output).unwrap() == expected);
             assert_says(request.wait(), ErrorKind::Mismatch, words);
             assert_says(rig.comm.check(), ErrorKind::Mismatch, words);
             assert_says(rig.comm.on(&mut rig.queue).barrier(), ErrorKind::Mismatch, words);
@@ -82,7 +83,9 @@ fn a_receive_of_another_length_is_a_mismatch() {
         let mut buffer = queue.upload(&vec![0u8; 9_000_000 + rank]).unwrap();
         let mut calls = comm.on(&mut queue);
         if rank == 0 { calls.send(&buffer, 1, 0) } else { calls.recv(&mut buffer, 0, 0) }.unwrap();
-        assert_says(queue.finish(), ErrorKind::Mismatch, "count is 9000000 on rank 0 but 9000001 on rank 1");
+        // A send may end before its receive has begun.
+        let ended = queue.finish().and_then(|()| comm.barrier());
+        assert_says(ended, ErrorKind::Mismatch, "count is 9000000 on rank 0 but 9000001 on rank 1");
     });
 }
 
@@ -143,4 +146,70 @@ fn dropping_the_communicator_frees_a_queue_that_waits() {
         drop(comm);
         assert_says(queue.finish(), ErrorKind::Aborted, "dropped the communicator");
     });
+}
+
+/// The survivor has queued work behind the call, and has not asked for its error.
+#[test]
+#[ignore = "needs a device"]
+fn a_call_whose_peer_is_dead_leaves_nans() {
+    for (victim, path) in paths().into_iter().chain([OVER_TCP, DEFAULT]).enumerate() {
+        if rank().is_none() {
+            let victim = (victim % 2).to_string();
+            in_ranks(2, &[path, &[("VICTIM", &victim)]].concat(), |_| {});
+            continue;
+        }
+        let mut rig = warmed_up();
+        let mut buffers = [0; 2].map(|_| rig.queue.upload(&[1f32; 300_000]).unwrap());
+        let is_victim = std::env::var("VICTIM") == Ok(rig.comm.rank().to_string());
+        let peer = 1 - rig.comm.rank();
+        if is_victim {
+            rig.comm.recv::<u8>(&mut [], peer, 1).unwrap();
+            std::process::exit(0);
+        }
+        buffers.iter_mut().for_each(|buffer| rig.comm.on(&mut rig.queue).allreduce(buffer, Op::Sum).unwrap());
+        rig.comm.send::<u8>(&[], peer, 1).unwrap();
+        assert_says(rig.queue.finish(), ErrorKind::RankLost, &format!("rank {peer}"));
+        return assert!(
+            buffers.iter().all(|buffer| rig.queue.download(buffer).unwrap().iter().all(|sum| sum.is_nan()))
+        );
+    }
+}
+
+/// Rank 0 is a caller who may never ask for an error, and waits for its queue. Rank 1 leaves once the call is queued.
+fn wait_behind_a_failed_call(rank: usize, before_waiting: impl FnOnce(&Rig)) {
+    let mut rig = warmed_up();
+    if rank == 1 {
+        rig.comm.recv::<u8>(&mut [], 0, 1).unwrap();
+        std::process::exit(0);
+    }
+    ccl::internal::devices(&rig.comm).set_unattended();
+    let [input, output] = &rig.arenas;
+    let request = rig.start(&allreduce(10), [input, output], [0, 0]).unwrap();
+    rig.comm.send::<u8>(&[], 1, 1).unwrap();
+    assert_says(request.wait(), ErrorKind::RankLost, "rank 1");
+    before_waiting(&rig);
+    assert_eq!(rig.queue.download(&output.slice(..40).unwrap()).unwrap(), [0xff; 40]);
+    println!("the queue went on");
+}
+
+#[test]
+#[ignore = "needs a device"]
+fn a_held_queue_goes_on_once_the_error_is_taken_or_if_the_setting_says_so() {
+    for policy in ["hold", "release"] {
+        in_ranks(2, &[("CCL_ON_DEVICE_ERROR", policy)], |rank| {
+            let is_held = std::env::var("CCL_ON_DEVICE_ERROR").unwrap() == "hold";
+            wait_behind_a_failed_call(rank, |rig| assert!(!is_held || rig.comm.check().is_err()));
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs a device"]
+fn a_process_that_never_takes_the_error_ends_with_its_queue_held() {
+    if let Some(rank) = rank() {
+        return wait_behind_a_failed_call(rank, |_| {});
+    }
+    let mut ranks = start_ranks(2, |_, _| {});
+    let end = ranks.remove(0).finish().failure(&["has not taken the error within 10 s", "rank 1"]);
+    assert!(end.status.code() == Some(1) && !end.stdout.contains("went on"), "{end}");
 }

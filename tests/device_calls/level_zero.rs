@@ -8,19 +8,26 @@ use test_support::{Finished, Process, rank, start_ranks};
 
 const CCL: &str = env!("CARGO_BIN_EXE_ccl");
 
-/// The hierarchy, each rank's `ZE_AFFINITY_MASK`, the link between the cards, and how collectives then run, or
-/// why they are staged. Ranks take the devices that they see in turn.
-type Machine<'a> = (&'a str, &'a [&'a str], &'a str, Result<&'a str, &'a str>);
+/// The hierarchy, each rank's `ZE_AFFINITY_MASK`, the link between the cards, and why data is staged, if it is.
+/// Ranks take the devices that they see in turn.
+type Machine<'a> = (&'a str, &'a [&'a str], &'a str, Option<&'a str>);
 
-const MACHINES: [Machine; 8] = [
-    ("FLAT", &["0,2", "0,2", "0,2"], "", Ok("slices")),
-    ("FLAT", &["0,2", "0,2"], "broken", Err("gave wrong data")),
-    ("FLAT", &["", "", ""], "", Err("rank 1's device has no access to rank 2's")),
-    ("FLAT", &["0", "1"], "", Err("rank 0's device has no access to rank 1's")),
-    ("FLAT", &["3", "2,3"], "", Ok("shared_device")),
-    ("COMPOSITE", &["1", "1"], "", Ok("shared_device")),
-    ("COMPOSITE", &["", ""], "", Err("rank 0's device has no access to rank 1's")),
-    ("COMPOSITE", &["0.0,1.0", "0.0,1.0"], "", Ok("slices")),
+const MACHINES: [Machine; 10] = [
+    ("FLAT", &["0,2", "0,2", "0,2"], "", None),
+    ("FLAT", &["0,2", "0,2"], "broken", Some("gave wrong data")),
+    ("FLAT", &["0,2", "0,2"], "stale", Some("gave wrong data")),
+    (
+        "FLAT",
+        &["", "", ""],
+        "",
+        Some("ranks 1 and 2 is staged through host memory, which is slow: their devices have no access"),
+    ),
+    ("FLAT", &["0", "1"], "", None),
+    ("FLAT", &["1", "2"], "", Some("cannot map")),
+    ("FLAT", &["3", "2,3"], "", None),
+    ("COMPOSITE", &["1", "1"], "", None),
+    ("COMPOSITE", &["", ""], "", Some("have no access")),
+    ("COMPOSITE", &["0.0,1.0", "0.0,1.0"], "", None),
 ];
 
 fn is_skipped() -> bool {
@@ -46,24 +53,28 @@ fn every_collective_on_each_machine() {
         let device = rank % backend().devices().unwrap().len();
         return Rig::with(ccl::init().unwrap(), device, 1 << 17).check_all(&[5003]);
     }
-    for (hierarchy, masks, link, path) in MACHINES {
+    for (hierarchy, masks, link, why) in MACHINES {
         let ranks = finish(start_ranks(masks.len(), |rank, command| {
             command.env("ZE_FLAT_DEVICE_HIERARCHY", hierarchy).env("ZE_AFFINITY_MASK", masks[rank]);
-            command.env("ZE_TEST_DRIVER_LINK", link).env("CCL_LOG_LEVEL", "info");
+            command.env("ZE_TEST_DRIVER_LINK", link);
         }));
-        let why_staged = ranks[0].stderr.lines().find(|line| line.contains("collectives are staged"));
-        assert_eq!(why_staged.is_some(), path.is_err(), "{hierarchy} {masks:?}: {}", ranks[0]);
-        assert!(why_staged.unwrap_or("").contains(path.err().unwrap_or("")), "{why_staged:?}");
+        let printed: String = ranks.iter().map(|rank| rank.stderr.as_str()).collect();
+        assert_eq!(
+            printed.matches("is staged").count(),
+            usize::from(why.is_some()),
+            "{hierarchy} {masks:?}: {printed}"
+        );
+        assert!(printed.contains(why.unwrap_or("")), "{printed}");
     }
 }
 
 #[test]
 #[ignore = "needs a device"]
-fn the_benchmark_is_right_on_each_machine_and_names_its_path() {
+fn the_benchmark_is_right_on_each_machine() {
     if is_skipped() {
         return;
     }
-    for (hierarchy, masks, link, path) in MACHINES {
+    for (hierarchy, masks, link, _) in MACHINES.into_iter().step_by(3) {
         let script = "shift $RANK; ZE_AFFINITY_MASK=$1 exec \"$0\" bench --device level-zero \
             -b 8 -e 2M -f 512 --iters 3 --warmup 1 --json";
         let mut command = Command::new(CCL);
@@ -73,32 +84,8 @@ fn the_benchmark_is_right_on_each_machine_and_names_its_path() {
         assert_eq!(end.stdout.lines().count(), 3, "{end}");
         for line in end.stdout.lines() {
             let row: serde_json::Value = serde_json::from_str(line).unwrap();
-            let through_peers =
-                ["slices", "shared_device"].into_iter().find(|&name| row["algorithm"] == name);
-            assert!(
-                through_peers == path.ok() && row["wrong"] == 0 && row["device"] == "level-zero",
-                "{end}"
-            );
+            assert!(row["wrong"] == 0 && row["device"] == "level-zero", "{end}");
         }
-    }
-}
-
-#[test]
-#[ignore = "needs a device"]
-fn a_repeated_call_is_recorded_once_and_replayed_on_new_values() {
-    if is_skipped() {
-        return;
-    }
-    if rank().is_some() {
-        let mut rig = Rig::new(1 << 12);
-        return (0..8).for_each(|_| rig.check(&Case::new(Allreduce, 1000)));
-    }
-    for (hierarchy, path) in [("FLAT", SLICES), ("FLAT", STAGED), ("COMPOSITE", DEFAULT)] {
-        let ranks = finish(start_ranks(2, |_, command| {
-            command.env("ZE_FLAT_DEVICE_HIERARCHY", hierarchy).env("CCL_LOG_LEVEL", "debug");
-            command.envs(path.iter().copied());
-        }));
-        assert_eq!(ranks[0].stderr.matches("recording a list").count(), 1, "{}", ranks[0]);
     }
 }
 

@@ -10,3 +10,4 @@ mod ordering;
 mod rig;
 mod shapes;
 mod trace;
+mod windows;

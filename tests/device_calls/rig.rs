@@ -22,6 +22,10 @@ pub fn backend() -> Backend {
     std::env::var("TEST_DEVICE").expect("TEST_DEVICE names the back end").parse().unwrap()
 }
 
+pub fn has_one_queue() -> bool {
+    std::env::var("CUDA_DEVICE_MAX_CONNECTIONS").is_ok_and(|queues| queues == "1")
+}
+
 /// The settings that lead this back end down different paths on one host.
 pub fn paths() -> Vec<&'static [(&'static str, &'static str)]> {
     if backend() == Backend::OpenCl { vec![DEFAULT] } else { vec![DEFAULT, SLICES, STAGED] }

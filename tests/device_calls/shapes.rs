@@ -37,9 +37,16 @@ fn every_type_and_operator_at_any_alignment() {
 
 #[test]
 #[ignore = "needs a device"]
-fn staging_runs_other_algorithms_with_the_hosts_bits() {
-    for algorithm in ["ring", "double_tree", "circulant", "recursive_doubling"] {
-        in_ranks(5, &[STAGED[0], ("CCL_ALLREDUCE", algorithm)], |_| {
+fn other_algorithms_give_the_hosts_bits() {
+    let runs = [
+        ("ring", SLICES),
+        ("double_tree", STAGED),
+        ("circulant", DEFAULT),
+        ("recursive_doubling", STAGED),
+        ("knomial", SLICES),
+    ];
+    for (algorithm, path) in runs {
+        in_ranks(5, &[path, &[("CCL_ALLREDUCE", algorithm)]].concat(), |_| {
             let mut rig = Rig::new(4 << 20);
             rig.check(&Case::new(Allreduce, 1_000_003));
             rig.check(&Case {
@@ -54,7 +61,7 @@ fn staging_runs_other_algorithms_with_the_hosts_bits() {
 
 #[test]
 #[ignore = "needs a device"]
-fn more_ranks_than_the_kernel_has_sources() {
+fn many_ranks() {
     let check = |comm| {
         Rig::with(comm, 0, 1 << 16).check(&Case { dtype: DataType::BF16, ..Case::new(ReduceScatter, 99) });
         Ok(())
@@ -124,6 +131,50 @@ fn sends_and_receives() {
                     }
                 }
             }
+            comm.close().unwrap();
+        });
+    }
+}
+
+/// These have tag 0, so on one host they go from device to device.
+#[test]
+#[ignore = "needs a device"]
+fn sends_and_receives_without_a_tag_keep_their_order() {
+    for path in paths() {
+        in_ranks(3, path, |rank| {
+            let Rig { comm, mut queue, .. } = Rig::new(0);
+            let lengths = [9_000_001, 0, 5, 100_001];
+            let message = |from: usize, to: usize, bytes: usize| noise((bytes + 3 * from + to) as u64, bytes);
+            let pairs: Vec<_> = (0..3).flat_map(|peer| lengths.map(|bytes| (peer, bytes))).collect();
+            let sent: Vec<_> = pairs
+                .iter()
+                .map(|&(peer, bytes)| queue.upload(&message(rank, peer, bytes)).unwrap())
+                .collect();
+            for _ in 0..2 {
+                let mut received: Vec<_> =
+                    pairs.iter().map(|&(_, bytes)| queue.upload(&vec![0u8; bytes]).unwrap()).collect();
+                comm.on(&mut queue)
+                    .group(|group| {
+                        pairs
+                            .iter()
+                            .zip(&sent)
+                            .try_for_each(|(&(peer, _), buffer)| group.send(buffer, peer, 0))?;
+                        pairs
+                            .iter()
+                            .zip(&mut received)
+                            .try_for_each(|(&(peer, _), buffer)| group.recv(buffer, peer, 0))
+                    })
+                    .unwrap();
+                for (&(peer, bytes), buffer) in pairs.iter().zip(&received) {
+                    assert!(
+                        queue.download(buffer).unwrap() == message(peer, rank, bytes),
+                        "{bytes} bytes from {peer}"
+                    );
+                }
+            }
+            let is_direct = backend() != ccl::device::Backend::OpenCl
+                && std::env::var("CCL_DEVICE_PATH").as_deref() != Ok("staged");
+            assert!(!is_direct || ccl::internal::devices(&comm).proxied_bytes() == 0);
             comm.close().unwrap();
         });
     }

@@ -4,14 +4,14 @@ use crate::{Shell, root};
 use anyhow::Result;
 use std::{fs, path::Path, path::PathBuf, process::Command};
 
-const SOURCE: &str = "ccl-gpu/kernels/combine.cl";
+const SOURCE: &str = "ccl-gpu/kernels/program.cl";
 const FORMATS: [&str; 11] =
     ["bytes", "int8", "int16", "int32", "int64", "e4m3", "e5m2", "f16", "bf16", "f32", "f64"];
 const COMMON: &str =
     "-x cl -cl-std=CL1.2 -cl-fp32-correctly-rounded-divide-sqrt -ffp-contract=off -O2 -Werror -fno-ident";
 /// Drivers optimise SPIR-V themselves, and clang's optimiser makes integers of widths that SPIR-V lacks.
 const SPIRV: &str = "-c -emit-llvm -target spir64-unknown-unknown -Xclang -disable-llvm-passes";
-const PTX: &str = "-S -DFOR_CUDA -target nvptx64-nvidia-cuda -march=sm_70";
+const PTX: &str = "-S -target nvptx64-nvidia-cuda -march=sm_70 -Xclang -target-feature -Xclang +ptx63";
 
 pub fn committed() -> PathBuf {
     root().join("ccl-gpu/kernels/compiled")

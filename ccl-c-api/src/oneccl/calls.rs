@@ -3,6 +3,7 @@
 use super::{
     attempt, data_type, device, known_type, onecclComm_t, onecclResult_t,
     operators::{built_in, set_operator},
+    unasked,
 };
 use crate::{
     arguments::{array, natural},
@@ -55,7 +56,10 @@ fn submit_with_op<'a>(
                 return unsafe { comm.communicator.run(&call) }.map(drop);
             }
         }
-        submit_in_general(collective, (comm, stream), Data(input, output, count, datatype), op, &complete)
+        let submit = || {
+            submit_in_general(collective, (comm, stream), Data(input, output, count, datatype), op, &complete)
+        };
+        if stream.is_null() { submit() } else { unasked::stream_call(submit) }
     })
 }
 
@@ -249,5 +253,5 @@ extern "C" fn onecclGroupStart() -> onecclResult_t {
 
 #[unsafe(no_mangle)]
 extern "C" fn onecclGroupEnd() -> onecclResult_t {
-    attempt("onecclGroupEnd", || dispatch::end_group(device::is_synchronous()))
+    attempt("onecclGroupEnd", || unasked::end_group(dispatch::end_group(device::is_synchronous())))
 }

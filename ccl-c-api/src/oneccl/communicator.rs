@@ -145,6 +145,7 @@ extern "C" fn onecclCommDestroy(comm: onecclComm_t) -> onecclResult_t {
 
 #[unsafe(no_mangle)]
 extern "C" fn onecclCommAbort(comm: onecclComm_t) -> onecclResult_t {
+    super::unasked::acknowledge();
     attempt("onecclCommAbort", || {
         let aborted = COMMS.remove(handle(comm))?;
         ABORTED.lock().insert(handle(comm));
@@ -155,6 +156,7 @@ extern "C" fn onecclCommAbort(comm: onecclComm_t) -> onecclResult_t {
 
 #[unsafe(no_mangle)]
 extern "C" fn onecclCommGetAsyncError(comm: onecclComm_t) -> onecclResult_t {
+    super::unasked::acknowledge();
     attempt("onecclCommGetAsyncError", || COMMS.get(handle(comm))?.communicator.check())
 }
 

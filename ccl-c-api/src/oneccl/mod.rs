@@ -5,6 +5,7 @@ mod communicator;
 mod device;
 mod memory;
 mod operators;
+mod unasked;
 
 use crate::{
     arguments::required,
@@ -99,12 +100,14 @@ extern "C" fn onecclExtractVersionComponents(
 
 #[unsafe(no_mangle)]
 extern "C" fn onecclGetErrorString(result: c_int) -> *const c_char {
+    unasked::acknowledge();
     RESULT_NAMES.get(result as usize).unwrap_or(&c"unknown result code").as_ptr()
 }
 
 /// What ended `comm`, which another thread may have met; else the last error of this thread.
 #[unsafe(no_mangle)]
 extern "C" fn onecclGetLastError(comm: onecclComm_t) -> *const c_char {
+    unasked::acknowledge();
     if let Ok(comm) = COMMS.get(handle(comm)) {
         // SAFETY: the message is valid until this thread's next error.
         let last = unsafe { CStr::from_ptr(boundary::last_message()) }.to_string_lossy().into_owned();

@@ -1,12 +1,15 @@
 //! Finds the plug-in for the SYCL runtime in this process. sycl/plugin.cpp says what its functions do.
 
 use ccl_core::{Result, error};
+use ccl_gpu::program::Arguments;
 use libloading::os::unix::Library;
 use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
 use std::{ops::RangeInclusive, os::unix::ffi::OsStrExt, path::Path, path::PathBuf, sync::OnceLock};
 
 /// `ccl_sycl_interface` in the plug-in.
-const INTERFACE: c_int = 1;
+const INTERFACE: c_int = 2;
+
+const _: () = assert!(size_of::<Arguments>() == 24 * 8, "the plug-in has this size too");
 
 /// The major versions of libsycl that are looked for.
 const VERSIONS: RangeInclusive<u32> = 6..=12;
@@ -37,13 +40,15 @@ pub struct Native {
 }
 
 pub struct Plugin {
-    pub copy_queue: unsafe extern "C" fn(&mut Object, &mut Object, &mut Native, &mut usize) -> Failure,
+    pub copy_queue:
+        unsafe extern "C" fn(&mut Object, &mut Object, &mut Native, &mut usize, &mut bool) -> Failure,
     pub delete_queue: unsafe extern "C" fn(Object),
     pub index_site: extern "C" fn(usize, &mut Object) -> Failure,
     pub allocate: unsafe extern "C" fn(Object, usize, bool, &mut *mut u8) -> Failure,
     pub free: unsafe extern "C" fn(Object, *mut u8) -> Failure,
     pub is_device_memory: extern "C" fn(*const u8, &mut bool) -> Failure,
-    pub hold: unsafe extern "C" fn(Object, *mut u8, *mut c_void, &mut Object) -> Failure,
+    pub launch: unsafe extern "C" fn(Object, Object, &[*mut c_void; 2], usize, usize, &Arguments) -> Failure,
+    pub block: unsafe extern "C" fn(Object, *mut u8, *mut c_void, &mut Object) -> Failure,
     pub retire: unsafe extern "C" fn(Object, &mut bool) -> Failure,
     _library: Library,
 }
@@ -84,7 +89,8 @@ fn open(path: &Path) -> Result<Plugin, Box<dyn std::error::Error>> {
             allocate: *library.get(b"ccl_sycl_allocate")?,
             free: *library.get(b"ccl_sycl_free")?,
             is_device_memory: *library.get(b"ccl_sycl_is_device_memory")?,
-            hold: *library.get(b"ccl_sycl_hold")?,
+            launch: *library.get(b"ccl_sycl_launch")?,
+            block: *library.get(b"ccl_sycl_block")?,
             retire: *library.get(b"ccl_sycl_retire")?,
             _library: library,
         })

@@ -2,9 +2,9 @@
 
 use super::plugin::{Native, Object, Plugin, plugin};
 use ccl::raw::{On, RawQueue};
-use ccl_core::sync::Mutex;
-use ccl_core::{Result, error};
-use ccl_gpu::{Device, ForeignQueue, HostEvent};
+use ccl_core::{Result, error, sync::Mutex};
+use ccl_gpu::program::{GROUP_SIZE, Launch};
+use ccl_gpu::{Device, Execution, ForeignQueue, HostEvent};
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
@@ -29,7 +29,7 @@ struct ContextDevice {
 static CONTEXT_DEVICES: Mutex<Vec<&'static ContextDevice>> = Mutex::new(Vec::new());
 
 /// Stream blocks that are open, and that their queue may not have passed yet.
-static OPENED: Mutex<BTreeMap<usize, VecDeque<Hold>>> = Mutex::new(BTreeMap::new());
+static OPENED: Mutex<BTreeMap<usize, VecDeque<BlockParts>>> = Mutex::new(BTreeMap::new());
 
 impl ContextDevice {
     fn of(plugin: &'static Plugin, object: Object, native: Native) -> Result<&'static Self> {
@@ -70,49 +70,49 @@ impl ContextDevice {
 }
 
 /// All that a queue uses until it has passed a stream block.
-struct Hold {
+struct BlockParts {
     site: &'static ContextDevice,
     object: Object,
     flag: &'static AtomicU8,
     host_event: Box<dyn HostEvent>,
 }
 
-/// Gives back the holds that a queue has passed. It may take the runtime's lock on that queue, which a thread
+/// Gives back the blocks that a queue has passed. It may take the runtime's lock on that queue, which a thread
 /// that waits for the queue keeps, so only a thread that is submitting to the queue does it.
 fn retire(queue: usize) {
     loop {
-        let Some(hold) = OPENED.lock().get_mut(&queue).and_then(VecDeque::pop_front) else {
-            OPENED.lock().retain(|_, holds| !holds.is_empty());
+        let Some(parts) = OPENED.lock().get_mut(&queue).and_then(VecDeque::pop_front) else {
+            OPENED.lock().retain(|_, blocks| !blocks.is_empty());
             return;
         };
         let mut is_deleted = false;
-        // SAFETY: the hold is the plug-in's, and is not used again once deleted. If this fails it is kept.
-        let _ = unsafe { (hold.site.plugin.retire)(hold.object, &mut is_deleted) };
+        // SAFETY: the object is the plug-in's, and is not used again once deleted. If this fails it is kept.
+        let _ = unsafe { (parts.site.plugin.retire)(parts.object, &mut is_deleted) };
         if !is_deleted {
-            return OPENED.lock().entry(queue).or_default().push_front(hold);
+            return OPENED.lock().entry(queue).or_default().push_front(parts);
         }
-        hold.flag.store(0, Ordering::Release);
-        hold.site.flags.lock().push(hold.flag);
+        parts.flag.store(0, Ordering::Release);
+        parts.site.flags.lock().push(parts.flag);
     }
 }
 
 /// It makes no call to the SYCL runtime, so any thread may ask or open it.
 struct StreamBlock {
     queue: usize,
-    hold: Option<Hold>,
+    parts: Option<BlockParts>,
 }
 
 impl ccl_gpu::StreamBlock for StreamBlock {
     fn reached(&mut self) -> Result<bool> {
-        Ok(self.hold.as_ref().is_none_or(|hold| hold.flag.load(Ordering::Acquire) != 0))
+        Ok(self.parts.as_ref().is_none_or(|parts| parts.flag.load(Ordering::Acquire) != 0))
     }
 }
 
 impl Drop for StreamBlock {
     fn drop(&mut self) {
-        if let Some(mut hold) = self.hold.take() {
-            hold.host_event.open();
-            OPENED.lock().entry(self.queue).or_default().push_back(hold);
+        if let Some(mut parts) = self.parts.take() {
+            parts.host_event.open();
+            OPENED.lock().entry(self.queue).or_default().push_back(parts);
         }
     }
 }
@@ -122,6 +122,7 @@ struct Queue {
     /// That of a [`QueueCopy`].
     object: Object,
     identity: usize,
+    is_recording: bool,
 }
 
 impl ForeignQueue for Queue {
@@ -133,21 +134,39 @@ impl ForeignQueue for Queue {
         self.identity
     }
 
-    fn hold(&self) -> Result<Box<dyn ccl_gpu::StreamBlock>> {
+    fn is_recording(&self) -> bool {
+        self.is_recording
+    }
+
+    unsafe fn launch(&self, native: [*mut c_void; 2], launch: &Launch) -> Result<()> {
+        let Self { site, object, .. } = *self;
+        // SAFETY: the queue is alive, the site keeps the kernel, and the caller vouches for the launch's memory.
+        let launched = unsafe {
+            (site.plugin.launch)(object, site.object, &native, launch.blocks, GROUP_SIZE, &launch.arguments)
+        };
+        launched
+            .into_result()
+            .map_err(|cause| error!(Device, "cannot launch the kernel on the SYCL queue: {cause}"))
+    }
+
+    fn block(&self) -> Result<Box<dyn ccl_gpu::StreamBlock>> {
+        let Execution::Staged(device) = self.device().execution() else {
+            return Err(error!(Unsupported, "only an OpenCL queue can be blocked"));
+        };
         retire(self.identity);
         if OPENED.lock().len() > MAX_QUEUES {
             let all: Vec<_> = OPENED.lock().keys().copied().collect();
             all.into_iter().for_each(retire);
         }
         let (site, mut object) = (self.site, 0);
-        let (flag, mut host_event) = (site.take_flag()?, site.device.host_event()?);
+        let (flag, mut host_event) = (site.take_flag()?, device.host_event()?);
         // SAFETY: the queue is alive, and the flag and the event are kept until it has passed them.
-        match unsafe { (site.plugin.hold)(self.object, flag.as_ptr(), host_event.raw(), &mut object) }
+        match unsafe { (site.plugin.block)(self.object, flag.as_ptr(), host_event.raw(), &mut object) }
             .into_result()
         {
             Ok(()) => Ok(Box::new(StreamBlock {
                 queue: self.identity,
-                hold: Some(Hold { site, object, flag, host_event }),
+                parts: Some(BlockParts { site, object, flag, host_event }),
             })),
             Err(cause) => {
                 // The queue may have taken a part of the stream block.
@@ -180,11 +199,13 @@ pub unsafe fn on_queue(stream: *mut c_void, factor_at: Option<usize>) -> Result<
         )
     })?;
     let (mut object, mut site, mut native, mut identity) = (stream as Object, 0, Native::default(), 0);
+    let mut is_recording = false;
     // SAFETY: by the caller's promise.
     let copied =
-        unsafe { (plugin.copy_queue)(&mut object, &mut site, &mut native, &mut identity) }.into_result();
+        unsafe { (plugin.copy_queue)(&mut object, &mut site, &mut native, &mut identity, &mut is_recording) }
+            .into_result();
     copied.map_err(|cause| error!(InvalidArgument, "stream: {cause}"))?;
     let copy = QueueCopy(plugin, object);
-    let queue = Queue { site: ContextDevice::of(plugin, site, native)?, object, identity };
+    let queue = Queue { site: ContextDevice::of(plugin, site, native)?, object, identity, is_recording };
     Ok((ccl_gpu::on_foreign(Arc::new(queue), factor_at), copy))
 }

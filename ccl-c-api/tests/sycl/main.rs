@@ -132,6 +132,31 @@ fn a_call_works_after_the_threads_variables_are_gone() {
 
 #[test]
 #[ignore = "needs a SYCL runtime"]
+fn a_recorded_graph_replays_its_call() {
+    assert_eq!(passes("sycl-9", Adapter::LevelZeroV2, 2, "graph", &[]), "");
+}
+
+fn is_ended_unless_the_setting_says_otherwise(scenario: &str, size: usize, why: &str) {
+    let adapter = Adapter::LevelZeroV2;
+    let end = start("sycl-9", adapter, size, scenario, &[], &prefix().join("lib")).remove(0).failure(&[why]);
+    assert!(!end.stdout.contains("passed"), "{end}");
+    passes("sycl-9", adapter, size, scenario, &[("CCL_ON_DEVICE_ERROR", "release")]);
+}
+
+#[test]
+#[ignore = "needs a SYCL runtime"]
+fn a_program_that_never_asks_for_an_error_is_ended() {
+    is_ended_unless_the_setting_says_otherwise("never_asks", 2, "has not taken the error");
+}
+
+#[test]
+#[ignore = "needs a SYCL runtime"]
+fn a_program_that_goes_on_past_a_refused_call_is_ended() {
+    is_ended_unless_the_setting_says_otherwise("ignores_a_refusal", 1, "goes on past a refused call");
+}
+
+#[test]
+#[ignore = "needs a SYCL runtime"]
 fn a_missing_plugin_is_an_error_that_says_how_to_get_it() {
     let folder = tempfile::tempdir().unwrap();
     for file in ["libccl.so.2", "libccl_rs.so.0", "libccl_sycl8.so"] {

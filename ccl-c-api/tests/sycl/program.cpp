@@ -54,7 +54,7 @@ std::vector<Case> cases(onecclComm_t comm, sycl::queue *queue, size_t n, int rou
 }
 
 void every_call() {
-    auto comm = join("every_call");
+    auto comm = warm_up(join("every_call"), in_order_queue());
     auto queue = in_order_queue();
     int round = 0;
     for (auto kind : {alloc::device, alloc::shared, alloc::host})
@@ -75,7 +75,7 @@ void every_call() {
 
 // The control for the test above: on another queue than the one that is held back, the values are wrong.
 void wrong_queue() {
-    auto comm = join("wrong_queue");
+    auto comm = warm_up(join("wrong_queue"), in_order_queue());
     auto queue = in_order_queue(), other = in_order_queue();
     Tensor tensor(queue, 4), result(other, 4);
     {
@@ -106,7 +106,7 @@ void many_calls() {
 
 // Nothing but the call itself orders the read after the write.
 void out_of_order_queue() {
-    auto comm = join("out_of_order_queue");
+    auto comm = warm_up(join("out_of_order_queue"), in_order_queue());
     sycl::queue queue(in_order_queue().get_device());
     for (int round = 0; round < 8; round++) {
         Tensor tensor(queue, 1000);
@@ -128,7 +128,7 @@ void out_of_order_queue() {
 
 // The program's own queue object is gone before the group ends, and the communicator before the queue gets to it.
 void short_lives() {
-    auto comm = join("short_lives");
+    auto comm = warm_up(join("short_lives"), in_order_queue());
     auto queue = in_order_queue();
     Tensor tensor(queue, 10);
     auto held = std::make_unique<HeldBack>(queue, on_device);
@@ -237,10 +237,12 @@ void wrong_arguments() {
     CHECK(last_error_has(comm, "neither Level Zero nor OpenCL"));
     pretends_cuda = false;
 
-    sycl::ext::oneapi::experimental::command_graph graph(queue);
-    graph.begin_recording(queue);
-    CHECK(sum(ours.at(), 4) == onecclInvalidArgument && last_error_has(comm, "recording a SYCL graph"));
-    graph.end_recording();
+    if (queue.get_backend() == sycl::backend::opencl) {
+        sycl::ext::oneapi::experimental::command_graph graph(queue);
+        graph.begin_recording(queue);
+        CHECK(sum(ours.at(), 4) == onecclInvalidArgument && last_error_has(comm, "recording a SYCL graph"));
+        graph.end_recording();
+    }
 
     OK(sum(ours.at(), 4));
     ours.start_read();
@@ -248,25 +250,64 @@ void wrong_arguments() {
     OK(onecclCommDestroy(comm));
 }
 
-// The call itself may return before anything is known. The queue goes on, and then the error is there.
+// The call itself may return before anything is known. The queue is held until the program has been given the error.
 void expect_failure(onecclComm_t comm, size_t count, const std::string &words) {
     auto queue = in_order_queue();
     Tensor tensor(queue, count);
-    onecclAllReduce(tensor.at(), tensor.at(), count, onecclFloat32, onecclSum, comm, &queue);
-    queue.wait();
-    CHECK(onecclCommGetAsyncError(comm) != onecclSuccess && last_error_has(comm, words));
+    bool is_queued = onecclAllReduce(tensor.at(), tensor.at(), count, onecclFloat32, onecclSum, comm, &queue) == onecclSuccess;
+    while (onecclCommGetAsyncError(comm) == onecclSuccess) usleep(1000);
+    CHECK(last_error_has(comm, words) && (!is_queued || tensor.is_all_nan()));
     CHECK(onecclAllReduce(tensor.at(), tensor.at(), 1, onecclFloat32, onecclSum, comm, &queue) != onecclSuccess);
+    CHECK(last_error_has(comm, words));
     queue.wait();
 }
 
-void mismatch() { expect_failure(join("mismatch"), rank == 1 ? 4098 : 4096, "rank 1"); }
+void mismatch() { expect_failure(warm_up(join("mismatch"), in_order_queue()), rank == 1 ? 4098 : 4096, "rank 1"); }
 
-void death() {
-    auto comm = join("death");
+onecclComm_t lose_rank_1(const std::string &name) {
+    auto comm = warm_up(join(name), in_order_queue());
     float token = 0;
     OK(onecclAllReduce(&token, &token, 1, onecclFloat32, onecclSum, comm, nullptr));
     if (rank == 1) usleep(200000), _exit(0);
-    expect_failure(comm, 4096, "rank 1");
+    return comm;
+}
+
+void death() { expect_failure(lose_rank_1("death"), 4096, "rank 1"); }
+
+// These two are as careless as XCCL, and must not get to their ends.
+void never_asks() {
+    auto comm = lose_rank_1("never_asks");
+    auto queue = in_order_queue();
+    Tensor tensor(queue, 10);
+    onecclAllReduce(tensor.at(), tensor.at(), 10, onecclFloat32, onecclSum, comm, &queue);
+    queue.wait();
+}
+
+void ignores_a_refusal() {
+    auto comm = join("ignores_a_refusal");
+    auto queue = in_order_queue();
+    Tensor tensor(queue, 10);
+    for (size_t count : {1 << 28, 10}) onecclAllReduce(tensor.at(), tensor.at(), count, onecclFloat32, onecclSum, comm, &queue);
+}
+
+// Replays take new inputs, between ordinary calls.
+void graph() {
+    auto queue = in_order_queue();
+    auto comm = warm_up(join("graph"), queue);
+    Tensor input(queue, 1000), output(queue, 1000);
+    sycl::ext::oneapi::experimental::command_graph graph(queue);
+    graph.begin_recording(queue);
+    OK(onecclAllReduce(input.at(), output.at(), 1000, onecclFloat32, onecclSum, comm, &queue));
+    graph.end_recording();
+    auto executable = graph.finalize();
+    for (int round = 0; round < 4; round++) {
+        input.write_round(round);
+        queue.ext_oneapi_graph(executable);
+        OK(onecclAllReduce(output.at(), output.at(), 1000, onecclFloat32, onecclMax, comm, &queue));
+        output.start_read();
+        check(output.holds(generate(1000, [&](size_t index) { return total(index, round); })), "a replay", round);
+    }
+    OK(onecclCommDestroy(comm));
 }
 
 // The program ends while the last rank has yet to make the call.
@@ -297,7 +338,8 @@ int main(int argc, char **argv) {
         {"out_of_order_queue", out_of_order_queue}, {"xccl", xccl}, {"one_process", one_process},
         {"wrong_arguments", wrong_arguments}, {"mismatch", mismatch}, {"death", death},
         {"short_lives", short_lives}, {"manual", manual}, {"early_exit", early_exit},
-        {"call_at_exit", call_at_exit}, {"op_sync", op_sync},
+        {"call_at_exit", call_at_exit}, {"graph", graph}, {"never_asks", never_asks},
+        {"ignores_a_refusal", ignores_a_refusal}, {"op_sync", op_sync},
     };
     folder = argv[1];
     for (int argument = 2; argument < argc; argument++) {

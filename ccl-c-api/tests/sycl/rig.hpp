@@ -8,6 +8,7 @@
 #include <dlfcn.h>
 #include <unistd.h>
 
+#include <cmath>
 #include <filesystem>
 #include <fstream>
 #include <functional>
@@ -75,6 +76,13 @@ onecclComm_t join(const std::string &name, int ranks = size, int me = rank) {
     onecclComm_t comm;
     OK(onecclSetDevice(device_index(rank)));
     OK(onecclCommInitRank(&comm, ranks, id, me));
+    return comm;
+}
+
+// A communicator's first call on a device waits for its peers. None after it may.
+onecclComm_t warm_up(onecclComm_t comm, sycl::queue queue) {
+    OK(onecclAllReduce(nullptr, nullptr, 0, onecclFloat32, onecclSum, comm, &queue));
+    queue.wait();
     return comm;
 }
 
@@ -154,6 +162,10 @@ class Tensor {
         write(generate(count, [&](size_t index) { return value(rank, index, round); }), after);
     }
     sycl::event start_read() { return queue.copy(memory, staging, count + 2); }
+    bool is_all_nan() {
+        start_read().wait();
+        return std::all_of(staging + 1, staging + 1 + count, [](float value) { return std::isnan(value); });
+    }
     // Whether what was read is `expected`, with nothing else touched.
     bool holds(Values expected) {
         queue.wait();

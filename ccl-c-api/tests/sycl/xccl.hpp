@@ -3,17 +3,18 @@
 void xccl() {
     auto compute = in_order_queue();
     static auto &stream = *new sycl::queue(in_order_queue());
-    auto comm = join("xccl");
+    auto comm = warm_up(join("xccl"), stream);
     const size_t n = 1000;
     const auto f32 = onecclFloat32;
     int round = 0, count, me, device;
     onecclCommCount(comm, &count), onecclCommUserRank(comm, &me), onecclCommDevice(comm, &device);
     CHECK(count == size && me == rank && device == device_index(rank));
     Tensor factor(compute, 1);
+    auto obstacle = on_device;
     auto step = [&](auto call, size_t length, const std::function<float(size_t)> &expected) {
         Tensor input(compute, n * size), output(compute, n * size);
         {
-            HeldBack held(compute, on_device);
+            HeldBack held(compute, obstacle);
             input.write_round(++round);
             factor.write({float(2 + rank)});
             stream.ext_oneapi_submit_barrier({compute.ext_oneapi_submit_barrier()});
@@ -76,6 +77,8 @@ void xccl() {
     };
     step(uneven_alltoall, share * size, [&](size_t i) { return value(i / share, rank * n + i % share, round); });
     // A lone send gets a communicator of its two ranks, or of one, made between the halves of an open group.
+    // Its first call sets the device up, which waits for earlier work.
+    obstacle = none;
     auto between_two = [&](auto in, auto out) {
         if (rank > 1) return;
         auto pair = join("xccl-0:1", 2, rank);

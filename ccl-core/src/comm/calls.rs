@@ -167,10 +167,29 @@ impl Comm {
     /// # Safety
     /// As for [`start`](Self::start). With a `ring`, the buffer is that ring, and the peer another rank.
     pub unsafe fn post(self: &Arc<Self>, call: &Call, ring: Option<Arc<Ring>>) -> Result<Request> {
+        // SAFETY: by the caller's promise.
+        unsafe { self.post_and_trace(call, ring, true) }
+    }
+
+    /// The same for a message that is part of another call, and so no call of its own in the trace.
+    ///
+    /// # Safety
+    /// As for [`start`](Self::start).
+    pub unsafe fn post_untraced(self: &Arc<Self>, call: &Call) -> Result<Request> {
+        // SAFETY: by the caller's promise.
+        unsafe { self.post_and_trace(call, None, false) }
+    }
+
+    unsafe fn post_and_trace(
+        self: &Arc<Self>,
+        call: &Call,
+        ring: Option<Arc<Ring>>,
+        is_traced: bool,
+    ) -> Result<Request> {
         self.check_reentry()?;
         self.validate(call).map_err(|error| error.within(call.collective))?;
         let (request, outcome) = Request::new(self.clone(), Lane::PointToPoint);
-        if let Some(tracer) = &self.tracer {
+        if let Some(tracer) = self.tracer.as_ref().filter(|_| is_traced) {
             outcome.traced_as.store(tracer.post(self, call), Relaxed);
         }
         self.pending(Lane::PointToPoint).pending.fetch_add(1, SeqCst);

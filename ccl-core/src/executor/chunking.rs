@@ -97,7 +97,10 @@ impl Chunking {
             |bytes: usize, blocks: usize| bytes.min(choice.message_bytes) / (blocks.max(1) * wire_width);
         let has_long_slots =
             shape.needs_few_slots && topology.is_one_host() && topology.size() > MAX_PAIRED_RANKS;
-        let local_bytes = if has_long_slots { LOCAL_MESSAGE_BYTES } else { topology.local_message_bytes() };
+        let local_bytes = match topology.device_message_bytes {
+            None if has_long_slots => LOCAL_MESSAGE_BYTES,
+            _ => topology.local_message_bytes(),
+        };
         let limits = [
             topology.shares_hosts().then(|| fitting(local_bytes, shape.widest_local)),
             (!topology.is_one_host()).then(|| fitting(topology.network_message_bytes, shape.widest_remote)),

@@ -3,7 +3,7 @@
 pub mod parse;
 mod table;
 
-pub use table::{DevicePath, Multirail, Network, Settings};
+pub use table::{DevicePath, Multirail, Network, OnDeviceError, Settings};
 
 use crate::{Collective::*, Result, error, log, selection::Method};
 use serde::{Deserialize, Serialize};

@@ -29,6 +29,13 @@ pub enum DevicePath {
     Staged,
 }
 
+/// What becomes of a queue whose call has failed, in a program that may never ask for the error.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OnDeviceError {
+    Hold,
+    Release,
+}
+
 macro_rules! settings {
     ($($(#[doc = $meaning:literal])+ $field:ident: $type:ty = $name:literal, $default:literal, $parse:expr;)*) => {
         /// The parsed variables. It has no `Debug`, as it holds the job's key.
@@ -164,10 +171,15 @@ settings! {
     reproducible: bool = "CCL_REPRODUCIBLE", "0", parse::switch;
     /// A file from `ccl tune` that chooses the algorithms.
     tuning: Tuning = "CCL_TUNING_FILE", "", Tuning::load;
-    /// How device buffers reach the ranks of one host: slices has every rank reduce a slice even if they share
-    /// a device, and staged never maps a peer's memory.
+    /// How device buffers reach the ranks of one host: slices treats processes that share a GPU as if each had
+    /// its own, and staged never maps a peer's memory.
     device_path: DevicePath = "CCL_DEVICE_PATH", "auto", |text| {
         parse::choice(text, &[("auto", DevicePath::Auto), ("slices", DevicePath::Slices), ("staged", DevicePath::Staged)])
+    };
+    /// After a failed call on PyTorch's backend or a SYCL queue: hold keeps the queue waiting until the program
+    /// has taken the error, and ends the process if it has not within 10 s; release lets the queue go on.
+    on_device_error: OnDeviceError = "CCL_ON_DEVICE_ERROR", "hold", |text| {
+        parse::choice(text, &[("hold", OnDeviceError::Hold), ("release", OnDeviceError::Release)])
     };
     /// A folder into which each rank records its calls, for `ccl trace`.
     trace: Option<String> = "CCL_TRACE", "", parse::text;

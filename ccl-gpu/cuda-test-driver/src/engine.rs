@@ -1,25 +1,17 @@
-//! The one queue that all streams share, and the thread that works it off.
+//! Streams, and the queues that run them. Each queue is a thread.
 
-use crate::{kernel, memory};
+use crate::{graph::Capture, kernel, memory};
 use ccl_core::sync::Mutex;
-use ccl_gpu::kernel::Format;
+use ccl_gpu::program::Arguments;
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
-use std::sync::{LazyLock, OnceLock, mpsc};
+use std::sync::{Arc, LazyLock, OnceLock, mpsc};
 use std::{thread, time::Duration, time::Instant};
 
-#[derive(Clone, Copy)]
-pub struct Launch {
-    pub format: Format,
-    pub lists: u64,
-    pub words: usize,
-    pub slots: usize,
-    pub progress: u64,
-    pub cancelled: u64,
-    pub mirror: u64,
-}
+/// A point on a stream, which gets the time when the stream passes it.
+pub type Stamp = Arc<OnceLock<Instant>>;
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub enum Work {
     Wait(u64, u64),
     Write(u64, u64),
@@ -29,34 +21,52 @@ pub enum Work {
         to: u64,
         bytes: usize,
     },
-    Run(Launch),
-    /// Gives an event the time.
-    Stamp(&'static OnceLock<Instant>),
+    Run {
+        entry: kernel::Entry,
+        blocks: u32,
+        arguments: Arguments,
+    },
+    Pass(Stamp),
+    Await(Stamp),
+    /// Drops something once all earlier work has run.
+    Release(#[expect(dead_code)] Arc<dyn Send + Sync>),
 }
 
+/// How much has been pushed, and how much of that has run.
 #[derive(Default)]
-struct Stream {
+struct Counts {
+    pushed: AtomicU64,
+    done: AtomicU64,
+}
+
+type Queue = mpsc::Sender<(Work, Arc<Counts>)>;
+
+#[derive(Default)]
+pub struct Stream {
     /// `None` for a default stream.
     device: Option<u64>,
-    last: u64,
-    captured: Option<Vec<Work>>,
+    queue: Option<Queue>,
+    counts: Arc<Counts>,
+    pub capture: Option<Capture>,
 }
 
 static STREAMS: Mutex<BTreeMap<u64, Stream>> = Mutex::new(BTreeMap::new());
-static PUSHED: AtomicU64 = AtomicU64::new(0);
-static DONE: AtomicU64 = AtomicU64::new(0);
 
-static QUEUE: LazyLock<mpsc::Sender<Work>> = LazyLock::new(|| {
-    let (sender, receiver) = mpsc::channel();
+fn new_queue() -> Queue {
+    let (sender, receiver) = mpsc::channel::<(Work, Arc<Counts>)>();
     thread::spawn(move || {
-        for work in receiver {
-            if std::panic::catch_unwind(|| run(work)).is_err() {
+        for (work, counts) in receiver {
+            if std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| run(work))).is_err() {
                 std::process::abort();
             }
-            DONE.fetch_add(1, SeqCst);
+            counts.done.fetch_add(1, SeqCst);
         }
     });
     sender
+}
+
+static ONLY_QUEUE: LazyLock<Option<Queue>> = LazyLock::new(|| {
+    std::env::var("CUDA_DEVICE_MAX_CONNECTIONS").is_ok_and(|count| count == "1").then(new_queue)
 });
 
 pub fn wait_until(mut holds: impl FnMut() -> bool) {
@@ -68,8 +78,8 @@ pub fn wait_until(mut holds: impl FnMut() -> bool) {
 }
 
 /// A word that the device can reach.
-pub fn word(address: u64) -> &'static AtomicU64 {
-    // SAFETY: the range is checked, and freeing it waits for the queue.
+fn word(address: u64) -> &'static AtomicU64 {
+    // SAFETY: the range is checked, and freeing it waits for the queues.
     unsafe { AtomicU64::from_ptr(memory::reach(address, 8).cast()) }
 }
 
@@ -88,13 +98,20 @@ fn run(work: Work) {
             // SAFETY: device ranges are checked, and the caller vouches for the host's.
             unsafe { std::ptr::copy(reach(from), reach(to), bytes) };
         }
-        Work::Stamp(event) => _ = event.set(Instant::now()),
-        Work::Run(launch) => kernel::run(launch),
+        Work::Pass(stamp) => _ = stamp.set(Instant::now()),
+        Work::Await(stamp) => wait_until(|| stamp.get().is_some()),
+        Work::Run { entry, blocks, arguments } => kernel::run(entry, blocks, &arguments),
+        Work::Release(_) => {}
     }
 }
 
-fn with_stream<T>(stream: u64, action: impl FnOnce(&mut Stream) -> T) -> T {
+pub fn with_stream<T>(stream: u64, action: impl FnOnce(&mut Stream) -> T) -> T {
     action(STREAMS.lock().entry(stream).or_default())
+}
+
+/// Ends the capture on every stream that has joined it.
+pub fn leave_capture(id: u64) {
+    STREAMS.lock().values_mut().for_each(|stream| _ = stream.capture.take_if(|capture| capture.id() == id));
 }
 
 pub fn new_stream(device: u64) -> u64 {
@@ -104,37 +121,39 @@ pub fn new_stream(device: u64) -> u64 {
     stream
 }
 
+/// Its thread ends once its work has run.
+pub fn destroy(stream: u64) {
+    with_stream(stream, |stream| stream.queue = None);
+}
+
 pub fn device_of(stream: u64) -> Option<u64> {
     with_stream(stream, |stream| stream.device)
 }
 
 pub fn push(stream: u64, work: Work) {
-    with_stream(stream, |stream| match &mut stream.captured {
-        Some(graph) => graph.push(work),
+    with_stream(stream, |stream| match &mut stream.capture {
+        Some(capture) => capture.add_work(work),
         None => {
-            stream.last = PUSHED.fetch_add(1, SeqCst) + 1;
-            QUEUE.send(work).expect("the queue's thread has gone");
+            stream.counts.pushed.fetch_add(1, SeqCst);
+            let queue = ONLY_QUEUE.as_ref().unwrap_or_else(|| stream.queue.get_or_insert_with(new_queue));
+            queue.send((work, stream.counts.clone())).expect("the queue's thread has gone");
         }
     });
 }
 
+/// For a copy engine, which no other stream holds up.
+pub fn push_apart(stream: u64, work: Work) {
+    if has_finished(stream) { run(work) } else { push(stream, work) }
+}
+
 pub fn has_finished(stream: u64) -> bool {
-    with_stream(stream, |stream| DONE.load(SeqCst) >= stream.last)
+    with_stream(stream, |stream| stream.counts.done.load(SeqCst) == stream.counts.pushed.load(SeqCst))
 }
 
-pub fn drain() {
-    let last = PUSHED.load(SeqCst);
-    wait_until(|| DONE.load(SeqCst) >= last);
-}
-
-pub fn is_capturing(stream: u64) -> bool {
-    with_stream(stream, |stream| stream.captured.is_some())
-}
-
-pub fn begin_capture(stream: u64) {
-    with_stream(stream, |stream| stream.captured = Some(Vec::new()));
-}
-
-pub fn end_capture(stream: u64) -> Vec<Work> {
-    with_stream(stream, |stream| stream.captured.take().expect("the stream is not capturing"))
+/// Waits for what the streams of this device have been given so far.
+pub fn drain(device: u64) {
+    let so_far = |stream: &Stream| (stream.counts.clone(), stream.counts.pushed.load(SeqCst));
+    let is_of_device = |stream: &&Stream| stream.device.is_none_or(|own| own == device);
+    let all: Vec<_> = STREAMS.lock().values().filter(is_of_device).map(so_far).collect();
+    wait_until(|| all.iter().all(|(counts, pushed)| counts.done.load(SeqCst) >= *pushed));
 }

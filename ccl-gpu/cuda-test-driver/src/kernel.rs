@@ -1,100 +1,94 @@
-//! What kernels/combine.cl does with its lists.
+//! Runs kernels/program.cl itself, which clang compiles for the CPU the first time. Each block is a thread.
 
-use crate::engine::{Launch, wait_until, word};
-use crate::memory::reach;
-use ccl_core::kernel::{Form, Reduction, Source};
-use ccl_core::{DataType, DataType::*, Op};
-use ccl_gpu::kernel::Format;
-use ccl_gpu::streams::{LEAVE, LIST_WORDS};
-use std::sync::atomic::Ordering::SeqCst;
+use ccl_gpu::{kernel::Format, program::Arguments};
+use rustix::fs::{FlockOperation, flock};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::{cell::Cell, fs::File, path::Path, process::Command, thread, time::Duration};
 
-pub fn run(Launch { format, lists, words, slots, progress, cancelled, mirror }: Launch) {
-    assert!(words <= LIST_WORDS, "a list of {words} words does not fit the kernel");
-    let is_cancelled = || word(cancelled).load(SeqCst) != 0;
-    let progress = (progress != 0).then(|| word(progress));
-    loop {
-        let done = progress.map_or(0, |progress| progress.load(SeqCst));
-        let at = |index: usize| word(lists + 8 * (done as usize % slots * words + index) as u64).load(SeqCst);
-        wait_until(|| progress.is_none() || at(0) == done + 1 || is_cancelled());
-        let list: Vec<_> = [is_cancelled().into()].into_iter().chain((1..words).map(at)).collect();
-        if mirror != 0 {
-            return (mirror..).step_by(8).zip(list).for_each(|(to, value)| word(to).store(value, SeqCst));
-        }
-        if list[0] != 0 {
-            return;
-        }
-        let mut rest = &list[2..];
-        while rest[0] != 0 {
-            rest = step(format, rest);
-        }
-        let Some(progress) = progress else { return };
-        progress.store(done + 1, SeqCst);
-        if list[1] & LEAVE != 0 {
-            return;
-        }
+pub type Entry = unsafe extern "C" fn(*const Arguments, *mut u64);
+
+const SOURCES: [&str; 6] = [
+    include_str!("cpu.cl"),
+    include_str!("entry.cl"),
+    include_str!("hooks.c"),
+    include_str!("../../kernels/formats.cl"),
+    include_str!("../../kernels/program.cl"),
+    include_str!("../../kernels/reduce.cl"),
+];
+const FLAGS: &str =
+    "-x cl -cl-std=CL1.2 -ffp-contract=off -O1 -fPIC -Wno-psabi -Isrc -I../kernels -c src/entry.cl";
+
+/// What a GPU gives a block without being asked.
+const SHARED_BYTES: usize = 48 << 10;
+
+thread_local! {
+    static BLOCK: Cell<[u32; 2]> = const { Cell::new([0; 2]) };
+    static POLLS: Cell<u32> = const { Cell::new(0) };
+}
+
+extern "C" fn block_index() -> u32 {
+    BLOCK.get()[0]
+}
+
+extern "C" fn block_count() -> u32 {
+    BLOCK.get()[1]
+}
+
+/// There are many more blocks than cores.
+extern "C" fn between_polls() {
+    POLLS.set(POLLS.get() + 1);
+    if POLLS.get().is_multiple_of(128) {
+        thread::sleep(Duration::from_micros((POLLS.get() / 32).min(500).into()));
     }
 }
 
-fn dtype(format: Format, is_signed: bool) -> DataType {
-    let pairs = [
-        [U8, U8],
-        [U8, I8],
-        [U16, I16],
-        [U32, I32],
-        [U64, I64],
-        [F8E4M3; 2],
-        [F8E5M2; 2],
-        [F16; 2],
-        [BF16; 2],
-        [F32; 2],
-        [F64; 2],
-    ];
-    pairs[format as usize][usize::from(is_signed)]
+pub fn load(format: Format) -> Entry {
+    let mut hasher = DefaultHasher::new();
+    (SOURCES, FLAGS).hash(&mut hasher);
+    let library = Path::new(env!("OUT_DIR")).join(format!("{}-{:x}.so", format.name(), hasher.finish()));
+    if !library.exists() {
+        compile(format, &library);
+    }
+    // SAFETY: entry.cl and hooks.c define the symbols with these types, and the library is never closed.
+    unsafe {
+        let library = Box::leak(Box::new(libloading::Library::new(library).expect("cannot load a kernel")));
+        type Connect = unsafe extern "C" fn(extern "C" fn() -> u32, extern "C" fn() -> u32, extern "C" fn());
+        library.get::<Connect>(b"connect_driver").unwrap()(block_index, block_count, between_polls);
+        *library.get(b"run_block").unwrap()
+    }
 }
 
-/// Runs the first step, and gives the words after it.
-fn step(format: Format, words: &[u64]) -> &[u64] {
-    let (bytes, field) =
-        (words[0] as usize, |shift: u32, bits: u32| (words[1] >> shift & !(!0 << bits)) as usize);
-    let (sources, rest) = words[2..].split_at(field(6, 5));
-    let (targets, rest) = rest.split_at(field(11, 5));
-    let ops =
-        [Op::Sum, Op::Prod, Op::Min, Op::Max, Op::Avg, Op::PreMulSum(1.0), Op::BitAnd, Op::BitOr, Op::BitXor];
-    let Some(op) = ops.get(field(0, 4)) else {
-        // SAFETY: the ranges are checked.
-        targets.iter().for_each(|&target| unsafe {
-            std::ptr::copy(reach(sources[0], bytes), reach(target, bytes), bytes)
-        });
-        return rest;
+/// One process compiles, and the others wait for it.
+fn compile(format: Format, library: &Path) {
+    let lock = File::create(library.with_extension("lock")).unwrap();
+    flock(&lock, FlockOperation::LockExclusive).unwrap();
+    if library.exists() {
+        return;
+    }
+    let [object, unfinished] = ["o", "new"].map(|extension| library.with_extension(extension));
+    let clang = |arguments: &str, further: &[&Path]| {
+        let mut clang = Command::new("clang-15");
+        clang.current_dir(env!("CARGO_MANIFEST_DIR")).env_remove("LD_LIBRARY_PATH").env_remove("LD_PRELOAD");
+        let status =
+            clang.args(arguments.split(' ')).args(further).status().expect("the test driver needs clang-15");
+        assert!(status.success(), "the kernel does not compile");
     };
-    assert!(format != Format::Bytes, "the copying kernel cannot reduce");
-    let (dtype, result) =
-        (dtype(format, field(4, 1) == 1), if field(5, 1) == 1 { Form::Final } else { Form::Partial });
-    let (count, reduction) =
-        (bytes / dtype.size(), |op: &Op| Reduction::new(dtype, op, field(37, 27)).unwrap());
-    let place = |address, form| reach(address, count * reduction(op).width(form));
-    let (factors, rest) = rest.split_at(if matches!(op, Op::PreMulSum(_)) { sources.len() } else { 0 });
+    clang(&format!("-DFORMAT_{} {FLAGS} -o", format.name().to_uppercase()), &[&object]);
+    clang("-O1 -fPIC -shared src/hooks.c -o", &[&unfinished, &object]);
+    std::fs::rename(unfinished, library).unwrap();
+}
 
-    // The host's kernels know one factor, so each source is scaled by itself.
-    let mut scaled = vec![vec![0u64; count]; factors.len()];
-    let source = |(index, &address): (usize, &u64)| {
-        let form = if field(16, 16) >> index & 1 == 1 { Form::Partial } else { Form::Raw };
-        let source = Source { data: place(address, form), form };
-        let Some(&bits) = factors.get(index).filter(|_| form == Form::Raw) else { return source };
-        let factor = match dtype {
-            F64 => f64::from_bits(bits),
-            _ if dtype.is_float() => f32::from_bits(bits as u32).into(),
-            _ => bits as i64 as f64,
-        };
-        let data = scaled[index].as_mut_ptr().cast();
-        // SAFETY: the source is checked, and no accumulator of such a sum is wider than a word.
-        unsafe { reduction(&Op::PreMulSum(factor)).combine(&[source], &[data], Form::Partial, count, false) }
-            .unwrap();
-        Source { data, form: Form::Partial }
+/// The last block starts first.
+pub fn run(entry: Entry, blocks: u32, arguments: &Arguments) {
+    let run_block = |block| {
+        BLOCK.set([block, blocks]);
+        POLLS.set(0);
+        let mut shared = vec![0xA5A5_A5A5_A5A5_A5A5; SHARED_BYTES / 8];
+        // SAFETY: whoever launched the kernel vouches for its memory.
+        unsafe { entry(arguments, shared.as_mut_ptr()) };
     };
-    let sources: Vec<_> = sources.iter().enumerate().map(source).collect();
-    let targets: Vec<_> = targets.iter().map(|&address| place(address, result)).collect();
-    // SAFETY: the ranges are checked.
-    unsafe { reduction(op).combine(&sources, &targets, result, count, false) }.unwrap();
-    rest
+    thread::scope(|scope| {
+        (1..blocks).rev().for_each(|block| drop(scope.spawn(move || run_block(block))));
+        run_block(0);
+    });
 }

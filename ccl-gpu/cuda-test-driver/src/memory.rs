@@ -1,4 +1,4 @@
-//! Device memory is a memfd, mapped where no caller knows. A handle names its descriptor in /proc.
+//! Device memory is a memfd. A handle names its descriptor in /proc.
 
 use crate::{
     ALREADY_MAPPED, INVALID_CONTEXT, INVALID_VALUE, OUT_OF_MEMORY, Status, current_device, engine, entries,
@@ -8,13 +8,12 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::os::{fd::AsRawFd, unix::fs::MetadataExt};
+use std::os::{fd::AsRawFd, unix::fs::FileExt, unix::fs::MetadataExt};
 
 pub const TOTAL: u64 = 8 << 30;
 
-/// No host address is this high.
-const FIRST_ADDRESS: u64 = 1 << 57;
-const GAP: u64 = 2 << 20;
+/// So much of each allocation is filled with rubbish.
+const DIRTY_BYTES: u64 = 64 << 10;
 
 // `CUpointer_attribute`
 const MEMORY_TYPE: u32 = 2;
@@ -52,16 +51,21 @@ enum Kind {
 
 struct Region {
     kind: Kind,
-    host: usize,
     bytes: u64,
     device: u64,
     id: u64,
 }
 
+impl Region {
+    fn is_on_device(&self) -> bool {
+        !matches!(self.kind, Kind::Pinned | Kind::Registered)
+    }
+}
+
 static REGIONS: Mutex<BTreeMap<u64, Region>> = Mutex::new(BTreeMap::new());
 
 pub fn is_on_device(address: u64) -> bool {
-    address >= FIRST_ADDRESS
+    with_region(address, |_, region| region.is_on_device()) == Some(true)
 }
 
 fn with_region<T>(address: u64, action: impl FnOnce(u64, &mut Region) -> T) -> Option<T> {
@@ -70,45 +74,39 @@ fn with_region<T>(address: u64, action: impl FnOnce(u64, &mut Region) -> T) -> O
     (address < base + region.bytes).then(|| action(base, region))
 }
 
-/// Where the host finds bytes that the device may touch. Any others are a fault.
+/// Bytes that the device may touch. Any others are a fault.
 pub fn reach(address: u64, bytes: usize) -> *mut u8 {
     let found = with_region(address, |base, region| {
         let limit = if let Kind::Reserved { backed, .. } = region.kind { backed } else { region.bytes };
-        (address - base + bytes as u64 <= limit).then(|| (region.host as u64 + address - base) as *mut u8)
+        (address - base + bytes as u64 <= limit).then_some(address as *mut u8)
     });
     found.flatten().unwrap_or_else(|| panic!("the device touched {bytes} bytes at {address:#x}"))
 }
 
 fn new_file(bytes: u64) -> Result<File, i32> {
     let file = File::from(memfd_create("cuda-test-driver", MemfdFlags::CLOEXEC).map_err(|_| OUT_OF_MEMORY)?);
-    file.set_len(bytes).ok().filter(|()| bytes <= TOTAL).map(|()| file).ok_or(OUT_OF_MEMORY)
+    file.set_len(bytes).ok().filter(|()| bytes <= TOTAL).ok_or(OUT_OF_MEMORY)?;
+    file.write_all_at(&vec![0xA5; bytes.min(DIRTY_BYTES) as usize], 0)
+        .map(|()| file)
+        .map_err(|_| OUT_OF_MEMORY)
 }
 
-/// Maps `file` at the lowest free address of the device, or of the host if it is pinned.
 fn add(file: File, bytes: u64, kind: impl FnOnce(File) -> Kind) -> Result<u64, i32> {
     let access = ProtFlags::READ | ProtFlags::WRITE;
     // SAFETY: a new mapping.
     let host = unsafe { mmap(std::ptr::null_mut(), bytes as usize, access, MapFlags::SHARED, &file, 0) }
         .map_err(|_| OUT_OF_MEMORY)?;
-    let (id, mut regions, mut base) =
-        (file.metadata().map_or(0, |file| file.ino()), REGIONS.lock(), FIRST_ADDRESS);
-    for (&start, region) in regions.range(FIRST_ADDRESS..) {
-        if base + bytes + GAP > start {
-            base = (start + region.bytes + GAP).next_multiple_of(GAP);
-        }
-    }
-    let region = Region { kind: kind(file), host: host as usize, bytes, device: current_device()?, id };
-    let base = if matches!(region.kind, Kind::Pinned) { host as u64 } else { base };
-    regions.insert(base, region);
-    Ok(base)
+    let id = file.metadata().map_or(0, |file| file.ino());
+    REGIONS.lock().insert(host as u64, Region { kind: kind(file), bytes, device: current_device()?, id });
+    Ok(host as u64)
 }
 
 fn remove(base: u64) -> Status {
-    engine::drain();
+    engine::drain(current_device()?);
     let region = REGIONS.lock().remove(&base).ok_or(INVALID_VALUE)?;
     if !matches!(region.kind, Kind::Registered) {
         // SAFETY: the mapping is the region's.
-        unsafe { munmap(region.host as *mut _, region.bytes as usize) }.map_err(|_| INVALID_VALUE)?;
+        unsafe { munmap(base as *mut _, region.bytes as usize) }.map_err(|_| INVALID_VALUE)?;
     }
     Ok(())
 }
@@ -141,7 +139,7 @@ fn attribute(attribute: u32, address: u64, base: u64, region: &Region) -> u64 {
         _ => (base, region.bytes),
     };
     match attribute {
-        MEMORY_TYPE => 1 + u64::from(is_on_device(address)),
+        MEMORY_TYPE => 1 + u64::from(region.is_on_device()),
         BUFFER_ID => region.id,
         DEVICE_ORDINAL => region.device,
         IS_LEGACY_IPC_CAPABLE => matches!(region.kind, Kind::Plain(_)).into(),
@@ -155,6 +153,10 @@ fn attribute(attribute: u32, address: u64, base: u64, region: &Region) -> u64 {
 
 entries! {
     fn cuMemAlloc_v2(address: *mut u64, bytes: u64) { *address = add(new_file(bytes)?, bytes, Kind::Plain)? }
+    fn cuMemGetInfo_v2(free: *mut u64, total: *mut u64) {
+        let used: u64 = REGIONS.lock().values().filter(|region| region.is_on_device()).map(|region| region.bytes).sum();
+        (*free, *total) = (TOTAL.saturating_sub(used), TOTAL);
+    }
     fn cuMemFree_v2(address: u64) { remove(address)? }
     fn cuMemHostAlloc(address: *mut u64, bytes: u64, _flags: u32) {
         *address = add(new_file(bytes)?, bytes, |_| Kind::Pinned)?;
@@ -162,7 +164,7 @@ entries! {
     }
     fn cuMemFreeHost(address: u64) { remove(address)? }
     fn cuMemHostRegister_v2(address: u64, bytes: u64, _flags: u32) {
-        REGIONS.lock().insert(address, Region { kind: Kind::Registered, host: address as usize, bytes, device: 0, id: 0 });
+        REGIONS.lock().insert(address, Region { kind: Kind::Registered, bytes, device: 0, id: 0 });
     }
     fn cuMemHostUnregister(address: u64) { remove(address)? }
     fn cuMemHostGetDevicePointer_v2(on_device: *mut u64, address: u64, _flags: u32) { *on_device = address }

@@ -18,8 +18,29 @@ pub struct MemoryOperation {
     pub operation: u32,
     pub address: u64,
     pub value: u64,
-    /// The flags come first. Without any, a wait is for "at least" and a write has a memory barrier.
-    pub zeros: [u64; 3],
+    /// With no flags, a wait is for "at least" and a write has a memory barrier.
+    pub unused: [u64; 3],
+}
+
+/// One end of a [`Copy2d`].
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Copy2dEnd {
+    pub origin: [usize; 2],
+    pub memory_type: u32,
+    pub host: u64,
+    pub device: u64,
+    pub array: usize,
+    pub pitch: usize,
+}
+
+/// `CUDA_MEMCPY2D`
+#[repr(C)]
+pub struct Copy2d {
+    pub from: Copy2dEnd,
+    pub to: Copy2dEnd,
+    pub width: usize,
+    pub height: usize,
 }
 
 driver_api! { Backend::Cuda, "libcuda.so.1";
@@ -49,16 +70,16 @@ driver_api! { Backend::Cuda, "libcuda.so.1";
     fn cuIpcGetMemHandle(*mut IpcHandle, u64) -> i32;
     fn cuIpcOpenMemHandle_v2(*mut u64, IpcHandle, u32) -> i32;
     fn cuIpcCloseMemHandle(u64) -> i32;
-    fn cuModuleLoadData(*mut Id, *const u8) -> i32;
+    fn cuModuleLoadDataEx(*mut Id, *const u8, u32, *const u32, *const usize) -> i32;
     fn cuModuleUnload(Id) -> i32;
     fn cuModuleGetFunction(*mut Id, Id, *const c_char) -> i32;
     fn cuFuncGetAttribute(*mut i32, u32, Id) -> i32;
-    fn cuOccupancyMaxActiveBlocksPerMultiprocessor(*mut i32, Id, i32, usize) -> i32;
     fn cuStreamCreate(*mut Id, u32) -> i32;
     fn cuStreamDestroy_v2(Id) -> i32;
     fn cuStreamGetCtx(Id, *mut Id) -> i32;
     fn cuStreamIsCapturing(Id, *mut u32) -> i32;
-    fn cuStreamQuery(Id) -> i32;
+    fn cuStreamGetCaptureInfo_v2(Id, *mut u32, *mut u64, *mut Id, *mut *const Id, *mut usize) -> i32;
+    fn cuStreamWaitEvent(Id, Id, u32) -> i32;
     fn cuStreamSynchronize(Id) -> i32;
     fn cuStreamBatchMemOp_v2(Id, u32, *const MemoryOperation, u32) -> i32;
     fn cuEventCreate(*mut Id, u32) -> i32;
@@ -66,7 +87,13 @@ driver_api! { Backend::Cuda, "libcuda.so.1";
     fn cuEventRecord(Id, Id) -> i32;
     fn cuEventQuery(Id) -> i32;
     fn cuEventElapsedTime(*mut f32, Id, Id) -> i32;
+    fn cuGraphAddEventRecordNode(*mut Id, Id, *const Id, usize, Id) -> i32;
+    fn cuGraphAddDependencies(Id, *const Id, *const Id, usize) -> i32;
+    fn cuGraphRemoveDependencies(Id, *const Id, *const Id, usize) -> i32;
+    fn cuUserObjectCreate(*mut Id, Id, unsafe extern "C" fn(Id), u32, u32) -> i32;
+    fn cuGraphRetainUserObject(Id, Id, u32, u32) -> i32;
     fn cuMemcpyAsync(u64, u64, usize, Id) -> i32;
+    fn cuMemcpy2DAsync_v2(*const Copy2d, Id) -> i32;
     fn cuLaunchKernel(Id, u32, u32, u32, u32, u32, u32, u32, Id, *const *const c_void, *const c_void) -> i32;
 }
 
@@ -79,7 +106,13 @@ pub const HOST_MAPPED: u32 = 3;
 pub const IPC_LAZY_ENABLE_PEER_ACCESS: u32 = 1;
 pub const STREAM_NON_BLOCKING: u32 = 1;
 pub const CAPTURE_MODE_RELAXED: u32 = 2;
+pub const MEMORY_TYPE_HOST: u64 = 1;
 pub const MEMORY_TYPE_DEVICE: u64 = 2;
+pub const JIT_MAX_REGISTERS: u32 = 0;
+pub const EVENT_DISABLE_TIMING: u32 = 2;
+pub const EVENT_WAIT_EXTERNAL: u32 = 1;
+pub const USER_OBJECT_NO_DESTRUCTOR_SYNC: u32 = 1;
+pub const GRAPH_USER_OBJECT_MOVE: u32 = 1;
 pub const WRITE_VALUE_32: u32 = 2;
 pub const WAIT_VALUE_64: u32 = 4;
 pub const WRITE_VALUE_64: u32 = 5;

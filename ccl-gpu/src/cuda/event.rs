@@ -1,7 +1,7 @@
 //! CUDA events, and their times by the host's clock.
 
 use super::{Context, api::*};
-use crate::{driver::monotonic, streams::Mark};
+use crate::{Mark, driver::monotonic};
 use ccl_core::{Result, error};
 use std::sync::Arc;
 
@@ -15,24 +15,31 @@ const LATER_PATIENCE: u64 = 100_000;
 /// An origin that may have passed longer than this before it was seen, as when the thread was preempted, is no use.
 const MAX_ERROR: u64 = 200_000;
 
-struct Event {
+pub struct Event {
     context: Context,
-    id: usize,
+    pub id: usize,
 }
 
 impl Event {
+    pub(super) fn new(context: Context, flags: u32) -> Result<Self> {
+        // SAFETY: the call only writes the handle.
+        let id: Id = context
+            .enter(|api| api.get("create an event", |id| unsafe { (api.cuEventCreate)(id, flags) }))?;
+        Ok(Self { context, id: id as usize })
+    }
+
     /// # Safety
     /// The stream is valid, and of this context.
     unsafe fn record(context: Context, stream: Id) -> Result<Self> {
-        // SAFETY: the caller vouches for the stream, and the event is ours.
-        context.enter(|api| unsafe {
-            let id: Id = api.get("create an event", |id| (api.cuEventCreate)(id, 0))?;
-            let event = Self { context, id: id as usize };
-            api.check((api.cuEventRecord)(id, stream), "record an event").map(|()| event)
-        })
+        let event = Self::new(context, 0)?;
+        context.enter(|api| {
+            // SAFETY: the caller vouches for the stream, and the event is ours.
+            api.check(unsafe { (api.cuEventRecord)(event.id as Id, stream) }, "record an event")
+        })?;
+        Ok(event)
     }
 
-    fn has_passed(&self) -> Result<bool> {
+    pub fn has_passed(&self) -> Result<bool> {
         // SAFETY: the event is ours.
         self.context.enter(|api| match unsafe { (api.cuEventQuery)(self.id as Id) } {
             ERROR_NOT_READY => Ok(false),

@@ -2,14 +2,14 @@
 
 use super::{Context, CudaDevice, api::*, devices};
 use crate::driver::past_allocation;
-use crate::{Allocation, Handle, Memory, MemoryKind, Place, Sharing};
+use crate::{Allocation, Handle, Memory, MemoryKind, Place};
 use ccl_core::{Result, error};
 
 impl Context {
     pub fn allocate(self, kind: MemoryKind, bytes: usize) -> Result<Box<dyn Memory>> {
         // SAFETY: each call only writes the address.
         self.enter(|api| unsafe {
-            Ok(if kind == MemoryKind::Device {
+            Ok(if kind != MemoryKind::Pinned {
                 let address =
                     api.get(format_args!("allocate {bytes} bytes"), |at| (api.cuMemAlloc_v2)(at, bytes))?;
                 self.memory(Place::Pointer(address), api.cuMemFree_v2, address)
@@ -40,7 +40,8 @@ struct CudaMemory {
     key: u64,
 }
 
-impl Memory for CudaMemory {
+// SAFETY: only the drop releases it.
+unsafe impl Memory for CudaMemory {
     fn place(&self) -> Place {
         self.place
     }
@@ -85,9 +86,8 @@ pub fn locate(api: &Api, ordinal: i32, address: u64, bytes: usize) -> Result<Opt
     Ok(None)
 }
 
-impl Sharing for CudaDevice {
-    /// A device that `CUDA_VISIBLE_DEVICES` hides may still be in reach, which only the trial can tell.
-    fn reaches(&self, uuid: [u8; 16]) -> bool {
+impl CudaDevice {
+    pub fn has_peer_access(&self, uuid: [u8; 16]) -> bool {
         let api = self.context.api;
         let peer = devices().unwrap_or_default().iter().position(|device| device.uuid == uuid);
         peer.is_none_or(|peer| {
@@ -97,22 +97,22 @@ impl Sharing for CudaDevice {
         })
     }
 
-    fn borrow(&self, context: usize) -> bool {
+    pub fn enable_peer_access(&self, context: usize) -> bool {
         // SAFETY: a rank of this process is using that context.
         let status = self.context.enter(|api| Ok(unsafe { (api.cuCtxEnablePeerAccess)(context as Id, 0) }));
         matches!(status, Ok(0 | ERROR_PEER_ACCESS_ALREADY_ENABLED))
     }
 
-    fn export(&self, allocation: Allocation) -> Result<Handle> {
+    pub fn ipc_handle(&self, base: u64) -> Result<Handle> {
         let mut handle = IpcHandle([0; 64]);
         self.context.enter(|api| {
             // SAFETY: the call only writes the handle.
-            api.check(unsafe { (api.cuIpcGetMemHandle)(&mut handle, allocation.base) }, "export memory")
+            api.check(unsafe { (api.cuIpcGetMemHandle)(&mut handle, base) }, "export memory")
         })?;
         Ok(Handle { bytes: handle.0, descriptor: None })
     }
 
-    fn import(&self, handle: Handle, _bytes: u64) -> Result<Box<dyn Memory>> {
+    pub fn open_ipc_handle(&self, handle: Handle) -> Result<Box<dyn Memory>> {
         self.context.enter(|api| {
             // SAFETY: the driver checks the handle.
             let open = |at| unsafe {

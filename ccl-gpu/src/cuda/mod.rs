@@ -2,19 +2,19 @@
 
 mod api;
 mod event;
+mod graph;
 mod memory;
 mod module;
 mod stream;
 
 use crate::kernel::Format;
 use crate::{Allocation, Backend, Device, DeviceInfo, Memory, MemoryKind, Place, Queue, RawQueue};
-use crate::{Sharing, Streams, driver};
+use crate::{Execution, Handle, KernelDevice, Mark, Streams, driver, program::Launch};
 use api::*;
+use ccl_core::sync::Mutex;
 use ccl_core::{Result, error};
-use module::Kernel;
-use parking_lot::Mutex;
-use std::sync::{Arc, OnceLock, Weak};
-use stream::Stream;
+use std::{ffi::c_void, sync::Arc};
+use stream::{Stream, stream_of};
 
 /// A `CUcontext`, which any thread can enter.
 #[derive(Clone, Copy)]
@@ -46,11 +46,12 @@ impl Context {
 }
 
 struct CudaDevice {
-    this: Weak<Self>,
     context: Context,
     ordinal: i32,
     info: DeviceInfo,
-    kernels: [OnceLock<Result<Kernel>>; Format::ALL.len()],
+    multiprocessors: usize,
+    /// One for each format.
+    kernels: Vec<module::Kernel>,
     clock: Mutex<event::Clock>,
 }
 
@@ -102,17 +103,26 @@ pub unsafe fn adopt(stream: Id) -> Result<Arc<dyn Device>> {
 fn device_of(context: Context) -> Result<Arc<dyn Device>> {
     static LIVE: driver::Live<CudaDevice> = Mutex::new(Vec::new());
     let make = || {
-        let ordinal = context.enter(|api| {
-            // SAFETY: the call only writes the ordinal.
-            api.get("find the context's device", |device| unsafe { (api.cuCtxGetDevice)(device) })
-        })?;
-        let (info, (kernels, clock)) = (describe(context.api, ordinal)?, Default::default());
-        Ok(Arc::new_cyclic(|this| CudaDevice { this: this.clone(), context, ordinal, info, kernels, clock }))
+        let (api, action) = (context.api, "query the context's device");
+        // SAFETY: each call only writes a number.
+        let ordinal = context.enter(|_| api.get(action, |device| unsafe { (api.cuCtxGetDevice)(device) }))?;
+        // SAFETY: as above.
+        let count =
+            |count| unsafe { (api.cuDeviceGetAttribute)(count, DEVICE_MULTIPROCESSOR_COUNT, ordinal) };
+        Ok(Arc::new(CudaDevice {
+            context,
+            ordinal,
+            info: describe(api, ordinal)?,
+            multiprocessors: api.get(action, count)?.max(1) as usize,
+            kernels: module::load_all(context)?,
+            clock: Mutex::default(),
+        }))
     };
     driver::find_or_make(&LIVE, |device| device.context.id == context.id, make)
 }
 
-impl Device for CudaDevice {
+// SAFETY: pinned memory is mapped for the device, and `locate` asks the driver for kind and size.
+unsafe impl Device for CudaDevice {
     fn info(&self) -> &DeviceInfo {
         &self.info
     }
@@ -138,24 +148,56 @@ impl Device for CudaDevice {
         memory::locate(self.context.api, self.ordinal, address, bytes)
     }
 
-    fn prepare(&self, format: Format) -> Result<()> {
-        self.kernel(format).map(drop)
+    fn prepare(&self, _format: Format) -> Result<()> {
+        Ok(())
     }
 
     fn queue(&self) -> Result<Box<dyn Queue>> {
-        let device = self.this.upgrade().ok_or_else(|| error!(Device, "the CUDA device is closed"))?;
-        Ok(Box::new(Stream::new(device)?))
+        Ok(Box::new(Stream::new(self.context)?))
     }
 
-    fn side_queue(&self, _timed: bool) -> Result<Box<dyn Queue>> {
-        self.queue()
+    fn execution(self: Arc<Self>) -> Execution {
+        Execution::Kernels(self)
+    }
+}
+
+// SAFETY: an IPC handle maps the whole allocation.
+unsafe impl KernelDevice for CudaDevice {
+    fn resident_blocks(&self) -> usize {
+        self.multiprocessors
     }
 
-    fn sharing(&self) -> Option<&dyn Sharing> {
-        Some(self)
+    unsafe fn launch(&self, queue: RawQueue, launch: &Launch) -> Result<()> {
+        // SAFETY: by the caller's promise.
+        unsafe { self.kernels[launch.format as usize].launch(stream_of(queue)?, launch) }
     }
 
-    fn streams(&self) -> Option<&dyn Streams> {
+    fn native_kernel(&self, _format: Format) -> Result<[*mut c_void; 2]> {
+        Err(error!(Unsupported, "a CUDA call takes a stream, and no other runtime's queue"))
+    }
+
+    unsafe fn mark(&self, queue: RawQueue) -> Result<Box<dyn Mark>> {
+        // SAFETY: the caller vouches for the stream.
+        unsafe { self.clock.lock().mark(self.context, stream_of(queue)?) }
+    }
+
+    fn may_reach(&self, uuid: [u8; 16]) -> bool {
+        self.has_peer_access(uuid)
+    }
+
+    fn borrow(&self, context: usize) -> bool {
+        self.enable_peer_access(context)
+    }
+
+    fn export(&self, base: u64) -> Result<Handle> {
+        self.ipc_handle(base)
+    }
+
+    fn import(&self, handle: Handle, _bytes: u64) -> Result<Box<dyn Memory>> {
+        self.open_ipc_handle(handle)
+    }
+
+    fn streams(self: Arc<Self>) -> Option<Arc<dyn Streams>> {
         Some(self)
     }
 }

@@ -1,11 +1,11 @@
 //! A call on device memory, and the checks of its arguments.
 
-use crate::kernel::{Arithmetic, Format};
 use crate::{Allocation, Device, Memory, Place, RawQueue, StreamBlock};
+use crate::{kernel::Arithmetic, program::Launch};
 use ccl_core::comm::{Comm, Extent, OwnedCall, extent};
 use ccl_core::signature::{Purpose, Signature};
-use ccl_core::{Call, Collective, ErrorExt, Result};
-use std::{fmt, sync::Arc};
+use ccl_core::{Call, Collective, ErrorExt, Result, error};
+use std::{ffi::c_void, fmt, sync::Arc};
 
 /// Indices into whatever a call has for each of its two buffers.
 pub(super) const INPUT: usize = 0;
@@ -19,8 +19,17 @@ pub trait ForeignQueue: Send + Sync {
     /// The same for all objects that stand for one queue.
     fn id(&self) -> usize;
 
-    /// As [`Device::hold`].
-    fn hold(&self) -> Result<Box<dyn StreamBlock>>;
+    /// Whether it is recording a graph.
+    fn is_recording(&self) -> bool;
+
+    /// As [`StagedDevice::block`](crate::StagedDevice::block).
+    fn block(&self) -> Result<Box<dyn StreamBlock>>;
+
+    /// As [`KernelDevice::launch`](crate::KernelDevice::launch), with what `native_kernel` gave.
+    ///
+    /// # Safety
+    /// The launch's memory is valid until it has run.
+    unsafe fn launch(&self, native: [*mut c_void; 2], launch: &Launch) -> Result<()>;
 }
 
 #[derive(Clone)]
@@ -36,6 +45,17 @@ impl CallerQueue {
                 id.addr()
             }
             Self::Foreign(queue) => queue.id(),
+        }
+    }
+
+    /// For a call that the host has to carry out.
+    pub fn check_is_not_recording(&self) -> Result<()> {
+        match self {
+            Self::Foreign(queue) if queue.is_recording() => Err(error!(
+                InvalidArgument,
+                "stream: it is recording a SYCL graph, which on OpenCL cannot replay a call"
+            )),
+            _ => Ok(()),
         }
     }
 }
@@ -91,17 +111,19 @@ pub(super) struct Buffer {
 pub(super) struct DeviceCall {
     arguments: OwnedCall,
     pub queue: CallerQueue,
+    /// The address of its [`Device`], which tells that from others.
+    pub context: usize,
     pub extent: Extent,
     /// The input and the output.
     pub buffers: [Option<Buffer>; 2],
     pub arithmetic: Arithmetic,
     pub factor: u64,
     pub factor_at: Option<Place>,
-    _retained: Vec<Box<dyn Memory>>,
+    pub retained: Vec<Arc<dyn Memory>>,
 }
 
 impl DeviceCall {
-    pub fn new(comm: &Comm, device: &dyn Device, call: &Call, on: &On) -> Result<Self> {
+    pub fn new(comm: &Comm, device: &Arc<dyn Device>, call: &Call, on: &On) -> Result<Self> {
         let extent = extent(call, comm.rank, comm.size())?;
         let (arithmetic, factor) = match call.collective.reduces() {
             true => Arithmetic::new(call.dtype, &call.op, comm.size())?,
@@ -130,16 +152,22 @@ impl DeviceCall {
             device.locate(place, call.dtype.size()).map_err(|error| error.within("factor"))?;
         }
         device.prepare(arithmetic.format())?;
-        let _retained = buffers.iter().flatten().filter_map(|buffer| device.retain(buffer.place)).collect();
+        let retained = buffers
+            .iter()
+            .flatten()
+            .filter_map(|buffer| device.retain(buffer.place))
+            .map(Arc::from)
+            .collect();
         Ok(Self {
             arguments: OwnedCall::new(call),
             queue: on.queue.clone(),
+            context: Arc::as_ptr(device).addr(),
             extent,
             buffers,
             arithmetic,
             factor,
             factor_at,
-            _retained,
+            retained,
         })
     }
 
@@ -153,10 +181,6 @@ impl DeviceCall {
 
     pub fn signature(&self) -> Signature {
         Signature::new(&self.arguments(), Purpose::Device)
-    }
-
-    pub fn format(&self) -> Format {
-        self.arithmetic.format()
     }
 
     /// The input and the output. An empty one has a place that nothing uses.

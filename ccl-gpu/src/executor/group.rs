@@ -1,26 +1,20 @@
 //! Device calls that start together. The collectives go first, in order. Then all sends and receives of a
-//! queue stand behind one stream block, since they may wait for each other.
+//! queue start as one, since they may wait for each other.
 
-use super::{Engine, On, call::DeviceCall, exchange::Transfer, wait_for};
+use super::direct::handshake::{Pending, block_on, join_all};
+use super::{Engine, On, call::DeviceCall, transfer::Transfer};
 use ccl_core::comm::Request;
-use ccl_core::{Call, Collective, Error, ErrorExt, Result};
-use std::{sync::Arc, time::Duration};
+use ccl_core::{Call, Error, ErrorExt, Result};
+use std::sync::Arc;
 
 #[derive(Default)]
 pub struct Group {
-    calls: Vec<Kept>,
-}
-
-struct Kept {
-    engine: Arc<Engine>,
-    collective: Collective,
-    /// A call that was refused still takes its turn.
-    checked: Result<DeviceCall>,
+    calls: Vec<(Arc<Engine>, DeviceCall)>,
 }
 
 /// The sends and receives of one queue, and the position of each in the group.
 #[derive(Default)]
-struct Exchanges {
+struct Batch {
     transfers: Vec<Transfer>,
     positions: Vec<usize>,
 }
@@ -31,12 +25,13 @@ impl Group {
     /// # Safety
     /// As for [`Engine::start`].
     pub unsafe fn add(&mut self, engine: &Arc<Engine>, call: &Call, on: &On) -> Result<()> {
-        engine.comm.check()?;
         // SAFETY: by the caller's promise.
-        let checked = unsafe { engine.check(call, on) };
-        let result = checked.as_ref().map(drop).map_err(|error| error.clone().within(call.collective));
-        self.calls.push(Kept { engine: engine.clone(), collective: call.collective, checked });
-        result
+        let checked = unsafe {
+            engine.check_alive(call, on)?;
+            engine.check(&mut engine.state.lock(), call, on)
+        };
+        self.calls.push((engine.clone(), checked.map_err(|error| error.within(call.collective))?));
+        Ok(())
     }
 
     /// Gives what [`Engine::start`] would for each call that `add` accepted, in order.
@@ -44,36 +39,42 @@ impl Group {
     /// # Safety
     /// As for [`Engine::start`], for every call.
     pub unsafe fn start(self) -> Vec<Result<Request>> {
-        // SAFETY: by the caller's promise.
-        unsafe { self.set_up_together() };
+        self.set_up_together();
         let mut started: Vec<Option<Result<Request>>> = vec![None; self.calls.len()];
-        let engines: Vec<_> = self.calls.iter().map(|call| call.engine.clone()).collect();
-        let mut queues = Vec::<Exchanges>::new();
-        for (at, Kept { engine, collective, checked }) in self.calls.into_iter().enumerate() {
-            let _announcement =
-                checked.as_ref().ok().and_then(|call| engine.comm.announce_call(&call.arguments()));
-            match checked {
-                Err(error) => drop(engine.refuse(collective, error)),
-                Ok(call) if collective.is_point_to_point() => {
-                    let same = |queue: &Exchanges| queue.transfers[0].call.queue.id() == call.queue.id();
-                    let index = queues.iter().position(same).unwrap_or(queues.len());
-                    queues.resize_with(queues.len().max(index + 1), Default::default);
-                    queues[index].positions.push(at);
-                    queues[index].transfers.push(Transfer::new(engine.comm.clone(), call));
-                }
-                Ok(call) => {
-                    // SAFETY: by the caller's promise.
-                    let request = engine.comm.check().and_then(|()| unsafe { engine.start_collective(call) });
-                    started[at] = Some(request.map_err(|error| engine.refuse(collective, error)));
-                }
+        let engines: Vec<_> = self.calls.iter().map(|(engine, _)| engine.clone()).collect();
+        let mut batches = Vec::<Batch>::new();
+        for (position, (engine, call)) in self.calls.into_iter().enumerate() {
+            let (collective, _announcement) =
+                (call.collective(), engine.comm.announce_call(&call.arguments()));
+            if let Err(error) = engine.comm.check() {
+                started[position] = Some(Err(error));
+            } else if collective.is_point_to_point() {
+                let is_same = |batch: &Batch| {
+                    let first = &batch.transfers[0].call;
+                    first.queue.id() == call.queue.id() && first.context == call.context
+                };
+                let index = batches.iter().position(is_same).unwrap_or(batches.len());
+                batches.resize_with(batches.len().max(index + 1), Default::default);
+                batches[index].positions.push(position);
+                batches[index].transfers.push(Transfer { comm: engine.comm.clone(), call });
+            } else {
+                // SAFETY: by the caller's promise.
+                let request = unsafe { engine.state.lock().start_collective(call) };
+                started[position] = Some(request.map_err(|error| engine.refuse(collective, error)));
             }
         }
-        for Exchanges { transfers, positions } in queues {
+        for Batch { transfers, positions } in batches {
+            let connection = |(&position, transfer): (&usize, &Transfer)| {
+                engines[position].state.lock().connection_for(&transfer.call)
+            };
+            let connections = positions.iter().zip(&transfers).map(connection).collect();
             // SAFETY: by the caller's promise.
-            let requests = unsafe { engines[positions[0]].start_exchanges(transfers) };
-            for (index, at) in positions.into_iter().enumerate() {
+            let requests =
+                unsafe { engines[positions[0]].state.lock().start_transfers(transfers, connections) };
+            for (index, position) in positions.into_iter().enumerate() {
                 let request = requests.as_ref().map(|requests| requests[index].clone()).map_err(Error::clone);
-                started[at] = Some(request.inspect(|request| engines[at].state.lock().note(request)));
+                started[position] =
+                    Some(request.inspect(|request| engines[position].state.lock().note(request)));
             }
         }
         for (engine, request) in engines.iter().zip(&started) {
@@ -82,18 +83,27 @@ impl Group {
         started.into_iter().flatten().collect()
     }
 
-    /// One thread may stand for several ranks, whose first collectives would wait for each other one by one.
-    unsafe fn set_up_together(&self) {
-        let begin = |Kept { engine, collective, checked }: &Kept| {
-            let call = checked.as_ref().ok().filter(|_| !collective.is_point_to_point())?;
-            let mut state = engine.state.lock();
-            // SAFETY: promised to `start`.
-            unsafe { state.station(&engine.comm, &call.queue) }.ok()?.0.begin_setup(call)
-        };
-        let mut setups: Vec<_> = self.calls.iter().filter_map(begin).collect();
-        wait_for(Duration::MAX, || {
-            setups.retain(|setup| setup.test().is_none());
-            setups.is_empty()
-        });
+    /// One thread may stand for several ranks, whose first calls would wait for each other one by one.
+    fn set_up_together(&self) {
+        let mut unready = Vec::<(&Arc<Engine>, Vec<&DeviceCall>)>::new();
+        for (engine, call) in
+            self.calls.iter().filter(|(engine, call)| !engine.state.lock().is_ready_for(call))
+        {
+            match unready.iter_mut().find(|known| Arc::ptr_eq(known.0, engine)) {
+                Some((_, calls)) => calls.push(call),
+                None => unready.push((engine, vec![call])),
+            }
+        }
+        if unready.is_empty() {
+            return;
+        }
+        let mut states: Vec<_> = unready.iter().map(|(engine, _)| engine.state.lock()).collect();
+        // An error fails its communicator, where each call then finds it.
+        let setups = states
+            .iter_mut()
+            .zip(&unready)
+            .map(|(state, (engine, calls))| -> Pending<_> { Box::pin(state.set_up(&engine.comm, calls)) });
+        let interrupt = || unready.iter().for_each(|(engine, _)| engine.comm.abort("was interrupted"));
+        block_on(join_all(setups.collect()), interrupt);
     }
 }

@@ -1,112 +1,97 @@
-//! Runs a communicator's calls on device memory, ordered on the caller's queue.
-//!
-//! | path | when | who orders it |
-//! |---|---|---|
-//! | [`peers::on_stream`] | one host, shared device memory, a device with streams | the streams themselves |
-//! | [`peers`] | the same without streams | the host, behind a stream block |
-//! | [`staged`], [`exchange`] | everywhere else | the host, behind a stream block or a [`relay`] |
+//! Runs a communicator's calls on device memory, ordered on the caller's queue: as kernels on CUDA and Level Zero
+//! ([`direct`]), and by the host on OpenCL ([`staged`]).
 
-mod blocked;
 mod call;
 mod device_state;
-mod exchange;
+mod direct;
+mod failure;
 mod group;
-mod peers;
-mod relay;
+mod reducer;
 mod slabs;
 mod staged;
-mod staging;
+mod task;
 mod timing;
-mod turn;
+mod transfer;
+mod window;
 
 pub use call::{ForeignQueue, On, on_foreign};
+pub use direct::{OneSided, Window};
+pub use failure::{ERROR_PATIENCE, end_process};
 pub use group::Group;
+pub use reducer::Reducer;
 
-use crate::{Device, Streams};
 use call::{CallerQueue, DeviceCall};
 use ccl_core::comm::{Comm, Request};
-use ccl_core::{Call, Collective, Error, ErrorExt, Result, error};
+use ccl_core::sync::Mutex;
+use ccl_core::{Call, Collective, Error, ErrorExt, Result, error, fork::PerProcess};
 use device_state::DeviceState;
-use exchange::Transfer;
-use parking_lot::Mutex;
+use direct::{Connection, Direct, handshake::block_on};
+use failure::Policy;
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Release};
 use std::time::{Duration, Instant};
-use timing::Label;
+use transfer::Transfer;
 
 /// OpenCL programs may bring a new context at any call. Beyond so many, the oldest one's memory is given back.
 const MAX_DEVICES: usize = 8;
 
-/// How long a communicator that is dropped waits for its queued calls, and then for streams to leave them.
-const PATIENCE: Duration = Duration::from_secs(2);
+/// How long a communicator that is dropped waits for its queued calls, and then for queues to leave them.
+const CLOSE_PATIENCE: Duration = Duration::from_secs(2);
 
-/// Progress hooks that serve captured graphs, and run until the communicator ends.
-#[derive(Default)]
-struct ReplayProgressHooks {
-    requests: Vec<Request>,
-    is_closing: Arc<AtomicBool>,
+/// The memory of communicators that were dropped while a queue or a graph still had calls of theirs. Freeing may wait
+/// for the device, so it is left to the next communicator that comes to a device or is dropped.
+static LEFT_OVER: PerProcess<Mutex<Vec<DeviceState>>> = PerProcess::new();
+
+fn free_left_over() {
+    let unused: Vec<_> = LEFT_OVER.get().lock().extract_if(.., DeviceState::can_be_freed).collect();
+    drop(unused);
 }
 
 #[derive(Default)]
 struct State {
     /// The one that was last used comes last.
-    stations: Vec<DeviceState>,
+    devices: Vec<DeviceState>,
     unfinished: VecDeque<Request>,
-    replays: ReplayProgressHooks,
-}
-
-/// The device side of one communicator. It costs nothing before the first call.
-pub struct Engine {
-    comm: Arc<Comm>,
-    state: Mutex<State>,
 }
 
 impl State {
-    /// The station for a queue, and the progress hooks that it may add to.
-    unsafe fn station(
-        &mut self,
-        comm: &Arc<Comm>,
-        queue: &CallerQueue,
-    ) -> Result<(&mut DeviceState, &mut ReplayProgressHooks)> {
-        let mut found = None;
-        for (index, station) in self.stations.iter().enumerate().rev() {
-            let owns = match queue {
-                // SAFETY: the caller vouches for the queue.
-                CallerQueue::Raw(queue) => unsafe { station.device.owns(*queue) }?,
-                CallerQueue::Foreign(queue) => Arc::ptr_eq(&queue.device(), &station.device),
-            };
-            if owns {
-                found = Some(index);
-                break;
-            }
-        }
-        let station = match (found, queue) {
-            (Some(index), _) => self.stations.remove(index),
-            // SAFETY: the caller vouches for the queue.
-            (None, CallerQueue::Raw(queue)) => self.admit(comm, unsafe { crate::adopt(*queue) }?)?,
-            (None, CallerQueue::Foreign(queue)) => self.admit(comm, queue.device())?,
-        };
-        let last = self.stations.len();
-        self.stations.push(station);
-        Ok((&mut self.stations[last], &mut self.replays))
+    /// The state of the device that a call was checked for.
+    fn device_of(&mut self, call: &DeviceCall) -> Result<&mut DeviceState> {
+        let found =
+            self.devices.iter_mut().rev().find(|state| Arc::as_ptr(&state.device).addr() == call.context);
+        found.ok_or_else(|| error!(InvalidArgument, "queue: a group can use {MAX_DEVICES} contexts at most"))
     }
 
-    fn admit(&mut self, comm: &Arc<Comm>, device: Arc<dyn Device>) -> Result<DeviceState> {
-        let shares = |station: &&DeviceState| station.device.sharing().is_some();
-        if let Some(bound) = self.stations.iter().find(shares).filter(|_| device.sharing().is_some()) {
-            let name = &bound.device.info().name;
-            return Err(error!(
-                InvalidArgument,
-                "queue: it is of another device or context than this communicator's first call, on {name}"
-            ));
-        }
-        if self.stations.len() >= MAX_DEVICES
-            && let Some(oldest) = self.stations.iter().position(|station| !shares(&station))
-        {
-            self.stations.remove(oldest);
-        }
-        DeviceState::new(comm, device)
+    fn is_ready_for(&mut self, call: &DeviceCall) -> bool {
+        self.device_of(call).ok().and_then(DeviceState::direct).is_none_or(|direct| direct.is_ready_for(call))
+    }
+
+    async fn set_up(&mut self, comm: &Comm, calls: &[&DeviceCall]) -> Result<()> {
+        let Some(direct) = self.device_of(calls[0])?.direct() else { return Ok(()) };
+        direct.set_up(calls).await.map_err(|error| fail(comm, calls[0].signature().name(), error))
+    }
+
+    fn connection_for(&mut self, call: &DeviceCall) -> Option<Arc<Connection>> {
+        self.device_of(call).ok()?.direct()?.connection_for(call)
+    }
+
+    /// # Safety
+    /// As for [`Engine::start`].
+    unsafe fn start_collective(&mut self, call: DeviceCall) -> Result<Request> {
+        // SAFETY: by the caller's promise.
+        let request = unsafe { self.device_of(&call)?.start_collective(call) }?;
+        self.note(&request);
+        Ok(request)
+    }
+
+    /// The transfers are of one queue, and the first is of this communicator.
+    unsafe fn start_transfers(
+        &mut self,
+        transfers: Vec<Transfer>,
+        connections: Vec<Option<Arc<Connection>>>,
+    ) -> Result<Vec<Request>> {
+        // SAFETY: by the caller's promise.
+        unsafe { self.device_of(&transfers[0].call)?.start_transfers(transfers, connections) }
     }
 
     fn note(&mut self, request: &Request) {
@@ -115,18 +100,103 @@ impl State {
         }
         self.unfinished.push_back(request.clone());
     }
+
+    fn direct(&mut self) -> Option<&mut Direct> {
+        self.devices.iter_mut().find_map(DeviceState::direct)
+    }
+
+    /// After the last call has ended, its queue is about to pass the mark behind it.
+    fn collect_times(&mut self) {
+        wait_for(CLOSE_PATIENCE, || self.devices.iter_mut().all(|state| state.timer.collect()));
+    }
+}
+
+/// The device side of one communicator. It costs nothing before the first call.
+pub struct Engine {
+    comm: Arc<Comm>,
+    policy: Arc<Policy>,
+    state: Mutex<State>,
 }
 
 impl Engine {
     pub fn new(comm: Arc<Comm>) -> Self {
-        Self { comm, state: Mutex::default() }
+        Self { policy: Policy::new(&comm), comm, state: Mutex::default() }
     }
 
-    unsafe fn check(&self, call: &Call, on: &On) -> Result<DeviceCall> {
-        let mut state = self.state.lock();
+    /// The state for a queue's device.
+    unsafe fn device_for<'a>(
+        &self,
+        state: &'a mut State,
+        queue: &CallerQueue,
+    ) -> Result<&'a mut DeviceState> {
+        let mut found = None;
+        for (index, known) in state.devices.iter().enumerate().rev() {
+            let owns = match queue {
+                // SAFETY: the caller vouches for the queue.
+                CallerQueue::Raw(queue) => unsafe { known.device.owns(*queue) }?,
+                CallerQueue::Foreign(queue) => Arc::ptr_eq(&queue.device(), &known.device),
+            };
+            if owns {
+                found = Some(index);
+                break;
+            }
+        }
+        match found {
+            Some(index) => state.devices[index..].rotate_left(1),
+            // SAFETY: the caller vouches for the queue.
+            None => unsafe { self.admit(state, queue) }?,
+        }
+        state.devices.last_mut().ok_or_else(|| error!(Device, "the communicator has no device"))
+    }
+
+    unsafe fn admit(&self, state: &mut State, queue: &CallerQueue) -> Result<()> {
+        let device = match queue {
+            CallerQueue::Raw(queue) => {
+                // SAFETY: the caller vouches for the queue, which `owns` also checks.
+                unsafe { crate::adopt(*queue).and_then(|it| it.owns(*queue).map(|_| it)) }?
+            }
+            CallerQueue::Foreign(queue) => queue.device(),
+        };
+        if let Some(bound) = state.direct().filter(|_| device.info().backend != crate::Backend::OpenCl) {
+            let name = &bound.runtime.device.info().name;
+            return Err(error!(
+                InvalidArgument,
+                "queue: it is of another device or context than this communicator's first call, on {name}"
+            ));
+        }
+        if state.devices.len() >= MAX_DEVICES
+            && let Some(oldest) = state.devices.iter_mut().position(|known| known.direct().is_none())
+        {
+            state.devices.remove(oldest);
+        }
+        direct::if_process_is_idle(free_left_over);
+        state.devices.push(DeviceState::new(&self.comm, &self.policy, device)?);
+        Ok(())
+    }
+
+    unsafe fn check(&self, state: &mut State, call: &Call, on: &On) -> Result<DeviceCall> {
         // SAFETY: by the caller's promise.
-        let (station, _) = unsafe { state.station(&self.comm, &on.queue) }?;
-        DeviceCall::new(&self.comm, &*station.device, call, on)
+        let device = unsafe { self.device_for(state, &on.queue) }?;
+        match device.direct() {
+            Some(_) => direct::check_source(&self.comm, call)?,
+            None => on.queue.check_is_not_recording()?,
+        }
+        DeviceCall::new(&self.comm, &device.device, call, on)
+    }
+
+    /// A caller that ignores this error must not find its input where the result should be.
+    unsafe fn check_alive(&self, call: &Call, on: &On) -> Result<()> {
+        self.comm.check_owned()?;
+        let Err(error) = self.comm.check() else { return self.comm.check_reentry() };
+        if matches!(on.queue, CallerQueue::Foreign(_)) && self.policy.holds(true) {
+            let mut state = self.state.lock();
+            // SAFETY: by the caller's promise. The communicator's error is the one that matters.
+            let _ = unsafe {
+                self.check(&mut state, call, on)
+                    .and_then(|call| state.device_of(&call)?.fail_on_queue(&call, &error))
+            };
+        }
+        Err(error)
     }
 
     /// Queues a call. A bad argument is refused here, and other errors come from the request.
@@ -134,17 +204,38 @@ impl Engine {
     /// # Safety
     /// The queue is valid, and the buffers stay valid until the queue has passed the call.
     pub unsafe fn start(&self, call: &Call, on: &On) -> Result<Request> {
-        self.comm.check()?;
-        let _announcement = self.comm.announce_call(call);
         // SAFETY: by the caller's promise.
         let started = unsafe {
-            self.check(call, on).and_then(|checked| match call.collective.is_point_to_point() {
-                true => Ok(self.start_exchanges(vec![Transfer::new(self.comm.clone(), checked)])?.remove(0)),
-                false => self.start_collective(checked),
-            })
+            self.check_alive(call, on)?;
+            let _announcement = self.comm.announce_call(call);
+            self.check_and_start(call, on)
         };
-        let request = started.map_err(|error| self.refuse(call.collective, error))?;
+        let request = started.map_err(|error| {
+            // SAFETY: by the caller's promise.
+            let failure = unsafe { self.check_alive(call, on) }.err();
+            failure.unwrap_or_else(|| self.comm.refuse(call.collective, error))
+        })?;
         self.attend(&request);
+        Ok(request)
+    }
+
+    unsafe fn check_and_start(&self, call: &Call, on: &On) -> Result<Request> {
+        let mut state = self.state.lock();
+        // SAFETY: by the caller's promise.
+        let call = unsafe { self.check(&mut state, call, on) }?;
+        if !state.is_ready_for(&call) {
+            block_on(state.set_up(&self.comm, &[&call]), || self.comm.abort("was interrupted"))?;
+        }
+        if !call.collective().is_point_to_point() {
+            // SAFETY: by the caller's promise.
+            return unsafe { state.start_collective(call) };
+        }
+        let connections = vec![state.connection_for(&call)];
+        // SAFETY: by the caller's promise.
+        let request =
+            unsafe { state.start_transfers(vec![Transfer { comm: self.comm.clone(), call }], connections) }?
+                .remove(0);
+        state.note(&request);
         Ok(request)
     }
 
@@ -160,31 +251,31 @@ impl Engine {
         }
     }
 
-    unsafe fn start_collective(&self, call: DeviceCall) -> Result<Request> {
-        let mut state = self.state.lock();
-        // SAFETY: by the caller's promise.
-        let request = unsafe {
-            let (station, replays) = state.station(&self.comm, &call.queue)?;
-            station.timed(Label::new(&self.comm, [&call]), |station| station.start_collective(call, replays))
-        };
-        request.inspect(|request| state.note(request))
+    /// Says that this communicator's callers may never ask for an error, so a failed call has to hold its queue.
+    pub fn set_unattended(&self) {
+        self.policy.set_unattended();
     }
 
-    /// The transfers are of one queue, and the first is of this communicator.
-    unsafe fn start_exchanges(&self, transfers: Vec<Transfer>) -> Result<Vec<Request>> {
-        let mut state = self.state.lock();
-        // SAFETY: by the caller's promise.
-        let requests = unsafe {
-            let (station, replays) = state.station(&self.comm, &transfers[0].call.queue)?;
-            let label = Label::new(&self.comm, transfers.iter().map(|transfer| &transfer.call));
-            station.timed(label, |station| station.start_exchanges(transfers, replays))
-        };
-        requests.inspect(|requests| requests.iter().for_each(|request| state.note(request)))
+    /// The program is being told how the communicator fares. If it has failed, held queues go on.
+    pub fn acknowledge(&self) {
+        if self.comm.check_owned().is_ok() && self.comm.check().is_err() {
+            self.policy.release();
+        }
     }
 
-    /// How the last collective that has begun runs: `shared_device`, `slices`, or a staged algorithm.
+    /// How the last collective runs: the name of its algorithm, or `shared_device`.
     pub fn last_algorithm(&self) -> &'static str {
-        self.state.lock().stations.last().map_or("", |station| *station.algorithm.lock())
+        self.state.lock().devices.last().map_or("", |state| state.algorithm)
+    }
+
+    /// The bytes that kernels have written to host memory, to be sent from there.
+    pub fn proxied_bytes(&self) -> usize {
+        self.state.lock().devices.iter().map(|state| state.proxied_bytes).sum()
+    }
+
+    /// The captured calls for which memory is still kept.
+    pub fn captured_calls(&self) -> usize {
+        self.state.lock().direct().map_or(0, Direct::captured_calls)
     }
 
     /// Waits for every call that was queued.
@@ -192,7 +283,7 @@ impl Engine {
         self.comm.check_owned()?;
         let unfinished = std::mem::take(&mut self.state.lock().unfinished);
         let result = unfinished.iter().map(|request| request.wait().map(drop)).fold(Ok(()), Result::and);
-        collect_times(&mut self.state.lock().stations);
+        self.state.lock().collect_times();
         result
     }
 
@@ -202,33 +293,35 @@ impl Engine {
             // The drivers' threads and locks are the parent's.
             return std::mem::forget(self.state.try_lock().map(|mut state| std::mem::take(&mut *state)));
         }
-        let State { mut stations, unfinished, replays } = std::mem::take(&mut *self.state.lock());
-        replays.is_closing.store(true, Release);
-        let requests = || unfinished.iter().chain(&replays.requests);
-        if !wait_for(PATIENCE, || requests().all(|request| request.test().is_some())) {
+        let mut state = std::mem::take(&mut *self.state.lock());
+        if state.devices.is_empty() {
+            return;
+        }
+        let has_ended =
+            |requests: &VecDeque<Request>| requests.iter().all(|request| request.test().is_some());
+        let is_idle = |state: &mut State| state.direct().is_none_or(|direct| direct.is_idle());
+        if !wait_for(CLOSE_PATIENCE, || {
+            has_ended(&state.unfinished) && (self.comm.check().is_err() || is_idle(&mut state))
+        }) {
             self.comm.abort("dropped the communicator while its device calls were queued");
         }
-        if self.comm.check().is_err() && !stations.is_empty() {
+        let replay_hooks = state.direct().map(Direct::close).unwrap_or_default();
+        replay_hooks.iter().for_each(|hook| drop(hook.wait()));
+        if self.comm.check().is_err() {
             self.comm.drain();
         }
-        collect_times(&mut stations);
-        // A stream that is still busy with the caller's earlier work will come to our words later.
-        if !wait_for(PATIENCE, || stations.iter().all(DeviceState::is_idle)) {
-            std::mem::forget(stations);
-        }
+        state.collect_times();
+        wait_for(CLOSE_PATIENCE, || is_idle(&mut state));
+        LEFT_OVER.get().lock().append(&mut state.devices);
+        free_left_over();
     }
 }
 
-/// After the last call has ended, its stream is about to pass the mark behind it.
-fn collect_times(stations: &mut [DeviceState]) {
-    let start = Instant::now();
-    for station in stations {
-        wait_for(PATIENCE.saturating_sub(start.elapsed()), || station.timer.collect());
-    }
-}
-
-/// Waits at most `limit` for something that rings no eventcount, and says whether it came.
+/// Waits at most `limit` for something that wakes nobody, and says whether it came.
 fn wait_for(limit: Duration, mut holds: impl FnMut() -> bool) -> bool {
+    if holds() {
+        return true;
+    }
     let start = Instant::now();
     while !holds() {
         if start.elapsed() >= limit {
@@ -239,17 +332,11 @@ fn wait_for(limit: Duration, mut holds: impl FnMut() -> bool) -> bool {
     true
 }
 
-fn streams_of(device: &dyn Device) -> Result<&dyn Streams> {
-    device.streams().ok_or_else(|| error!(Unsupported, "{} has no streams", device.info().backend))
-}
-
-/// Words an error of this rank's device so that the other ranks can place it.
-fn own_fault(comm: &Comm, call: &DeviceCall, error: Error) -> Error {
-    let (rank, name) = (comm.rank, call.signature().name());
-    match error.rank() {
+/// Fails the communicator with an error of this rank's device, worded so that the other ranks can place it.
+fn fail(comm: &Comm, call: &str, error: Error) -> Error {
+    let (rank, who) = (comm.rank, comm.membership.identity(comm.rank));
+    comm.fail(match error.rank() {
         Some(_) => error,
-        None => error
-            .within(format_args!("{name} on rank {rank} ({})", comm.membership.identity(rank)))
-            .blaming(rank),
-    }
+        None => error.within(format_args!("{call} on rank {rank} ({who})")).blaming(rank),
+    })
 }

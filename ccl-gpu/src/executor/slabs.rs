@@ -1,10 +1,15 @@
 //! Pinned memory for sends and receives. One queue's groups run one at a time, so they can share it.
 
-use super::{call::CallerQueue, staging::allocation_for};
+use super::call::CallerQueue;
 use crate::{Device, Memory, MemoryKind};
 use ccl_core::Result;
 use std::sync::Arc;
 use std::thread::{self, ThreadId};
+
+/// Allocations grow by doubling, so that there are few of them.
+pub fn allocation_for(bytes: usize) -> usize {
+    bytes.next_power_of_two().max(64 << 10)
+}
 
 struct Slab {
     /// The queue that took it last, and its thread, which can have a default stream of its own.

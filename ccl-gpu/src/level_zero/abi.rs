@@ -9,7 +9,6 @@ use std::{
 /// `ze_result_t`
 pub type Status = u32;
 pub const SUCCESS: Status = 0;
-pub const NOT_READY: Status = 1;
 pub const DEVICE_LOST: Status = 0x7000_0001;
 pub const OUT_OF_HOST_MEMORY: Status = 0x7000_0002;
 pub const OUT_OF_DEVICE_MEMORY: Status = 0x7000_0003;
@@ -23,14 +22,15 @@ pub const DEVICE_TYPE_GPU: u32 = 1;
 pub const DEVICE_PROPERTIES_1_2: u32 = 0x2_0006;
 pub const MODULE_FLAG_FP64: u32 = 1 << 1;
 pub const GROUP_COMPUTE: u32 = 1 << 0;
-pub const GROUP_COPY: u32 = 1 << 1;
 pub const MODE_ASYNCHRONOUS: u32 = 2;
-pub const PRIORITY_NORMAL: u32 = 0;
-pub const PRIORITY_LOW: u32 = 1;
-pub const PRIORITY_HIGH: u32 = 2;
 pub const POOL_HOST_VISIBLE: u32 = 1 << 0;
 pub const SCOPE_HOST: u32 = 1 << 2;
 pub const FORMAT_SPIRV: u32 = 0;
+
+/// For a device or host allocation, and for an IPC mapping.
+pub const BIAS_UNCACHED: u32 = 1 << 1;
+/// To host, device and shared memory.
+pub const INDIRECT_ACCESS_ALL: u32 = 0b111;
 
 pub const MEMORY_UNKNOWN: u32 = 0;
 pub const MEMORY_HOST: u32 = 1;
@@ -89,7 +89,6 @@ structures! {
     MemoryProperties = 0x7 { flags: u32, clock_rate: u32, bus_width: u32, total: u64, name: [u8; 256] }
     ContextDesc = 0xd { flags: u32 }
     QueueDesc = 0xe { ordinal: u32, index: u32, flags: u32, mode: u32, priority: u32 }
-    ListDesc = 0xf { ordinal: u32, flags: u32 }
     EventPoolDesc = 0x10 { flags: u32, count: u32 }
     EventDesc = 0x11 { index: u32, signal: u32, wait: u32 }
     DeviceMemoryDesc = 0x15 { flags: u32, ordinal: u32 }
@@ -116,13 +115,3 @@ impl IpcHandle {
         self.0[..4].copy_from_slice(&descriptor.to_ne_bytes());
     }
 }
-
-/// `ze_driver_extension_properties_t`
-#[repr(C)]
-#[derive(Clone, Copy)]
-pub struct Extension {
-    pub name: [u8; 256],
-    pub version: u32,
-}
-
-pub const REPLAY_EXTENSION: &str = "ZE_experimental_immediate_command_list_append";

@@ -45,7 +45,6 @@ macro_rules! functions {
 functions! {
     zeInit(u32);
     zeDriverGet(*mut u32, *mut Raw);
-    zeDriverGetExtensionProperties(Raw, *mut u32, *mut Extension);
     zeDeviceGet(Raw, *mut u32, *mut Raw);
     zeDeviceGetSubDevices(Raw, *mut u32, *mut Raw);
     zeDeviceGetProperties(Raw, *mut DeviceProperties);
@@ -69,7 +68,6 @@ functions! {
     zeEventPoolDestroy(Raw);
     zeEventCreate(Raw, *const EventDesc, *mut Raw);
     zeEventDestroy(Raw);
-    zeEventHostSignal(Raw);
     zeEventHostReset(Raw);
     zeEventHostSynchronize(Raw, u64);
     zeModuleCreate(Raw, Raw, *const ModuleDesc, *mut Raw, *mut Raw);
@@ -79,18 +77,16 @@ functions! {
     zeKernelCreate(Raw, *const KernelDesc, *mut Raw);
     zeKernelDestroy(Raw);
     zeKernelSetGroupSize(Raw, u32, u32, u32);
+    zeKernelSetIndirectAccess(Raw, u32);
     zeKernelSetArgumentValue(Raw, u32, usize, *const u8);
-    zeCommandListCreate(Raw, Raw, *const ListDesc, *mut Raw);
     zeCommandListCreateImmediate(Raw, Raw, *const QueueDesc, *mut Raw);
     zeCommandListIsImmediate(Raw, *mut u8);
     zeCommandListReset(Raw);
-    zeCommandListClose(Raw);
     zeCommandListDestroy(Raw);
     zeCommandListAppendBarrier(Raw, Raw, u32, *const Raw);
     zeCommandListAppendMemoryCopy(Raw, u64, u64, usize, Raw, u32, *const Raw);
     zeCommandListAppendLaunchKernel(Raw, Raw, *const [u32; 3], Raw, u32, *const Raw);
     zeCommandListAppendWriteGlobalTimestamp(Raw, u64, Raw, u32, *const Raw);
-    zeCommandListImmediateAppendCommandListsExp(Raw, u32, *const Raw, Raw, u32, *const Raw);
 }
 
 static API: OnceLock<Result<Api>> = OnceLock::new();

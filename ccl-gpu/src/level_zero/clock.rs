@@ -1,7 +1,16 @@
-//! Turns the device's timestamps into the host's time.
+//! Timestamps on a command list, and their times by the host's clock.
 
-use super::Context;
-use ccl_core::Result;
+use super::{Context, api::Raw, memory::Memory, queue::barrier};
+use crate::{MemoryKind, Place};
+use ccl_core::sync::Mutex;
+use ccl_core::{Result, error};
+use std::{ptr, sync::Arc};
+
+/// How many marks can be outstanding.
+const STAMPS: usize = 4096;
+
+/// What a stamp holds until the device has written it.
+const UNWRITTEN: u64 = u64::MAX;
 
 const SECOND: i128 = 1_000_000_000;
 
@@ -19,7 +28,7 @@ fn now() -> i128 {
 }
 
 impl Clock {
-    /// May wait for the callers' engine, so no stream block may be closed.
+    /// May wait for the device.
     pub fn read(context: &Context) -> Result<Self> {
         let (before, mut ticks) = (now(), 0);
         // SAFETY: the device is alive. The driver's own host time is by another clock.
@@ -44,6 +53,75 @@ impl Clock {
         let unused = 64 - self.tick_bits;
         let ahead = (stamp.wrapping_sub(self.ticks).wrapping_sub(elapsed as u64) << unused) as i64 >> unused;
         (self.nanoseconds + (elapsed + i128::from(ahead)) * SECOND / self.ticks_per_second) as u64
+    }
+}
+
+/// The pinned words that the device writes its clock to.
+pub struct Stamps {
+    memory: Memory,
+    free: Mutex<Vec<usize>>,
+    clock: Mutex<Clock>,
+}
+
+impl Stamps {
+    pub fn new(context: &Arc<Context>) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self {
+            memory: context.allocate(MemoryKind::Pinned, 8 * STAMPS)?,
+            free: Mutex::new((0..STAMPS).collect()),
+            clock: Mutex::new(Clock::read(context)?),
+        }))
+    }
+
+    /// # Safety
+    /// The list is of this context, and no other thread is using it.
+    pub unsafe fn mark(self: &Arc<Self>, list: Raw) -> Result<Mark> {
+        let mut free = self.free.lock();
+        // With no mark outstanding, no traced call can be waiting on the device.
+        if free.len() == STAMPS && self.clock.lock().is_old() {
+            *self.clock.lock() = Clock::read(&self.memory.context)?;
+        }
+        let index = free.pop().ok_or_else(|| error!(Device, "{STAMPS} timestamps are outstanding"))?;
+        drop(free);
+        let mark = Mark { stamps: self.clone(), index };
+        let address = mark.place().address();
+        // SAFETY: the word is this mark's, and is given back only once the device has written it.
+        unsafe {
+            (address as *mut u64).write_volatile(UNWRITTEN);
+            barrier(list, Raw::NULL)?;
+            call!(zeCommandListAppendWriteGlobalTimestamp(list, address, Raw::NULL, 0, ptr::null()))?;
+        }
+        Ok(mark)
+    }
+}
+
+pub struct Mark {
+    stamps: Arc<Stamps>,
+    index: usize,
+}
+
+impl Mark {
+    fn place(&self) -> Place {
+        self.stamps.memory.place.at(8 * self.index)
+    }
+
+    fn stamp(&self) -> Option<u64> {
+        // SAFETY: the word is pinned memory of ours.
+        Some(unsafe { (self.place().address() as *const u64).read_volatile() }).filter(|&it| it != UNWRITTEN)
+    }
+}
+
+impl crate::Mark for Mark {
+    fn time(&self) -> Result<Option<u64>> {
+        Ok(self.stamp().map(|stamp| self.stamps.clock.lock().host_time(stamp)))
+    }
+}
+
+impl Drop for Mark {
+    fn drop(&mut self) {
+        match self.stamp() {
+            Some(_) => self.stamps.free.lock().push(self.index),
+            None => std::mem::forget(self.stamps.clone()),
+        }
     }
 }
 

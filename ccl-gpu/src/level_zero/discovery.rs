@@ -3,10 +3,9 @@
 use super::{
     abi::*,
     api::{Raw, api, collect},
-    engines::Engines,
 };
 use crate::driver::text;
-use crate::{Backend, DeviceInfo, kernel::Grid};
+use crate::{Backend, DeviceInfo};
 use ccl_core::{Error, Result, error};
 use std::sync::OnceLock;
 
@@ -18,12 +17,13 @@ pub struct Gpu {
     /// A tile under a composite card. It is not listed, but callers may bring it.
     pub is_subdevice: bool,
     pub has_f64: bool,
-    pub can_replay: bool,
     pub largest_plain_allocation: u64,
     pub ticks_per_second: u64,
     pub tick_bits: u32,
-    pub grid: Grid,
-    pub engines: Engines,
+    /// Each runs at least one work group.
+    pub subslices: usize,
+    /// The ordinal of the compute engines.
+    pub compute_group: u32,
 }
 
 fn properties(device: Raw) -> Result<DeviceProperties> {
@@ -35,7 +35,7 @@ fn properties(device: Raw) -> Result<DeviceProperties> {
     Ok(properties)
 }
 
-fn describe(driver: Raw, device: Raw, is_subdevice: bool, can_replay: bool) -> Result<Option<Gpu>> {
+fn describe(driver: Raw, device: Raw, is_subdevice: bool) -> Result<Option<Gpu>> {
     let properties = properties(device)?;
     if properties.kind != DEVICE_TYPE_GPU {
         return Ok(None);
@@ -51,9 +51,8 @@ fn describe(driver: Raw, device: Raw, is_subdevice: bool, can_replay: bool) -> R
             })?,
         )
     };
-    let subslices = properties.slices * properties.subslices_per_slice;
-    let threads = (subslices * properties.eus_per_subslice * properties.threads_per_eu) as usize;
-    Ok(Engines::choose(device, &groups).map(|engines| Gpu {
+    let computes = |group: &QueueGroupProperties| group.flags & GROUP_COMPUTE != 0;
+    Ok(groups.iter().position(computes).map(|compute_group| Gpu {
         driver,
         device,
         info: DeviceInfo {
@@ -64,13 +63,11 @@ fn describe(driver: Raw, device: Raw, is_subdevice: bool, can_replay: bool) -> R
         },
         is_subdevice,
         has_f64: module.flags & MODULE_FLAG_FP64 != 0,
-        can_replay,
         largest_plain_allocation: properties.max_allocation,
         ticks_per_second: properties.timer_resolution.max(1),
         tick_bits: properties.timestamp_bits[0].clamp(1, 64),
-        // A group takes 8 or 16 hardware threads, so this fills the device two to four times.
-        grid: Grid { group_size: 256, most_groups: (threads / 4).max(1), is_cpu: false },
-        engines,
+        subslices: (properties.slices * properties.subslices_per_slice).max(1) as usize,
+        compute_group: compute_group as u32,
     }))
 }
 
@@ -82,22 +79,12 @@ fn discover() -> Result<Vec<Gpu>> {
     unsafe {
         call!(zeInit(GPU_ONLY))?;
         for driver in collect(Raw::NULL, |count, out| call!(zeDriverGet(count, out)))? {
-            let extensions = collect(Extension { name: [0; 256], version: 0 }, |count, out| {
-                call!(zeDriverGetExtensionProperties(driver, count, out))
-            })?;
-            let can_replay = extensions.iter().any(|extension| text(&extension.name) == REPLAY_EXTENSION)
-                && api()?.zeCommandListImmediateAppendCommandListsExp.is_some();
             for device in collect(Raw::NULL, |count, out| call!(zeDeviceGet(driver, count, out)))? {
-                let card = gpus.len();
-                let Some(gpu) = describe(driver, device, false, can_replay)? else { continue };
+                let Some(gpu) = describe(driver, device, false)? else { continue };
                 gpus.push(gpu);
                 for tile in collect(Raw::NULL, |count, out| call!(zeDeviceGetSubDevices(device, count, out)))?
                 {
-                    gpus.extend(describe(driver, tile, true, can_replay)?);
-                }
-                // A composite card has a single compute ring, whatever the priority. Its tiles have their own.
-                if let [card, first_tile, ..] = &mut gpus[card..] {
-                    card.engines = Engines { usual: card.engines.usual, ..first_tile.engines };
+                    gpus.extend(describe(driver, tile, true)?);
                 }
             }
         }

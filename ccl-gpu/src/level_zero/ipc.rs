@@ -1,22 +1,19 @@
 //! Memory of other processes.
 
-use super::{LevelZero, abi::IpcHandle, memory::Memory};
-use crate::{Allocation, Handle, Place, Sharing};
+use super::abi::{BIAS_UNCACHED, IpcHandle};
+use super::{LevelZero, memory::Memory};
+use crate::{Handle, Place};
 use ccl_core::{Error, ErrorExt, Result, error};
 use rustix::{
     fd::{AsRawFd, BorrowedFd},
     io::fcntl_dupfd_cloexec,
 };
 
-impl Sharing for LevelZero {
-    fn reaches(&self, uuid: [u8; 16]) -> bool {
-        self.0.peers.iter().any(|peer| peer.info.uuid == uuid)
-    }
-
-    fn export(&self, allocation: Allocation) -> Result<Handle> {
+impl LevelZero {
+    pub fn ipc_handle(&self, base: u64) -> Result<Handle> {
         let mut handle = IpcHandle([0; 64]);
-        // SAFETY: the allocation is the caller's, and alive during its call.
-        unsafe { call!(zeMemGetIpcHandle(self.0.raw, allocation.base, &mut handle)) }?;
+        // SAFETY: the driver checks the address.
+        unsafe { call!(zeMemGetIpcHandle(self.0.raw, base, &mut handle)) }?;
         if handle.descriptor() < 0 {
             return Err(error!(Device, "Level Zero: an IPC handle does not begin with a file descriptor"));
         }
@@ -29,7 +26,7 @@ impl Sharing for LevelZero {
         Ok(Handle { bytes: handle.0, descriptor: Some(descriptor) })
     }
 
-    fn import(
+    pub fn open_ipc_handle(
         &self,
         Handle { bytes: handle, descriptor }: Handle,
         bytes: u64,
@@ -44,7 +41,9 @@ impl Sharing for LevelZero {
         }
         handle.set_descriptor(descriptor.as_raw_fd());
         // SAFETY: the descriptor is open during the call, after which the driver neither uses nor closes it.
-        unsafe { call!(zeMemOpenIpcHandle(self.0.raw, self.0.gpu.device, handle, 0, &mut address)) }?;
+        unsafe {
+            call!(zeMemOpenIpcHandle(self.0.raw, self.0.gpu.device, handle, BIAS_UNCACHED, &mut address))
+        }?;
         let memory = Memory { context: self.0.clone(), place: Place::Pointer(address), imported: true };
         // The handle of memory that is spread over the tiles of a composite card covers the first tile's part.
         if self.0.find(address).is_none_or(|found| found.end() < address.saturating_add(bytes)) {

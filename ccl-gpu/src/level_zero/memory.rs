@@ -2,12 +2,8 @@
 
 use super::{Context, abi::*, api::Raw};
 use crate::{Allocation, MemoryKind, Place, driver};
-use ccl_core::{ErrorExt, Result, error, thread};
-use parking_lot::Mutex;
-use std::{
-    ptr,
-    sync::{Arc, mpsc},
-};
+use ccl_core::{ErrorExt, Result, error};
+use std::{ptr, sync::Arc};
 
 const ALIGNMENT: usize = 64;
 
@@ -18,7 +14,8 @@ pub struct Memory {
     pub imported: bool,
 }
 
-impl crate::Memory for Memory {
+// SAFETY: only the drop releases it.
+unsafe impl crate::Memory for Memory {
     fn place(&self) -> Place {
         self.place
     }
@@ -26,70 +23,15 @@ impl crate::Memory for Memory {
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        let release =
-            Release { context: self.context.raw, address: self.place.address(), imported: self.imported };
-        if self.context.gates.any_closed() {
-            self.context.releaser.defer(release);
-        } else {
-            drop(release);
-        }
-    }
-}
-
-/// Gives memory back on drop.
-struct Release {
-    context: Raw,
-    address: u64,
-    imported: bool,
-}
-
-impl Drop for Release {
-    fn drop(&mut self) {
+        let (context, address) = (self.context.raw, self.place.address());
         // SAFETY: the context is alive, and nothing unfinished uses the memory.
         unsafe {
             if self.imported {
-                status!(zeMemCloseIpcHandle(self.context, self.address))
+                status!(zeMemCloseIpcHandle(context, address))
             } else {
-                status!(zeMemFree(self.context, self.address))
+                status!(zeMemFree(context, address))
             }
         };
-    }
-}
-
-/// Intel's driver counts all memory as used by a kernel with indirect access, as SYCL's are, and waits for it
-/// before it frees. Such a kernel may stand behind a stream block, so the thread that opens stream blocks must not free then.
-#[derive(Default)]
-pub struct Releaser(Mutex<Option<Worker>>);
-
-struct Worker {
-    releases: mpsc::Sender<Release>,
-    /// Disconnects when the thread has ended.
-    ended: mpsc::Receiver<()>,
-}
-
-impl Releaser {
-    fn defer(&self, release: Release) {
-        let mut worker = self.0.lock();
-        if worker.is_none() {
-            let ((releases, queued), (alive, ended)) = (mpsc::channel(), mpsc::channel());
-            let serve = move || {
-                queued.into_iter().for_each(drop);
-                drop(alive);
-            };
-            *worker = thread::spawn("ccl-ze-free", serve).ok().map(|()| Worker { releases, ended });
-        }
-        if let Some(worker) = &*worker {
-            let _ = worker.releases.send(release);
-        }
-    }
-}
-
-impl Drop for Releaser {
-    fn drop(&mut self) {
-        if let Some(Worker { releases, ended }) = self.0.get_mut().take() {
-            drop(releases);
-            let _ = ended.recv();
-        }
     }
 }
 
@@ -119,10 +61,14 @@ impl Context {
         let (mut on_device, mut on_host, mut address) =
             (DeviceMemoryDesc::default(), HostMemoryDesc::default(), 0);
         (on_device.header.next, on_host.header.next) = (next, next);
+        // No cache of this device sees what a peer or the host writes while a kernel runs.
+        if kind != MemoryKind::Device {
+            (on_device.flags, on_host.flags) = (BIAS_UNCACHED, BIAS_UNCACHED);
+        }
         // SAFETY: the context and device are alive, and the descriptors outlive the call.
         let place = unsafe {
             match kind {
-                MemoryKind::Device => call!(zeMemAllocDevice(
+                MemoryKind::Device | MemoryKind::Inbox => call!(zeMemAllocDevice(
                     self.raw,
                     &on_device,
                     bytes,

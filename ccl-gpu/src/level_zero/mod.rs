@@ -3,27 +3,23 @@
 mod abi;
 #[macro_use]
 mod api;
-mod block;
 mod clock;
 mod discovery;
-mod engines;
-mod event;
 mod ipc;
-mod list;
 mod memory;
 mod module;
 mod queue;
-mod replay;
 
 pub use module::BUILD_FLAGS;
 
 use crate::driver::{Live, find_or_make};
-use crate::{Allocation, Device, DeviceInfo, MemoryKind, Place, RawQueue, Sharing, kernel::Format};
+use crate::{Allocation, Device, DeviceInfo, Execution, Handle, KernelDevice, MemoryKind, Place, RawQueue};
+use crate::{kernel::Format, program::Launch};
 use api::Raw;
+use ccl_core::sync::Mutex;
 use ccl_core::{Result, error};
 use discovery::Gpu;
-use parking_lot::Mutex;
-use queue::{Purpose, Queue};
+use queue::{Queue, barrier, immediate_list_of};
 use std::{
     ffi::c_void,
     sync::{Arc, OnceLock},
@@ -35,23 +31,10 @@ struct Context {
     gpu: &'static Gpu,
     /// The devices whose memory this one reaches, itself included. Asked early, as asking may run a copy.
     peers: Vec<&'static Gpu>,
-    /// The compute engine of side queues, once it has been tried.
-    side: Mutex<Option<engines::Engine>>,
-    gates: block::Gates,
-    events: event::Events,
-    releaser: memory::Releaser,
     kernels: [OnceLock<Result<module::Kernel>>; Format::ALL.len()],
-    /// Present once a queue is timed.
-    clock: Mutex<Option<clock::Clock>>,
 }
 
 impl Context {
-    /// Without a clock a trace lacks the device's times, which is no reason to fail a call.
-    fn read_clock(&self) {
-        let clock = clock::Clock::read(self).ok();
-        *self.clock.lock() = clock;
-    }
-
     fn kernel(&self, format: Format) -> Result<&module::Kernel> {
         self.kernels[format as usize]
             .get_or_init(|| module::Kernel::build(self, format))
@@ -60,7 +43,8 @@ impl Context {
     }
 }
 
-struct LevelZero(Arc<Context>);
+/// The context, and its timestamps once a call is traced.
+struct LevelZero(Arc<Context>, OnceLock<Result<Arc<clock::Stamps>>>);
 
 pub(crate) fn devices() -> Result<Vec<DeviceInfo>> {
     Ok(discovery::listed()?.map(|gpu| gpu.info.clone()).collect())
@@ -83,7 +67,7 @@ pub(crate) fn open(index: usize) -> Result<Arc<dyn Device>> {
     }
 }
 
-/// The caller's device in the caller's context. Communicators on the same pair share kernels and events.
+/// The caller's device in the caller's context. Communicators on the same pair share kernels.
 ///
 /// # Safety
 /// The handles are null or valid, and the context outlives the result.
@@ -100,22 +84,14 @@ pub(crate) unsafe fn adopt(context: *mut c_void, device: *mut c_void) -> Result<
         let mut ask = || unsafe { status!(zeDeviceCanAccessPeer(device, peer.device, &mut answer)) };
         peer.device == device || peer.driver == gpu.driver && ask() == abi::SUCCESS && answer != 0
     };
-    let context = || Context {
-        raw,
-        gpu,
-        peers: gpus.iter().filter(reaches).collect(),
-        side: Mutex::default(),
-        gates: Default::default(),
-        events: event::Events::new(raw),
-        releaser: Default::default(),
-        kernels: Default::default(),
-        clock: Mutex::default(),
-    };
+    let context =
+        || Context { raw, gpu, peers: gpus.iter().filter(reaches).collect(), kernels: Default::default() };
     let same = |known: &LevelZero| (known.0.raw, known.0.gpu.device) == (raw, device);
-    find_or_make(&LIVE, same, || Ok(Arc::new(LevelZero(Arc::new(context())))))
+    find_or_make(&LIVE, same, || Ok(Arc::new(LevelZero(Arc::new(context()), OnceLock::new()))))
 }
 
-impl Device for LevelZero {
+// SAFETY: host allocations are reached by the device, and `locate` asks the driver for kind and size.
+unsafe impl Device for LevelZero {
     fn info(&self) -> &DeviceInfo {
         &self.0.gpu.info
     }
@@ -126,7 +102,11 @@ impl Device for LevelZero {
 
     unsafe fn owns(&self, queue: RawQueue) -> Result<bool> {
         let ours = (self.0.raw.pointer(), self.0.gpu.device.pointer());
-        Ok(matches!(queue, RawQueue::LevelZero { context, device, .. } if (context, device) == ours))
+        if !matches!(queue, RawQueue::LevelZero { context, device, .. } if (context, device) == ours) {
+            return Ok(false);
+        }
+        // SAFETY: by the caller's promise.
+        unsafe { immediate_list_of(queue) }.map(|_| true)
     }
 
     fn allocate(&self, kind: MemoryKind, bytes: usize) -> Result<Box<dyn crate::Memory>> {
@@ -138,36 +118,56 @@ impl Device for LevelZero {
     }
 
     fn prepare(&self, format: Format) -> Result<()> {
-        if self.0.clock.lock().is_some_and(|clock| clock.is_old()) && !self.0.gates.any_closed() {
-            self.0.read_clock();
-        }
         self.0.kernel(format).map(drop)
     }
 
-    unsafe fn hold(&self, queue: RawQueue) -> Result<Box<dyn crate::StreamBlock>> {
-        let RawQueue::LevelZero { list, .. } = queue else {
-            return Err(error!(InvalidArgument, "queue: it is of {}, not of Level Zero", queue.backend()));
-        };
-        // SAFETY: by this function's contract.
-        Ok(Box::new(unsafe { block::StreamBlock::new(&self.0, Raw::new(list)) }?))
-    }
-
-    fn host_event(&self) -> Result<Box<dyn crate::HostEvent>> {
-        Ok(Box::new(block::HostEvent::new(&self.0)?))
-    }
-
     fn queue(&self) -> Result<Box<dyn crate::Queue>> {
-        Ok(Box::new(Queue::new(&self.0, Purpose::Caller)?))
+        Ok(Box::new(Queue::new(&self.0)?))
     }
 
-    fn side_queue(&self, timed: bool) -> Result<Box<dyn crate::Queue>> {
-        if timed && self.0.clock.lock().is_none() {
-            self.0.read_clock();
+    fn execution(self: Arc<Self>) -> Execution {
+        Execution::Kernels(self)
+    }
+}
+
+// SAFETY: `open_ipc_handle` checks the size of what it has mapped.
+unsafe impl KernelDevice for LevelZero {
+    fn resident_blocks(&self) -> usize {
+        self.0.gpu.subslices
+    }
+
+    unsafe fn launch(&self, queue: RawQueue, launch: &Launch) -> Result<()> {
+        let kernel = self.0.kernel(launch.format)?;
+        // SAFETY: by the caller's promise. The list may be out of order, hence the barriers.
+        unsafe {
+            let list = immediate_list_of(queue)?;
+            barrier(list, Raw::NULL)?;
+            kernel.append(list, launch)?;
+            barrier(list, Raw::NULL)
         }
-        Ok(Box::new(Queue::new(&self.0, if timed { Purpose::TimedSide } else { Purpose::Side })?))
     }
 
-    fn sharing(&self) -> Option<&dyn Sharing> {
-        Some(self)
+    fn native_kernel(&self, format: Format) -> Result<[*mut c_void; 2]> {
+        let kernel = self.0.kernel(format)?;
+        Ok([kernel.module.raw.pointer(), kernel.lent.raw.pointer()])
+    }
+
+    unsafe fn mark(&self, queue: RawQueue) -> Result<Box<dyn crate::Mark>> {
+        let stamps = self.1.get_or_init(|| clock::Stamps::new(&self.0)).as_ref().map_err(Clone::clone)?;
+        // SAFETY: by the caller's promise.
+        Ok(Box::new(unsafe { stamps.mark(immediate_list_of(queue)?) }?))
+    }
+
+    fn may_reach(&self, uuid: [u8; 16]) -> bool {
+        let is_visible = discovery::all().is_ok_and(|gpus| gpus.iter().any(|gpu| gpu.info.uuid == uuid));
+        !is_visible || self.0.peers.iter().any(|peer| peer.info.uuid == uuid)
+    }
+
+    fn export(&self, base: u64) -> Result<Handle> {
+        self.ipc_handle(base)
+    }
+
+    fn import(&self, handle: Handle, bytes: u64) -> Result<Box<dyn crate::Memory>> {
+        self.open_ipc_handle(handle, bytes)
     }
 }

@@ -6,9 +6,10 @@ use super::{
     api::{Owned, Raw, api},
 };
 use crate::driver::text;
-use crate::kernel::{self, Combine, Format, Grid};
+use crate::kernel::Format;
+use crate::program::{GROUP_SIZE, KERNEL_NAME, Launch};
+use ccl_core::sync::Mutex;
 use ccl_core::{Result, error};
-use parking_lot::Mutex;
 use std::{ffi::CStr, ptr};
 
 /// Division as on the host, and 64-bit offsets.
@@ -18,8 +19,9 @@ pub const BUILD_FLAGS: &CStr =
 pub struct Kernel {
     /// The arguments are part of the kernel, so one thread at a time launches it. It goes before its module.
     kernel: Mutex<Owned>,
-    _module: Owned,
-    grid: Grid,
+    /// For SYCL, which sets arguments under a lock of its own.
+    pub lent: Owned,
+    pub module: Owned,
 }
 
 /// # Safety
@@ -51,7 +53,7 @@ impl Kernel {
             build_flags: BUILD_FLAGS.as_ptr(),
             ..Default::default()
         };
-        let (mut log, grid) = (Raw::NULL, context.gpu.grid);
+        let mut log = Raw::NULL;
         // SAFETY: the context and device are alive, and the descriptors outlive the calls.
         unsafe {
             let module = Owned::new(api()?.zeModuleDestroy, |out| {
@@ -59,27 +61,29 @@ impl Kernel {
             });
             let log = consume(log);
             let module = module.map_err(|failure| error!(Device, "{failure}: {} {}", format.name(), log))?;
-            let desc = KernelDesc { name: kernel::NAME.as_ptr(), ..Default::default() };
-            let kernel =
-                Owned::new(api()?.zeKernelDestroy, |out| call!(zeKernelCreate(module.raw, &desc, out)))?;
-            call!(zeKernelSetGroupSize(kernel.raw, grid.group_size as u32, 1, 1))?;
-            Ok(Self { kernel: Mutex::new(kernel), _module: module, grid })
+            let desc = KernelDesc { name: KERNEL_NAME.as_ptr(), ..Default::default() };
+            let create = || -> Result<Owned> {
+                let kernel =
+                    Owned::new(api()?.zeKernelDestroy, |out| call!(zeKernelCreate(module.raw, &desc, out)))?;
+                call!(zeKernelSetGroupSize(kernel.raw, GROUP_SIZE as u32, 1, 1))?;
+                // Its addresses are in its program, and only direct arguments would be made resident.
+                call!(zeKernelSetIndirectAccess(kernel.raw, INDIRECT_ACCESS_ALL))?;
+                Ok(kernel)
+            };
+            Ok(Self { kernel: Mutex::new(create()?), lent: create()?, module })
         }
     }
 
     /// # Safety
-    /// As for [`append`](super::list::append), and the list is one of a compute engine.
-    pub unsafe fn append(&self, list: Raw, combine: &Combine) -> Result<()> {
-        let launch = combine.launch(self.grid);
-        let addresses = launch.memory.map(|place| place.address().to_ne_bytes());
-        let arguments =
-            addresses.iter().map(|bytes| &bytes[..]).chain([bytemuck::bytes_of(&launch.arguments)]);
-        let (kernel, groups) = (self.kernel.lock(), [launch.groups as u32, 1, 1]);
-        // SAFETY: these are the kernel's parameters, in order, and appending takes a copy of them.
+    /// The list is one of a compute engine of this context, no other thread is using it, and the launch's memory
+    /// is valid until it has run.
+    pub unsafe fn append(&self, list: Raw, launch: &Launch) -> Result<()> {
+        let arguments = bytemuck::bytes_of(&launch.arguments);
+        let groups = [launch.blocks as u32, 1, 1];
+        let kernel = self.kernel.lock();
+        // SAFETY: this is the kernel's one parameter, and appending takes a copy of it.
         unsafe {
-            for (index, bytes) in (0..).zip(arguments) {
-                call!(zeKernelSetArgumentValue(kernel.raw, index, bytes.len(), bytes.as_ptr()))?;
-            }
+            call!(zeKernelSetArgumentValue(kernel.raw, 0, arguments.len(), arguments.as_ptr()))?;
             call!(zeCommandListAppendLaunchKernel(list, kernel.raw, &groups, Raw::NULL, 0, ptr::null()))
         }
     }

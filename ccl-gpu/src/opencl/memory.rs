@@ -39,7 +39,8 @@ impl Buffer {
     }
 }
 
-impl Memory for Buffer {
+// SAFETY: the buffer and its mapping are kept until the drop.
+unsafe impl Memory for Buffer {
     fn place(&self) -> Place {
         self.mapping.as_ref().map_or(Place::Object(self.object.id, 0), |mapping| mapping.0)
     }

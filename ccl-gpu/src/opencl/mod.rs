@@ -8,17 +8,20 @@ mod program;
 mod queue;
 mod usm;
 
+pub use program::OPERANDS;
+
 use crate::driver::{Live, find_or_make, text};
 use crate::kernel::Format;
 use crate::{
     Allocation, Backend, Device, DeviceInfo, HostEvent, Memory, MemoryKind, Place, Queue, RawQueue,
     StreamBlock,
 };
+use crate::{Execution, SideQueue, StagedDevice};
 use api::*;
+use ccl_core::sync::Mutex;
 use ccl_core::{Result, error};
 use event::{ClHostEvent, ClStreamBlock};
 use memory::Buffer;
-use parking_lot::Mutex;
 use program::Kernel;
 use queue::ClQueue;
 use std::{collections::HashMap, ptr::null, ptr::null_mut, sync::Arc, sync::Weak};
@@ -142,7 +145,8 @@ impl ClDevice {
     }
 }
 
-impl Device for ClDevice {
+// SAFETY: pinned memory is a mapped buffer, and `locate` asks the driver for kind and size.
+unsafe impl Device for ClDevice {
     fn info(&self) -> &DeviceInfo {
         &self.info
     }
@@ -182,7 +186,17 @@ impl Device for ClDevice {
         self.with_kernel(format, |_| Ok(()))
     }
 
-    unsafe fn hold(&self, queue: RawQueue) -> Result<Box<dyn StreamBlock>> {
+    fn queue(&self) -> Result<Box<dyn Queue>> {
+        Ok(Box::new(ClQueue::new(self, false)?))
+    }
+
+    fn execution(self: Arc<Self>) -> Execution {
+        Execution::Staged(self)
+    }
+}
+
+impl StagedDevice for ClDevice {
+    unsafe fn block(&self, queue: RawQueue) -> Result<Box<dyn StreamBlock>> {
         let RawQueue::OpenCl(queue) = queue else {
             return Err(error!(InvalidArgument, "queue: not of OpenCL"));
         };
@@ -194,11 +208,7 @@ impl Device for ClDevice {
         Ok(Box::new(ClHostEvent::new(self)?))
     }
 
-    fn queue(&self) -> Result<Box<dyn Queue>> {
-        self.side_queue(false)
-    }
-
-    fn side_queue(&self, timed: bool) -> Result<Box<dyn Queue>> {
+    fn side_queue(&self, timed: bool) -> Result<Box<dyn SideQueue>> {
         Ok(Box::new(ClQueue::new(self, timed)?))
     }
 }

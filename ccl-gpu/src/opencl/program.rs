@@ -1,14 +1,78 @@
-//! The kernel, built from its source for each format.
+//! kernels/combine.cl, built from its source for each format, and its arguments.
 
 use super::{ClDevice, api::*, is_cpu};
-use crate::driver::text;
-use crate::kernel::{self, Format, Grid};
-use ccl_core::{Result, error};
+use crate::kernel::{Combine, Format, ITEM};
+use crate::{Place, driver::text};
+use bytemuck::{Pod, Zeroable};
+use ccl_core::{Result, error, kernel::Form};
 use std::{collections::hash_map::Entry, ffi::CString, ptr::null, ptr::null_mut};
+
+/// The most sources, and the most targets, of one launch.
+pub const OPERANDS: usize = 16;
+
+fn source() -> String {
+    let kernel = include_str!("../../kernels/combine.cl")
+        .replace("#include \"reduce.cl\"", include_str!("../../kernels/reduce.cl"));
+    [include_str!("../../kernels/formats.cl"), &kernel].concat()
+}
+
+/// The kernel's last argument, by value. The 32 before it are [`Launch::memory`].
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Arguments {
+    arithmetic: u64,
+    factor: u64,
+    bytes: u64,
+    source_count: u64,
+    target_count: u64,
+    is_final: u64,
+    share: u64,
+    offsets: [u64; 2 * OPERANDS],
+    partials: [u64; OPERANDS],
+}
+
+pub struct Launch {
+    /// Pointers or objects. Those that the kernel does not use repeat one that it does, so none is null.
+    pub memory: [Place; 2 * OPERANDS],
+    pub arguments: Arguments,
+    pub work_items: usize,
+}
 
 pub struct Kernel {
     pub object: Owned,
-    pub grid: Grid,
+    pub group_size: usize,
+    max_groups: usize,
+    /// A CPU runs work items one after the other, so each takes a stretch of its own.
+    is_cpu: bool,
+}
+
+impl Kernel {
+    pub fn launch(&self, combine: &Combine) -> Launch {
+        let items = combine.bytes().div_ceil(ITEM);
+        let work_items = items.div_ceil(self.group_size).clamp(1, self.max_groups) * self.group_size;
+        let mut arguments = Arguments {
+            arithmetic: combine.arithmetic.word(),
+            factor: combine.factor,
+            bytes: combine.bytes() as u64,
+            source_count: combine.sources.len() as u64,
+            target_count: combine.targets.len() as u64,
+            is_final: (combine.result != Form::Partial).into(),
+            share: if self.is_cpu { items.div_ceil(work_items) as u64 } else { 0 },
+            ..Arguments::zeroed()
+        };
+        let mut memory = [combine.targets[0]; 2 * OPERANDS];
+        for (index, source) in combine.sources.iter().enumerate() {
+            memory[index] = source.place;
+            arguments.partials[index] = (source.form == Form::Partial).into();
+        }
+        memory[OPERANDS..][..combine.targets.len()].copy_from_slice(&combine.targets);
+        for (place, offset) in memory.iter().zip(&mut arguments.offsets) {
+            if let Place::Object(_, bytes) = place {
+                *offset = *bytes as u64;
+            }
+        }
+        Launch { memory, arguments, work_items }
+    }
 }
 
 impl ClDevice {
@@ -46,7 +110,8 @@ impl ClDevice {
 
     fn build(&self, format: Format) -> Result<Kernel> {
         let (api, id, options) = (self.api, self.id as Id, self.build_options(format)?);
-        let (source, length) = (kernel::SOURCE.as_ptr(), kernel::SOURCE.len());
+        let code = source();
+        let (source, length) = (code.as_ptr(), code.len());
         // SAFETY: the handles are ours, and each array is passed with its length.
         unsafe {
             let create = |status: &mut _| {
@@ -60,14 +125,14 @@ impl ClDevice {
                 (api.clGetProgramBuildInfo)(program.id, id, PROGRAM_BUILD_LOG, log.len(), place, null_mut());
                 check(status, format_args!("build the {} kernel ({})", format.name(), text(&log)))?;
             }
-            let create = |status: &mut _| (api.clCreateKernel)(program.id, kernel::NAME.as_ptr(), status);
+            let create = |status: &mut _| (api.clCreateKernel)(program.id, c"combine".as_ptr(), status);
             let object = Owned::new(api.clReleaseKernel, "create the kernel", create)?;
             let largest: usize = answer(|size, place| {
                 (api.clGetKernelWorkGroupInfo)(object.id, id, KERNEL_WORK_GROUP_SIZE, size, place, null_mut())
             })?;
             let (units, is_cpu) = (self.property::<u32>(DEVICE_MAX_COMPUTE_UNITS)? as usize, is_cpu(api, id));
-            let (group_size, most_groups) = if is_cpu { (1, units) } else { (largest.min(256), 8 * units) };
-            Ok(Kernel { object, grid: Grid { group_size, most_groups, is_cpu } })
+            let (group_size, max_groups) = if is_cpu { (1, units) } else { (largest.min(256), 8 * units) };
+            Ok(Kernel { object, group_size, max_groups, is_cpu })
         }
     }
 

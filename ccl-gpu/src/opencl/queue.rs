@@ -1,9 +1,10 @@
 //! Our own OpenCL queues.
 
 use super::event::{event_of, has_finished};
+use super::program::Arguments;
 use super::{ClDevice, api::*};
-use crate::kernel::{Arguments, Combine};
-use crate::{Command, Place, Queue, RawQueue, driver::monotonic};
+use crate::kernel::Combine;
+use crate::{Command, Place, Queue, RawQueue, SideQueue, driver::monotonic};
 use ccl_core::{Result, error};
 use std::{collections::VecDeque, ops::Range, ptr::null, ptr::null_mut, sync::Arc};
 
@@ -52,7 +53,7 @@ impl ClQueue {
         let _ = self.finish();
     }
 
-    unsafe fn copy(&self, from: Place, to: Place, bytes: usize) -> Result<Owned> {
+    unsafe fn enqueue_copy(&self, from: Place, to: Place, bytes: usize) -> Result<Owned> {
         if let (Place::Pointer(_), Place::Object(..)) | (Place::Object(..), Place::Pointer(_)) = (from, to) {
             // SAFETY: the caller vouches for the operands. No OpenCL call copies between these two kinds.
             return unsafe { self.combine(&Combine::copy(from, to, bytes)) };
@@ -80,8 +81,8 @@ impl ClQueue {
     unsafe fn combine(&self, combine: &Combine) -> Result<Owned> {
         let (api, action) = (self.device.api, "launch the kernel");
         // SAFETY: the caller vouches for the operands, and the kernel is locked while its arguments are ours.
-        self.device.with_kernel(combine.format(), |kernel| unsafe {
-            let (launch, grid, kernel) = (combine.launch(kernel.grid), kernel.grid, kernel.object.id);
+        self.device.with_kernel(combine.arithmetic.format(), |kernel| unsafe {
+            let (launch, group_size, kernel) = (kernel.launch(combine), kernel.group_size, kernel.object.id);
             for (index, place) in (0..).zip(&launch.memory) {
                 let status = match (place, &self.device.usm) {
                     (Place::Object(memory, _), _) => {
@@ -94,19 +95,9 @@ impl ClQueue {
             }
             let (last, arguments) = (launch.memory.len() as u32, (&raw const launch.arguments).cast());
             check((api.clSetKernelArg)(kernel, last, size_of::<Arguments>(), arguments), action)?;
-            let (queue, items) = (self.object.id, launch.groups * grid.group_size);
+            let (queue, items) = (self.object.id, launch.work_items);
             event_of(api, action, |event| {
-                (api.clEnqueueNDRangeKernel)(
-                    queue,
-                    kernel,
-                    1,
-                    null(),
-                    &items,
-                    &grid.group_size,
-                    0,
-                    null(),
-                    event,
-                )
+                (api.clEnqueueNDRangeKernel)(queue, kernel, 1, null(), &items, &group_size, 0, null(), event)
             })
         })
     }
@@ -124,17 +115,32 @@ impl ClQueue {
     }
 }
 
-impl Queue for ClQueue {
+// SAFETY: `clFinish` waits for every command.
+unsafe impl Queue for ClQueue {
     fn raw(&self) -> RawQueue {
         RawQueue::OpenCl(self.object.id)
     }
 
+    unsafe fn copy(&mut self, from: Place, to: Place, bytes: usize) -> Result<()> {
+        // SAFETY: the caller vouches for the operands.
+        unsafe { self.submit(&[Command::Copy { from, to, bytes }]) }
+    }
+
+    fn finish(&mut self) -> Result<()> {
+        // SAFETY: the queue is ours.
+        check(unsafe { (self.device.api.clFinish)(self.object.id) }, "wait for the queue")?;
+        self.pending().map(drop)
+    }
+}
+
+// SAFETY: a submission is counted until the events of all its commands are complete.
+unsafe impl SideQueue for ClQueue {
     unsafe fn submit(&mut self, commands: &[Command]) -> Result<()> {
         let queued_at = monotonic();
         // SAFETY: the caller vouches for the operands.
         let enqueue = |command: &Command| unsafe {
             match command {
-                &Command::Copy { from, to, bytes } => self.copy(from, to, bytes),
+                &Command::Copy { from, to, bytes } => self.enqueue_copy(from, to, bytes),
                 Command::Combine(combine) => self.combine(combine),
             }
         };
@@ -157,12 +163,6 @@ impl Queue for ClQueue {
             self.submissions.pop_front();
         }
         Ok(0)
-    }
-
-    fn finish(&mut self) -> Result<()> {
-        // SAFETY: the queue is ours.
-        check(unsafe { (self.device.api.clFinish)(self.object.id) }, "wait for the queue")?;
-        self.pending().map(drop)
     }
 
     fn take_span(&mut self) -> Option<Range<u64>> {

@@ -1,12 +1,12 @@
 //! The thread that runs commands: late, and in the least convenient order that the specification allows.
 //!
 //! Commands of a ring *start* in order, each once its events are signalled. Started ones finish in any
-//! order, unless the list is in-order or a barrier lies between them.
+//! order, unless the list is in-order or a barrier lies between them. A kernel may wait, so each has a thread.
 
-use crate::{abi::*, event::Flag, kernel::Launch, lock, memory::Operand, topology::Place};
+use crate::{NOT_READY, abi::*, event::Flag, kernel::Launch, lock, memory::Operand, topology::Place};
 use rand::{Rng, SeedableRng, rngs::SmallRng};
 use std::{
-    collections::{HashMap, VecDeque},
+    collections::{BTreeMap, HashMap, VecDeque},
     ptr,
     sync::{
         Arc, Condvar, LazyLock, Mutex, Once,
@@ -44,11 +44,17 @@ pub struct Command {
     pub signal: Option<Arc<Flag>>,
 }
 
-/// Either a list's own ring, or an engine that all lists with the same ordinal, index and priority share.
+/// Either a list's own ring, or one that all lists with the same ordinal, index and priority share.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Ring {
     Own(usize),
-    Shared(Place, u32, u32, bool),
+    /// An engine runs its ring of low priority only while the other is empty.
+    Shared {
+        place: Place,
+        ordinal: u32,
+        index: u32,
+        is_low: bool,
+    },
 }
 
 /// How far a list has come.
@@ -60,7 +66,8 @@ pub struct Progress {
 
 pub struct Submitted {
     pub command: Command,
-    pub place: Place,
+    /// Given on submission.
+    pub number: u64,
     pub in_order: bool,
     pub list: Arc<Progress>,
     /// The recorded list that the command comes from.
@@ -71,9 +78,12 @@ pub struct Submitted {
 struct State {
     rings: HashMap<Ring, VecDeque<Submitted>>,
     started: Vec<Submitted>,
+    last_number: u64,
 }
 
 static STATE: LazyLock<Mutex<State>> = LazyLock::new(Mutex::default);
+/// By number, whether each is a kernel that may use all memory.
+static UNFINISHED: Mutex<BTreeMap<u64, bool>> = Mutex::new(BTreeMap::new());
 static WORK: Condvar = Condvar::new();
 static FINISHED: Condvar = Condvar::new();
 
@@ -93,7 +103,7 @@ impl Submitted {
         match &self.command.work {
             Work::Nothing | Work::Barrier => {}
             Work::Copy { to, from, size } => {
-                let (to, from) = (to.resolve(self.place, held), from.resolve(self.place, held));
+                let (to, from) = (to.resolve(held), from.resolve(held));
                 if (to as usize).abs_diff(from as usize) < *size {
                     misuse!("a copy of {size} bytes overlaps itself");
                 }
@@ -102,19 +112,20 @@ impl Submitted {
             }
             Work::Fill { to, pattern, size } => {
                 // SAFETY: as for a copy.
-                let bytes = unsafe { std::slice::from_raw_parts_mut(to.resolve(self.place, held), *size) };
+                let bytes = unsafe { std::slice::from_raw_parts_mut(to.resolve(held), *size) };
                 bytes.iter_mut().zip(pattern.iter().cycle()).for_each(|(byte, value)| *byte = *value);
             }
             // SAFETY: as for a copy; the specification asks for an aligned address.
             Work::Timestamp(to) => unsafe {
-                to.resolve(self.place, held).cast::<u64>().write(crate::properties::ticks())
+                to.resolve(held).cast::<u64>().write(crate::properties::ticks())
             },
-            Work::Launch(launch) => launch.run(self.place, held),
+            Work::Launch(launch) => launch.run(held),
             Work::Reset(flag) => flag.raised.store(false, SeqCst),
         }
     }
 
     fn finish(self) {
+        lock(&UNFINISHED).remove(&self.number);
         self.list.running.fetch_sub(1, SeqCst);
         self.lists().for_each(|list| _ = list.unfinished.fetch_sub(1, SeqCst));
         if let Some(flag) = &self.command.signal {
@@ -128,8 +139,9 @@ impl Submitted {
 impl State {
     /// Starts all that can start, and says whether anything is running.
     fn start(&mut self) -> bool {
-        self.rings.retain(|_, ring| {
-            while ring.front().is_some_and(Submitted::can_start) {
+        let starved: Vec<_> = self.rings.keys().copied().filter(|&ring| self.is_starved(ring)).collect();
+        self.rings.retain(|name, ring| {
+            while !starved.contains(name) && ring.front().is_some_and(Submitted::can_start) {
                 let next = ring.pop_front().unwrap();
                 next.command.waits.iter().for_each(|flag| _ = flag.users.fetch_sub(1, SeqCst));
                 next.list.running.fetch_add(1, SeqCst);
@@ -144,9 +156,17 @@ impl State {
         !self.started.is_empty()
     }
 
+    fn is_starved(&self, ring: Ring) -> bool {
+        let Ring::Shared { place, ordinal, index, is_low: true } = ring else { return false };
+        self.rings.contains_key(&Ring::Shared { place, ordinal, index, is_low: false })
+    }
+
     fn can_go_on(&self) -> bool {
         !self.started.is_empty()
-            || self.rings.values().any(|ring| ring.front().is_some_and(Submitted::can_start))
+            || self
+                .rings
+                .iter()
+                .any(|(&name, ring)| !self.is_starved(name) && ring.front().is_some_and(Submitted::can_start))
     }
 }
 
@@ -161,6 +181,15 @@ fn serve() {
             let count = state.started.len();
             let index = if random.random() { count - 1 } else { random.random_range(0..count) };
             let next = state.started.remove(index);
+            if let Work::Launch(_) = next.command.work {
+                thread::spawn(move || {
+                    next.run();
+                    let _state = lock(&STATE);
+                    next.finish();
+                    WORK.notify_one();
+                });
+                continue;
+            }
             drop(state);
             next.run();
             state = lock(&STATE);
@@ -169,7 +198,7 @@ fn serve() {
     }
 }
 
-pub fn submit(ring: Ring, next: Submitted) {
+pub fn submit(ring: Ring, mut next: Submitted) {
     static THREAD: Once = Once::new();
     THREAD.call_once(|| drop(thread::spawn(serve)));
     next.lists().for_each(|list| _ = list.unfinished.fetch_add(1, SeqCst));
@@ -178,8 +207,21 @@ pub fn submit(ring: Ring, next: Submitted) {
         .iter()
         .chain(&next.command.signal)
         .for_each(|flag| _ = flag.users.fetch_add(1, SeqCst));
-    lock(&STATE).rings.entry(ring).or_default().push_back(next);
+    let mut state = lock(&STATE);
+    state.last_number += 1;
+    next.number = state.last_number;
+    lock(&UNFINISHED)
+        .insert(next.number, matches!(&next.command.work, Work::Launch(launch) if launch.is_indirect));
+    state.rings.entry(ring).or_default().push_back(next);
     WORK.notify_one();
+}
+
+/// Waits for what has been submitted so far: for all of it, or for the kernels with indirect access.
+pub fn wait_for_submitted(only_indirect: bool) {
+    let last = lock(&STATE).last_number;
+    wait(u64::MAX, || {
+        lock(&UNFINISHED).range(..=last).all(|(_, &is_indirect)| only_indirect && !is_indirect)
+    });
 }
 
 /// Tells the engine and all waiters that the host signalled an event.

@@ -4,11 +4,16 @@
 use crate::{
     Out,
     abi::*,
-    give, lock,
+    engine, give, lock,
     memory::{self, Allocation, Views},
+    setting_is,
     topology::{Context, Device, Place},
 };
-use rustix::fd::{AsRawFd, BorrowedFd};
+use rustix::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::sync::Mutex;
+
+/// An export and a free both hold this while they wait for the device.
+pub static LOCK: Mutex<()> = Mutex::new(());
 
 /// Offsets in a handle: a copy of the exporter's descriptor, the kind of memory, its card and its tile.
 const ORIGINAL: usize = 22;
@@ -25,6 +30,8 @@ pub extern "C" fn get(context: &Context, address: usize, out: Out<IpcHandle>) ->
     let Some(file) = allocation.file.as_ref().filter(|_| allocation.kind != memory::MEMORY_SHARED) else {
         return INVALID_ARGUMENT;
     };
+    let _lock = lock(&LOCK);
+    engine::wait_for_submitted(false);
     let mut exported = lock(&allocation.exported);
     let (descriptor, uses) = exported.get_or_insert_with(|| (file.try_clone().unwrap(), 0));
     *uses += 1;
@@ -54,7 +61,7 @@ pub extern "C" fn open(
     context: &Context,
     device: &'static Device,
     handle: IpcHandle,
-    _flags: u32,
+    flags: u32,
     out: Out<usize>,
 ) -> Status {
     if handle.0[..4] == handle.0[ORIGINAL..][..4] {
@@ -70,13 +77,25 @@ pub extern "C" fn open(
     if let Some(place) = &mut allocation.place {
         *place = Place { card: handle.0[CARD], tile: handle.0[TILE].checked_sub(1) };
         if !device.place.reaches(*place) {
-            misuse!("{:?} opened memory on {place:?}, to which it has no access", device.place);
+            return INVALID_ARGUMENT;
         }
     }
-    give(out, allocation.publish(file))
+    let is_linked_by = |link| {
+        allocation.place.is_some_and(|place| place.card != device.place.card)
+            && setting_is("ZE_TEST_DRIVER_LINK", link)
+    };
+    let rubbish = is_linked_by("broken").then(|| memory::new_file(size));
+    if allocation.place.is_some_and(|place| place != device.place)
+        && (flags & BIAS_UNCACHED == 0 || is_linked_by("stale"))
+    {
+        *lock(&allocation.to_be_cached) = file.try_clone_to_owned().ok();
+    }
+    give(out, allocation.publish(rubbish.as_ref().map_or(file, AsFd::as_fd)))
 }
 
 pub extern "C" fn close(_: &Context, address: usize) -> Status {
+    let _lock = lock(&LOCK);
+    engine::wait_for_submitted(true);
     match memory::remove(address) {
         Some(allocation) if allocation.file.is_none() => SUCCESS,
         _ => misuse!("zeMemCloseIpcHandle of {address:#x}, which was not opened from a handle"),

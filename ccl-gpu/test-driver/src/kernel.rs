@@ -5,14 +5,14 @@ use crate::{
     abi::*,
     give, lock,
     memory::{Operand, Views},
-    properties,
+    properties, residency,
     topology::{Context, Device, Place},
 };
 use libloading::Library;
 use std::{
-    ffi::CString,
+    ffi::{CStr, CString},
     ptr::from_ref,
-    sync::{Arc, LazyLock, Mutex},
+    sync::{Arc, LazyLock, Mutex, atomic::AtomicBool, atomic::Ordering::SeqCst},
 };
 
 static OPENCL: LazyLock<Library> = LazyLock::new(|| {
@@ -39,7 +39,7 @@ const CL_KERNEL_NUM_ARGS: usize = 0x1191;
 const CL_KERNEL_ARG_ADDRESS_QUALIFIER: usize = 0x1196;
 const CL_KERNEL_ARG_ADDRESS_PRIVATE: u32 = 0x119e;
 
-/// The context and queue of the first CPU device that takes SPIR-V.
+/// A context, and its device: the first CPU that takes SPIR-V.
 static RUNTIME: LazyLock<(usize, usize)> = LazyLock::new(|| {
     let (mut platforms, mut count) = ([0usize; 8], 0u32);
     cl!(clGetPlatformIDs(platforms.len(), platforms.as_mut_ptr(), &raw mut count) -> i32);
@@ -50,7 +50,7 @@ static RUNTIME: LazyLock<(usize, usize)> = LazyLock::new(|| {
         }
         if version_size > 1 {
             let context = cl!(clCreateContext(0, 1, &raw const device, 0, 0, 0) -> usize);
-            return (context, cl!(clCreateCommandQueueWithProperties(context, device, 0, 0) -> usize));
+            return (context, device);
         }
     }
     misuse!("kernels need an OpenCL CPU device that takes SPIR-V, and there is none")
@@ -68,7 +68,8 @@ impl Drop for Module {
     }
 }
 
-struct Code(usize);
+/// The OpenCL kernel, which keeps its program, and its name.
+struct Code(usize, CString);
 
 impl Drop for Code {
     fn drop(&mut self) {
@@ -83,6 +84,7 @@ pub struct Kernel {
     takes_pointer: Vec<bool>,
     arguments: Mutex<Vec<Option<Vec<u8>>>>,
     group_size: Mutex<Option<[u32; 3]>>,
+    is_indirect: AtomicBool,
 }
 
 #[derive(Clone)]
@@ -98,6 +100,7 @@ pub struct Launch {
     arguments: Vec<Argument>,
     local: [usize; 3],
     global: [usize; 3],
+    pub is_indirect: bool,
 }
 
 impl Kernel {
@@ -122,17 +125,25 @@ impl Kernel {
         };
         let arguments = lock(&self.arguments).iter().zip(&self.takes_pointer).map(argument).collect();
         let global = std::array::from_fn(|axis| local[axis] * groups[axis] as usize);
-        Launch { code: Arc::downgrade(&self.code), arguments, local, global }
+        Launch {
+            code: Arc::downgrade(&self.code),
+            arguments,
+            local,
+            global,
+            is_indirect: self.is_indirect.load(SeqCst),
+        }
     }
 }
 
 impl Launch {
-    pub fn run(&self, place: Place, held: &mut Vec<Arc<Views>>) {
+    pub fn run(&self, held: &mut Vec<Arc<Views>>) {
         let Some(code) = self.code.upgrade() else { misuse!("a kernel was destroyed before it ran") };
+        // Launches run side by side, so each has its own arguments and its own queue.
+        let code = Code(cl!(clCloneKernel(code.0, 0) -> usize), CString::default());
         for (index, argument) in self.arguments.iter().enumerate() {
             let status = match argument {
                 Argument::Pointer(operand) => {
-                    cl!(clSetKernelArgSVMPointer(code.0, index, operand.resolve(place, held)) -> i32)
+                    cl!(clSetKernelArgSVMPointer(code.0, index, operand.resolve(held)) -> i32)
                 }
                 Argument::Value(bytes) => {
                     cl!(clSetKernelArg(code.0, index, bytes.len(), bytes.as_ptr()) -> i32)
@@ -142,11 +153,15 @@ impl Launch {
                 misuse!("argument {index} does not fit its kernel (OpenCL error {status})");
             }
         }
-        let (queue, global, local) = (RUNTIME.1, from_ref(&self.global), from_ref(&self.local));
-        let status = cl!(clEnqueueNDRangeKernel(queue, code.0, 3, 0, global, local, 0, 0, 0) -> i32);
-        if status != 0 || cl!(clFinish(queue) -> i32) != 0 {
-            misuse!("a kernel failed (OpenCL error {status})");
-        }
+        let queue = cl!(clCreateCommandQueueWithProperties(RUNTIME.0, RUNTIME.1, 0, 0) -> usize);
+        let (global, local) = (from_ref(&self.global), from_ref(&self.local));
+        residency::run_kernel(self.is_indirect, || {
+            let status = cl!(clEnqueueNDRangeKernel(queue, code.0, 3, 0, global, local, 0, 0, 0) -> i32);
+            if status != 0 || cl!(clFinish(queue) -> i32) != 0 {
+                misuse!("a kernel failed (OpenCL error {status})");
+            }
+        });
+        cl!(clReleaseCommandQueue(queue) -> i32);
     }
 }
 
@@ -207,7 +222,9 @@ pub extern "C" fn create(module: &Module, desc: &KernelDesc, out: Out<Box<Kernel
     let kernel = Kernel {
         context: module.context,
         place: module.place,
-        code: Arc::new(Code(code)),
+        // SAFETY: the API passes a C string.
+        code: Arc::new(Code(code, unsafe { CStr::from_ptr(desc.name) }.into())),
+        is_indirect: AtomicBool::new(false),
         takes_pointer: (0..count).map(takes_pointer).collect(),
         arguments: Mutex::new(vec![None; count as usize]),
         group_size: Mutex::default(),
@@ -225,4 +242,32 @@ pub extern "C" fn set_argument(kernel: &Kernel, index: u32, size: usize, value: 
         *argument = Some(value.items(size).to_vec());
         SUCCESS
     })
+}
+
+pub extern "C" fn set_indirect_access(kernel: &Kernel, flags: u32) -> Status {
+    kernel.is_indirect.store(flags == INDIRECT_ACCESS_ALL, SeqCst);
+    SUCCESS
+}
+
+structures! {
+    KernelProperties = 0x1e {
+        arguments: u32, required_group_size: [u32; 3], required_subgroups: u32, required_subgroup_size: u32,
+        max_subgroup_size: u32, max_subgroups: u32, memory_sizes: [u32; 3], uuid: [u8; 32]
+    }
+}
+
+pub extern "C" fn describe(kernel: &Kernel, out: &mut KernelProperties) -> Status {
+    let arguments = kernel.takes_pointer.len() as u32;
+    *out = KernelProperties {
+        header: out.header,
+        arguments,
+        max_subgroup_size: 16,
+        max_subgroups: 64,
+        ..Default::default()
+    };
+    SUCCESS
+}
+
+pub extern "C" fn name(kernel: &Kernel, size: &mut usize, out: Array<u8>) -> Status {
+    log_text(&kernel.code.1, size, out)
 }

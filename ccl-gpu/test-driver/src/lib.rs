@@ -1,7 +1,8 @@
 //! A Level Zero driver for tests. Intel's loader takes it only when `ZE_ENABLE_ALT_DRIVERS` names it.
 //!
 //! It is as unhelpful as the specification allows: commands run later, on another thread and out of order,
-//! device memory faults when the host touches it, and a misuse aborts the process with its cause.
+//! device memory faults when the host touches it, and a misuse aborts the process with its cause. It is also as
+//! harsh as Intel's: see docs/level-zero.md.
 //!
 //! A handle is a `Box` given away, so entry points take references and those that destroy take the `Box`.
 
@@ -24,12 +25,15 @@ mod kernel;
 mod list;
 mod memory;
 mod properties;
+mod residency;
 mod tables;
 mod topology;
 mod virtual_memory;
 
 use abi::{Header, SUCCESS, Status};
 use std::{mem::MaybeUninit, slice, sync::Mutex, sync::MutexGuard};
+
+const NOT_READY: Status = 1;
 
 /// Where an entry point puts a result.
 type Out<'a, T> = &'a mut MaybeUninit<T>;

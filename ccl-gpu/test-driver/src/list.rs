@@ -16,6 +16,11 @@ use std::sync::{Arc, Mutex, MutexGuard, atomic::Ordering::SeqCst};
 const QUEUE_IN_ORDER: u32 = 1 << 1;
 const LIST_IN_ORDER: u32 = 1 << 3;
 const MODE_SYNCHRONOUS: u32 = 1;
+const PRIORITY_LOW: u32 = 1;
+
+structures! {
+    ListDesc = 0xf { ordinal: u32, flags: u32 }
+}
 
 #[derive(Default)]
 struct Recording {
@@ -70,7 +75,7 @@ impl List {
     fn submit(&self, ring: Ring, command: Command, recorded: Option<&List>) {
         let submitted = Submitted {
             command,
-            place: self.device.place,
+            number: 0,
             in_order: recorded.unwrap_or(self).in_order,
             list: self.progress.clone(),
             recording: recorded.map(|list| list.progress.clone()),
@@ -112,18 +117,11 @@ pub extern "C" fn create_immediate(
     }
     let mut list = List::new(context, device, desc.ordinal, desc.flags & QUEUE_IN_ORDER != 0);
     list.synchronous = desc.mode == MODE_SYNCHRONOUS;
-    let shared = |priority_with_a_ring: Option<u32>| {
-        // As in Intel's driver, priorities mean nothing to copy engines, or on a composite card.
-        let is_apart =
-            desc.ordinal == 0 && device.place.tile.is_some() && Some(desc.priority) == priority_with_a_ring;
-        Ring::Shared(device.place, desc.ordinal, desc.index, is_apart)
-    };
-    list.ring = Some(match std::env::var("ZE_TEST_DRIVER_RINGS").unwrap_or_default().as_str() {
-        "" | "low" => shared(Some(PRIORITY_LOW)),
-        "high" => shared(Some(PRIORITY_HIGH)),
-        "one" => shared(None),
-        "own" => Ring::Own(Arc::as_ptr(&list.progress) as usize),
-        other => misuse!("ZE_TEST_DRIVER_RINGS is {other:?}, and not low, high, one or own"),
+    // As in Intel's driver, priorities mean nothing to copy engines, or on a composite card.
+    let is_low = desc.ordinal == 0 && device.place.tile.is_some() && desc.priority == PRIORITY_LOW;
+    list.ring = Some(match crate::setting_is("ZE_TEST_DRIVER_RINGS", "own") {
+        true => Ring::Own(Arc::as_ptr(&list.progress) as usize),
+        false => Ring::Shared { place: device.place, ordinal: desc.ordinal, index: desc.index, is_low },
     });
     give(out, list)
 }

@@ -1,10 +1,10 @@
-//! Allocations. Each is a memfd; the address that the program gets for device memory cannot be touched, and
-//! the engine works through a second mapping.
+//! Allocations. Each is a memfd; the address that the program gets for device memory can be touched only while a
+//! kernel with indirect access runs, and the engine otherwise works through a second mapping.
 
 use crate::{
     Out,
     abi::*,
-    give, lock, setting_is,
+    engine, give, ipc, lock,
     topology::{Context, Device, Place},
 };
 use rustix::{
@@ -16,7 +16,7 @@ use std::{
     collections::BTreeMap,
     ptr,
     sync::{
-        Arc, LazyLock, Mutex, OnceLock, Weak,
+        Arc, Mutex, Weak,
         atomic::{AtomicU64, Ordering},
     },
 };
@@ -26,9 +26,6 @@ pub const MEMORY_SHARED: u32 = 3;
 /// The memory of one device, and the largest allocation that needs no relaxed limits.
 pub const TOTAL: usize = 4 << 30;
 pub const ALLOCATION_LIMIT: usize = 1 << 30;
-
-/// Copies between cards seem to work, and deliver rubbish.
-static BROKEN_LINK: LazyLock<bool> = LazyLock::new(|| setting_is("ZE_TEST_DRIVER_LINK", "broken"));
 
 static ALLOCATIONS: Mutex<BTreeMap<usize, Arc<Allocation>>> = Mutex::new(BTreeMap::new());
 
@@ -52,9 +49,9 @@ impl Range {
         self.start + self.size - Self::GUARD
     }
 
-    pub fn map(&self, offset: usize, size: usize, file: impl AsFd) {
+    pub fn map(&self, offset: usize, size: usize, file: impl AsFd, access: ProtFlags) {
         assert!(self.start + offset + size <= self.end());
-        let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
+        let flags = MapFlags::SHARED | MapFlags::FIXED;
         // SAFETY: the pages lie within this range.
         unsafe { mmap((self.start + offset) as _, size, access, flags, file, 0) }.unwrap();
     }
@@ -71,16 +68,11 @@ impl Drop for Range {
 pub struct Views {
     pub program: Range,
     pub engine: Range,
-    rubbish: OnceLock<Range>,
 }
 
 impl Views {
     pub fn new(size: usize) -> Arc<Self> {
-        Arc::new(Self {
-            program: Range::reserve(size),
-            engine: Range::reserve(size),
-            rubbish: OnceLock::new(),
-        })
+        Arc::new(Self { program: Range::reserve(size), engine: Range::reserve(size) })
     }
 }
 
@@ -97,6 +89,8 @@ pub struct Allocation {
     pub file: Option<OwnedFd>,
     /// The descriptor in this allocation's IPC handle, and how often the handle was taken.
     pub exported: Mutex<Option<(OwnedFd, usize)>>,
+    /// For imported memory that the next kernel will leave in the cache, its file.
+    pub to_be_cached: Mutex<Option<OwnedFd>>,
     pub views: Arc<Views>,
 }
 
@@ -112,16 +106,32 @@ impl Allocation {
         let id = NEXT.fetch_add(1, Ordering::Relaxed);
         let place = device.filter(|_| kind == MEMORY_DEVICE).map(|device| device.place);
         let (base, exported) = (views.program.start, Mutex::default());
-        Self { id, base, size, kind, context, device, place, file: None, exported, views }
+        Self {
+            id,
+            base,
+            size,
+            kind,
+            context,
+            device,
+            place,
+            file: None,
+            exported,
+            to_be_cached: Mutex::default(),
+            views,
+        }
     }
 
     /// Backs the allocation with `file`, makes it known, and gives its address.
     pub fn publish(self, file: impl AsFd) -> usize {
         let (base, offset) = (self.base, self.base - self.views.program.start);
-        self.views.engine.map(offset, self.size, &file);
-        if self.kind != MEMORY_DEVICE {
-            self.views.program.map(offset, self.size, &file);
-        }
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        self.views.engine.map(offset, self.size, &file, access);
+        self.views.program.map(
+            offset,
+            self.size,
+            &file,
+            if self.kind == MEMORY_DEVICE { ProtFlags::empty() } else { access },
+        );
         lock(&ALLOCATIONS).insert(base, Arc::new(self));
         base
     }
@@ -176,24 +186,15 @@ impl Operand {
         self.allocation.is_some()
     }
 
-    /// The address for an engine on `user`. `held` keeps it mapped.
-    pub fn resolve(&self, user: Place, held: &mut Vec<Arc<Views>>) -> *mut u8 {
+    /// The address for the engine. `held` keeps it mapped.
+    pub fn resolve(&self, held: &mut Vec<Arc<Views>>) -> *mut u8 {
         let Some(allocation) = &self.allocation else { return self.address as _ };
         let Some(allocation) = allocation.upgrade() else {
             misuse!("memory at {:#x} was freed before a command that uses it ran", self.address)
         };
         let views = &allocation.views;
         held.push(views.clone());
-        let range = match allocation.place {
-            Some(place) if *BROKEN_LINK && place.card != user.card => views.rubbish.get_or_init(|| {
-                let size = views.engine.end() - views.engine.start;
-                let range = Range::reserve(size);
-                range.map(0, size, new_file(size));
-                range
-            }),
-            _ => &views.engine,
-        };
-        (range.start + (self.address - views.program.start)) as _
+        (views.engine.start + (self.address - views.program.start)) as _
     }
 }
 
@@ -259,6 +260,8 @@ pub extern "C" fn allocate_shared(
 }
 
 pub extern "C" fn free(context: &Context, address: usize) -> Status {
+    let _lock = lock(&ipc::LOCK);
+    engine::wait_for_submitted(true);
     match remove(address) {
         Some(allocation) if allocation.file.is_some() => context.require(allocation.context, "freed memory"),
         _ => misuse!("zeMemFree of {address:#x}, which is not an allocation of this process"),
@@ -266,7 +269,7 @@ pub extern "C" fn free(context: &Context, address: usize) -> Status {
     SUCCESS
 }
 
-/// Stricter than any policy: the memory has to be idle already.
+/// Stricter than any policy: no copy may still have to use the memory.
 pub extern "C" fn free_with_policy(context: &Context, _: &Header, address: usize) -> Status {
     free(context, address)
 }

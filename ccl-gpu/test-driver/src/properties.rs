@@ -3,6 +3,14 @@
 use crate::{Array, Out, abi::*, give, memory, setting_is, topology::Device};
 use std::ffi::{CStr, c_char, c_void};
 
+const GROUP_COPY: u32 = 1 << 1;
+
+#[repr(C)]
+pub struct Extension {
+    name: [u8; 256],
+    version: u32,
+}
+
 /// Flags and engine count of each queue group: compute, the main copy engine, and link copy engines.
 pub const QUEUE_GROUPS: [(u32, u32); 3] = [(GROUP_COMPUTE | GROUP_COPY, 1), (GROUP_COPY, 1), (GROUP_COPY, 3)];
 
@@ -41,7 +49,7 @@ pub extern "C" fn driver(_driver: usize, out: &mut DriverProperties) -> Status {
 pub extern "C" fn extensions(_driver: usize, count: &mut u32, out: Array<Extension>) -> Status {
     let names = [
         "ZE_experimental_event_pool_counter_based",
-        REPLAY_EXTENSION,
+        "ZE_experimental_immediate_command_list_append",
         "ZE_experimental_relaxed_allocation_limits",
     ];
     out.answer(count, &names, |slot, text| *slot = Extension { name: name(text), version: 1 << 16 })
@@ -70,7 +78,7 @@ pub extern "C" fn device(device: &Device, out: &mut DeviceProperties) -> Status 
         threads_per_eu: 8,
         simd_width: 8,
         eus_per_subslice: 8,
-        subslices_per_slice: 4,
+        subslices_per_slice: 2,
         slices: 1,
         timer_resolution: if out.header.stype == DEVICE_PROPERTIES_1_2 { 1_000_000_000 / TICK } else { TICK },
         timestamp_bits: [TICK_BITS; 2],

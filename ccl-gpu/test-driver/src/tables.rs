@@ -63,5 +63,7 @@ tables! {
     zeGetModuleBuildLogProcAddrTable { 0: destroy::<CString>, 1: kernel::log_text }
     zeGetKernelProcAddrTable {
         0: kernel::create, 1: destroy::<kernel::Kernel>, 3: kernel::set_group_size, 6: kernel::set_argument,
+        7: kernel::set_indirect_access, 10: kernel::describe, 11: kernel::name,
     }
+    zeGetKernelExpProcAddrTable { 0: accept }
 }

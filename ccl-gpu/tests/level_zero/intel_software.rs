@@ -13,9 +13,17 @@ fn compiles_for(device: &str, has_f64: bool) {
         let mut ocloc = std::process::Command::new("ocloc");
         ocloc.current_dir(&folder).args(["compile", "-spirv_input", "-file", &source, "-device", device]);
         ocloc.args(["-options", BUILD_FLAGS.to_str().unwrap(), "-output_no_suffix", "-output", binary]);
+        ocloc.args(["--format", "zebin"]);
         let finished = run(&mut ocloc);
         let built = finished.status.success() && folder.path().join(binary).exists();
         assert_eq!(built, has_f64 || format != Format::F64, "{format:?}: {finished}");
+        // The binary describes its kernel in text, which names any scratch or private memory that it needs.
+        let text = fs::read(folder.path().join(binary)).unwrap_or_default();
+        let text = String::from_utf8_lossy(&text);
+        assert!(
+            !built || text.contains("execution_env:") && !text.contains("per_thread_memory_buffers:"),
+            "{format:?}"
+        );
     }
 }
 
@@ -68,9 +76,6 @@ fn make_every_kind_of_call() {
     assert_eq!((allocation.base, allocation.bytes), (place.address(), 4 << 16));
     assert_eq!(gpu.device.locate(pinned.place(), 64), Ok(None));
     assert_refused(gpu.device.locate(place.at(1), 4 << 16), "reach past its allocation");
-    // SAFETY: the list is this device's, and this thread's.
-    let block = unsafe { gpu.device.hold(application.queue()) }.unwrap();
-    gpu.run(&[Command::Copy { from: pinned.place(), to: place, bytes: 64 }]);
-    gpu.run(&[sum(&[place, place.at(129)], place, 16), sum(&[place; 16], place, 16)]);
-    drop(block);
+    gpu.copy(pinned.place(), place, 64);
+    gpu.sum(&[place, place.at(129)], place, 16);
 }

@@ -8,14 +8,15 @@ mod test_driver;
 use bytemuck::{cast_slice, cast_slice_mut};
 use ccl_core::{DataType, Op, kernel::Form};
 use ccl_gpu::{
-    Backend, Command, Device, Memory, MemoryKind, Place, Queue,
+    Backend, Device, Execution, KernelDevice, Memory, MemoryKind, Place, Queue, Reducer,
     kernel::{Arithmetic, Combine, Source},
 };
 use std::{sync::Arc, thread, time::Duration, time::Instant};
 
 struct Gpu {
-    device: Arc<dyn Device>,
+    device: Arc<dyn KernelDevice>,
     queue: Box<dyn Queue>,
+    reducer: Reducer,
 }
 
 impl Gpu {
@@ -24,17 +25,33 @@ impl Gpu {
     }
 
     fn on(device: Arc<dyn Device>) -> Self {
-        Self { queue: device.side_queue(false).unwrap(), device }
+        let reducer = Reducer::new(device.clone()).unwrap();
+        let Execution::Kernels(device) = device.execution() else { panic!("it runs no kernels") };
+        Self { queue: device.queue().unwrap(), reducer, device }
     }
 
-    fn run(&mut self, commands: &[Command]) {
-        submit(&mut *self.queue, commands);
+    fn copy(&mut self, from: Place, to: Place, bytes: usize) {
+        // SAFETY: the tests keep their operands until the queue has finished.
+        unsafe { self.queue.copy(from, to, bytes) }.unwrap();
         self.queue.finish().unwrap();
+    }
+
+    fn sum(&mut self, sources: &[Place], target: Place, count: usize) {
+        let combine = Combine {
+            arithmetic: Arithmetic::new(DataType::U32, &Op::Sum, sources.len()).unwrap().0,
+            factor: 0,
+            count,
+            sources: sources.iter().copied().map(Source::raw).collect(),
+            targets: vec![target],
+            result: Form::Final,
+        };
+        // SAFETY: the tests keep their operands.
+        unsafe { self.reducer.run(&combine) }.unwrap();
     }
 
     fn write(&mut self, to: Place, values: &[u32]) {
         let from = Place::Host(cast_slice::<_, u8>(values).as_ptr().cast_mut());
-        self.run(&[Command::Copy { from, to, bytes: size_of_val(values) }]);
+        self.copy(from, to, size_of_val(values));
     }
 
     fn holding(&mut self, values: &[u32]) -> Box<dyn Memory> {
@@ -46,24 +63,9 @@ impl Gpu {
     fn read(&mut self, from: Place, count: usize) -> Vec<u32> {
         let mut values = vec![0u32; count];
         let to = Place::Host(cast_slice_mut::<_, u8>(&mut values).as_mut_ptr());
-        self.run(&[Command::Copy { from, to, bytes: 4 * count }]);
+        self.copy(from, to, 4 * count);
         values
     }
-}
-
-fn submit(queue: &mut dyn Queue, commands: &[Command]) {
-    // SAFETY: the tests keep their operands until the queue has finished.
-    unsafe { queue.submit(commands) }.unwrap();
-}
-
-fn sum(sources: &[Place], target: Place, count: usize) -> Command {
-    Command::Combine(Combine {
-        arithmetic: Arithmetic::new(DataType::U32, &Op::Sum, sources.len()).unwrap().0,
-        count,
-        sources: sources.iter().copied().map(Source::raw).collect(),
-        targets: vec![target],
-        result: Form::Final,
-    })
 }
 
 fn multiples(factor: u32, count: usize) -> Vec<u32> {

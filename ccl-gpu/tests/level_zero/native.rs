@@ -42,10 +42,23 @@ impl Application {
         ze!(zeDriverGet(&raw mut count, &raw mut driver));
         ze!(zeDeviceGet(driver, &raw mut count, &raw mut it.device));
         ze!(zeContextCreate(driver, descriptor(0xd, &[0]).as_ptr(), &raw mut it.context));
-        let asynchronous = descriptor(0xe, &[0, 0, 0, 2, 0]);
-        ze!(zeCommandListCreateImmediate(it.context, it.device, asynchronous.as_ptr(), &raw mut it.list));
-        ze!(zeCommandListReset(it.list));
-        it
+        Self { list: it.new_list(0), ..it }
+    }
+
+    pub fn new_list(&self, priority: u32) -> usize {
+        let (asynchronous, mut list) = (descriptor(0xe, &[0, 0, 0, 2, priority]), 0usize);
+        ze!(zeCommandListCreateImmediate(self.context, self.device, asynchronous.as_ptr(), &raw mut list));
+        ze!(zeCommandListReset(list));
+        list
+    }
+
+    /// Makes the list wait for a new event, and gives that.
+    pub fn wait_for_host(&self) -> usize {
+        let (mut pool, mut event) = (0usize, 0usize);
+        ze!(zeEventPoolCreate(self.context, descriptor(0x10, &[1, 1]).as_ptr(), 0, 0, &raw mut pool));
+        ze!(zeEventCreate(pool, descriptor(0x11, &[0, 0, 0]).as_ptr(), &raw mut event));
+        ze!(zeCommandListAppendBarrier(self.list, 0, 1, &raw const event));
+        event
     }
 
     pub fn queue(&self) -> RawQueue {

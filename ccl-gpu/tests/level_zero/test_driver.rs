@@ -55,9 +55,7 @@ fn peer_access_is_partial() {
     in_ranks(1, &[("ZE_FLAT_DEVICE_HIERARCHY", "FLAT"), ("ZE_AFFINITY_MASK", "")], |_| {
         let mut gpus: Vec<_> = (0..4).map(Gpu::open).collect();
         let reached = |gpu: &Gpu| -> Vec<_> {
-            (0..4)
-                .filter(|&peer| gpu.device.sharing().unwrap().reaches(gpus[peer].device.info().uuid))
-                .collect()
+            (0..4).filter(|&peer| gpu.device.may_reach(gpus[peer].device.info().uuid)).collect()
         };
         assert_eq!(
             gpus.iter().map(reached).collect::<Vec<_>>(),
@@ -82,35 +80,32 @@ fn a_device_without_f64_runs_the_other_formats() {
     });
 }
 
-#[test]
-#[ignore = "needs the test driver"]
-fn side_work_moves_to_a_ring_that_runs() {
-    in_ranks(1, &[("ZE_TEST_DRIVER_RINGS", "high")], |_| {
-        any_driver::side_work_runs_between_the_callers_earlier_and_later_commands();
-    });
+/// Whether `action` has to wait while a list of the compute engine does.
+fn is_held_up(application: &Application, action: impl FnOnce() + Send) -> bool {
+    let event = application.wait_for_host();
+    thread::scope(|scope| {
+        let action = scope.spawn(action);
+        thread::sleep(Duration::from_millis(300));
+        let is_held_up = !action.is_finished();
+        ze!(zeEventHostSignal(event));
+        is_held_up
+    })
 }
 
 #[test]
 #[ignore = "needs the test driver"]
-fn a_device_with_a_single_ring_is_refused() {
-    in_ranks(1, &[("ZE_TEST_DRIVER_RINGS", "one")], |_| {
-        assert_refused(
-            ccl_gpu::open(Backend::LevelZero, 0).unwrap().side_queue(false),
-            "while another waits",
-        );
+fn a_list_that_waits_starves_low_priority_and_holds_up_an_export() {
+    in_ranks(1, &[], |_| {
+        let (application, mut gpu) = (Application::new(), Gpu::open(0));
+        let (memory, mut words) = (gpu.holding(&[1]), [0u32; 2]);
+        let low = Application { list: application.new_list(1), ..application };
+        let at = words.as_mut_ptr() as u64;
+        assert!(is_held_up(&application, || {
+            low.copy(at, at + 4, 4);
+            low.synchronize();
+        }));
+        assert!(is_held_up(&application, || drop(gpu.device.export(memory.place().address()))));
     });
-}
-
-#[test]
-#[ignore = "needs the test driver"]
-fn repeated_work_is_recorded_once() {
-    let finished = apart(&[("CCL_LOG_LEVEL", "debug")], || {
-        let mut gpu = Gpu::open(0);
-        let memory = gpu.holding(&[1]);
-        (0..10).for_each(|_| gpu.run(&[sum(&[memory.place(); 2], memory.place(), 1)]));
-        assert_eq!(gpu.read(memory.place(), 1), [1024]);
-    });
-    assert_eq!(finished.success().stderr.matches("recording a list").count(), 1);
 }
 
 #[test]
@@ -146,11 +141,10 @@ fn a_free_before_a_command_has_run_aborts() {
         // SAFETY: the application never destroys its handles.
         let mut gpu = Gpu::on(unsafe { ccl_gpu::adopt(application.queue()) }.unwrap());
         let memory = gpu.holding(&[1, 2]);
-        // SAFETY: the list is this device's, and this thread's.
-        let block = unsafe { gpu.device.hold(application.queue()) }.unwrap();
+        let event = application.wait_for_host();
         application.copy(memory.place().address(), memory.place().at(4).address(), 4);
         ze!(zeMemFree(application.context, memory.place().address()));
-        drop(block);
+        ze!(zeEventHostSignal(event));
         application.synchronize();
     });
     finished.failure(&["was freed before a command that uses it ran"]);

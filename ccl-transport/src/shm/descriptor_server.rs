@@ -68,6 +68,18 @@ pub struct DescriptorServer {
     neighbours: Mutex<HashMap<u64, Weak<Process>>>,
 }
 
+/// A descriptor that a neighbour can fetch under this `id`.
+pub struct Offered {
+    server: &'static DescriptorServer,
+    pub id: u64,
+}
+
+impl Drop for Offered {
+    fn drop(&mut self) {
+        self.server.offers.lock().remove(&self.id);
+    }
+}
+
 impl DescriptorServer {
     /// This process's descriptor server, started at the first use.
     pub fn get() -> Result<&'static Self> {
@@ -187,6 +199,13 @@ impl DescriptorServer {
         result
     }
 
+    /// Lets `rank` fetch `descriptor` once, for as long as the result lives.
+    pub fn offer_to(&'static self, rank: usize, descriptor: OwnedFd) -> Result<Offered> {
+        let id = u64::from_ne_bytes(random()?);
+        self.offers.lock().insert(id, Offer { memory: Ok(descriptor), awaited: [rank].into() });
+        Ok(Offered { server: self, id })
+    }
+
     /// The page of another process, or `None` if trying shows that it shares no memory with this one.
     pub fn neighbour(&self, address: DescriptorServerAddress, watch: Watch) -> Result<Option<Arc<Process>>> {
         if address == self.address {
@@ -233,7 +252,7 @@ impl DescriptorServerAddress {
     }
 
     /// Waits for the process to offer a communicator's memory. `watch` has to notice if it dies.
-    pub(super) fn fetch_segment(self, id: u64, rank: usize, watch: Watch) -> Result<OwnedFd> {
+    pub fn fetch_segment(self, id: u64, rank: usize, watch: Watch) -> Result<OwnedFd> {
         let mut pause = Duration::from_micros(10);
         loop {
             match self.ask(&Question::Segment { id, rank }, watch)? {

@@ -16,7 +16,8 @@ mod sharing;
 mod transport;
 mod window;
 
-pub use descriptor_server::{DescriptorServer, DescriptorServerAddress};
+pub use descriptor_server::{DescriptorServer, DescriptorServerAddress, Offered};
+pub use mapping::{Mapping, memory_file};
 pub use membership::HostMembership;
 pub use process::Process;
 pub use segment::Segment;

@@ -66,6 +66,7 @@ const CLAIMS: &[Claim] = &[
     ("docs/sycl.md sh CMPLR_ROOT=", By("xtask/src/suites/sycl.rs")),
     ("docs/tracing.md sh", By("tests/tracing/manual.rs")),
     ("docs/tracing.md rust", By("tests/tracing/manual.rs")),
+    ("docs/windows.md rust", By("tests/device_calls/windows.rs")),
     ("docs/windows.md python", By("python/tests/arrays/test_page.py")),
     ("examples/candle/src/main.rs", Suite(Everyday, candle)),
     ("examples/repair.rs", By("tests/failures/repair.rs")),

@@ -1,7 +1,7 @@
 use super::level_zero;
 use crate::{
     Suite, cargo,
-    components::{c_tools, intel_gpu, launchers, peers, pocl},
+    components::{c_tools, intel_gpu, kernel_compilers, launchers, peers, pocl},
     install, target_dir,
 };
 use std::fs;
@@ -11,6 +11,7 @@ pub const SUITE: Suite = Suite {
     about: "C and C++ programs on the installed tree, and beside Intel's oneCCL",
     needs: &[
         &c_tools::COMPONENT,
+        &kernel_compilers::COMPONENT,
         &launchers::COMPONENT,
         &peers::ONECCL,
         &pocl::COMPONENT,

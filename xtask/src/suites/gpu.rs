@@ -38,9 +38,10 @@ pub const OPENCL: Suite = Suite {
 
 pub const NETWORKS: Suite = Suite {
     name: "device-networks",
-    about: "collectives on OpenCL buffers between hosts, and over libfabric and MPI",
+    about: "collectives on OpenCL and on the CUDA test driver between hosts, and over libfabric and MPI",
     needs: &[
         &pocl::COMPONENT,
+        &kernel_compilers::COMPONENT,
         &network_tools::COMPONENT,
         &fabrics::DEBIAN_LIBFABRIC,
         &fabrics::DEBIAN_MPI,
@@ -49,25 +50,37 @@ pub const NETWORKS: Suite = Suite {
     minutes: 20,
     run: |shell| {
         mpi_plugins::build(shell, &target_dir().join("debug"))?;
-        shell.run(cargo("test --workspace --test device_networks -- --ignored").env("TEST_DEVICE", "opencl"))
+        let test = "test --workspace --test device_networks -- --ignored";
+        shell.run(cargo(test).env("TEST_DEVICE", "opencl"))?;
+        let on_cuda = [("TEST_DEVICE", "cuda"), ("LD_LIBRARY_PATH", &*cuda_test_driver(shell)?)];
+        shell.run(cargo(test).args(["between_hosts", "only_a_stripe"]).envs(on_cuda))
     },
 };
 
-/// All streams of a process wait for each other, as Megatron sets it and as the stand-in always has it.
+/// All streams of a process wait for each other, as Megatron sets it.
 const ONE_QUEUE: (&str, &str) = ("CUDA_DEVICE_MAX_CONNECTIONS", "1");
+
+/// Builds it, and gives the folder in which it is `libcuda.so.1`.
+fn cuda_test_driver(shell: &Shell) -> Result<String> {
+    shell.run(&mut cargo("build --quiet -p cuda-test-driver"))?;
+    let folder = target_dir().join("cuda-test-driver");
+    fs::create_dir_all(&folder)?;
+    fs::copy(target_dir().join("debug/libcuda_test_driver.so"), folder.join("libcuda.so.1"))?;
+    Ok(folder.display().to_string())
+}
 
 pub const CUDA_TEST_DRIVER: Suite = Suite {
     name: "cuda-test-driver",
-    about: "the paths on CUDA's streams, through a stand-in for its driver",
-    needs: &[],
+    about: "the CUDA back end, through a stand-in for its driver that runs the kernel's source",
+    needs: &[&kernel_compilers::COMPONENT],
     minutes: 20,
     run: |shell| {
-        shell.run(&mut cargo("build --quiet -p cuda-test-driver"))?;
-        let folder = target_dir().join("cuda-test-driver");
-        fs::create_dir_all(&folder)?;
-        fs::copy(target_dir().join("debug/libcuda_test_driver.so"), folder.join("libcuda.so.1"))?;
-        let variables = [("LD_LIBRARY_PATH", &*folder.to_string_lossy()), ONE_QUEUE];
-        device_tests(shell, "cuda", &variables)
+        let folder = cuda_test_driver(shell)?;
+        let driver = ("LD_LIBRARY_PATH", &*folder);
+        device_tests(shell, "cuda", &[driver])?;
+        let mut test =
+            cargo("test --workspace --test device_calls -- --ignored cuda:: failures:: ordering::");
+        shell.run(test.envs([driver, ONE_QUEUE, ("TEST_DEVICE", "cuda")]))
     },
 };
 
@@ -80,6 +93,6 @@ pub const CUDA: Suite = Suite {
         ensure!(Path::new("/dev/nvidiactl").exists(), Skipped("this machine has no NVIDIA GPU"));
         device_tests(shell, "cuda", &[])?;
         device_tests(shell, "cuda", &[ONE_QUEUE])?;
-        shell.run(&mut cargo("bench --workspace --profile test --bench gpu -- --alone"))
+        shell.run(&mut cargo("bench --workspace --profile test --bench gpu -- threads processes"))
     },
 };

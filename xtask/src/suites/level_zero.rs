@@ -64,8 +64,9 @@ pub fn test_driver(shell: &Shell) -> Result<Vec<String>> {
         ("LD_LIBRARY_PATH", prefix.join("lib")),
         ("POCL_CACHE_DIR", prefix.join("cache")),
     ];
+    // PoCL's default way with barriers miscompiles the kernel's loops.
     let switches = "ZE_ENABLE_VALIDATION_LAYER=1 ZE_ENABLE_PARAMETER_VALIDATION=1 \
-        POCL_DEVICES=cpu-minimal POCL_WORK_GROUP_SPECIALIZATION=0";
+        POCL_DEVICES=cpu-minimal POCL_WORK_GROUP_METHOD=cbs POCL_WORK_GROUP_SPECIALIZATION=0";
     let paths = paths.into_iter().map(|(name, path)| format!("{name}={}", path.display()));
     Ok(paths.chain(switches.split_whitespace().map(str::to_owned)).collect())
 }
