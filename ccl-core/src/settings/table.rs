@@ -145,7 +145,7 @@ settings! {
     /// The ports that a rank may listen on, such as 40000-40099.
     tcp_ports: Option<RangeInclusive<usize>> = "CCL_TCP_PORT_RANGE", "auto",
         |text| parse::or_auto(text, |text| parse::range(text, 65535));
-    /// Over how many TCP connections a long message is striped, from 1 to 8. The default is 4, and 1 over loopback.
+    /// Over how many TCP connections a rank spreads its long messages, from 1 to 8. The default is 4, and 1 over loopback.
     tcp_streams: Option<usize> = "CCL_TCP_STREAMS", "auto",
         |text| parse::or_auto(text, |text| parse::number(text, 1..=8));
     /// The interface on which a unique id is served, in the form of CCL_TCP_IFACE, which is the default.

@@ -13,7 +13,12 @@ use crate::net::{
 };
 use crate::socket::{Stream, reset_on_close};
 use ccl_core::{Error, Result, error, transport::NETWORK_MESSAGE_BYTES};
-use std::{collections::HashMap, io, sync::Arc, time::Instant};
+use std::{
+    collections::{BTreeSet, HashMap, VecDeque},
+    io,
+    sync::Arc,
+    time::Instant,
+};
 
 /// A peer's connections, by slot: the shared one, one for credit, and one for each stripe after the first.
 const DATA: usize = 0;
@@ -21,9 +26,11 @@ const CREDIT: usize = 1;
 const FIRST_STRIPE: usize = 2;
 const SLOTS: usize = 1 + MAX_STRIPES as usize;
 
-/// Four flows fill the links of most clouds.
-const DEFAULT_STRIPES: u32 = 4;
-/// A rank that sends long bodies to more peers than this has enough flows as it is.
+/// Four flows fill the links of most clouds. Many more only fill the queues of a link that has no cap, and are lost there.
+const DEFAULT_FLOWS: u32 = 4;
+/// The peers of so many long bodies count as being served at the same time, and share the flows.
+const RECENT_BODIES: usize = 16;
+/// It bounds the sockets.
 const MAX_STRIPED_PEERS: usize = 16;
 
 #[derive(Default)]
@@ -44,8 +51,7 @@ struct PeerState {
     senders: [Sender; SLOTS],
     receivers: [Option<Receiver>; SLOTS],
     pieces: Vec<Receive>,
-    /// Chosen for the first long body.
-    stripes: Option<u32>,
+    is_striped: bool,
     loss: Option<Loss>,
     /// When the shared connection ended, if stripes outlasted it.
     closed_at: Option<Instant>,
@@ -56,7 +62,9 @@ struct PeerState {
 pub struct Tcp {
     manager: Arc<ConnectionManager>,
     channel: u8,
-    stripes: Option<u32>,
+    flows: Option<u32>,
+    /// The peers of the last long bodies.
+    recent: VecDeque<Peer>,
     striped_peers: usize,
     readiness: Readiness,
     states: Vec<(NodeId, Option<Box<PeerState>>)>,
@@ -72,13 +80,14 @@ unsafe impl Send for Tcp {}
 
 impl Tcp {
     /// A connection manager serves one of these for each `channel`, which talks to the same channel of its peers.
-    /// The manager needs the peers' contacts. `stripes` overrides the number of connections for a long body.
-    pub fn new(manager: Arc<ConnectionManager>, channel: u8, stripes: Option<u32>) -> Result<Self> {
+    /// The manager needs the peers' contacts. `flows` overrides the number of connections that long bodies share.
+    pub fn new(manager: Arc<ConnectionManager>, channel: u8, flows: Option<u32>) -> Result<Self> {
         Ok(Self {
             readiness: Readiness::new(&manager)?,
             manager,
             channel,
-            stripes,
+            flows,
+            recent: VecDeque::new(),
             striped_peers: 0,
             states: Vec::new(),
             peers: HashMap::new(),
@@ -319,21 +328,25 @@ unsafe impl Network for Tcp {
         let (node, state) = &mut self.states[peer];
         self.peers.remove(node);
         self.pending.retain(|&other| other != peer);
-        self.striped_peers -= usize::from(state.take().is_some_and(|state| state.stripes > Some(1)));
+        self.striped_peers -= usize::from(state.take().is_some_and(|state| state.is_striped));
     }
 
     fn stripes(&mut self, to: Peer) -> u32 {
-        if let Some(stripes) = self.state(to).stripes {
+        self.recent.truncate(RECENT_BODIES - 1);
+        self.recent.push_front(to);
+        let peers = self.recent.iter().collect::<BTreeSet<_>>().len() as u32;
+        let stripes = (self.flows.unwrap_or(DEFAULT_FLOWS) / peers).clamp(1, MAX_STRIPES);
+        if stripes == 1 || self.state(to).is_striped {
             return stripes;
         }
         let is_loopback = self.manager.addresses(self.states[to].0).iter().all(|it| it.ip().is_loopback());
-        let stripes = match self.stripes {
-            _ if self.main_slot(to) != DATA || self.striped_peers == MAX_STRIPED_PEERS => 1,
-            None if is_loopback => 1,
-            chosen => chosen.unwrap_or(DEFAULT_STRIPES).min(MAX_STRIPES),
-        };
-        self.striped_peers += usize::from(stripes > 1);
-        *self.state(to).stripes.insert(stripes)
+        let is_needless = self.main_slot(to) != DATA || is_loopback && self.flows.is_none();
+        if is_needless || self.striped_peers == MAX_STRIPED_PEERS {
+            return 1;
+        }
+        self.striped_peers += 1;
+        self.state(to).is_striped = true;
+        stripes
     }
 
     unsafe fn send(&mut self, to: Peer, tag: u32, span: Span, how: Sending, token: Token) -> Result<Posted> {
