@@ -240,7 +240,7 @@ impl Joined {
         match &mut self.connection.service {
             Some(Service::Root(root)) => root.linger(error),
             Some(Service::Relay(relay)) => relay.abort(error),
-            None => {}
+            None => socket::linger([&self.connection.socket]),
         }
     }
 }

@@ -4,7 +4,7 @@ use super::{
     server::{Event, Server},
     wire::{self, ClientId, MAX_REPLY, Reply, Request},
 };
-use crate::socket::{Frames, Stream};
+use crate::socket::{self, Frames, Stream};
 use ccl_core::{Error, ErrorExt, ErrorKind};
 use std::{io, time::Duration};
 
@@ -53,8 +53,12 @@ impl Relay {
         while let Some(frame) = self.frames.receive(&self.parent)? {
             if let Some((clients, has_values)) = self.recipients.take() {
                 self.server.send(&clients, &Frames::encode(&frame), has_values);
-            } else if let Reply::For { clients, has_values } = wire::decode(&frame)? {
-                self.recipients = Some((clients, has_values));
+                continue;
+            }
+            match wire::decode(&frame)? {
+                Reply::For { clients, has_values } => self.recipients = Some((clients, has_values)),
+                // The parent is about to go.
+                _ => self.server.send_to_all(&Frames::encode(&frame)),
             }
         }
         Ok(())
@@ -69,7 +73,9 @@ impl Relay {
             }
             _ => error.clone(),
         };
-        self.server.send(&self.server.clients(), &wire::encode(&Reply::Failed(error)), false);
+        self.server.send_to_all(&wire::encode(&Reply::Failed(error)));
         self.server.flush();
+        self.server.linger();
+        socket::linger([&self.parent]);
     }
 }

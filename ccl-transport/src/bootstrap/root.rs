@@ -104,6 +104,7 @@ impl Root {
         while more_may_come && self.sessions.has_unnotified() && Instant::now() < end {
             self.poll(Some(end.saturating_duration_since(Instant::now())));
         }
+        self.server.linger();
     }
 
     fn answer(&mut self, client: ClientId, request: Request) {

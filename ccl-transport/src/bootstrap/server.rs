@@ -212,10 +212,6 @@ impl Server {
         socket::peer_ip(&self.link_of(client)?.socket)
     }
 
-    pub fn clients(&self) -> Vec<ClientId> {
-        self.routes.keys().copied().collect()
-    }
-
     /// Notes that a client shares the server's process.
     pub fn set_own(&mut self, client: ClientId) {
         if let Some((number, None)) = self.routes.get(&client)
@@ -250,6 +246,12 @@ impl Server {
         }
     }
 
+    /// Queues `frame` for every connection, also those on which no rank has spoken yet.
+    pub fn send_to_all(&mut self, frame: &Arc<[u8]>) {
+        self.links.values_mut().for_each(|link| link.frames.queue(frame.clone()));
+        self.unsent.extend(self.links.keys());
+    }
+
     /// Sends what the sockets take.
     pub fn flush(&mut self) {
         self.flush_links();
@@ -260,6 +262,11 @@ impl Server {
         if held_back.len() < held {
             self.flush_links();
         }
+    }
+
+    /// Lets the last replies arrive before the server goes.
+    pub fn linger(&self) {
+        socket::linger(self.links.values().map(|link| &link.socket));
     }
 
     fn flush_links(&mut self) {

@@ -3,7 +3,7 @@
 use super::{
     Credential, Stream, Uninherited, disable_loopback_pacing, family,
     handshake::{Handshake, OverLimit, Role},
-    random, stream_socket,
+    has_unacknowledged, random, stream_socket,
 };
 use rustix::{
     event::{PollFd, PollFlags},
@@ -240,13 +240,6 @@ impl Attempt {
         }
         Ok(None)
     }
-}
-
-fn has_unacknowledged(socket: &Uninherited) -> bool {
-    let mut bytes: libc::c_int = 0;
-    // SAFETY: this request writes one int.
-    unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &mut bytes) };
-    bytes > 0
 }
 
 /// How long to wait before trying again: a small part of the time waited so far, so little is added to it.

@@ -43,8 +43,8 @@ use rustix::{
 use std::{
     io,
     net::{IpAddr, SocketAddr},
-    os::fd::AsFd,
-    time::Duration,
+    os::fd::{AsFd, AsRawFd},
+    time::{Duration, Instant},
 };
 
 const FLAGS: SocketFlags = SocketFlags::NONBLOCK.union(SocketFlags::CLOEXEC);
@@ -113,6 +113,24 @@ pub fn local_address(socket: impl AsFd) -> Option<SocketAddr> {
 /// The other end's address, in the same form.
 pub(crate) fn peer_ip(socket: impl AsFd) -> Option<IpAddr> {
     Some(SocketAddr::try_from(net::getpeername(socket).ok()??).ok()?.ip().to_canonical())
+}
+
+fn has_unacknowledged(socket: impl AsFd) -> bool {
+    let mut bytes: libc::c_int = 0;
+    // SAFETY: this request writes one int.
+    unsafe { libc::ioctl(socket.as_fd().as_raw_fd(), libc::TIOCOUTQ, &mut bytes) };
+    bytes > 0
+}
+
+/// Waits briefly until the other hosts have all that was sent. A TCP socket that is closed with unread bytes is
+/// reset, and drops its last words.
+pub(crate) fn linger(sockets: impl IntoIterator<Item = impl AsFd>) {
+    let end = Instant::now() + Duration::from_millis(500);
+    for socket in sockets {
+        while peer_ip(&socket).is_some() && has_unacknowledged(&socket) && Instant::now() < end {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
 }
 
 /// Has the kernel end a TCP connection whose other host is gone, but not in an outage shorter than `limit`.
