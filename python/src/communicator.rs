@@ -5,12 +5,9 @@ use crate::request::{Request, Running};
 use crate::{errors, joining::duration, operator::Operator, span::Span, waiting, window::Window};
 use ccl::{Error, ErrorKind, Op, UniqueId, raw};
 use ccl_core::ErrorExt;
+use ccl_core::sync::Mutex;
 use pyo3::{IntoPyObjectExt, prelude::*, types::PyString};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
+use std::sync::Arc;
 
 #[pyclass(frozen, module = "ccl_rs._native")]
 pub struct Communicator {
@@ -40,7 +37,8 @@ impl Communicator {
     }
 
     fn inner(&self) -> ccl::Result<Arc<ccl::Communicator>> {
-        lock(&self.inner)
+        self.inner
+            .lock()
             .clone()
             .ok_or_else(|| Error::new(ErrorKind::InvalidUsage, "the communicator is closed"))
     }
@@ -48,13 +46,13 @@ impl Communicator {
     /// Forgets the calls that have ended, and looks after those whose request was dropped.
     fn reap_ended(&self, py: Python) -> PyResult<()> {
         let is_dropped = |running: &&Arc<Running>| Arc::strong_count(running) == 1 && !running.has_ended();
-        let dropped: Vec<_> = lock(&self.running).iter().filter(is_dropped).cloned().collect();
+        let dropped: Vec<_> = self.running.lock().iter().filter(is_dropped).cloned().collect();
         if !dropped.is_empty() {
             // Their errors have ended the communicator, so the next call raises them.
             waiting::without_gil(py, || dropped.iter().for_each(|running| drop(running.test())))?;
         }
         // Arrays are freed outside the lock, as that can run any Python code.
-        let ended: Vec<_> = lock(&self.running).extract_if(.., |running| running.has_ended()).collect();
+        let ended: Vec<_> = self.running.lock().extract_if(.., |running| running.has_ended()).collect();
         drop(ended);
         Ok(())
     }
@@ -157,7 +155,7 @@ impl Communicator {
             // SAFETY: the calls hold their arrays, and are kept until they have ended.
             let requests = unsafe { start_together(&*communicator.inner()?, &calls) }?;
             let running = Running::new(std::mem::take(&mut calls), requests);
-            lock(&communicator.running).push(running.clone());
+            communicator.running.lock().push(running.clone());
             Ok(running)
         })?;
         Ok(Request { running, communicator: this.unbind() })
@@ -226,7 +224,7 @@ impl Communicator {
     /// Leaves without waiting for other ranks. Calls that are still running abort the communicator.
     fn release(&self, py: Python) {
         py.detach(|| {
-            let inner = lock(&self.inner).take();
+            let inner = self.inner.lock().take();
             drop(inner);
         });
     }

@@ -1,10 +1,11 @@
 //! Calls that run in the background, and the arrays that they keep alive.
 
-use crate::{call::Call, communicator::Communicator, communicator::lock};
+use crate::{call::Call, communicator::Communicator};
 use ccl::raw;
+use ccl_core::sync::Mutex;
 use pyo3::prelude::*;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
 
 /// For each call that received, the rank that sent.
 type Sources = Vec<Option<usize>>;
@@ -43,7 +44,7 @@ impl Running {
     /// Lets the arrays go, once the calls have ended.
     fn release(&self) {
         if self.has_ended() {
-            let arrays = std::mem::take(&mut *lock(&self.arrays));
+            let arrays = std::mem::take(&mut *self.arrays.lock());
             drop(arrays);
         }
     }

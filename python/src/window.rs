@@ -1,10 +1,11 @@
 //! Windows. A view of one keeps it mapped, so that closing it never leaves an array without its memory.
 
-use crate::communicator::{Communicator, lock};
+use crate::communicator::Communicator;
 use crate::{errors, span::Span};
 use ccl::{Error, ErrorKind, internal};
+use ccl_core::sync::Mutex;
 use pyo3::{ffi, prelude::*};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::{ffi::c_int, ptr};
 
 type Bytes = ccl::Window<u8>;
@@ -32,7 +33,7 @@ impl Window {
         body: impl FnOnce(Arc<Bytes>, usize) -> ccl::Result<T> + Send,
     ) -> PyResult<T> {
         self.communicator.get().without_gil(py, || {
-            let inner = lock(&self.inner).clone();
+            let inner = self.inner.lock().clone();
             let inner = inner.ok_or_else(|| Error::new(ErrorKind::InvalidUsage, "the window is closed"))?;
             body(inner, natural(peer, "peer")?)
         })
@@ -89,7 +90,7 @@ impl Window {
     }
 
     fn close(&self) {
-        lock(&self.inner).take();
+        self.inner.lock().take();
     }
 }
 
