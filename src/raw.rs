@@ -145,6 +145,21 @@ impl Group {
         let next = |entry: Entry| started[entry.memory? as usize].next();
         entries.into_iter().filter_map(next).map(|started| started.map(Request)).collect()
     }
+
+    /// [`start`](Self::start), and a wait for every call. Gives the first error.
+    ///
+    /// # Safety
+    /// As for [`Communicator::run`], for every call.
+    pub unsafe fn run(mut self) -> Result<()> {
+        self.check()?;
+        if self.entries.iter().all(|entry| matches!(entry.memory, Some(Memory::Host))) {
+            self.entries.clear();
+            // SAFETY: by the caller's promise.
+            return unsafe { take(&mut self.host).run() };
+        }
+        // SAFETY: by the caller's promise.
+        unsafe { self.start() }.into_iter().map(|request| request?.wait().map(drop)).fold(Ok(()), Result::and)
+    }
 }
 
 impl Drop for Group {

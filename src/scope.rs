@@ -63,11 +63,8 @@ impl<'comm> Scope<'comm, '_> {
     fn run<R>(mut self, body: impl FnOnce(&Self) -> Result<R>) -> Result<R> {
         let mut value = body(&self);
         if let Some(group) = self.group.take().map(RefCell::into_inner) {
-            value = value.and_then(|value| group.check().map(|()| value));
-            if value.is_ok() {
-                // SAFETY: promised to `add`, and the scope does not end before the calls have.
-                self.start(|running| running.extend(unsafe { group.start() }));
-            }
+            // SAFETY: promised to `add`, and the scope does not end before the calls have.
+            value = value.and_then(|value| self.start(|_| unsafe { group.run() }).map(|()| value));
         }
         let wait = |request: &Result<raw::Request>| request.as_ref().map_err(Clone::clone)?.wait().map(drop);
         let ended = self.running.get_mut().iter().map(wait).fold(Ok(()), Result::and);

@@ -253,6 +253,10 @@ pub fn end_group(is_synchronous: bool) -> Result<()> {
     })?;
     let Some(group) = ended else { return Ok(()) };
     THREAD_STATES.fetch_sub(1, Relaxed);
+    if group.endings.iter().all(|ending| matches!(ending, Ending::GroupEnd)) && !is_synchronous {
+        // SAFETY: promised to `run`.
+        return unsafe { group.calls.run() };
+    }
     let mut outcome = group.calls.check();
     // SAFETY: promised to `run` and `start`.
     let started = unsafe { group.calls.start() };

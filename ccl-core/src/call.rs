@@ -1,7 +1,7 @@
 //! One call, described without Rust types: what every face hands to a communicator.
 
 use crate::{DataType, Error, Op, error};
-use std::{fmt, ptr, str::FromStr};
+use std::{fmt, mem::ManuallyDrop, ops::Deref, ptr, str::FromStr};
 
 /// The kinds of call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -172,6 +172,13 @@ impl<'a> Call<'a> {
     #[inline]
     pub fn recv(output: *mut u8, count: usize, dtype: DataType, peer: usize, tag: u64) -> Self {
         Self { root: peer, tag, ..Self::new(Collective::Recv, ptr::null(), output, count, dtype) }
+    }
+
+    /// A copy to pass to a function that is not inlined, so that the call itself can stay in registers.
+    #[inline(always)]
+    pub(crate) fn spilled(&self) -> impl Deref<Target = Self> {
+        // SAFETY: the copy is only read, is never dropped, and does not outlive `self`.
+        ManuallyDrop::new(unsafe { ptr::read(self) })
     }
 
     /// Sets the operator.

@@ -98,16 +98,32 @@ impl Batch {
     /// # Safety
     /// As for [`Comm::start`], for every member.
     pub unsafe fn start(self, comm: &Arc<Comm>) -> Result<Request> {
-        let call = self.call(self.members[0].input, self.members[0].output);
-        if self.members.len() == 1 {
+        match self.members[..] {
             // SAFETY: by the caller's promise.
-            return unsafe { comm.start(&call) };
+            [Member { input, output, .. }] => unsafe { comm.start(&self.call(input, output)) },
+            _ => self.submit(comm, |signature, task| Ok(comm.start_task(signature, task, false))),
         }
+    }
+
+    /// # Safety
+    /// As for [`Comm::run`], for every member.
+    pub unsafe fn run(self, comm: &Arc<Comm>) -> Result<()> {
+        match self.members[..] {
+            // SAFETY: by the caller's promise.
+            [Member { input, output, .. }] => {
+                unsafe { comm.run(&self.call(input, output), Purpose::Plain) }.map(drop)
+            }
+            _ => self.submit(comm, |signature, task| comm.submit(signature, task).0.wait().map(drop)),
+        }
+    }
+
+    fn submit<T>(self, comm: &Comm, submit: impl FnOnce(Signature, Box<dyn Task>) -> Result<T>) -> Result<T> {
         comm.check()?;
         comm.check_reentry()?;
+        let call = self.call(self.members[0].input, self.members[0].output);
         let _announcement = comm.announce_call(&call);
         let signature = Signature::new(&call, Purpose::Fused).divided(self.members.iter().map(|it| it.count));
-        Ok(comm.start_task(signature, Box::new(Fused { batch: self, packed: Vec::new(), run: None }), false))
+        submit(signature, Box::new(Fused { batch: self, packed: Vec::new(), run: None }))
     }
 }
 

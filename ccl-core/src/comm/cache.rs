@@ -4,7 +4,7 @@ use super::{Comm, Extent, extent};
 use crate::executor::Schedule;
 use crate::selection::{self, Choice, Problem};
 use crate::signature::{Purpose, Signature};
-use crate::{Call, Collective, Op, Result};
+use crate::{Call, Collective, Op, Result, error};
 use std::sync::Arc;
 
 /// Each call has one place in the cache, so a hit is one comparison.
@@ -49,13 +49,10 @@ pub(super) struct Cached {
     pub hash: u64,
     pub extent: Extent,
     pub schedule: Arc<Schedule>,
-    /// The key does not hold all of the call's counts.
-    is_ragged: bool,
 }
 
 impl Cached {
-    /// Gives whether the schedule now has the counts of `call`, which has its key.
-    #[inline(never)]
+    /// Gives whether the schedule now has the counts of `call`, which is ragged and has its key.
     fn rebind(&mut self, comm: &Comm, call: &Call) -> bool {
         let Ok(extent) = extent(call, comm.rank, comm.size()) else { return false };
         self.extent = extent;
@@ -72,23 +69,31 @@ impl Schedules {
     #[inline(always)]
     pub fn get(&mut self, comm: &Comm, call: &Call, key: Key) -> Result<&Cached> {
         let place = &mut self.0[key.signature.quick_hash() % CACHED_SCHEDULES];
-        let fits =
-            |cached: &mut Cached| cached.key == key && (!cached.is_ragged || cached.rebind(comm, call));
-        if place.as_deref_mut().map(fits) == Some(false) {
-            *place = None;
+        // The key does not hold all the counts of these.
+        let is_ragged = matches!(call.collective, Collective::Allgatherv | Collective::Alltoallv);
+        if is_ragged || !matches!(place, Some(cached) if cached.key == key) {
+            return refresh(place, comm, &call.spilled(), key.signature.purpose());
         }
-        Ok(match place {
-            Some(cached) => cached,
-            none => none.insert(compile(comm, call, key.signature.purpose())?),
-        })
+        place.as_deref().ok_or_else(|| error!(System, "a cached schedule is gone"))
     }
 }
 
+/// Puts the schedule of `call` in its place.
 #[inline(never)]
-fn compile(comm: &Comm, call: &Call, purpose: Purpose) -> Result<Box<Cached>> {
+fn refresh<'a>(
+    place: &'a mut Option<Box<Cached>>,
+    comm: &Comm,
+    call: &Call,
+    purpose: Purpose,
+) -> Result<&'a Cached> {
     let key = Key::new(call, purpose);
-    let extent = extent(call, comm.rank, comm.size())?;
-    let schedule = Arc::new(comm.compile(call)?);
-    let is_ragged = matches!(call.collective, Collective::Allgatherv | Collective::Alltoallv);
-    Ok(Box::new(Cached { key, hash: key.signature.hash(), extent, schedule, is_ragged }))
+    place.take_if(|cached| cached.key != key || !cached.rebind(comm, call));
+    Ok(match place {
+        Some(cached) => cached,
+        none => {
+            let extent = extent(call, comm.rank, comm.size())?;
+            let schedule = Arc::new(comm.compile(call)?);
+            none.insert(Box::new(Cached { key, hash: key.signature.hash(), extent, schedule }))
+        }
+    })
 }

@@ -27,7 +27,7 @@ impl Comm {
         unsafe {
             match self.idle_collectives(call) {
                 Some(mut collectives) => collectives.run(self, call, key).map(|()| None),
-                None => self.run_any(call, purpose),
+                None => self.run_any(&call.spilled(), purpose),
             }
         }
     }
@@ -117,15 +117,21 @@ impl Comm {
 
     /// Queues `task` as the next collective. A `lengthy` one is left to the progress thread from the start.
     pub fn start_task(self: &Arc<Self>, signature: Signature, task: Box<dyn Task>, lengthy: bool) -> Request {
-        let (request, outcome) = Request::new(self.clone(), Lane::Collectives);
-        let task = if let Some(tracer) = &self.tracer { tracer.wrap(signature, task) } else { task };
-        let first = self.pending(Lane::Collectives).pending.fetch_add(1, SeqCst) == 0;
-        self.submitted.push(Queued { signature, task, outcome });
-        if first && !lengthy {
+        let (request, is_next) = self.submit(signature, task);
+        if is_next && !lengthy {
             self.drive(Lane::Collectives);
         }
         self.register(lengthy);
         request
+    }
+
+    /// Only queues `task`, for a caller that then drives it. Also gives whether no other call comes before it.
+    pub(super) fn submit(self: &Arc<Self>, signature: Signature, task: Box<dyn Task>) -> (Request, bool) {
+        let (request, outcome) = Request::new(self.clone(), Lane::Collectives);
+        let task = if let Some(tracer) = &self.tracer { tracer.wrap(signature, task) } else { task };
+        let is_next = self.pending(Lane::Collectives).pending.fetch_add(1, SeqCst) == 0;
+        self.submitted.push(Queued { signature, task, outcome });
+        (request, is_next)
     }
 
     /// Checks a host call's arguments.

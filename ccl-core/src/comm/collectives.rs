@@ -175,7 +175,8 @@ fn checked_schedule<'a>(
     call: &Call,
     key: Key,
 ) -> Result<&'a Cached> {
-    let refused = |error| count_refusal(comm, call.collective, error);
+    let collective = call.collective;
+    let refused = |error| count_refusal(comm, collective, error);
     let cached = schedules.get(comm, call, key).map_err(refused)?;
     cached.extent.check_addresses(call).map_err(refused)?;
     Ok(cached)

@@ -2,6 +2,7 @@
 
 use super::batch::{Batch, is_fusable};
 use super::{Comm, Request, task::OwnedCall};
+use crate::signature::Purpose;
 use crate::{Call, Collective, ErrorExt, Result};
 use std::sync::Arc;
 
@@ -56,6 +57,31 @@ impl Group {
         self.entry_of.push(self.entries.len());
         self.entries.push(Entry { comm: comm.clone(), work });
         Ok(())
+    }
+
+    /// Runs all calls to their end, and gives the first error.
+    ///
+    /// # Safety
+    /// As for [`Comm::run`], for every call.
+    pub unsafe fn run(self) -> Result<()> {
+        let is_collective =
+            |work: &Work| !matches!(work, Work::Call(call) if call.get().collective.is_point_to_point());
+        let is_in_line =
+            |entry: &Entry| is_collective(&entry.work) && Arc::ptr_eq(&entry.comm, &self.entries[0].comm);
+        if !self.entries.iter().all(is_in_line) {
+            // SAFETY: by the caller's promise, and every call is waited for.
+            return unsafe { self.start() }
+                .into_iter()
+                .map(|request| request?.wait().map(drop))
+                .fold(Ok(()), Result::and);
+        }
+        // One communicator's collectives run one after the other anyway, and need no queue for that.
+        self.entries.into_iter().try_for_each(|Entry { comm, work }| match work {
+            // SAFETY: by the caller's promise.
+            Work::Call(call) => unsafe { comm.run(&call.get(), Purpose::Plain) }.map(drop),
+            // SAFETY: as above.
+            Work::Batch(batch) => unsafe { batch.run(&comm) },
+        })
     }
 
     /// Gives what [`Comm::start`] would for each call that `add` accepted, in order. Fused calls share a request.
