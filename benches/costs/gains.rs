@@ -1,7 +1,8 @@
 //! Two ways of doing the same thing, side by side.
 
 use crate::{KIB, MIB, race, say, show};
-use ccl::{Communicator, Op, Options, Result, UniqueId, bf16};
+use ccl::raw::{Call, Collective};
+use ccl::{Communicator, DataType, Op, Options, Result, UniqueId, bf16};
 use std::{
     hint::black_box,
     time::{Duration, Instant},
@@ -80,6 +81,30 @@ pub fn changing_counts(comm: &Communicator) -> Result<()> {
             }
         })?;
         say_ratio(comm, bytes, ("alltoall", even_us), ("alltoallv", ragged_us));
+    }
+    Ok(())
+}
+
+/// Each step writes the buffer, reduces it and reads the result, as a training step does.
+pub fn window(comm: &Communicator) -> Result<()> {
+    for bytes in [64 * KIB, 512 * KIB, 4 * MIB, 32 * MIB] {
+        let count = bytes / 4;
+        let (mut ordinary, window) = (vec![0f32; count], comm.window::<f32>(count)?);
+        let buffers = [ordinary.as_mut_ptr(), window.part(comm.rank())?.cast().as_ptr()];
+        let [ordinary_us, window_us] = race(comm, |way| {
+            let buffer = buffers[way];
+            let call = Call::new(Collective::Allreduce, buffer.cast(), buffer.cast(), count, DataType::F32);
+            // SAFETY: either buffer has `count` elements, and no peer writes it.
+            unsafe {
+                std::slice::from_raw_parts_mut(buffer, count).fill(1.5);
+                comm.run(&call)?;
+                let expected = (1.5 * comm.size() as f32).to_bits();
+                let sums = std::slice::from_raw_parts(buffer, count);
+                assert_eq!(sums.iter().fold(0, |wrong, sum| wrong | sum.to_bits() ^ expected), 0);
+            }
+            Ok(())
+        })?;
+        say_ratio(comm, bytes, ("ordinary memory", ordinary_us), ("window", window_us));
     }
     Ok(())
 }

@@ -54,6 +54,12 @@ const PARTS: &[Part] = &[
         rank: gains::fusion,
     },
     Part {
+        name: "window",
+        about: "a whole step with an allreduce in place, on a window over ordinary memory",
+        jobs: &[2, 8],
+        rank: gains::window,
+    },
+    Part {
         name: "workers",
         about: "a 64 MiB allreduce; workers gain only on spare cores",
         jobs: &[1, 2],

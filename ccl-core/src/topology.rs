@@ -138,6 +138,9 @@ impl Topology {
 
     /// The lowest level that two ranks share.
     pub fn distance(&self, one: usize, other: usize) -> Level {
+        if self.host_of[one] != self.host_of[other] {
+            return Level::Job;
+        }
         let is_shared = |level: &Level| self.domain(one, *level) == self.domain(other, *level);
         Level::ALL.into_iter().find(is_shared).unwrap_or(Level::Job)
     }

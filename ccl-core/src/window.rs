@@ -17,7 +17,7 @@ pub struct Counter(AtomicU64);
 pub struct Part {
     pub rank: usize,
     pub data: NonNull<u8>,
-    /// Whether the rank has freed the window, and then the signals that each part's rank has sent it.
+    /// Whether the rank has freed the window, its open loans, and then the signals that each part's rank has sent it.
     pub counters: NonNull<Counter>,
     /// That of the rank's process.
     pub eventcount: NonNull<EventCount>,
@@ -41,7 +41,7 @@ unsafe impl Sync for WindowMap {}
 impl WindowMap {
     /// The room for one part's counters among so many ranks.
     pub fn counter_bytes(ranks: usize) -> usize {
-        (1 + ranks) * size_of::<Counter>()
+        (2 + ranks) * size_of::<Counter>()
     }
 
     /// # Safety
@@ -70,10 +70,31 @@ impl WindowMap {
         &self.counters(index)[0].0
     }
 
+    /// How many messages the rank at `index` has yet to read from the other parts.
+    fn loans(&self, index: usize) -> &AtomicU64 {
+        &self.counters(index)[1].0
+    }
+
+    /// Has the rank at `index` keep the window mapped for one more message, unless it has freed the window.
+    pub fn begin_loan(&self, index: usize) -> bool {
+        // A rank that frees the window looks at its loans afterwards, so one of the two sees the other.
+        self.loans(index).fetch_add(1, SeqCst);
+        let is_freed = self.freed(index).load(SeqCst) != 0;
+        if is_freed {
+            self.loans(index).fetch_sub(1, SeqCst);
+        }
+        !is_freed
+    }
+
+    fn is_unused_by(&self, rank: usize) -> bool {
+        self.index_of(rank)
+            .is_some_and(|index| self.freed(index).load(SeqCst) != 0 && self.loans(index).load(SeqCst) == 0)
+    }
+
     /// How many signals the rank at index `from` has sent the one at `to`.
     #[inline]
     pub fn signals(&self, from: usize, to: usize) -> &AtomicU64 {
-        &self.counters(to)[1 + from].0
+        &self.counters(to)[2 + from].0
     }
 
     #[inline]
@@ -85,7 +106,7 @@ impl WindowMap {
     #[inline]
     fn counters(&self, index: usize) -> &[Counter] {
         // SAFETY: promised to `new`.
-        unsafe { std::slice::from_raw_parts(self.parts[index].counters.as_ptr(), 1 + self.parts.len()) }
+        unsafe { std::slice::from_raw_parts(self.parts[index].counters.as_ptr(), 2 + self.parts.len()) }
     }
 }
 
@@ -104,8 +125,19 @@ impl WindowTable {
         self.is_used.store(true, Release);
     }
 
-    pub fn remove(&self, own: NonNull<u8>) {
-        self.maps.lock().remove(&own.addr().get());
+    /// Forgets the windows that this `rank` has freed, unless a peer's message lies in one.
+    pub fn remove_freed(&self, rank: usize) {
+        self.maps.lock().retain(|_, map| !map.is_unused_by(rank));
+    }
+
+    /// This `rank` has read a message that was lent by [`WindowMap::begin_loan`].
+    pub fn end_loan(&self, map: &WindowMap, rank: usize) {
+        if let Some(index) = map.index_of(rank) {
+            map.loans(index).fetch_sub(1, SeqCst);
+        }
+        if map.is_unused_by(rank) {
+            self.remove_freed(rank);
+        }
     }
 
     /// The window in whose own part these bytes lie, and their offset.
@@ -133,10 +165,11 @@ mod tests {
     fn a_range_is_found_only_within_the_own_part() {
         let memory = Box::new([0u8; 300]);
         let at = |offset| NonNull::from(&*memory).cast::<u8>().map_addr(|start| start.saturating_add(offset));
-        let (counters, eventcount) = (NonNull::dangling(), NonNull::dangling());
+        let zeroes = [const { Counter(AtomicU64::new(0)) }; 4];
+        let (counters, eventcount) = (NonNull::from(&zeroes).cast(), NonNull::dangling());
         let parts =
             [(2, 0), (5, 100)].map(|(rank, offset)| Part { rank, data: at(offset), counters, eventcount });
-        // SAFETY: the data outlives the table, and nothing here looks at the rest.
+        // SAFETY: the data and counters outlive the table, and nothing here looks at the eventcount.
         let map = unsafe { WindowMap::new(7, 100, parts.into(), Box::new(())) };
         let table = WindowTable::default();
         table.insert(at(100), Arc::new(map));
@@ -149,7 +182,11 @@ mod tests {
             [map.address(2, 30, 70), map.address(2, 30, 71), map.address(3, 0, 0)],
             [Some(at(30)), None, None]
         );
-        table.remove(at(100));
+        assert!(map.begin_loan(1));
+        map.freed(1).store(1, SeqCst);
+        table.remove_freed(5);
+        assert!(table.get(7).is_some() && !map.begin_loan(1));
+        table.end_loan(&map, 5);
         assert!(find(100, 1).is_none() && table.get(7).is_none());
     }
 }

@@ -199,6 +199,10 @@ fn planted_faults_are_caught() {
     assert!(counted_twice.contains("rank 1 ends with"), "{counted_twice}");
     let reordered = fault(&ONE_SHOT, Allreduce, |plans| plans[2].steps[1].sources.reverse());
     assert!(reordered.contains("different orders"), "{reordered}");
+    let lent = fault(&ONE_SHOT, Allreduce, |plans| {
+        plans.iter_mut().for_each(|plan| plan.shape.lends_in_place = true)
+    });
+    assert!(lent.contains("in place true") && lent.contains("a peer may still read"), "{lent}");
     let overwritten = fault(&ONE_SHOT, Alltoall, |plans| {
         plans[0].steps.rotate_left(2);
         plans[0].steps.iter_mut().for_each(|step| step.stage = 0);

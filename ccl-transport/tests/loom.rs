@@ -7,6 +7,7 @@ mod eventcount;
 #[expect(dead_code, reason = "the model never gives a slot back unused")]
 mod pool;
 #[path = "../src/shm/queue.rs"]
+#[expect(dead_code, reason = "a message in a window is acknowledged like one in a send buffer")]
 mod queue;
 
 mod platform {

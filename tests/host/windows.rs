@@ -1,7 +1,12 @@
 //! Windows, and the calls on them.
 
+use crate::collective_check::COLLECTIVES;
 use crate::{options, ranks};
+use ccl::raw::{Call, Collective};
+use ccl::{Communicator, DataType};
 use ccl::{ErrorKind::*, Op, Window};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Barrier};
 
 fn own<T: ccl::Element>(window: &Window<T>, rank: usize) -> Vec<T> {
     let mut values = vec![T::zeroed(); window.len()];
@@ -136,4 +141,124 @@ fn windows_hold_no_descriptor_and_leave_no_mapping() {
         assert_eq!(mappings(), before.1);
         comm.close().unwrap();
     });
+}
+
+/// Runs a call at `base`, which holds two buffers of `whole` elements, and gives what they hold afterwards.
+fn outcome(
+    comm: &Communicator,
+    base: *mut u32,
+    whole: usize,
+    collective: Collective,
+    in_place: bool,
+) -> Vec<u32> {
+    use Collective::*;
+    let (rank, part) = (comm.rank(), whole / comm.size());
+    let counts = vec![part; comm.size()];
+    let own = base.wrapping_add(rank * part);
+    let (input, output) = match collective {
+        _ if !in_place || collective == Alltoallv => (base, base.wrapping_add(whole)),
+        Allgather | Allgatherv | Gather => (own, base),
+        ReduceScatter | Scatter => (base, own),
+        _ => (base, base),
+    };
+    let count = if matches!(collective, Allreduce | Reduce | Broadcast) { whole } else { part };
+    let call = Call::new(collective, input.cast(), output.cast(), count, DataType::U32);
+    // SAFETY: both buffers lie within the memory, which no peer writes.
+    unsafe {
+        let memory = std::slice::from_raw_parts_mut(base, 2 * whole);
+        memory.iter_mut().zip(0..).for_each(|(value, at)| *value = 31 * at + rank as u32);
+        comm.run(&call.with_root(1).with_counts(&counts, &counts)).unwrap();
+        std::slice::from_raw_parts(base, 2 * whole).to_vec()
+    }
+}
+
+#[test]
+fn every_large_collective_gives_the_same_where_peers_read_the_window_itself() {
+    for (size, whole, workers) in [(9, 180_000, "2"), (10, 100_000, "1")] {
+        ranks(options().set("CCL_WORKER_COUNT", workers), size, |comm| {
+            let window = comm.window::<u32>(2 * whole)?;
+            let mut ordinary = vec![0; 2 * whole];
+            for collective in COLLECTIVES.into_iter().filter(|&it| it != Collective::Barrier) {
+                for in_place in [false, true] {
+                    let expected = outcome(comm, ordinary.as_mut_ptr(), whole, collective, in_place);
+                    // With ten ranks, one of them keeps to ordinary memory.
+                    let is_on_window = (size, comm.rank()) != (10, 2);
+                    let base = if is_on_window {
+                        window.part(comm.rank())?.cast().as_ptr()
+                    } else {
+                        ordinary.as_mut_ptr()
+                    };
+                    assert!(
+                        outcome(comm, base, whole, collective, in_place) == expected,
+                        "{collective} on {size}"
+                    );
+                }
+            }
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn two_ranks_read_each_others_windows_in_a_very_large_allreduce() {
+    ranks(options(), 2, |comm| {
+        let values: Vec<_> = (0..4 << 20).map(|at| at + comm.rank() as u64).collect();
+        let mut window = comm.window::<u64>(values.len())?;
+        window.put(&values, comm.rank(), 0)?;
+        window.allreduce(.., Op::Sum)?;
+        assert!(own(&window, comm.rank()).into_iter().eq((0..4 << 20).map(|at| 2 * at + 1)));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_rank_that_has_freed_the_window_still_takes_part() {
+    ranks(options(), 9, |comm| {
+        let mut values = vec![1u32; 200_000];
+        let window = Some(comm.window::<u32>(values.len())?).filter(|_| comm.rank() > 0);
+        match window {
+            Some(mut window) => {
+                window.put(&values, comm.rank(), 0)?;
+                window.allreduce(.., Op::Sum)?;
+                window.get(&mut values, comm.rank(), 0)?;
+            }
+            None => comm.allreduce(&mut values, Op::Sum)?,
+        }
+        assert!(values.iter().all(|&sum| sum == 9));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_window_that_is_written_after_its_call_failed_never_passes_for_a_result() {
+    let (is_reading, is_overwritten) = (Arc::new(Barrier::new(2)), Arc::new(Barrier::new(2)));
+    let results = options().local(9, |comm| {
+        let count = 8000 * 9;
+        let mut window = comm.window::<u32>(count)?;
+        // Rank 1 stops at the start of its sum, until rank 0 has given up and changed its input.
+        let (pauses, barriers) =
+            (AtomicBool::new(comm.rank() == 1), [is_reading.clone(), is_overwritten.clone()]);
+        let sum = Op::custom(move |total: &mut [u32], next: &[u32]| {
+            if pauses.swap(false, SeqCst) {
+                barriers.iter().for_each(|barrier| _ = barrier.wait());
+            }
+            total.iter_mut().zip(next).for_each(|(total, next)| *total += next);
+        });
+        std::thread::scope(|scope| {
+            if comm.rank() == 0 {
+                scope.spawn(|| {
+                    is_reading.wait();
+                    comm.abort();
+                });
+            }
+            let result = window.reduce_scatter(.., sum);
+            if comm.rank() == 0 {
+                // SAFETY: the part has that many elements.
+                unsafe { window.part(0)?.cast::<u32>().write_bytes(7, count) };
+                is_overwritten.wait();
+            }
+            Ok(result.map_err(|error| error.kind()))
+        })
+    });
+    assert_eq!(results.unwrap()[..2], [Err(Aborted); 2]);
 }

@@ -23,7 +23,7 @@ impl Cell {
     }
 
     fn shape(self) -> Shape {
-        Shape::of(self.grid.columns).with_few_slots()
+        Shape::of(self.grid.columns).with_few_slots().lending_in_place()
     }
 
     fn is_owner(self) -> bool {

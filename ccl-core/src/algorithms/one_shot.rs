@@ -24,7 +24,7 @@ pub fn allreduce(participant: Participant) -> Plan {
 }
 
 pub fn reduce_scatter(participant: Participant) -> Plan {
-    let mut plan = Plan::new(Shape::of(participant.size));
+    let mut plan = Plan::new(Shape::of(participant.size).lending_in_place());
     participant.others().for_each(|peer| plan.copy(peer, Input.raw(), [Peer(peer)]));
     plan.stage = 1;
     plan.reduce(participant.rank, contributions(participant), Final, [Output]);
@@ -32,7 +32,7 @@ pub fn reduce_scatter(participant: Participant) -> Plan {
 }
 
 pub fn allgather(participant: Participant) -> Plan {
-    let mut plan = Plan::new(Shape::of(participant.size).with_few_slots());
+    let mut plan = Plan::new(Shape::of(participant.size).with_few_slots().lending_in_place());
     if participant.topology.is_one_host() {
         plan.copy(participant.rank, Input.done(), participant.others().map(Peer).chain([Output]));
     } else {
@@ -55,7 +55,7 @@ pub fn alltoall(participant: Participant) -> Plan {
 }
 
 pub fn gather(participant: Participant) -> Plan {
-    let mut plan = Plan::new(Shape::of(participant.size).with_few_slots());
+    let mut plan = Plan::new(Shape::of(participant.size).with_few_slots().lending_in_place());
     if participant.rank == participant.root {
         plan.copy(participant.rank, Input.done(), [Output]);
         collect(&mut plan, participant);
@@ -66,7 +66,7 @@ pub fn gather(participant: Participant) -> Plan {
 }
 
 pub fn scatter(participant: Participant) -> Plan {
-    let mut plan = Plan::new(Shape::of(participant.size).with_few_slots());
+    let mut plan = Plan::new(Shape::of(participant.size).with_few_slots().lending_in_place());
     if participant.rank == participant.root {
         participant.others().for_each(|peer| plan.copy(peer, Input.done(), [Peer(peer)]));
         plan.copy(participant.rank, Input.done(), [Output]);
@@ -89,7 +89,7 @@ pub(super) fn star(participant: Participant) -> Node {
 }
 
 pub fn reduce(participant: Participant) -> Plan {
-    star(participant).reduce(Shape::of(1))
+    star(participant).reduce(Shape::of(1).lending_in_place())
 }
 
 pub fn broadcast(participant: Participant) -> Plan {

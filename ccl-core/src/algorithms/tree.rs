@@ -55,7 +55,7 @@ impl Node {
     }
 
     pub fn broadcast(&self, topology: &Topology) -> Plan {
-        let mut plan = Plan::new(Shape::of(1).with_few_slots());
+        let mut plan = Plan::new(Shape::of(1).with_few_slots().lending_in_place());
         if self.parent.is_none() && topology.is_one_host() {
             // In one step, so that it is written once for all.
             plan.copy(0, Input.done(), self.below());

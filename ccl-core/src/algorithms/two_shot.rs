@@ -21,7 +21,7 @@ fn other_blocks(participant: Participant) -> impl DoubleEndedIterator<Item = (us
 
 /// Leaves each block reduced in `destinations` of its owner, one chunk behind the sends.
 fn scatter_and_reduce(participant: Participant, destinations: impl IntoIterator<Item = Place>) -> Plan {
-    let mut plan = Plan::new(Shape::of(participant.owners));
+    let mut plan = Plan::new(Shape::of(participant.owners).lending_in_place());
     other_blocks(participant).for_each(|(block, owner)| plan.copy(block, Input.raw(), [owner]));
     plan.stage = 1;
     if let Some(own) = (0..participant.owners).find(|&block| owner(participant, block) == participant.rank) {

@@ -62,6 +62,8 @@ pub struct Parts {
     /// For large collectives. All ranks have equally many.
     pub further_channels: Vec<Box<dyn Transport>>,
     pub point_to_point: Box<dyn Transport>,
+    /// Shared with the transports, which lend what lies in a window.
+    pub windows: Arc<crate::window::WindowTable>,
     pub worker_pool: Option<Arc<WorkerPool>>,
     /// The host has more ranks than cores for them.
     pub oversubscribed: bool,
@@ -144,7 +146,7 @@ impl Comm {
             pending_queues: Default::default(),
             enlisted: AtomicBool::new(false),
             has_left: AtomicBool::new(false),
-            windows: Arc::default(),
+            windows: parts.windows,
         });
         comm.set_timeout(comm.settings.timeout);
         report::register(&comm);

@@ -210,10 +210,10 @@ impl Window {
 
 impl Drop for Window {
     fn drop(&mut self) {
-        // This fails in a forked child, which has none of the memory.
-        if let Ok(own) = self.address(self.comm.rank, 0, 0) {
-            self.map.freed(self.index).store(1, Release);
-            self.comm.windows.remove(own);
+        // A forked child has none of the memory.
+        if self.comm.check_owned().is_ok() {
+            self.map.freed(self.index).store(1, SeqCst);
+            self.comm.windows.remove_freed(self.comm.rank);
         }
     }
 }

@@ -9,13 +9,13 @@ const MAX_BYTES: usize = 16 << 10;
 
 /// `None` if the steps have another shape.
 pub(super) fn compile(steps: &[BoundStep], reduction: Option<&Reduction>) -> Option<FastPath> {
-    let is_small = |step: &BoundStep| step.sources.iter().all(|from| from.bytes <= MAX_BYTES);
-    if !steps.iter().all(|step| is_small(step) && step.further.is_empty()) {
+    let max_bytes = steps.iter().flat_map(|step| &step.sources).map(|from| from.bytes).max()?;
+    if max_bytes > MAX_BYTES || steps.iter().any(|step| !step.further.is_empty()) {
         return None;
     }
     let is_sending = |step: &&BoundStep| step.is_copy && step.sources[0].area == Area::Input;
     let (sending, receiving) = steps.split_at(steps.iter().take_while(is_sending).count());
-    let mut path = FastPath { sending_steps: sending.len(), ..FastPath::default() };
+    let mut path = FastPath { sending_steps: sending.len(), max_bytes, ..FastPath::default() };
     sending.iter().try_for_each(|step| add_sends(&mut path, step))?;
     let all_sent = || sending.iter().flat_map(|step| &step.destinations).filter(|to| to.is_message());
     path.is_published = all_sent().any(|to| to.area == Area::Published);
@@ -42,13 +42,12 @@ pub(super) fn compile(steps: &[BoundStep], reduction: Option<&Reduction>) -> Opt
 /// to one place. Gives whether they are still small.
 #[inline]
 pub(super) fn rebind(path: &mut FastPath, steps: &[BoundStep]) -> bool {
+    path.max_bytes = 0;
     let mut sends = path.sends.iter_mut();
     let mut receives = path.receives.iter_mut();
     for step in steps {
         let (from, to) = (&step.sources[0], &step.destinations[0]);
-        if from.bytes > MAX_BYTES {
-            return false;
-        }
+        path.max_bytes = path.max_bytes.max(from.bytes);
         if step.sends
             && let Some(send) = sends.next()
         {
@@ -61,7 +60,7 @@ pub(super) fn rebind(path: &mut FastPath, steps: &[BoundStep]) -> bool {
             path.local_copy = Some(LocalCopy { from: from.offset, to: to.offset, bytes: to.bytes });
         }
     }
-    true
+    path.max_bytes <= MAX_BYTES
 }
 
 #[inline]

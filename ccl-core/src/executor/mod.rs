@@ -21,6 +21,7 @@ use channels::{Channels, Share};
 use in_flight::{Admission, InFlight};
 use schedule::{Area, BoundStep, Operand};
 use std::{borrow::Cow, ptr, sync::Arc};
+use work::Work;
 
 /// About as long as a message takes from one core to another.
 const SPINS_FOR_A_MESSAGE: u32 = 24;
@@ -304,6 +305,12 @@ impl Executor {
         // Reading the mode takes longer than a small sum, so it is done while the messages are on their way.
         let mode = (!step.is_copy).then(StandardFloatMode::enter);
         let (transport, stamp) = (&mut *self.transport, cursor.buffers.stamp.wrapping_add(step.salt));
+        let lent = step.lendable.as_ref().and_then(|operand| {
+            let Buffers { input, output, .. } = cursor.buffers;
+            let may_lend = input.addr().abs_diff(output.addr()) >= schedule.lending_distance;
+            ptr::NonNull::new(local(operand))
+                .filter(|&data| may_lend && transport.is_lendable(data, operand.bytes))
+        });
         let sources = &mut self.sources[..step.sources.len()];
         let destinations = &mut self.destinations[..step.destinations.len()];
 
@@ -327,11 +334,12 @@ impl Executor {
             gathered += 1;
         }
         while let Some(to) = step.destinations.get(gathered - sources.len()) {
-            let room = match to.area {
-                Area::Message => transport.reserve(to.peer, to.bytes)?.map(ptr::NonNull::as_ptr),
-                Area::Reply => transport.reserve_reply(to.peer, to.bytes)?.map(ptr::NonNull::as_ptr),
-                Area::Published => transport.publish(to.peer, to.bytes)?.map(ptr::NonNull::as_ptr),
-                _ => Some(local(to)),
+            let room = match (to.area, lent) {
+                (Area::Input | Area::Output | Area::Scratch, _) => Some(local(to)),
+                (_, Some(data)) => transport.lend(to.peer, data, to.bytes)?.map(ptr::NonNull::as_ptr),
+                (Area::Message, _) => transport.reserve(to.peer, to.bytes)?.map(ptr::NonNull::as_ptr),
+                (Area::Reply, _) => transport.reserve_reply(to.peer, to.bytes)?.map(ptr::NonNull::as_ptr),
+                (Area::Published, _) => transport.publish(to.peer, to.bytes)?.map(ptr::NonNull::as_ptr),
             };
             let Some(room) = room else {
                 cursor.gathered = gathered;
@@ -341,8 +349,12 @@ impl Executor {
             gathered += 1;
         }
 
+        let written = lent.map_or(step.written, |data| drop_lent(step, destinations, data.as_ptr()));
+        // What a peer is about to read should stay in the cache.
+        let streams = step.streams && step.lendable.is_none_or(|it| lent.is_none() || it.area == Area::Input);
+        let work = Work { schedule, step, streams, mode: mode.as_ref() };
         // SAFETY: binding keeps each operand within its buffer, the scratch or a message of that length.
-        unsafe { work::run(schedule, step, sources, &mut destinations[..step.written], mode.as_ref()) }?;
+        unsafe { work.run(sources, &mut destinations[..written]) }?;
 
         if step.receives {
             step.sources
@@ -357,4 +369,16 @@ impl Executor {
         self.steps_done += 1;
         Ok(None)
     }
+}
+
+/// Takes the messages that are `lent` out of a step's addresses, and gives how many addresses are left to write.
+fn drop_lent(step: &BoundStep, destinations: &mut [*mut u8], lent: *mut u8) -> usize {
+    let mut written = 0;
+    for (index, to) in step.destinations.iter().enumerate() {
+        if !to.is_message() || destinations[index] != lent {
+            destinations[written] = destinations[index];
+            written += 1;
+        }
+    }
+    written
 }

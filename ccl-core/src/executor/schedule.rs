@@ -5,6 +5,7 @@ use super::fast_path;
 use crate::algorithms::Algorithm;
 use crate::kernel::{Form, Reduction};
 use crate::plan::{Place, Plan, Step, Value};
+use crate::topology::MAX_PAIRED_RANKS;
 use crate::transport::FastPath;
 use crate::{Call, Collective, Collective::*, Result, Topology, selection::Choice};
 
@@ -16,6 +17,16 @@ const MIN_DIRECT_BYTES: usize = 4 << 10;
 
 /// A shorter message reaches each reader sooner beside its own header.
 const MIN_PUBLISHED_BYTES: usize = 65;
+
+/// A smaller call on a window is copied like any other.
+const MIN_LENDING_BYTES: usize = 256 << 10;
+
+/// The same among a few ranks with cores of their own. Their slots travel, so no line is taken from a cache that needs
+/// it again, as the caller's own lines would be. Lending gains only once the buffer is too large for the caches.
+const MIN_PAIRED_LENDING_BYTES: usize = 32 << 20;
+
+/// More than the fast path takes, and enough to outweigh looking the window up.
+const MIN_LENT_BYTES: usize = (16 << 10) + 1;
 
 /// About how much of a call one channel takes before the next has its turn. Less is not worth waking a worker for.
 const CHANNEL_RUN_BYTES: usize = 512 << 10;
@@ -65,6 +76,8 @@ pub struct BoundStep {
     pub destinations: Vec<Operand>,
     /// How many of the destinations have memory of their own: all, up to the first that is published.
     pub written: usize,
+    /// The input or output that holds what the step sends, if peers had better read it there.
+    pub lendable: Option<Operand>,
     /// The elements at the operands' own offsets.
     pub count: usize,
     /// Most steps have no more stretches than that.
@@ -106,8 +119,11 @@ pub struct Schedule {
     pub(super) depth: usize,
     /// How many chunks that follow each other go to one channel.
     pub(super) chunks_in_a_run: usize,
-    /// The ranks of this host, in order, if there are enough of them to publish to.
+    /// The ranks of this host, in order.
     neighbours: Vec<usize>,
+    is_worth_lending: bool,
+    /// Steps may lend only if the input and the output start at least this far apart.
+    pub(super) lending_distance: usize,
     /// The most sources or destinations of a step.
     pub(super) widest_step: usize,
     pub scratch_copies: usize,
@@ -136,7 +152,15 @@ impl Schedule {
         let streams = (chunking.chunks * stride_bytes).saturating_mul(parts) >= STREAMING_BYTES;
         let (depth, scratch_copies) = (plan.depth(), plan.scratch_copies());
         let chunk_bytes = chunking.blocks * chunking.block * chunking.width;
-        let neighbours = Some(topology.neighbours(rank)).filter(|ranks| ranks.len() > 2).unwrap_or_default();
+        let neighbours = topology.neighbours(rank);
+        let whole_bytes = match collective {
+            Allgatherv | Alltoallv => call.output_counts.iter().sum::<usize>(),
+            _ => call.count * parts,
+        } * call.dtype.size();
+        let max_paired_ranks = MAX_PAIRED_RANKS / if topology.shared_cores.is_some() { 2 } else { 1 };
+        let min_lending_bytes =
+            if neighbours.len() > max_paired_ranks { MIN_LENDING_BYTES } else { MIN_PAIRED_LENDING_BYTES };
+        let lends_in_place = plan.shape.lends_in_place && topology.is_one_host() || collective == Alltoallv;
         let widest_step =
             plan.steps.iter().map(|step| step.sources.len().max(step.destinations.len())).max().unwrap_or(0);
         let mut schedule = Self {
@@ -150,6 +174,8 @@ impl Schedule {
             depth,
             chunks_in_a_run: CHANNEL_RUN_BYTES.div_ceil(chunk_bytes),
             neighbours: neighbours.to_vec(),
+            is_worth_lending: whole_bytes >= min_lending_bytes,
+            lending_distance: if lends_in_place { 0 } else { whole_bytes },
             widest_step,
             scratch_copies,
             stride_bytes,
@@ -192,6 +218,7 @@ impl Schedule {
             from.bytes = bytes;
             to.bytes = bytes;
             step.count = bytes;
+            step.lendable = None;
             step.salt = bytes as u64;
             step.may_go_direct = step.sends != step.receives && bytes >= MIN_DIRECT_BYTES;
         }
@@ -253,10 +280,10 @@ impl Schedule {
         let mut values: Vec<_> =
             step.sources.iter().map(|from| from.place.holding(self.form_at(from.place, from.form))).collect();
         values.extend(step.destinations.iter().map(|to| to.holding(result)));
-        let is_local = |peer: &usize| self.neighbours.binary_search(peer).is_ok();
-        let local_readers = step.receivers().filter(is_local).count();
-        let publishes = local_readers > 1 && elements * self.width(result) >= MIN_PUBLISHED_BYTES;
-        let is_published = |to: &Value| publishes && to.place.peer().is_some_and(|peer| is_local(&peer));
+        let bytes = elements * self.width(result);
+        let is_local = |peer| self.neighbours.binary_search(&peer).is_ok();
+        let readers = if bytes >= MIN_PUBLISHED_BYTES { step.published_readers(is_local) } else { 0 };
+        let is_published = |to: &Value| readers > 0 && to.place.peer().is_some_and(is_local);
         // The output goes first, as that is the destination that the kernels can stream to.
         values[step.sources.len()..].sort_by_key(|to| (to.place != Place::Output, is_published(to)));
 
@@ -292,12 +319,22 @@ impl Schedule {
             [&sources, &destinations].map(|operands| operands.iter().any(Operand::is_message));
         let is_copy = sources.len() == 1 && sources[0].form == result;
         let is_plain_move = is_copy && destinations.len() == 1 && receives != sends && further.is_empty();
+        let is_worth_lending = self.is_worth_lending
+            && bytes >= MIN_LENT_BYTES
+            && further.is_empty()
+            && step.receivers().any(is_local);
+        // A copy that scales is none, and leaves no buffer with what it sends.
+        let lendable = step.lendable().filter(|_| is_worth_lending && step.is_copy() == is_copy);
+        let lendable = lendable.map(|place| {
+            if is_copy && place == step.sources[0].place { sources[0] } else { destinations[0] }
+        });
         Some(BoundStep {
             may_go_direct: is_plain_move && sources[0].bytes >= MIN_DIRECT_BYTES,
             streams: self.streams && step.destinations.contains(&Place::Output),
             salt: if pairwise { self.pair_bytes(step) as u64 } else { 0 },
             count: first.count,
-            written: destinations.len() - if publishes { local_readers - 1 } else { 0 },
+            written: destinations.len() - readers.saturating_sub(1),
+            lendable,
             sources,
             destinations,
             further,

@@ -1,6 +1,8 @@
 //! Proves a set of plans by running them on symbols: no deadlock with bounded queues and send buffers, each input counted
-//! once, the same order of reducing on all ranks, nothing left in a queue, and safe in place.
+//! once, the same order of reducing on all ranks, nothing left in a queue, and safe in place, also where
+//! peers read the buffers themselves.
 
+use super::loans::Loans;
 use super::{Form, Place, Plan, Step};
 use crate::{Collective, Topology, topology::few_slots, transport::QUEUE_DEPTH};
 use std::collections::VecDeque;
@@ -51,6 +53,8 @@ struct World<'a> {
     queues: Vec<Vec<VecDeque<Message>>>,
     /// For each rank, what it has written into its send buffer. A slot is taken while any queue holds its message.
     send_buffers: Vec<Vec<Weak<[Symbol]>>>,
+    /// If the buffers lie in windows.
+    loans: Option<Loans>,
 }
 
 macro_rules! ensure {
@@ -78,6 +82,9 @@ pub fn prove(
         let memory = vec![vec![None; chunks * AREAS * plans[0].shape.blocks]; plans.len()];
         let queues = vec![vec![VecDeque::new(); plans.len()]; plans.len()];
         let send_buffers = vec![Vec::new(); plans.len()];
+        // Chunks do not share memory, so one of them shows all there is to see of lending.
+        let may_lend = !in_place || plans[0].shape.lends_in_place && topology.is_one_host();
+        let loans = (may_lend && chunks == 1).then(|| Loans::new(plans.len()));
         let mut world = World {
             collective,
             root,
@@ -88,6 +95,7 @@ pub fn prove(
             memory,
             queues,
             send_buffers,
+            loans,
         };
         let context = |fault| format!("{chunks} chunks, in place {in_place}: {fault}");
         orders.extend(world.run(chunks).and_then(|()| world.check_outputs(chunks)).map_err(context)?);
@@ -133,6 +141,9 @@ impl World<'_> {
     }
 
     fn execute(&mut self, rank: usize, step: &Step, chunk: usize) -> Result<(), String> {
+        if let Some(loans) = &mut self.loans {
+            loans.receive(rank, step);
+        }
         let mut total = Vec::<Symbol>::new();
         for source in &step.sources {
             let symbols = match source.place {
@@ -165,7 +176,19 @@ impl World<'_> {
             ensure!(!step.destinations[..at].contains(&place), "writes twice to {place:?}");
             self.write(rank, place, step, chunk, &total)?;
         }
+        if let Some(mut loans) = self.loans.take() {
+            loans.send(rank, step, |to| self.lent_cells(rank, to, step, chunk));
+            self.loans = Some(loans);
+        }
         Ok(())
+    }
+
+    fn lent_cells(&self, rank: usize, to: usize, step: &Step, chunk: usize) -> Vec<usize> {
+        let is_local = self.topology.host_of(to) == self.topology.host_of(rank);
+        let Some(place) = step.lendable().filter(|_| is_local) else { return Vec::new() };
+        let is_stacked = self.plans[rank].shape.stacks_inputs;
+        let cell = |block| self.cell(rank, place, step.result, chunk, if is_stacked { 0 } else { block });
+        step.blocks.iter().map(cell).collect()
     }
 
     fn read(
@@ -231,6 +254,10 @@ impl World<'_> {
                 "there is no output block {block}"
             );
             let cell = self.cell(rank, place, step.result, chunk, block);
+            // A copy in place writes nothing.
+            let is_kept = place == Place::Output && step.is_copy() && step.sources[0].place == Place::Input;
+            let is_free = self.loans.as_ref().is_none_or(|loans| loans.is_returned(rank, cell));
+            ensure!(is_free || is_kept && self.in_place, "writes block {block}, which a peer may still read");
             self.memory[rank][cell] = Some(*symbol);
         }
         Ok(())

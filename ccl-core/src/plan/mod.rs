@@ -6,12 +6,17 @@
 //! stretch of part `k`, and the smaller buffer is this rank's block alone.
 
 pub mod check;
+mod loans;
 
 pub use crate::kernel::Form;
 use std::ops::Range;
 
 /// Bounds a chunk whose plan uses scratch, or sends nothing.
 pub(crate) const MAX_CHUNK_BYTES: usize = 2 << 20;
+
+/// A reply is written over the message that it answers, whose lines are in the cache. So many of those take less time
+/// than one message in lines that the readers hold.
+const MAX_REPLIES: usize = 3;
 
 /// Where a step's blocks are read or written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -138,6 +143,25 @@ impl Step {
     pub fn receivers(&self) -> impl Iterator<Item = usize> {
         self.destinations.iter().filter_map(|place| place.peer())
     }
+
+    /// How many receivers read one published message, or 0 if each gets its own. `is_local` tells the ranks of
+    /// this host.
+    pub fn published_readers(&self, is_local: impl Fn(usize) -> bool) -> usize {
+        let readers = || self.receivers().filter(|&peer| is_local(peer));
+        let count = readers().count();
+        let are_few_replies =
+            || count <= MAX_REPLIES && readers().all(|to| self.senders().any(|from| from == to));
+        if count > 1 && !are_few_replies() { count } else { 0 }
+    }
+
+    /// The caller's buffer that holds what the step sends. If it lies in a window, peers can read it there.
+    pub fn lendable(&self) -> Option<Place> {
+        let source = self.sources[0].place;
+        if self.is_copy() && matches!(source, Place::Input | Place::Output) {
+            return Some(source);
+        }
+        self.destinations.contains(&Place::Output).then_some(Place::Output)
+    }
 }
 
 /// What decides the size of a chunk. It is the same on all ranks, so it bounds every rank's steps.
@@ -153,6 +177,8 @@ pub struct Shape {
     /// The plan ends even if a rank's send buffer has only [`few_slots`](crate::topology::few_slots), so it has
     /// long messages among any number of ranks.
     pub needs_few_slots: bool,
+    /// On one host, steps may [lend](Step::lendable) in a call that is in place. In any other call they always may.
+    pub lends_in_place: bool,
     /// In a reduction: every block is the whole chunk, and block `k` of the scratch is for the input of rank `k`.
     pub stacks_inputs: bool,
 }
@@ -169,6 +195,10 @@ impl Shape {
 
     pub fn with_partials(self) -> Self {
         Self { sends_partials: true, ..self }
+    }
+
+    pub fn lending_in_place(self) -> Self {
+        Self { lends_in_place: true, ..self }
     }
 
     pub fn with_few_slots(self) -> Self {

@@ -136,6 +136,14 @@ unsafe impl Transport for Metered {
         self.meter.attempt(|| self.inner.publish(peer, len), Option::is_some)
     }
 
+    fn is_lendable(&mut self, data: NonNull<u8>, len: usize) -> bool {
+        self.inner.is_lendable(data, len)
+    }
+
+    fn lend(&mut self, peer: usize, data: NonNull<u8>, len: usize) -> Result<Option<NonNull<u8>>> {
+        self.meter.attempt(|| self.inner.lend(peer, data, len), Option::is_some)
+    }
+
     fn poll(&mut self) -> Result<Option<usize>> {
         self.inner.poll()
     }

@@ -51,6 +51,7 @@ pub struct FastPath {
     pub(crate) receives: Vec<Transfer>,
     pub(crate) reduce: Option<Reduce>,
     pub(crate) only_peer: Option<usize>,
+    pub(crate) max_bytes: usize,
 }
 
 /// One call's buffers, and the stamp of its messages.
@@ -76,6 +77,12 @@ impl FastPath {
     #[inline]
     pub fn only_peer(&self) -> Option<usize> {
         self.only_peer
+    }
+
+    /// No message is longer.
+    #[inline]
+    pub fn max_bytes(&self) -> usize {
+        self.max_bytes
     }
 
     /// The peer and length of each message that a pass has sent, if it gave `steps`.
@@ -145,7 +152,8 @@ impl FastPath {
             // Reading the mode takes longer than a small sum, so it is done while the messages are on their way.
             let mode = StandardFloatMode::enter();
             let (own, sum) = (input.wrapping_add(*from), output.wrapping_add(*to));
-            if PAIR && let [transfer] = &self.receives[..] {
+            if PAIR {
+                let transfer = &self.receives[0];
                 let theirs = receive!(transfer).cast_const();
                 let [left, right] = if *own_place == 0 { [own, theirs] } else { [theirs, own] };
                 // SAFETY: the input, the message and the output each hold `count` elements.

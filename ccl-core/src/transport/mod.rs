@@ -80,6 +80,19 @@ pub unsafe trait Transport: Send {
         Err(error!(Unsupported, "this transport has no memory that several ranks read"))
     }
 
+    /// Whether these bytes of the caller's lie in a window, which the ranks of this host map.
+    #[inline]
+    fn is_lendable(&mut self, _data: NonNull<u8>, _len: usize) -> bool {
+        false
+    }
+
+    /// Like `reserve`, for the bytes that were last found lendable. The room is `data` itself if `peer` can read
+    /// it there. It then has to stay unchanged until the peer has read it, which is so once `poll` gives `None`.
+    #[inline]
+    fn lend(&mut self, peer: usize, _data: NonNull<u8>, len: usize) -> Result<Option<NonNull<u8>>> {
+        self.reserve(peer, len)
+    }
+
     /// Pushes queued messages on and wakes sleeping peers. The caller polls whenever it is stuck, and ends a
     /// call only on `None`; otherwise this names a peer whose messages still need polling or the caller's memory.
     fn poll(&mut self) -> Result<Option<usize>>;

@@ -9,6 +9,7 @@ use crate::control::{RankId, RemoteMembership};
 use crate::shm::{DescriptorServer, HostMembership, Process, Segment, Shm};
 use ccl_core::comm::{Comm, Parts};
 use ccl_core::sync::Mutex;
+use ccl_core::window::WindowTable;
 use ccl_core::{ErrorExt, Result, Settings, Topology, error, flight_recorder::Lane, trace};
 use ccl_core::{membership::Membership, transport::Transport};
 use std::sync::Arc;
@@ -76,8 +77,9 @@ impl Job {
         let channels = lanes - FIRST_FURTHER_CHANNEL + 1;
         let endpoints = network.map(|it| it.endpoints(channels, &ranks, &self.settings)).transpose()?;
         let endpoints = endpoints.unwrap_or_default();
+        let windows = Arc::<WindowTable>::default();
         let transport = |lane: usize| -> Box<dyn Transport> {
-            let near = Shm::new(segment.clone(), lane);
+            let near = Shm::new(segment.clone(), lane, windows.clone());
             let channel = (lane + 1).saturating_sub(FIRST_FURTHER_CHANNEL);
             let shared = endpoints.get(channel).or(endpoints.first());
             match shared
@@ -124,6 +126,7 @@ impl Job {
             collectives,
             further_channels,
             point_to_point,
+            windows,
             worker_pool: self.cores.worker_pool.clone().filter(|_| !callers_only),
             oversubscribed: self.cores.oversubscribed,
             callers_only,

@@ -38,6 +38,14 @@ unsafe impl Transport for Mixed {
         self.way(peer).publish(peer, len)
     }
 
+    fn is_lendable(&mut self, data: NonNull<u8>, len: usize) -> bool {
+        self.near.is_lendable(data, len)
+    }
+
+    fn lend(&mut self, peer: usize, data: NonNull<u8>, len: usize) -> Result<Option<NonNull<u8>>> {
+        self.way(peer).lend(peer, data, len)
+    }
+
     fn commit(&mut self, peer: usize, len: usize, stamp: u64) -> Result<()> {
         self.way(peer).commit(peer, len, stamp)
     }

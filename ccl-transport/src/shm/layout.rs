@@ -17,6 +17,13 @@ pub struct Header {
     pub failed: AtomicUsize,
 }
 
+impl Header {
+    /// True before any rank's call can end in the failure.
+    pub fn has_failed(&self) -> bool {
+        self.failed.load(std::sync::atomic::Ordering::Acquire) != 0
+    }
+}
+
 #[repr(C)]
 pub struct Record {
     pub flight_recorder: FlightRecorder,

@@ -3,8 +3,8 @@
 //! A crossing between cores costs more than all the rest of a small call. So a sender takes its next cell's
 //! lines while it waits, and a receiver asks for all of a message's lines at once.
 
-use super::queue::{End, Header, IN_BUFFER, PUBLISHED, SLOTS_OF_A_PAIR};
-use super::{buffer::BufferSlot, layout::LINE_PAIR, segment::Waker};
+use super::queue::{End, Header, IN_BUFFER, IN_WINDOW, PUBLISHED, Received, SLOTS_OF_A_PAIR};
+use super::{buffer::BufferSlot, layout::LINE_PAIR, lending::WindowAddress, segment::Waker};
 use ccl_core::kernel::{PREFETCH_BYTES, Processor, prefetch, prefetch_bulk, prefetch_for_writing};
 use ccl_core::transport::Message;
 use std::{ptr::NonNull, sync::atomic::AtomicU64};
@@ -13,6 +13,9 @@ const CACHE_LINE: usize = 64;
 
 /// In an exchange a longer message goes faster in a slot, whose lines are here already.
 const MAX_IN_COLD_CELL: usize = 3 * CACHE_LINE;
+
+/// So many bytes fit beside the header, in its line.
+pub const SHORT_BYTES: usize = CACHE_LINE - size_of::<Header>();
 
 /// After so many messages one way, the next ones make a stream.
 const STREAM: u64 = 4;
@@ -47,16 +50,24 @@ fn header<'a>(cell: NonNull<u8>) -> &'a Header {
 /// Data shares the header's line only if all of it fits there: the receiver is polling that line.
 #[inline]
 fn data_offset(len: usize) -> usize {
-    if size_of::<Header>() + len <= CACHE_LINE { size_of::<Header>() } else { CACHE_LINE }
+    if len <= SHORT_BYTES { size_of::<Header>() } else { CACHE_LINE }
 }
 
+/// The first line, and any others of `bytes`.
 #[inline(always)]
 fn each_line(start: NonNull<u8>, bytes: usize, hint: fn(*const u8)) {
-    let mut offset = 0;
+    hint(start.as_ptr());
+    let mut offset = CACHE_LINE;
     while offset < bytes {
         hint(start.as_ptr().wrapping_add(offset));
         offset += CACHE_LINE;
     }
+}
+
+#[derive(Clone, Copy)]
+pub enum OwnMemory {
+    Buffer(BufferSlot),
+    Window(WindowAddress),
 }
 
 pub struct Link {
@@ -73,8 +84,8 @@ pub struct Link {
     slot_stride: usize,
     /// How much of each slot has its pages.
     pub reserved_bytes: usize,
-    /// The slot of the send buffer that is reserved for the next message.
-    pub buffer_slot: Option<BufferSlot>,
+    /// Where the next message lies, if that is in this rank's own memory.
+    pub reserved: Option<OwnMemory>,
     waker: Waker,
     /// The peer may have something to wake up for.
     pub touched: bool,
@@ -119,7 +130,7 @@ impl Link {
             slots,
             slot_stride,
             reserved_bytes: 0,
-            buffer_slot: None,
+            reserved: None,
             waker,
             touched: false,
             slotted: false,
@@ -161,6 +172,12 @@ impl Link {
         self.end.has_room(self.outgoing.ack(), false).then(|| unsafe { self.next_out.add(data_offset(len)) })
     }
 
+    /// Room for up to [`SHORT_BYTES`].
+    #[inline(always)]
+    pub fn reserve_short(&mut self) -> Option<NonNull<u8>> {
+        self.reserve_cell(0).filter(|_| !self.slotted)
+    }
+
     #[inline(always)]
     pub fn has_room_for_slot(&mut self) -> bool {
         self.end.has_room(self.outgoing.ack(), true)
@@ -185,12 +202,29 @@ impl Link {
         self.next_cell(if slotted { 1 } else { data_offset(len) + len });
     }
 
-    /// Sends what lies at `offset` of the segment, and gives the message's number. It needs room for a slot.
+    #[inline(always)]
+    pub fn commit_short(&mut self, len: usize, stamp: u64) {
+        self.end.commit(header(self.next_out), len, stamp, false);
+        self.next_cell(1);
+    }
+
+    /// Sends where a message lies, and gives the message's number. It needs room for a slot.
     #[inline]
-    pub fn commit_lent(&mut self, offset: usize, len: usize, stamp: u64, is_published: bool) -> u32 {
-        // SAFETY: the cell is ours until it is committed, and has room for an offset after its header.
-        unsafe { self.next_out.add(size_of::<Header>()).cast().write(offset) };
-        let kind = if is_published { PUBLISHED } else { IN_BUFFER };
+    pub fn commit_lent(&mut self, memory: OwnMemory, len: usize, stamp: u64) -> u32 {
+        // SAFETY: the cell is ours until it is committed, and has room for either address after its header.
+        let kind = unsafe {
+            let address = self.next_out.add(size_of::<Header>());
+            match memory {
+                OwnMemory::Buffer(slot) => {
+                    address.cast().write(slot.offset);
+                    if slot.is_published { PUBLISHED } else { IN_BUFFER }
+                }
+                OwnMemory::Window(in_window) => {
+                    address.cast().write(in_window);
+                    IN_WINDOW
+                }
+            }
+        };
         let message = self.end.commit_lent(header(self.next_out), len, stamp, kind);
         self.next_cell(1);
         message
@@ -223,6 +257,7 @@ impl Link {
             return None;
         };
         let (data, in_cell) = match received.slot {
+            Some(IN_WINDOW) => return None,
             // SAFETY: the cell holds the message's offset in the segment.
             Some(IN_BUFFER | PUBLISHED) => unsafe {
                 (self.segment.add(cell.add(size_of::<Header>()).cast().read()), 1)
@@ -242,13 +277,34 @@ impl Link {
         Some(Message { data, len: received.len, stamp: received.stamp })
     }
 
+    /// `peek`, for a message of up to [`SHORT_BYTES`] in its cell. The caller compares the length.
+    #[inline(always)]
+    pub fn peek_short(&mut self) -> Option<Message> {
+        let Some(Received { len, stamp, slot: None }) = self.end.peek(header(self.next_in)) else {
+            self.history.found_in_a_row = 0;
+            return None;
+        };
+        self.history.incoming_bytes = 1;
+        // SAFETY: within the cell.
+        Some(Message { data: unsafe { self.next_in.add(size_of::<Header>()) }, len, stamp })
+    }
+
+    /// The next message's address, length and stamp, if it lies in a window. `peek` leaves those out.
+    pub fn peek_in_window(&mut self) -> Option<(WindowAddress, usize, u64)> {
+        if !self.end.has_peeked(IN_WINDOW) {
+            return None;
+        }
+        let received = self.end.peek(header(self.next_in))?;
+        // SAFETY: the cell holds the message's address.
+        Some((unsafe { self.next_in.add(size_of::<Header>()).cast().read() }, received.len, received.stamp))
+    }
+
     /// Gives whether the sender has been told.
     #[inline(always)]
     pub fn release(&mut self) -> bool {
-        let History { received_in_a_row, found_in_a_row, .. } = self.history;
         // A reserved slot may be this very one, with a reply in it.
         if let Some((data, len)) = self.history.peeked.take()
-            && received_in_a_row >= STREAM
+            && self.history.received_in_a_row >= STREAM
             && !self.slotted
             && Processor::here().gains_by_dirtying()
         {
@@ -256,16 +312,22 @@ impl Link {
             // SAFETY: the message is ours until it is released below.
             (0..len).step_by(CACHE_LINE).for_each(|offset| unsafe { data.add(offset).write_volatile(0) });
         }
+        self.release_short()
+    }
+
+    /// `release`, after `peek_short`.
+    #[inline(always)]
+    pub fn release_short(&mut self) -> bool {
         let told = self.end.release(self.incoming.ack());
         self.next_in = self.incoming.cell(self.end.incoming_cell(0));
-        if found_in_a_row >= STREAM {
+        if self.history.found_in_a_row >= STREAM {
             // A sender that is this far ahead is done with that cell.
             let ahead = self.incoming.cell(self.end.incoming_cell(STREAM as u32 - 1));
             each_line(ahead, self.history.incoming_bytes, prefetch_bulk);
         }
         self.history.sent_last = false;
-        (self.history.received_in_a_row, self.history.found_in_a_row) =
-            (received_in_a_row + 1, found_in_a_row + 1);
+        self.history.received_in_a_row += 1;
+        self.history.found_in_a_row += 1;
         told
     }
 }

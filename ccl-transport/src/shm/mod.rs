@@ -4,6 +4,7 @@
 mod buffer;
 mod descriptor_server;
 mod layout;
+mod lending;
 mod link;
 mod mapping;
 mod membership;

@@ -9,6 +9,7 @@
 //! This file knows only numbers of cells and slots, not where they lie.
 
 use super::platform::AtomicU64;
+use bytemuck::{Pod, Zeroable, cast};
 use ccl_core::transport::QUEUE_DEPTH;
 use std::sync::atomic::Ordering::*;
 
@@ -22,6 +23,9 @@ pub const IN_BUFFER: u8 = 0xfe;
 
 /// The same, where others may read it too.
 pub const PUBLISHED: u8 = 0xfd;
+
+/// The same, where it lies in the sender's part of a window.
+pub const IN_WINDOW: u8 = 0xfc;
 
 /// The start of a cell. Only the sender writes it.
 #[derive(Default)]
@@ -38,31 +42,18 @@ pub struct Header {
 pub struct Received {
     pub len: usize,
     pub stamp: u64,
-    /// `None` if the data is in the cell. Otherwise a slot of the pair, [`IN_BUFFER`] or [`PUBLISHED`].
+    /// `None` if the data is in the cell. Otherwise a slot of the pair, or one of the constants above.
     pub slot: Option<u8>,
 }
 
-/// What a receiver has released, packed into the one word that it writes for the sender.
-#[derive(Clone, Copy)]
+/// What a receiver has released, as the one word that it writes for the sender.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
 struct Ack {
-    messages: u32,
-    slotted: u8,
     /// Four bits for each place in the queue: the slot that is now there, xor the one that was at first.
     handed_back: u16,
-}
-
-impl Ack {
-    const NONE: Self = Self { messages: 0, slotted: 0, handed_back: 0 };
-
-    #[inline]
-    fn pack(self) -> u64 {
-        u64::from(self.messages) << 32 | u64::from(self.slotted) << 16 | u64::from(self.handed_back)
-    }
-
-    #[inline]
-    fn unpack(word: u64) -> Self {
-        Self { messages: (word >> 32) as u32, slotted: (word >> 16) as u8, handed_back: word as u16 }
-    }
+    slotted: u16,
+    messages: u32,
 }
 
 /// The first slot of a side's queue, and after those its spare.
@@ -73,10 +64,13 @@ fn first_slot(is_upper: bool) -> u8 {
 
 /// One rank's end of a pair.
 pub struct End {
-    cells: u32,
+    /// The number of cells, less one.
+    cell_mask: u32,
+    /// The same for the cells that are acknowledged together.
+    batch_mask: u32,
     is_upper: bool,
     sent: u32,
-    sent_slotted: u8,
+    sent_slotted: u16,
     /// The peer's ack as last read. Reading it costs a cache miss, so that waits until room runs out.
     theirs: Ack,
     ours: Ack,
@@ -91,12 +85,13 @@ impl End {
     /// `cells` is a power of two from 4, and exactly one end is the upper.
     pub fn new(cells: usize, is_upper: bool) -> Self {
         Self {
-            cells: cells as u32,
+            cell_mask: cells as u32 - 1,
+            batch_mask: cells as u32 / 4 - 1,
             is_upper,
             sent: 0,
             sent_slotted: 0,
-            theirs: Ack::NONE,
-            ours: Ack::NONE,
+            theirs: Ack::zeroed(),
+            ours: Ack::zeroed(),
             spare: first_slot(is_upper) + QUEUE_DEPTH as u8,
             peeked: None,
             spare_is_reserved: false,
@@ -107,7 +102,7 @@ impl End {
     /// take it from the sender just before it is written.
     #[inline]
     fn cell(&self, message: u32) -> usize {
-        (message.wrapping_mul(13) & (self.cells - 1)) as usize
+        (message.wrapping_mul(13) & self.cell_mask) as usize
     }
 
     #[inline]
@@ -124,8 +119,8 @@ impl End {
     /// Acks come two ways, so one may be older than the last.
     #[inline]
     fn update_ack(&mut self, word: u64) {
-        let ack = Ack::unpack(word);
-        if ack.messages.wrapping_sub(self.theirs.messages) <= self.cells {
+        let ack = cast::<_, Ack>(word);
+        if ack.messages.wrapping_sub(self.theirs.messages) <= self.cell_mask + 1 {
             self.theirs = ack;
         }
     }
@@ -133,8 +128,8 @@ impl End {
     #[inline]
     pub fn has_room(&mut self, their_ack: &AtomicU64, slotted: bool) -> bool {
         let fits = |end: &Self| {
-            end.sent.wrapping_sub(end.theirs.messages) < end.cells
-                && (!slotted || end.sent_slotted.wrapping_sub(end.theirs.slotted) < QUEUE_DEPTH as u8)
+            end.sent.wrapping_sub(end.theirs.messages) <= end.cell_mask
+                && (!slotted || end.sent_slotted.wrapping_sub(end.theirs.slotted) < QUEUE_DEPTH as u16)
         };
         fits(self) || {
             self.update_ack(their_ack.load(Acquire));
@@ -146,7 +141,7 @@ impl End {
     /// released before the reply is committed.
     #[inline]
     pub fn reserve_slot(&mut self, reply: bool) -> u8 {
-        let reused = self.peeked.filter(|&slot| reply && slot < PUBLISHED);
+        let reused = self.peeked.filter(|&slot| reply && slot < IN_WINDOW);
         self.spare_is_reserved = reused.is_none();
         reused.unwrap_or(self.spare)
     }
@@ -156,7 +151,7 @@ impl End {
     pub fn commit(&mut self, header: &Header, len: usize, stamp: u64, slotted: bool) {
         let mut slot = NO_SLOT;
         if slotted {
-            let place = self.sent_slotted % QUEUE_DEPTH as u8;
+            let place = self.sent_slotted as u8 % QUEUE_DEPTH as u8;
             let handed_back =
                 (self.theirs.handed_back >> (4 * place)) as u8 & 0xf ^ (first_slot(self.is_upper) + place);
             slot = std::mem::replace(&mut self.spare, handed_back);
@@ -165,7 +160,7 @@ impl End {
         self.signal(header, len, stamp, slot);
     }
 
-    /// Like `commit`, for a message that is [`IN_BUFFER`] or [`PUBLISHED`]. It needs room for a slotted one.
+    /// Like `commit`, for a message in the sender's own memory. It needs room for a slotted one.
     /// Gives the message's number.
     #[inline]
     pub fn commit_lent(&mut self, header: &Header, len: usize, stamp: u64, kind: u8) -> u32 {
@@ -189,7 +184,7 @@ impl End {
     fn signal(&mut self, header: &Header, len: usize, stamp: u64, slot: u8) {
         self.sent = self.sent.wrapping_add(1);
         header.stamp.store(stamp, Relaxed);
-        header.ack.store(self.ours.pack(), Relaxed);
+        header.ack.store(cast(self.ours), Relaxed);
         header.sequence.store(u64::from(self.sent) << 32 | (len as u64) << 8 | u64::from(slot), Release);
     }
 
@@ -209,21 +204,26 @@ impl End {
         })
     }
 
+    #[inline]
+    pub fn has_peeked(&self, slot: u8) -> bool {
+        self.peeked == Some(slot)
+    }
+
     /// Gives whether the sender has been told. Cells are acknowledged a quarter of the ring at a time, which
     /// leaves the sender its depth, and keeps a sender that waits for room from fetching every ack.
     #[inline(always)]
     pub fn release(&mut self, our_ack: &AtomicU64) -> bool {
         self.ours.messages = self.ours.messages.wrapping_add(1);
-        if self.peeked.is_none() && self.ours.messages & (self.cells / 4 - 1) != 0 {
+        if self.peeked.is_none() && self.ours.messages & self.batch_mask != 0 {
             return false;
         }
         if let Some(slot) = self.peeked.take() {
-            if slot < PUBLISHED {
+            if slot < IN_WINDOW {
                 self.hand_back(slot);
             }
             self.ours.slotted = self.ours.slotted.wrapping_add(1);
         }
-        our_ack.store(self.ours.pack(), Release);
+        our_ack.store(cast(self.ours), Release);
         true
     }
 
@@ -232,7 +232,7 @@ impl End {
     fn hand_back(&mut self, slot: u8) {
         let handed_back =
             if self.spare_is_reserved { slot } else { std::mem::replace(&mut self.spare, slot) };
-        let place = self.ours.slotted % QUEUE_DEPTH as u8;
+        let place = self.ours.slotted as u8 % QUEUE_DEPTH as u8;
         let nibble = u16::from(handed_back ^ (first_slot(!self.is_upper) + place));
         self.ours.handed_back = self.ours.handed_back & !(0xf << (4 * place)) | nibble << (4 * place);
     }

@@ -1,10 +1,14 @@
 //! The queues of one lane, laid over a segment.
 
 use super::buffer::{BufferSlot, SendBuffer};
+use super::lending::{Lending, WindowAddress};
+use super::link::{Link, OwnMemory, Ring, SHORT_BYTES};
 use super::queue::End;
-use super::{Segment, layout::LINE_PAIR, link::Link, link::Ring, pair::Pair};
+use super::{Segment, layout::LINE_PAIR, pair};
 use ccl_core::transport::{Buffers, FastPath, Message, Transport};
+use ccl_core::window::WindowTable;
 use ccl_core::{Result, error, eventcount::before_waking};
+use std::sync::atomic::{Ordering::SeqCst, fence};
 use std::{ptr::NonNull, sync::Arc};
 
 pub struct Shm {
@@ -16,11 +20,13 @@ pub struct Shm {
     buffer: SendBuffer,
     /// The slot that `publish` has given since the last commit.
     publication: Option<BufferSlot>,
+    lending: Lending,
     touched: Vec<usize>,
 }
 
 impl Shm {
-    pub fn new(segment: Arc<Segment>, lane: usize) -> Self {
+    pub fn new(segment: Arc<Segment>, lane: usize, windows: Arc<WindowTable>) -> Self {
+        let lending = Lending::new(windows, segment.members[segment.index].0);
         let has_pair_slots = segment.layout.has_pair_slots();
         let buffer = SendBuffer::new(segment.layout.send_buffer(lane, segment.index));
         Self {
@@ -30,6 +36,7 @@ impl Shm {
             has_pair_slots,
             buffer,
             publication: None,
+            lending,
             touched: Vec::new(),
         }
     }
@@ -92,7 +99,7 @@ impl Shm {
                 self.grow_pair_slots(peer, len)?;
             }
             Ok(room)
-        } else if link.fits_cell(len) && link.buffer_slot.is_none() {
+        } else if link.fits_cell(len) && link.reserved.is_none() {
             Ok(link.reserve_cell(len))
         } else {
             self.room_in_buffer(peer, len)
@@ -104,9 +111,10 @@ impl Shm {
         if !link.has_room_for_slot() {
             return Ok(None);
         }
-        let reserved = link.buffer_slot.take();
+        let reserved =
+            if let Some(OwnMemory::Buffer(slot)) = link.reserved.take() { Some(slot) } else { None };
         let slot = self.slot_for(len, reserved)?;
-        self.link(peer)?.buffer_slot = slot;
+        self.link(peer)?.reserved = slot.map(OwnMemory::Buffer);
         Ok(slot.map(|slot| self.segment.mapping.at(slot.offset)))
     }
 
@@ -121,6 +129,33 @@ impl Shm {
         let is_released =
             |peer: usize, message| links[peer].as_mut().is_some_and(|link| link.is_released(message));
         self.buffer.take(&self.segment.mapping, len, is_released)
+    }
+
+    #[inline(never)]
+    fn borrow(&mut self, peer: usize, (address, len, stamp): (WindowAddress, usize, u64)) -> Result<Message> {
+        let data = self.lending.borrow(peer, address, len);
+        let data =
+            data.ok_or_else(|| error!(System, "a message of rank {peer} lies in no window of this rank"))?;
+        Ok(Message { data, len, stamp })
+    }
+
+    /// A lender whose call has failed has its memory back, and may have changed what was just read.
+    fn check_lender(&self) -> Result<()> {
+        fence(SeqCst);
+        match self.segment.header().has_failed() {
+            true => Err(error!(Aborted, "the communicator failed while a peer's window was being read")),
+            false => Ok(()),
+        }
+    }
+
+    /// A peer that has yet to read what this rank has lent it.
+    #[inline(never)]
+    fn open_reader(&mut self) -> Option<usize> {
+        let links = &mut self.links;
+        let is_open =
+            |&(peer, message): &(usize, u32)| links[peer].as_mut().is_some_and(|it| !it.is_released(message));
+        self.lending.readers.retain(is_open);
+        self.lending.readers.first().map(|reader| reader.0)
     }
 
     /// `change` gives whether the peer can see what it did.
@@ -157,36 +192,64 @@ unsafe impl Transport for Shm {
         let reserved = self.publication.take();
         let slot = self.slot_for(len, reserved)?.map(BufferSlot::published);
         self.publication = slot;
-        self.link(peer)?.buffer_slot = slot;
+        self.link(peer)?.reserved = slot.map(OwnMemory::Buffer);
         Ok(slot.map(|slot| self.segment.mapping.at(slot.offset)))
+    }
+
+    #[inline]
+    fn is_lendable(&mut self, data: NonNull<u8>, len: usize) -> bool {
+        self.lending.find(data.as_ptr(), len)
+    }
+
+    fn lend(&mut self, peer: usize, data: NonNull<u8>, len: usize) -> Result<Option<NonNull<u8>>> {
+        let link = self.link(peer)?;
+        if !link.has_room_for_slot() {
+            return Ok(None);
+        }
+        if link.reserved.is_none() {
+            self.link(peer)?.reserved = self.lending.lend(peer).map(OwnMemory::Window);
+        }
+        match self.link(peer)?.reserved {
+            Some(OwnMemory::Window(_)) => Ok(Some(data)),
+            _ => self.reserve(peer, len),
+        }
     }
 
     #[inline(always)]
     fn commit(&mut self, peer: usize, len: usize, stamp: u64) -> Result<()> {
         let mut lent = None;
         self.touch(peer, |link| {
-            match link.buffer_slot.take() {
-                Some(slot) => {
-                    lent = Some((slot, link.commit_lent(slot.offset, len, stamp, slot.is_published)))
-                }
+            match link.reserved.take() {
+                Some(memory) => lent = Some((memory, link.commit_lent(memory, len, stamp))),
                 None => link.commit(len, stamp),
             }
             true
         })?;
-        if let Some((slot, message)) = lent {
-            self.buffer.lend(slot, peer, message);
-            self.publication.take_if(|_| slot.is_published);
+        match lent {
+            Some((OwnMemory::Buffer(slot), message)) => {
+                self.buffer.lend(slot, peer, message);
+                self.publication.take_if(|_| slot.is_published);
+            }
+            Some((OwnMemory::Window(_), message)) => self.lending.note_reader(peer, message),
+            None => {}
         }
         Ok(())
     }
 
     #[inline(always)]
     fn peek(&mut self, peer: usize) -> Result<Option<Message>> {
-        Ok(self.link(peer)?.peek())
+        let link = self.link(peer)?;
+        match link.peek() {
+            None => link.peek_in_window().map(|in_window| self.borrow(peer, in_window)).transpose(),
+            message => Ok(message),
+        }
     }
 
     #[inline(always)]
     fn release(&mut self, peer: usize) -> Result<()> {
+        if self.lending.give_back(peer) {
+            self.check_lender()?;
+        }
         self.touch(peer, Link::release)
     }
 
@@ -199,7 +262,11 @@ unsafe impl Transport for Shm {
                 link.wake();
             }
         }
-        Ok(None)
+        Ok(if self.lending.readers.is_empty() { None } else { self.open_reader() })
+    }
+
+    fn cancel(&mut self) {
+        self.lending.cancel();
     }
 
     unsafe fn run_fast_path(&mut self, path: &FastPath, buffers: Buffers, spin_count: u32) -> Result<usize> {
@@ -220,7 +287,10 @@ unsafe impl Transport for Shm {
                 .filter(|_| self.has_pair_slots)
                 .and_then(|peer| self.links.get_mut(peer)?.as_deref_mut())
             {
-                Some(link) => path.run::<true>(&mut Pair { link, touched: false }, buffers, spin_count),
+                Some(link) if path.max_bytes() <= SHORT_BYTES => {
+                    pair::run::<true>(link, path, buffers, spin_count)
+                }
+                Some(link) => pair::run::<false>(link, path, buffers, spin_count),
                 None => with_many(self, path, buffers, spin_count),
             }
         }

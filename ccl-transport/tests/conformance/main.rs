@@ -81,6 +81,7 @@ macro_rules! suite {
 }
 
 suite!(in_shared_memory, crate::shm::world);
+suite!(in_send_buffers, |ranks| crate::shm::among(9, ranks));
 suite!(over_tcp, crate::tcp::processes);
 suite!(over_striped_tcp, crate::tcp::striped);
 suite!(over_encrypted_tcp, crate::tcp::encrypted);
