@@ -3,6 +3,7 @@
 use ccl_core::algorithms::Participant;
 use ccl_core::executor::Schedule;
 use ccl_core::selection::{Method, Model, Problem, Tuning, choose, estimate, parts};
+use ccl_core::sim::Machine;
 use ccl_core::{Call, Collective, Collective::*, DataType, Op, Settings, Topology, sim};
 use std::collections::BTreeSet;
 
@@ -35,7 +36,9 @@ fn the_default_is_within_a_quarter_of_the_best() {
         for collective in PLANNED {
             let counts = counts(collective, topology.size(), &[3, 12, 15, 17, 19, 21, 24, 27]);
             let methods = Method::all(collective, &topology);
-            let outcomes = sim::compare(collective, &topology, Model::REFERENCE, &methods, &counts).unwrap();
+            let outcomes =
+                sim::compare(collective, &topology, (Model::REFERENCE, Machine::UNIFORM), &methods, &counts)
+                    .unwrap();
             for (size, &count) in counts.iter().enumerate() {
                 let problem = Problem::of_f32(collective, count, &topology);
                 let rows = || methods.iter().zip(&outcomes).map(|(&method, row)| (method, row[size].seconds));

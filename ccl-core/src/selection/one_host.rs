@@ -43,6 +43,8 @@ fn with_least_work(problem: Problem) -> Option<&'static Algorithm> {
     match problem.collective {
         Allreduce | Barrier if size > 4 && bytes <= PIECE_BYTES => Some(&STAR),
         Allreduce | Barrier | Reduce if size > MAX_FULLY_BUFFERED_RANKS => None,
+        // The messages that `two_shot` has in flight would no longer fit the caches that these ranks share.
+        Allreduce | Reduce if size > 2 * FEW_RANKS && bytes >= 1 << 20 => Some(&GRID),
         Reduce if bytes <= 16 << 10 => Some(&ONE_SHOT),
         Broadcast => Some(&ONE_SHOT),
         Allgather | ReduceScatter if size > FEW_RANKS && bytes <= 4 << 10 => Some(&STAR),
@@ -62,7 +64,7 @@ pub fn choice(Problem { collective, bytes, topology }: Problem, algorithm: &'sta
         _ => usize::MAX,
     };
     let owners = match topology.shared_cores {
-        Some(cores) if size > FEW_RANKS => (bytes / PIECE_BYTES).min(4 * cores),
+        Some(cores) if size > FEW_RANKS / 2 => (bytes / PIECE_BYTES).min(4 * cores),
         _ if size > FEW_RANKS => bytes / MIN_BLOCK_BYTES,
         _ => size,
     };

@@ -1,6 +1,8 @@
 //! The virtual clock. As in the executor, a rank takes its steps in order, and each waits for its messages and
-//! for room in its queues. A host's link carries one message at a time in each direction.
+//! for room in its queues. A host's link carries one message at a time in each direction, and a core
+//! runs one rank at a time.
 
+use super::machine::{Machine, SWITCH_TIME, surcharge};
 use super::script::{End, Script, places};
 use crate::{Topology, selection::Model, transport::QUEUE_DEPTH, transport::REMOTE_DEPTH};
 use std::cmp::Reverse;
@@ -10,6 +12,8 @@ use std::collections::{BinaryHeap, VecDeque};
 struct Queue {
     /// For each slot, when its message arrives or, once that is released, when the sender learns of the room.
     times: [f32; REMOTE_DEPTH],
+    /// For each slot, the longest chain of messages that ends with its own.
+    chains: [u16; REMOTE_DEPTH],
     sent: u32,
     delivered: u32,
     released: u32,
@@ -25,6 +29,24 @@ struct Rank {
     /// How many of its messages are sent, once its work is done.
     committed: Option<usize>,
     waits_for: Option<u32>,
+    /// The longest chain of the first chunk's messages that has reached it.
+    chain: u16,
+    /// Its place among the cores of all hosts.
+    core: usize,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Core {
+    busy_until: f64,
+    last_rank: Option<usize>,
+}
+
+/// How a run ended.
+pub struct Finish {
+    /// When the last rank was done.
+    pub seconds: f64,
+    /// The most messages of the first chunk that followed each other.
+    pub chain: usize,
 }
 
 #[derive(Clone, Default)]
@@ -45,31 +67,40 @@ struct World<'a> {
     queues: Vec<Queue>,
     ranks: Vec<Rank>,
     links: Vec<Link>,
+    cores: Vec<Core>,
     /// A time's bits, which sort as it does, and a rank that can go on. Numbers past the ranks are links whose
     /// oldest message arrives.
     events: BinaryHeap<Reverse<(u64, usize)>>,
 }
 
-/// When the last rank is done, or `None` if one never is. `bytes` is for all chunks but the last, and for the last.
+/// `None` if a rank is never done. `bytes` is for all chunks but the last, and for the last.
 pub fn run(
     script: &Script,
     topology: &Topology,
-    model: &Model,
+    (model, machine): (&Model, Machine),
     chunks: usize,
     bytes: [&[u32]; 2],
-) -> Option<f64> {
+) -> Option<Finish> {
     let size = topology.size();
-    let (queues, ranks) = (vec![Queue::default(); script.queues], vec![Rank::default(); size]);
+    let queues = vec![Queue::default(); script.queues];
+    let cores_on_a_host = machine.cores.unwrap_or(topology.ranks_per_host()[1]);
+    let core_of = |rank| topology.host_of(rank) * cores_on_a_host + machine.core_of(topology, rank).0;
+    let ranks = (0..size).map(|rank| Rank { core: core_of(rank), ..Rank::default() }).collect();
+    let cores = vec![Core::default(); topology.hosts().len() * cores_on_a_host];
     let links = vec![Link::default(); topology.hosts().len()];
     let events = (0..size).map(|rank| Reverse((0, rank))).collect();
-    let mut world = World { script, topology, model, chunks, bytes, queues, ranks, links, events };
+    let mut world = World { script, topology, model, chunks, bytes, queues, ranks, links, cores, events };
     while let Some(Reverse((_, who))) = world.events.pop() {
         match who.checked_sub(size) {
             Some(host) => world.arrive(host),
             None => world.advance(who),
         }
     }
-    world.ranks.iter().try_fold(0.0, |last, rank| rank.waits_for.is_none().then(|| rank.clock.max(last)))
+    let seconds = world
+        .ranks
+        .iter()
+        .try_fold(0.0, |last, rank| rank.waits_for.is_none().then(|| rank.clock.max(last)))?;
+    Some(Finish { seconds, chain: world.ranks.iter().map(|rank| rank.chain).max()?.into() })
 }
 
 impl World<'_> {
@@ -107,13 +138,17 @@ impl World<'_> {
     fn advance(&mut self, rank: usize) {
         let (script, mut state) = (self.script, self.ranks[rank]);
         let steps = &script.ranks[rank];
+        let core = self.cores[state.core];
+        if core.last_rank.is_some_and(|last| last != rank) {
+            state.clock = state.clock.max(core.busy_until + SWITCH_TIME);
+        }
         'stopped: while state.round < self.chunks + script.depth {
             while state.step < steps.len() {
                 let at = steps.start + state.step;
                 let chunk = state.round.wrapping_sub(script.steps[at].stage as usize);
                 if chunk < self.chunks {
                     let bytes = self.bytes[usize::from(chunk + 1 == self.chunks)][at];
-                    if !self.attempt(rank, &mut state, at, f64::from(bytes)) {
+                    if !self.attempt(rank, &mut state, at, f64::from(bytes), chunk == 0) {
                         break 'stopped;
                     }
                 }
@@ -121,18 +156,27 @@ impl World<'_> {
             }
             (state.round, state.step) = (state.round + 1, 0);
         }
+        self.cores[state.core] = Core { busy_until: state.clock, last_rank: Some(rank) };
         self.ranks[rank] = state;
     }
 
     /// Runs a step, or arranges for the rank to go on later.
-    fn attempt(&mut self, rank: usize, state: &mut Rank, at: usize, bytes: f64) -> bool {
+    fn attempt(
+        &mut self,
+        rank: usize,
+        state: &mut Rank,
+        at: usize,
+        bytes: f64,
+        is_first_chunk: bool,
+    ) -> bool {
         let Self { script, topology, model, .. } = *self;
         let (step, host) = (&script.steps[at], topology.host_of(rank));
         let (receives, sends) = (&script.ends[places(&step.receives)], &script.ends[places(&step.sends)]);
         let is_remote = |end: &End| topology.host_of(end.peer as usize) != host;
+        let surcharge_of = |end: &End| surcharge(topology.distance(rank, end.peer as usize));
         let way = |end: &End| match is_remote(end) {
             true => (REMOTE_DEPTH, model.latency, model.overhead),
-            false => (QUEUE_DEPTH, model.local_latency, model.local_overhead),
+            false => (QUEUE_DEPTH, model.local_latency + surcharge_of(end).0, model.local_overhead),
         };
 
         while let Some(end) =
@@ -154,9 +198,14 @@ impl World<'_> {
         }
         if state.committed.is_none() {
             state.clock += f64::from(step.operands) * bytes / model.memory_bandwidth;
+            state.clock += receives.iter().map(|from| surcharge_of(from).1 * bytes).sum::<f64>();
             for from in receives {
                 let ((depth, latency, _), queue) = (way(from), &mut self.queues[from.queue as usize]);
-                queue.times[queue.released as usize % depth] = (state.clock + latency) as f32;
+                let slot = queue.released as usize % depth;
+                if is_first_chunk {
+                    state.chain = state.chain.max(queue.chains[slot]);
+                }
+                queue.times[slot] = (state.clock + latency) as f32;
                 queue.released += 1;
                 self.wake(*from, state.clock + latency);
             }
@@ -171,7 +220,9 @@ impl World<'_> {
             }
             let (depth, latency, overhead) = way(to);
             state.clock += overhead;
-            self.queues[to.queue as usize].sent += 1;
+            let queue = &mut self.queues[to.queue as usize];
+            queue.chains[queue.sent as usize % depth] = state.chain + 1;
+            queue.sent += 1;
             if !is_remote(to) {
                 self.deliver(*to, depth, state.clock + latency);
                 continue;

@@ -1,7 +1,10 @@
 //! Runs the real plans of all ranks on a virtual clock. docs/algorithms.md has the model.
 
 mod clock;
+mod machine;
 mod script;
+
+pub use machine::Machine;
 
 use crate::Collective::{self, *};
 use crate::algorithms::planned_as;
@@ -24,6 +27,16 @@ pub struct Outcome {
     pub is_extrapolated: bool,
     /// The most that one host sends to the others.
     pub host_bytes: usize,
+    /// The most that one rank writes to shared memory.
+    pub shared_bytes: usize,
+    /// What all ranks read from other sockets.
+    pub socket_bytes: usize,
+    /// The shortest message within a host, in the first chunk.
+    pub piece_bytes: usize,
+    /// The most messages that one rank sends and receives.
+    pub messages: usize,
+    /// The most messages that follow each other, in the first chunk.
+    pub chain: usize,
     /// The most that one rank has: steps in its plan, and peers on other hosts.
     pub steps: usize,
     pub remote_peers: usize,
@@ -34,18 +47,19 @@ pub struct Simulator<'a> {
     collective: Collective,
     topology: &'a Topology,
     model: Model,
+    machine: Machine,
     /// The last run's, which is good for the next if only the size differs.
     script: Option<Script>,
 }
 
 impl<'a> Simulator<'a> {
-    pub fn new(collective: Collective, topology: &'a Topology, model: Model) -> Self {
-        Self { collective, topology, model, script: None }
+    pub fn new(collective: Collective, topology: &'a Topology, model: Model, machine: Machine) -> Self {
+        Self { collective, topology, model, machine, script: None }
     }
 
     /// A call with this count, which for a collective with counts is every rank's.
     pub fn run(&mut self, choice: Choice, count: usize) -> Result<Outcome> {
-        let Self { collective, topology, model, .. } = *self;
+        let Self { collective, topology, model, machine, .. } = *self;
         let counts = vec![count; topology.size()];
         let call = Call::new(collective, std::ptr::null(), std::ptr::null_mut(), count, DataType::F32);
         let call = call.with_counts(&counts, &counts);
@@ -59,30 +73,33 @@ impl<'a> Simulator<'a> {
 
         let [full, last] = [0, chunking.chunks - 1].map(|chunk| script.bytes(&chunking, chunk));
         let run = |chunks, last: &[u32]| {
-            let seconds = clock::run(script, topology, &model, chunks, [&full, last]);
-            seconds.ok_or_else(|| error!(Unsupported, "{} deadlocks in {collective}", choice.method()))
+            let finish = clock::run(script, topology, (&model, machine), chunks, [&full, last]);
+            finish.ok_or_else(|| error!(Unsupported, "{} deadlocks in {collective}", choice.method()))
         };
         // Only a full pipeline shows what a further chunk costs.
         let work = script.steps.len() + script.ends.len();
         let affordable = (MAX_WORK / work).max(2 * script.depth.min(4 * MAX_WORK / work)).max(2);
         let is_extrapolated = chunking.chunks > affordable + affordable / 2;
-        let seconds = if is_extrapolated {
-            let (shorter, longer) = (run(affordable / 2, &last)?, run(affordable, &last)?);
-            let each = (longer - shorter) / (affordable - affordable / 2) as f64;
+        let mut finish = run(if is_extrapolated { affordable } else { chunking.chunks }, &last)?;
+        if is_extrapolated {
+            let shorter = run(affordable / 2, &last)?;
+            let each = (finish.seconds - shorter.seconds) / (affordable - affordable / 2) as f64;
             let busiest = script.host_bytes(topology, &full) as f64 / model.bandwidth;
-            longer + (chunking.chunks - affordable) as f64 * each.max(busiest)
-        } else {
-            run(chunking.chunks, &last)?
-        };
-        let [full, last] = [&full, &last].map(|bytes| script.host_bytes(topology, bytes));
-        let (host_bytes, Script { most_steps, most_remote_peers, .. }) =
-            (full * (chunking.chunks - 1) + last, &*script);
+            finish.seconds += (chunking.chunks - affordable) as f64 * each.max(busiest);
+        }
+        let in_all_chunks =
+            |count: &dyn Fn(&[u32]) -> usize| count(&full) * (chunking.chunks - 1) + count(&last);
         Ok(Outcome {
-            seconds,
+            seconds: finish.seconds,
             is_extrapolated,
-            host_bytes,
-            steps: *most_steps,
-            remote_peers: *most_remote_peers,
+            host_bytes: in_all_chunks(&|bytes| script.host_bytes(topology, bytes)),
+            shared_bytes: in_all_chunks(&|bytes| script.shared_bytes(bytes)),
+            socket_bytes: in_all_chunks(&|bytes| script.socket_bytes(topology, bytes)),
+            piece_bytes: script.piece_bytes(&full),
+            messages: script.messages() * chunking.chunks,
+            chain: finish.chain,
+            steps: script.most_steps,
+            remote_peers: script.most_remote_peers,
         })
     }
 }
@@ -91,12 +108,12 @@ impl<'a> Simulator<'a> {
 pub fn compare(
     collective: Collective,
     topology: &Topology,
-    model: Model,
+    (model, machine): (Model, Machine),
     methods: &[Method],
     counts: &[usize],
 ) -> Result<Vec<Vec<Outcome>>> {
     let run = |&method: &Method| {
-        let mut simulator = Simulator::new(collective, topology, model);
+        let mut simulator = Simulator::new(collective, topology, model, machine);
         let choice = |count| Problem::of_f32(collective, count, topology).by(method);
         counts.iter().map(|&count| simulator.run(choice(count), count)).collect()
     };

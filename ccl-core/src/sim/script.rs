@@ -4,13 +4,16 @@ use crate::algorithms::Participant;
 use crate::executor::Chunking;
 use crate::plan::Place;
 use crate::selection::{Choice, Method, parts};
+use crate::topology::Level;
 use crate::{Collective, Topology};
 use std::ops::Range;
 
 pub struct Step {
     pub stage: u32,
-    /// Sources and destinations of all kinds.
+    /// Sources and destinations of all kinds. A published message is one.
     pub operands: u32,
+    /// How many of those are written to shared memory.
+    shared_writes: u32,
     /// Its places in [`Script::ends`].
     pub receives: Range<u32>,
     pub sends: Range<u32>,
@@ -68,9 +71,13 @@ impl Script {
             ranks.push(steps.len()..steps.len() + plan.steps.len());
             for step in &plan.steps {
                 let ranges = step.blocks.ranges().iter().map(|range| range.start as u32..range.end as u32);
+                let is_local =
+                    |peer| participant.topology.host_of(peer) == participant.topology.host_of(rank);
+                let spared = step.published_readers(is_local).saturating_sub(1);
                 steps.push(Step {
+                    shared_writes: (step.receivers().filter(|&peer| is_local(peer)).count() - spared) as u32,
                     stage: step.stage as u32,
-                    operands: (step.sources.len() + step.destinations.len()) as u32,
+                    operands: (step.sources.len() + step.destinations.len() - spared) as u32,
                     receives: append(&mut ends, step.senders().map(|from| end(from, from, rank))),
                     sends: append(&mut ends, step.receivers().map(|to| end(to, rank, to))),
                     // Parts are all equally long, so only their number matters.
@@ -99,13 +106,52 @@ impl Script {
         self.steps.iter().map(|step| self.blocks[places(&step.blocks)].iter().map(length).sum()).collect()
     }
 
+    /// For each rank, `count` summed over its steps.
+    fn per_rank(&self, count: impl Fn(usize, usize) -> usize) -> Vec<usize> {
+        let of_rank = |(rank, steps): (usize, &Range<usize>)| steps.clone().map(|at| count(rank, at)).sum();
+        self.ranks.iter().enumerate().map(of_rank).collect()
+    }
+
+    /// For each rank, what it sends in a chunk to ranks at `distance`.
+    fn bytes_across(&self, topology: &Topology, distance: Level, bytes: &[u32]) -> Vec<usize> {
+        self.per_rank(|rank, at| {
+            let receivers = self.ends[places(&self.steps[at].sends)].iter();
+            receivers.filter(|to| topology.distance(rank, to.peer as usize) == distance).count()
+                * bytes[at] as usize
+        })
+    }
+
     /// The most that one host sends to the others in a chunk.
     pub fn host_bytes(&self, topology: &Topology, bytes: &[u32]) -> usize {
-        let sent_by = |&rank: &usize| {
-            let is_remote = |end: &&End| topology.host_of(end.peer as usize) != topology.host_of(rank);
-            let sends = |at: usize| self.ends[places(&self.steps[at].sends)].iter().filter(is_remote).count();
-            self.ranks[rank].clone().map(|at| sends(at) * bytes[at] as usize).sum::<usize>()
-        };
-        topology.hosts().iter().map(|ranks| ranks.iter().map(sent_by).sum()).max().unwrap_or(0)
+        let sent = self.bytes_across(topology, Level::Job, bytes);
+        topology.hosts().iter().map(|ranks| ranks.iter().map(|&rank| sent[rank]).sum()).max().unwrap_or(0)
+    }
+
+    /// What all ranks read from other sockets in a chunk.
+    pub fn socket_bytes(&self, topology: &Topology, bytes: &[u32]) -> usize {
+        self.bytes_across(topology, Level::Host, bytes).into_iter().sum()
+    }
+
+    /// The most that one rank writes to shared memory in a chunk.
+    pub fn shared_bytes(&self, bytes: &[u32]) -> usize {
+        self.per_rank(|_, at| self.steps[at].shared_writes as usize * bytes[at] as usize)
+            .into_iter()
+            .max()
+            .unwrap_or(0)
+    }
+
+    /// The shortest message within a host that is not empty, in a chunk.
+    pub fn piece_bytes(&self, bytes: &[u32]) -> usize {
+        let pieces =
+            self.steps.iter().zip(bytes).filter(|&(step, &bytes)| step.shared_writes > 0 && bytes > 0);
+        pieces.map(|(_, &bytes)| bytes as usize).min().unwrap_or(0)
+    }
+
+    /// The most messages that one rank sends and receives in a chunk.
+    pub fn messages(&self) -> usize {
+        self.per_rank(|_, at| self.steps[at].sends.len() + self.steps[at].receives.len())
+            .into_iter()
+            .max()
+            .unwrap_or(0)
     }
 }

@@ -22,6 +22,15 @@ pub struct Args {
     /// In place of those two: the ranks on each host, such as 8,8,4
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = units::participants, conflicts_with_all = ["hosts", "ranks"])]
     placement: Vec<usize>,
+    /// Of each host; each is a NUMA node
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = units::participants)]
+    sockets: usize,
+    /// Last-level caches of each host [default: one for each socket]
+    #[arg(long, value_name = "N", value_parser = units::participants)]
+    caches: Option<usize>,
+    /// Of each host [default: one for each rank]
+    #[arg(long, value_name = "N", value_parser = units::participants)]
+    cores: Option<usize>,
     /// From one host to another, such as 2us or 1.5ms [default: 10us]
     #[arg(long, value_name = "TIME", value_parser = units::time)]
     latency: Option<f64>,
@@ -70,7 +79,18 @@ impl Args {
             return Err(format!("--placement has more than {} ranks", sim::MAX_RANKS).into());
         }
         let labels = sizes.iter().enumerate().flat_map(|(host, &ranks)| std::iter::repeat_n(host, ranks));
-        Ok(Topology::new(labels))
+        Ok(self.machine()?.place(Topology::new(labels)))
+    }
+
+    fn machine(&self) -> Outcome<sim::Machine> {
+        let (sockets, caches) = (self.sockets, self.caches.unwrap_or(self.sockets));
+        if !caches.is_multiple_of(sockets) {
+            return Err(format!(
+                "--caches counts those of a host, and {sockets} sockets cannot share {caches}"
+            )
+            .into());
+        }
+        Ok(sim::Machine { sockets, caches, cores: self.cores })
     }
 
     fn model(&self) -> Model {
@@ -101,7 +121,7 @@ pub fn run(args: Args) -> Outcome {
     for method in &chosen {
         methods.extend(Some(*method).filter(|method| !methods.contains(method)));
     }
-    let outcomes = sim::compare(collective, &topology, model, &methods, &counts)?;
+    let outcomes = sim::compare(collective, &topology, (model, args.machine()?), &methods, &counts)?;
     let comparison = Comparison { collective, topology, model, counts, chosen, methods, outcomes };
     let out = &mut std::io::stdout().lock();
     if args.json { comparison.write_json(out) } else { comparison.write_table(out) }?;

@@ -1,7 +1,7 @@
 //! A comparison as a table, or as JSON.
 
 use super::Comparison;
-use ccl_core::{selection::parts, sim::lower_bound};
+use ccl_core::{selection::parts, sim::Outcome, sim::lower_bound};
 use std::io::{Result, Write};
 
 fn short(bytes: usize) -> String {
@@ -27,9 +27,9 @@ impl Comparison {
         self.outcomes.iter().map(|row| row[size].seconds).fold(f64::INFINITY, f64::min)
     }
 
-    fn of_chosen(&self, size: usize) -> f64 {
+    fn of_chosen(&self, size: usize) -> Outcome {
         let row = self.methods.iter().position(|method| *method == self.chosen[size]);
-        row.map_or(f64::NAN, |row| self.outcomes[row][size].seconds)
+        self.outcomes[row.expect("the chosen methods are among those compared")][size]
     }
 
     pub fn write_json(&self, out: &mut dyn Write) -> Result<()> {
@@ -47,6 +47,11 @@ impl Comparison {
                     "bound_us": self.bound(size) * 1e6,
                     "extrapolated": row[size].is_extrapolated,
                     "host_bytes": row[size].host_bytes,
+                    "shared_bytes": row[size].shared_bytes,
+                    "socket_bytes": row[size].socket_bytes,
+                    "piece_bytes": row[size].piece_bytes,
+                    "messages": row[size].messages,
+                    "chain": row[size].chain,
                     "steps": row[size].steps,
                     "remote_peers": row[size].remote_peers,
                 });
@@ -84,7 +89,20 @@ impl Comparison {
             let last = row[row.len() - 1];
             line(&method.to_string(), &cell, &format!(" {:>6} {:>6}", last.steps, last.remote_peers))?;
         }
-        line("chosen, us", &|size| format!("{:.1} ", self.of_chosen(size) * 1e6), "")?;
-        line("chosen over best", &|size| format!("{:.2} ", self.of_chosen(size) / self.best(size)), "")
+        line("chosen, longest chain", &|size| format!("{} ", self.of_chosen(size).chain), "")?;
+        line("chosen, messages of a rank", &|size| format!("{} ", self.of_chosen(size).messages), "")?;
+        if topology.shares_hosts() {
+            line(
+                "chosen, bytes a rank shares",
+                &|size| format!("{} ", short(self.of_chosen(size).shared_bytes)),
+                "",
+            )?;
+        }
+        line("chosen, us", &|size| format!("{:.1} ", self.of_chosen(size).seconds * 1e6), "")?;
+        line(
+            "chosen over best",
+            &|size| format!("{:.2} ", self.of_chosen(size).seconds / self.best(size)),
+            "",
+        )
     }
 }
