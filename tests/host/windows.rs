@@ -200,6 +200,28 @@ fn every_large_collective_gives_the_same_where_peers_read_the_window_itself() {
 }
 
 #[test]
+fn every_algorithm_is_safe_in_place_on_a_window() {
+    for collective in
+        [Collective::Allreduce, Collective::ReduceScatter, Collective::Allgather, Collective::Alltoall]
+    {
+        for algorithm in ccl_core::algorithms::serving(collective) {
+            let variable = format!("CCL_{}", collective.name().to_uppercase());
+            ranks(options().set(&variable, algorithm.name), 9, |comm| {
+                let whole = 9 * 8000;
+                let window = comm.window::<u32>(2 * whole)?;
+                let expected = outcome(comm, vec![0; 2 * whole].as_mut_ptr(), whole, collective, true);
+                let part = window.part(comm.rank())?.cast().as_ptr();
+                assert!(
+                    outcome(comm, part, whole, collective, true) == expected,
+                    "{collective} by {algorithm:?}"
+                );
+                Ok(())
+            });
+        }
+    }
+}
+
+#[test]
 fn two_ranks_read_each_others_windows_in_a_very_large_allreduce() {
     ranks(options(), 2, |comm| {
         let values: Vec<_> = (0..4 << 20).map(|at| at + comm.rank() as u64).collect();

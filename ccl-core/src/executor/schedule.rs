@@ -155,7 +155,7 @@ impl Schedule {
         let neighbours = topology.neighbours(rank);
         let whole_bytes = match collective {
             Allgatherv | Alltoallv => call.output_counts.iter().sum::<usize>(),
-            _ => call.count * parts,
+            _ => call.count * crate::selection::parts(collective, topology.size()),
         } * call.dtype.size();
         let max_paired_ranks = MAX_PAIRED_RANKS / if topology.shared_cores.is_some() { 2 } else { 1 };
         let min_lending_bytes =
