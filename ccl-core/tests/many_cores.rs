@@ -1,7 +1,7 @@
 //! What the defaults do on hosts with more cores than a test machine has, counted on the real plans.
 
-use ccl_core::selection::{Model, Problem, choose};
-use ccl_core::sim::{Machine, Outcome, Simulator};
+use ccl_core::selection::{Method, Model, Problem, choose};
+use ccl_core::sim::{Machine, Outcome, Simulator, compare};
 use ccl_core::topology::MAX_FULLY_BUFFERED_RANKS;
 use ccl_core::{Collective, Collective::*, Settings, Topology};
 
@@ -33,8 +33,12 @@ fn simulate(ranks: usize, collective: Collective, bytes: usize) -> Outcome {
 fn a_rank_writes_each_byte_once() {
     let bytes = 16 << 20;
     for ranks in RANKS {
+        // On a grid a rank also writes the result of its stripe, which is an eighth of the buffer or less.
         for collective in [Allreduce, Reduce, Broadcast] {
-            assert!(simulate(ranks, collective, bytes).shared_bytes <= bytes, "{collective} on {ranks}");
+            assert!(
+                simulate(ranks, collective, bytes).shared_bytes <= bytes + bytes / 8,
+                "{collective} on {ranks}"
+            );
         }
         let part = bytes / ranks;
         assert_eq!(simulate(ranks, Allgather, part).shared_bytes, part);
@@ -73,6 +77,22 @@ fn small_calls_take_hops_and_messages_in_the_logarithm_of_the_ranks() {
     }
     let [few, many] = [16, 128].map(|ranks| simulate(ranks, Allreduce, 8).seconds);
     assert!(many < 2.5 * few, "eight times the ranks take {:.1} times as long", many / few);
+}
+
+#[test]
+fn an_allreduce_is_near_the_best_that_keeps_the_order_of_the_ranks() {
+    for ranks in RANKS {
+        let topology = machine(ranks).place(Topology::new(vec![0; ranks]));
+        let mut methods = Method::all(Allreduce, &topology);
+        methods.retain(|method| method.algorithm.in_rank_order);
+        let counts: Vec<_> = (1..23).step_by(3).map(|shift| 1 << shift).collect();
+        let all =
+            compare(Allreduce, &topology, (Model::REFERENCE, machine(ranks)), &methods, &counts).unwrap();
+        for (at, count) in counts.into_iter().enumerate() {
+            let best = all.iter().map(|outcomes| outcomes[at].seconds).fold(f64::INFINITY, f64::min);
+            assert!(simulate(ranks, Allreduce, 4 * count).seconds < 1.4 * best, "{count} on {ranks}");
+        }
+    }
 }
 
 #[test]

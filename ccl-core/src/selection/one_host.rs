@@ -24,12 +24,16 @@ fn with_shortest_path(problem: Problem) -> &'static Algorithm {
     let size = topology.size();
     let is_few = size <= FEW_RANKS;
     let fits_one_piece = bytes.saturating_mul(size) <= PIECE_BYTES;
+    // The grid sends few messages, and mostly within a cache, but its sums pass through the rows one by one. So it
+    // wins where messages are short, and again once the call is long enough to fill that pipeline.
+    let suits_grid = size >= 4 * FEW_RANKS && (bytes <= 16 << 10 || bytes >= 512 * size * size);
     match collective {
         Allreduce | Barrier if size == 2 && bytes <= PIECE_BYTES => &ONE_SHOT,
         Allreduce | Barrier if is_few && bytes <= (16 << 10) / size => &ONE_SHOT,
-        Allreduce | Barrier | Reduce | Allgather | Allgatherv if !is_few && fits_one_piece => &KNOMIAL,
+        Allreduce | Barrier | Reduce if !is_few && bytes <= 1 << 10 => &KNOMIAL,
+        Allgather | Allgatherv if !is_few && fits_one_piece => &KNOMIAL,
         Broadcast if !is_few => &KNOMIAL,
-        Allreduce | Reduce if size > MAX_FULLY_BUFFERED_RANKS => &GRID,
+        Allreduce | Reduce if suits_grid || size > MAX_FULLY_BUFFERED_RANKS => &GRID,
         Allreduce => &TWO_SHOT,
         Reduce if size > 2 && (bytes > 16 << 10 || !is_few) => &TWO_SHOT,
         Alltoall | Alltoallv if size > MAX_FULLY_BUFFERED_RANKS => &PAIRWISE,
@@ -45,6 +49,7 @@ fn with_least_work(problem: Problem) -> Option<&'static Algorithm> {
         Allreduce | Barrier | Reduce if size > MAX_FULLY_BUFFERED_RANKS => None,
         // The messages that `two_shot` has in flight would no longer fit the caches that these ranks share.
         Allreduce | Reduce if size > 2 * FEW_RANKS && bytes >= 1 << 20 => Some(&GRID),
+        Allreduce | Reduce if size > FEW_RANKS && bytes > 16 << 10 => Some(&TWO_SHOT),
         Reduce if bytes <= 16 << 10 => Some(&ONE_SHOT),
         Broadcast => Some(&ONE_SHOT),
         Allgather | ReduceScatter if size > FEW_RANKS && bytes <= 4 << 10 => Some(&STAR),

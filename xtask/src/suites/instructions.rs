@@ -5,7 +5,7 @@ use anyhow::{Context, Result, ensure};
 use std::{fs, process::Command};
 use test_support::Process;
 
-/// About a tenth above the count, for other compilers and C libraries. Lower it when the count falls.
+/// A little above the count, for other compilers and C libraries. Lower it when the count falls.
 const BUDGET: u64 = 730;
 
 pub const SUITE: Suite = Suite {
