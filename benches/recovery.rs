@@ -1,4 +1,4 @@
-//! How soon 8 ranks on 2 hosts work again after a death: `cargo test --release --bench recovery -- --nocapture
+//! How soon 8 ranks on 2 hosts work again after a death: `cargo test --bench recovery -- --nocapture
 //! --test-threads 1`. `TEST_TRIALS` gives the number of deaths, which go round the ranks.
 //!
 //! The hosts are network namespaces, which need the component `network-tools`. The parts are `#[test]`s only since
