@@ -8,6 +8,7 @@ mod direct;
 mod double_tree;
 mod grid;
 mod knomial;
+mod method;
 mod one_shot;
 mod pairwise;
 mod rabenseifner;
@@ -20,6 +21,7 @@ mod two_shot;
 
 pub use direct::DIRECT;
 pub use knomial::RADIX as KNOMIAL_RADIX;
+pub use method::Method;
 
 use crate::Collective::{self, *};
 use crate::Topology;

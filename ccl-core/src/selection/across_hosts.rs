@@ -26,7 +26,9 @@ pub(super) fn choose(problem: Problem, settings: &Settings) -> Choice {
         None => vec![None],
     };
     let is_free = forced.is_none() && between.is_none();
-    if let Some(tuned) = settings.tuning.find(problem).filter(|tuned| is_free && keeps_promise(tuned)) {
+    if let Some(tuned) =
+        settings.tuning.find(collective, bytes, topology).filter(|tuned| is_free && keeps_promise(tuned))
+    {
         return problem.by(tuned);
     }
     let mut estimates = Vec::new();

@@ -2,16 +2,12 @@
 
 mod across_hosts;
 mod estimate;
-mod method;
 mod one_host;
 mod profile;
-mod rules;
-mod tuning;
 
+pub use crate::algorithms::Method;
+pub use crate::settings::{Tuning, TuningRule};
 pub use estimate::{Model, estimate};
-pub use method::Method;
-pub use rules::Rules;
-pub use tuning::{Tuning, TuningRule};
 
 use crate::Collective::{self, *};
 use crate::algorithms::*;
@@ -85,5 +81,5 @@ pub fn choose(collective: Collective, bytes: usize, topology: &Topology, setting
     }
     let forced = settings.forced_algorithm(collective, bytes).map(Method::flat);
     let default = || Method::flat(one_host::default(problem));
-    problem.by(forced.or_else(|| settings.tuning.find(problem)).unwrap_or_else(default))
+    problem.by(forced.or_else(|| settings.tuning.find(collective, bytes, topology)).unwrap_or_else(default))
 }

@@ -1,11 +1,15 @@
 //! The `CCL_*` variables. The environment is read once, at the first use, and never written.
 
 pub mod parse;
+mod rules;
 mod table;
+mod tuning;
 
+pub use rules::Rules;
 pub use table::{DevicePath, Multirail, Network, OnDeviceError, Settings};
+pub use tuning::{Tuning, TuningRule};
 
-use crate::{Collective::*, Result, error, log, selection::Method};
+use crate::{Collective::*, Result, algorithms::Method, error, log};
 use serde::{Deserialize, Serialize};
 use std::{collections::BTreeMap, sync::Arc, sync::OnceLock};
 

@@ -1,8 +1,8 @@
 //! Every setting: its variable, default, parser and meaning.
 
-use super::{Environment, Variable, parse};
+use super::{Environment, Rules, Tuning, Variable, parse};
 use crate::Collective::{self, *};
-use crate::{Result, algorithms::Algorithm, log::Level, selection::Rules, selection::Tuning};
+use crate::{Result, algorithms::Algorithm, log::Level};
 use std::{ops::RangeInclusive, time::Duration};
 
 /// What carries data between hosts.

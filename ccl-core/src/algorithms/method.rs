@@ -1,6 +1,6 @@
 //! An algorithm, together with what it runs between hosts if it has two levels.
 
-use crate::algorithms::*;
+use super::{Algorithm, HIERARCHICAL, RABENSEIFNER, RECURSIVE_DOUBLING, serving};
 use crate::{Collective, Topology};
 use std::fmt;
 
@@ -16,12 +16,12 @@ impl Method {
         Self { algorithm, between: None }
     }
 
-    pub(super) fn flat_ones(collective: Collective) -> impl Iterator<Item = &'static Algorithm> {
+    pub(crate) fn flat_ones(collective: Collective) -> impl Iterator<Item = &'static Algorithm> {
         serving(collective).filter(|algorithm| algorithm.is_flat())
     }
 
     /// Whether two levels differ from one.
-    pub(super) fn has_levels(collective: Collective, topology: &Topology) -> bool {
+    pub(crate) fn has_levels(collective: Collective, topology: &Topology) -> bool {
         topology.shares_hosts() && !topology.is_one_host() && HIERARCHICAL.serves(collective)
     }
 
@@ -35,7 +35,7 @@ impl Method {
     }
 
     /// The flat algorithm that carries the data between hosts.
-    pub(super) fn carrier(self) -> &'static Algorithm {
+    pub(crate) fn carrier(self) -> &'static Algorithm {
         self.between.unwrap_or(self.algorithm)
     }
 

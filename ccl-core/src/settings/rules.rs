@@ -1,9 +1,8 @@
 //! `CCL_ALLREDUCE` and its siblings, in oneCCL's syntax: `name`, or `name:lo-hi;name:lo-hi`.
 
-use super::Method;
+use super::parse::{self, Parsed};
 use crate::Collective;
-use crate::algorithms::{self, Algorithm};
-use crate::settings::parse::{self, Parsed};
+use crate::algorithms::{self, Algorithm, Method};
 use std::ops::RangeInclusive;
 
 /// oneCCL's names and our nearest. Its `direct` and `topo` leave the choice to the layer below, as `auto` does.

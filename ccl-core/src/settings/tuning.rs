@@ -1,9 +1,9 @@
 //! The file that `ccl tune` writes and `CCL_TUNING_FILE` names. docs/algorithms.md has its format.
 
+use super::parse::{self, Parsed};
 use super::rules::{byte_range, named};
-use super::{Method, Problem};
-use crate::settings::parse::{self, Parsed};
-use crate::{Collective, algorithms::serving};
+use crate::algorithms::{Method, serving};
+use crate::{Collective, Topology};
 use std::{fmt, fs::File, io::Read, ops::RangeInclusive};
 
 const MAGIC: &str = "ccl-tuning";
@@ -67,7 +67,7 @@ impl Tuning {
             .ok_or_else(|| format!("this does not begin with `{MAGIC} {VERSION}`"))
     }
 
-    pub(super) fn find(&self, Problem { collective, bytes, topology }: Problem) -> Option<Method> {
+    pub(crate) fn find(&self, collective: Collective, bytes: usize, topology: &Topology) -> Option<Method> {
         let shape = (collective, topology.hosts().len(), topology.size());
         let fits = |rule: &&TuningRule| {
             (rule.collective, rule.hosts, rule.ranks) == shape && rule.bytes.contains(&bytes)
