@@ -1,6 +1,6 @@
 //! Compiles a schedule's steps to a [`FastPath`], if they only send and then receive.
 
-use super::schedule::{Area, BoundStep, Operand};
+use super::bound_step::{Area, BoundStep, Operand};
 use crate::kernel::{Form, Reduction};
 use crate::transport::fast_path::{FastPath, LocalCopy, MAX_SOURCES, Reduce, Transfer};
 

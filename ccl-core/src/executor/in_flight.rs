@@ -9,7 +9,7 @@
 //!
 //! A step thus waits only for transfers of earlier steps, which it would have waited for anyway.
 
-use super::schedule::{BoundStep, Operand};
+use super::bound_step::{BoundStep, Operand};
 use super::{Cursor, Executor, Position, Progress, Schedule};
 use crate::Result;
 use crate::transport::{Delivery, MAX_POSTED_RECEIVES, Token, Transport};

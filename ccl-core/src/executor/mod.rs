@@ -1,5 +1,6 @@
 //! Runs schedules over a transport, one step at a time, without ever blocking.
 
+mod bound_step;
 mod channels;
 mod chunking;
 mod fast_path;
@@ -17,9 +18,9 @@ pub use worker_pool::WorkerPool;
 use crate::kernel::{Form, Source, StandardFloatMode};
 use crate::transport::{Buffers, FastPath, Transport, spin_for};
 use crate::{Error, ErrorExt, Result};
+use bound_step::{Area, BoundStep, Operand};
 use channels::{Channels, Share};
 use in_flight::{Admission, InFlight};
-use schedule::{Area, BoundStep, Operand};
 use std::{borrow::Cow, ptr, sync::Arc};
 use work::Work;
 
