@@ -1,7 +1,6 @@
 //! How a communicator ends: by a failure, an abort or a rank's leaving.
 
-use super::{Comm, LANES, report};
-use crate::trace::Tracer;
+use super::{Comm, LANES, Tracer, report};
 use crate::{Error, ErrorExt, ErrorKind, Result, error, log};
 use std::sync::{Arc, atomic::Ordering::*};
 

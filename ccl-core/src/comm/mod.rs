@@ -16,6 +16,7 @@ mod reentry;
 mod report;
 mod request;
 mod task;
+mod tracer;
 mod validate;
 mod waiter;
 
@@ -26,13 +27,14 @@ pub use progress_hook::{ProgressHook, Stall};
 pub use report::{live, report};
 pub use request::Request;
 pub use task::{OwnedCall, Run, Session, Task};
+pub use tracer::{Tracer, compare_clocks};
 pub use validate::{Extent, extent};
 pub use waiter::{check_interrupt, set_interrupt_check};
 
 use crate::executor::{Executor, WorkerPool};
 use crate::flight_recorder::{FlightRecorder, Lane};
 use crate::sync::Mutex;
-use crate::trace::{RankContext, Tracer};
+use crate::trace::RankContext;
 use crate::transport::Transport;
 use crate::{
     Collective, Deadline, Error, Result, Settings, Topology, error, eventcount::EventCount, fork::Generation,

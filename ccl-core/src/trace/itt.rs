@@ -1,7 +1,7 @@
 //! The ITT tasks that PTI, unitrace and VTune collect from oneCCL. The collector is the library that
 //! `INTEL_LIBITTNOTIFY64` names; without one, nothing is done.
 
-use crate::{Collective, comm::Extent};
+use crate::Collective;
 use ittapi_sys::{__itt_domain, __itt_id, __itt_metadata_type___itt_metadata_u64, __itt_string_handle};
 use std::ffi::{CStr, CString};
 use std::{marker::PhantomData, ptr, sync::OnceLock};
@@ -38,7 +38,12 @@ fn handles() -> Option<&'static Handles> {
 pub struct Announcement(&'static Handles, PhantomData<*const ()>);
 
 impl Announcement {
-    pub(super) fn begin(collective: Collective, extent: Extent, comm_id: u64) -> Option<Self> {
+    pub(crate) fn begin(
+        collective: Collective,
+        input_bytes: usize,
+        output_bytes: usize,
+        comm_id: u64,
+    ) -> Option<Self> {
         let handles = handles()?;
         // SAFETY: the handles are ITT's own, and each value is one u64. A collector clears the flags at any time
         // to turn the domain off.
@@ -47,7 +52,7 @@ impl Announcement {
             let begin = begin.filter(|_| ptr::read_volatile(&raw const (*handles.domain).flags) != 0)?;
             begin(handles.domain, NO_ID, NO_ID, handles.names[collective as usize]);
             if let Some(add) = ittapi_sys::__itt_metadata_add_ptr__3_0 {
-                let values = [extent.input as u64, extent.output as u64, comm_id];
+                let values = [input_bytes as u64, output_bytes as u64, comm_id];
                 for (key, mut value) in handles.keys.into_iter().zip(values) {
                     let kind = __itt_metadata_type___itt_metadata_u64;
                     add(handles.domain, NO_ID, key, kind, 1, (&raw mut value).cast());

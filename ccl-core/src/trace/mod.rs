@@ -1,21 +1,18 @@
 //! Recording calls for `ccl trace` (`CCL_TRACE`), and announcing them to ITT collectors (`CCL_ITT_LEVEL`).
 //!
-//! A communicator has a [`Tracer`] only if one of the two is set. All tracers of a rank share its recorder,
+//! Each communicator's [tracer](crate::comm::Tracer) makes the records. All tracers of a rank share its recorder,
 //! which owns the file.
 
-mod alignment;
 mod clock;
+mod context;
 mod file;
 pub mod format;
 mod itt;
-mod meter;
+pub(crate) mod meter;
 mod range;
-mod recorder;
-mod recording;
-mod tracer;
+pub(crate) mod recorder;
 
-pub use alignment::compare_clocks;
 pub use clock::now;
+pub use context::{DeviceWork, RankContext};
 pub use itt::Announcement;
 pub use range::{Range, range};
-pub use tracer::{DeviceWork, RankContext, Tracer};

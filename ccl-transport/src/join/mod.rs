@@ -25,7 +25,11 @@ use crate::bootstrap::{self, Rendezvous};
 use crate::control::RemoteMembership;
 use crate::shm::{DescriptorServer, Process};
 use ccl_core::sync::Mutex;
-use ccl_core::{ErrorExt, ErrorKind, Result, Settings, comm::Comm, error, log, trace};
+use ccl_core::{
+    ErrorExt, ErrorKind, Result, Settings,
+    comm::{self, Comm},
+    error, log,
+};
 use cores::Cores;
 use job::Job;
 use newcomers::Commit;
@@ -153,7 +157,7 @@ fn meet(
     let mut member = member?;
     member.newcomers = newcomers;
     if is_spread && job.rank_infos.iter().any(|rank_info| rank_info.is_traced) {
-        trace::compare_clocks(&member.comm)?;
+        comm::compare_clocks(&member.comm)?;
     }
     let (hosts, transports) = (member.comm.topology.hosts().len(), member.transports());
     log!(Info, "rank {rank} of {size} has joined; hosts: {hosts}; transports: {transports}");

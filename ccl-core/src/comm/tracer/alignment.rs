@@ -1,6 +1,7 @@
 //! What a reader needs to put several hosts' clocks on one axis.
 
-use super::{format::Record, now, recording::Recording};
+use super::recording::Recording;
+use crate::trace::{format::Record, now};
 use crate::{Call, DataType, Result, comm::Comm, signature::Purpose};
 use std::ptr;
 use std::sync::{Arc, atomic::Ordering::Relaxed};

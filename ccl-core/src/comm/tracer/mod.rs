@@ -1,45 +1,27 @@
-//! What a communicator tells about its calls.
+//! What a communicator tells about its calls. It has a [`Tracer`] only under `CCL_TRACE` or `CCL_ITT_LEVEL`.
 
-use super::format::{Device, Record, clipped};
-use super::meter::{Meter, Metered, SPINS_IN_FLIGHT};
-use super::recording::{Recording, Traced};
-use super::{Announcement, now, recorder::Recorder};
-use crate::comm::{Comm, Parts, Task, extent};
+mod alignment;
+mod recording;
+
+pub use alignment::compare_clocks;
+
+use super::{Comm, Parts, Task, extent};
 use crate::signature::{Purpose, Signature};
+use crate::trace::format::{Device, Record, clipped};
+use crate::trace::meter::{Meter, Metered, SPINS_IN_FLIGHT};
+use crate::trace::{Announcement, DeviceWork, now, recorder::Recorder};
 use crate::{Call, Error, Result, transport::Transport};
-use std::ops::Range;
+use recording::{Recording, Traced};
 use std::sync::{Arc, atomic::Ordering::Relaxed};
-
-/// Where a rank stands in its job.
-#[derive(Clone, Default)]
-pub struct RankContext {
-    /// How many of the job's lower ranks are threads of this process.
-    pub in_process: usize,
-    /// What carries the communicator's data, such as `shm+tcp`.
-    pub transports: String,
-}
 
 pub struct Tracer {
     announces: bool,
-    pub(super) recording: Option<Arc<Recording>>,
-}
-
-/// What a device did for a call. Times are nanoseconds of `CLOCK_MONOTONIC`.
-pub struct DeviceWork<'a> {
-    /// As [`Tracer::last_collective`] gave it; 0 for sends and receives.
-    pub number: u64,
-    pub name: &'a str,
-    pub device: &'a str,
-    pub algorithm: &'a str,
-    pub bytes: usize,
-    /// When the caller's queue came to the call.
-    pub reached: u64,
-    pub span: Option<Range<u64>>,
+    recording: Option<Arc<Recording>>,
 }
 
 impl Tracer {
     /// `None` unless a setting asks for one. It puts its meters in front of the transports.
-    pub(crate) fn new(mut parts: Parts) -> (Option<Self>, Parts) {
+    pub(super) fn new(mut parts: Parts) -> (Option<Self>, Parts) {
         let announces = parts.settings.itt_level > 0;
         let Some(folder) = &parts.settings.trace else {
             return (announces.then_some(Self { announces, recording: None }), parts);
@@ -62,13 +44,13 @@ impl Tracer {
     #[cold]
     pub fn announce(&self, comm: &Comm, call: &Call) -> Option<Announcement> {
         let extent = self.announces.then(|| extent(call, comm.rank, comm.size()))?.ok()?;
-        Announcement::begin(call.collective, extent, comm.id)
+        Announcement::begin(call.collective, extent.input, extent.output, comm.id)
     }
 
     /// Traces a blocking collective, which `run` makes.
     #[cold]
     #[inline(never)]
-    pub(crate) fn around(
+    pub(super) fn around(
         &self,
         comm: &Comm,
         call: &Call,
@@ -90,7 +72,7 @@ impl Tracer {
 
     /// Traces a non-blocking collective.
     #[cold]
-    pub(crate) fn wrap(&self, signature: Signature, task: Box<dyn Task>) -> Box<dyn Task> {
+    pub(super) fn wrap(&self, signature: Signature, task: Box<dyn Task>) -> Box<dyn Task> {
         let Some(recording) = self.recording.clone() else { return task };
         let number = recording.number(&recording.collectives);
         Box::new(Traced { recording, signature, number, has_begun: false, task })
@@ -98,7 +80,7 @@ impl Tracer {
 
     /// A send or receive starts. Gives the number for [`done`](Self::done), or 0 if it is not recorded.
     #[cold]
-    pub(crate) fn post(&self, comm: &Comm, call: &Call) -> u64 {
+    pub(super) fn post(&self, comm: &Comm, call: &Call) -> u64 {
         let Some(recording) = self.recording.as_ref().filter(|it| !it.transfers.meter.is_muted.load(Relaxed))
         else {
             return 0;
@@ -111,14 +93,14 @@ impl Tracer {
     }
 
     #[cold]
-    pub(crate) fn done(&self, number: u64, result: &Result<Option<usize>>) {
+    pub(super) fn done(&self, number: u64, result: &Result<Option<usize>>) {
         if let Some(Recording { recorder, comm, .. }) = self.recording.as_deref().filter(|_| number > 0) {
             let source = result.as_ref().ok().and_then(|source| source.map(|rank| rank as u32));
             recorder.write(now(), &Record::Done { comm: *comm, number, source, failed: result.is_err() });
         }
     }
 
-    pub(crate) fn failure(&self, error: &Error) {
+    pub(super) fn failure(&self, error: &Error) {
         if let Some(recording) = &self.recording {
             let (comm, blamed, message) =
                 (recording.comm, error.rank().map(|rank| rank as u32), error.to_string());
@@ -127,7 +109,7 @@ impl Tracer {
         }
     }
 
-    pub(crate) fn leave(&self) {
+    pub(super) fn leave(&self) {
         if let Some(recording) = &self.recording {
             recording.recorder.write(now(), &Record::Leave { comm: recording.comm });
             recording.settle();

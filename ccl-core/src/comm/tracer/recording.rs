@@ -1,10 +1,10 @@
 //! One communicator's calls, turned into records.
 
-use super::format::{BEGIN, END, Record, SHAPES, Shape};
-use super::recorder::{Recorder, Writer};
-use super::{meter::Meter, now};
 use crate::comm::{Comm, Parts, Session, Task, extent};
 use crate::signature::{Purpose, Signature};
+use crate::trace::format::{BEGIN, END, Record, SHAPES, Shape};
+use crate::trace::recorder::{Recorder, Writer};
+use crate::trace::{meter::Meter, now};
 use crate::{Call, Collective::*, Error, Result, executor::Progress};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::{ptr, sync::Arc};
