@@ -62,6 +62,11 @@ impl Signature {
         }
     }
 
+    /// For a call whose arguments were bad.
+    pub(crate) fn refused(collective: Collective) -> Self {
+        Self::new(&Call { collective, ..Call::barrier() }, Purpose::Refused)
+    }
+
     /// For a call whose count is the sum of `counts`.
     pub fn divided(self, counts: impl Iterator<Item = usize>) -> Self {
         let add = |(sum, hash): (u64, u64), count| (sum.wrapping_add(count as u64), mix(hash, count as u64));

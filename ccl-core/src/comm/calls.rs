@@ -147,7 +147,7 @@ impl Comm {
     pub fn refuse(self: &Arc<Self>, collective: Collective, error: Error) -> Error {
         if !collective.is_point_to_point() && self.check().and(self.check_reentry()).is_ok() {
             self.refusals.fetch_add(1, Relaxed);
-            self.start_task(refusal(collective), Box::new(task::Nothing), false);
+            self.start_task(Signature::refused(collective), Box::new(task::Nothing), false);
         }
         error.within(collective)
     }
@@ -203,8 +203,4 @@ impl Comm {
         unsafe { self.point_to_point.lock().post(self, call, ring, outcome) };
         Ok(request)
     }
-}
-
-pub(super) fn refusal(collective: Collective) -> Signature {
-    Signature::new(&Call { collective, ..Call::barrier() }, Purpose::Refused)
 }

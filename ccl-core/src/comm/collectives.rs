@@ -3,7 +3,7 @@
 use super::cache::{Cached, Key, Schedules};
 use super::diagnosis::Watch;
 use super::task::{Begun, Run};
-use super::{Comm, Request, Session, Task, Turn, calls::refusal, request::Outcome, waiter::Waiter};
+use super::{Comm, Request, Session, Task, Turn, request::Outcome, waiter::Waiter};
 use crate::executor::{Cursor, Executor, Progress, Schedule};
 use crate::flight_recorder::Lane;
 use crate::selection::Method;
@@ -226,7 +226,7 @@ unsafe fn run_to_end(
 
 #[cold]
 fn count_refusal(comm: &Comm, collective: Collective, error: Error) -> Error {
-    let signature = refusal(collective);
+    let signature = Signature::refused(collective);
     comm.refusals.fetch_add(1, Relaxed);
     comm.flight_recorder().begin(signature, signature.hash());
     comm.flight_recorder().complete();

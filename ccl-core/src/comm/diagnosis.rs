@@ -1,10 +1,11 @@
 //! Why a wait does not end: the ranks disagree, one is gone, or one is late.
 
-use super::{Comm, point_to_point::MAX_UNEXPECTED_BYTES};
+use super::Comm;
 use crate::executor::{Executor, Progress};
 use crate::flight_recorder::{Lane, Snapshot};
 use crate::membership::Liveness;
 use crate::signature::Signature;
+use crate::transport::MAX_UNEXPECTED_BYTES;
 use crate::{Collective, Deadline, Error, ErrorExt, Result, error};
 use std::time::Duration;
 

@@ -15,6 +15,7 @@ mod progress_hook;
 mod reentry;
 mod report;
 mod request;
+mod sleep;
 mod task;
 mod tracer;
 mod validate;
@@ -42,8 +43,9 @@ use crate::{
 };
 use collectives::{Collectives, Queued};
 use crossbeam_queue::SegQueue;
-use pending::{Pending, Turn};
+use pending::Pending;
 use point_to_point::PointToPoint;
+use sleep::Turn;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::*};
 use std::sync::{Arc, OnceLock};

@@ -1,19 +1,9 @@
 //! Non-blocking calls that have not ended, and who drives them.
 
-use super::{Comm, progress, request, waiter};
+use super::{Comm, Turn, progress, request, waiter};
 use crate::{ErrorExt, Result, eventcount::before_waking, flight_recorder::Lane};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::*};
-
-/// What one attempt to advance a lane's non-blocking calls achieved.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Turn {
-    /// Nothing, and the eventcount will ring when there is more.
-    Stuck,
-    /// Nothing, and only asking again will tell.
-    Polling,
-    Moved,
-}
 
 #[derive(Default)]
 pub(super) struct Pending {

@@ -1,6 +1,6 @@
 //! The progress thread: one for each process, started by the first non-blocking call that does not end at once.
 
-use super::{Comm, LANES, Turn, waiter};
+use super::{Comm, LANES, Turn, sleep};
 use crate::eventcount::{EventCount, Sleepers, before_waking};
 use crate::sync::Mutex;
 use crate::{Result, fork::PerProcess, thread};
@@ -100,7 +100,7 @@ impl Progress {
         let mut moved_at = Instant::now();
         loop {
             let waited = moved_at.elapsed();
-            let wait_key = (waited > SPIN_TIME).then(|| waiter::wait_key(eventcount));
+            let wait_key = (waited > SPIN_TIME).then(|| sleep::wait_key(eventcount));
             self.dozing.store(waited < DOZE_TIME, SeqCst);
             wait_key.inspect(|&wait_key| self.sleepers.register(wait_key));
             let register =
@@ -111,7 +111,7 @@ impl Progress {
                     moved_at = Instant::now();
                     continue;
                 }
-                Some(turn) => waiter::sleep_limit(turn, waited),
+                Some(turn) => sleep::sleep_limit(turn, waited),
                 None => IDLE_SLEEP,
             };
             let Some(wait_key) = wait_key else { continue };

@@ -1,11 +1,12 @@
 //! How a caller waits: spin, then yield, then sleep.
 
+use super::sleep::{MAX_SLEEP, YIELD_TIME, sleep_limit, wait_key};
 use super::{Comm, Turn, progress};
-use crate::eventcount::{EventCount, WaitKey};
+use crate::eventcount::WaitKey;
 use crate::flight_recorder::FlightRecorder;
 use crate::{Result, error};
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 /// Polls before the clock is read or the core offered to others: some tens of microseconds.
@@ -16,12 +17,6 @@ const OVERSUBSCRIBED_SPINS: u32 = 128;
 
 /// By now a peer on a core of its own would usually have answered, so it is worth asking where it runs.
 const SPINS_BEFORE_LOOKING: u32 = 4;
-
-/// A wake-up costs 13 to 25 µs, which after this long is little.
-const YIELD_TIME: Duration = Duration::from_millis(1);
-
-/// Sleepers wake this often to look for dead peers, whom nobody announces.
-const MAX_SLEEP: Duration = Duration::from_millis(50);
 
 /// Among more ranks of a host than this, looking at them all costs more than a yield that was not needed.
 const MAX_WATCHED_RANKS: usize = 8;
@@ -37,39 +32,6 @@ pub fn check_interrupt() -> Result<()> {
     match INTERRUPTED.get() {
         Some(interrupted) if interrupted() => Err(error!(Aborted, "the wait was interrupted")),
         _ => Ok(()),
-    }
-}
-
-/// A wait key on the calling thread's own bit.
-pub(super) fn wait_key(eventcount: &EventCount) -> WaitKey {
-    static THREADS: AtomicU32 = AtomicU32::new(0);
-    thread_local!(static NUMBER: u32 = THREADS.fetch_add(1, Relaxed));
-    eventcount.wait_key(NUMBER.with(|number| *number))
-}
-
-/// Where no eventcount will ring, naps are a small part of the wait so far, which bounds both delay and cost.
-pub(super) fn sleep_limit(turn: Turn, waited: Duration) -> Duration {
-    match turn {
-        Turn::Stuck => waited.clamp(YIELD_TIME, MAX_SLEEP),
-        _ => {
-            let longest = (waited / 256).clamp(Duration::from_millis(4), Duration::from_millis(16));
-            (waited / 8).clamp(Duration::from_micros(50), longest)
-        }
-    }
-}
-
-impl Comm {
-    /// Has the thread with this key woken by whatever comes next. It polls once more before it sleeps.
-    pub(super) fn register_sleeper(&self, wait_key: WaitKey) {
-        self.flight_recorder().flags.sleepers.register(wait_key);
-        if !self.topology.is_one_host() {
-            self.is_network_watched.store(self.membership.watch_network(), Relaxed);
-        }
-    }
-
-    /// The turn of a registered sleeper that waits for a peer.
-    pub(super) fn waiting_turn(&self) -> Turn {
-        if self.is_network_watched.load(Relaxed) { Turn::Stuck } else { Turn::Polling }
     }
 }
 

@@ -17,6 +17,9 @@ pub const NETWORK_MESSAGE_BYTES: usize = 512 << 10;
 /// Networks take twice the promised depth, since receivers give room back in batches.
 pub const REMOTE_DEPTH: usize = 2 * QUEUE_DEPTH;
 
+/// The most that messages which came before their receives may take up, in one communicator.
+pub const MAX_UNEXPECTED_BYTES: usize = 16 << 20;
+
 /// A received message, lent until it is released.
 #[derive(Clone, Copy, Debug)]
 pub struct Message {

@@ -1,7 +1,7 @@
 //! Pairs receives with messages, by source and tag, the oldest first.
 
 use super::protocol::{Body, Header};
-use crate::{Call, Error, ErrorExt, Result};
+use crate::{Call, Error, ErrorExt, Result, transport::MAX_UNEXPECTED_BYTES};
 use std::collections::BTreeMap;
 
 /// Things that wait for their counterpart, each under a tag and a peer.
@@ -53,10 +53,7 @@ impl<T> MatchQueue<T> {
     }
 }
 
-/// The most that messages which came before their receives may take up, in one communicator.
-pub const MAX_UNEXPECTED_BYTES: usize = 16 << 20;
-
-/// What each source may have beyond that, so that one busy sender does not hold up the others.
+/// What each source may have beyond [`MAX_UNEXPECTED_BYTES`], so that one busy sender does not hold up the others.
 const RESERVE_BYTES: usize = 64 << 10;
 
 /// What a message costs beyond its data, roughly.

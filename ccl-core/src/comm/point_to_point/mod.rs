@@ -8,7 +8,6 @@ mod protocol;
 mod ring;
 mod transfer;
 
-pub(super) use matching::MAX_UNEXPECTED_BYTES;
 pub use ring::Ring;
 
 use super::{Comm, Turn, diagnosis::Watch, request::Outcome};
