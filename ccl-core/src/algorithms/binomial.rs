@@ -10,70 +10,67 @@ fn span(position: usize, size: usize) -> usize {
 }
 
 /// The children's positions, the largest subtree first.
-fn children(participant: Participant) -> impl DoubleEndedIterator<Item = usize> {
-    let (position, levels) =
-        (participant.position(), span(participant.position(), participant.size).next_power_of_two().ilog2());
+fn children(me: Participant) -> impl DoubleEndedIterator<Item = usize> {
+    let (position, levels) = (me.position(), span(me.position(), me.size).next_power_of_two().ilog2());
     (0..levels).rev().map(move |level| position + (1 << level))
 }
 
-fn parent(participant: Participant) -> Option<usize> {
-    let position = participant.position();
-    (position > 0).then(|| participant.rank_at(position & (position - 1)))
+fn parent(me: Participant) -> Option<usize> {
+    let position = me.position();
+    (position > 0).then(|| me.rank_at(position & (position - 1)))
 }
 
-fn node(participant: Participant) -> Node {
-    let children = children(participant)
-        .map(|child| (participant.rank_at(child), span(child, participant.size) == 1))
-        .collect();
-    Node { rank: participant.rank, parent: parent(participant), children }
+fn node(me: Participant) -> Node {
+    let children = children(me).map(|child| (me.rank_at(child), span(child, me.size) == 1)).collect();
+    Node { rank: me.rank, parent: parent(me), children }
 }
 
-fn subtree(participant: Participant, position: usize) -> Blocks {
-    Blocks::wrapping(participant.rank_at(position), span(position, participant.size), participant.size)
+fn subtree(me: Participant, position: usize) -> Blocks {
+    Blocks::wrapping(me.rank_at(position), span(position, me.size), me.size)
 }
 
 /// Of gather and scatter. The widest subtrees hang from a distant parent, which is mostly on another host.
-fn shape_of_piles(participant: Participant) -> Shape {
-    let host = |position| participant.topology.host_of(participant.rank_at(position));
-    let local = (1..participant.size).filter(|&position| host(position) == host(position & (position - 1)));
-    let widest_local = local.map(|position| span(position, participant.size)).max().unwrap_or(1);
-    Shape { widest_local, ..Shape::of(participant.size).widest(participant.size / 2).with_scratch() }
+fn shape_of_piles(me: Participant) -> Shape {
+    let host = |position| me.topology.host_of(me.rank_at(position));
+    let local = (1..me.size).filter(|&position| host(position) == host(position & (position - 1)));
+    let widest_local = local.map(|position| span(position, me.size)).max().unwrap_or(1);
+    Shape { widest_local, ..Shape::of(me.size).widest(me.size / 2).with_scratch() }
 }
 
-pub fn allreduce(participant: Participant) -> Plan {
-    node(participant).allreduce(Shape::of(1).with_partials())
+pub fn allreduce(me: Participant) -> Plan {
+    node(me).allreduce(Shape::of(1).with_partials())
 }
 
-pub fn reduce(participant: Participant) -> Plan {
-    node(participant).reduce(Shape::of(1).with_partials())
+pub fn reduce(me: Participant) -> Plan {
+    node(me).reduce(Shape::of(1).with_partials())
 }
 
-pub fn broadcast(participant: Participant) -> Plan {
-    node(participant).broadcast(participant.topology)
+pub fn broadcast(me: Participant) -> Plan {
+    node(me).broadcast(me.topology)
 }
 
-pub fn gather(participant: Participant) -> Plan {
-    let mut plan = Plan::new(shape_of_piles(participant));
-    let pile = if participant.rank == participant.root { Output } else { Scratch };
-    plan.copy(participant.rank, Input.done(), [pile]);
-    for child in children(participant).rev() {
-        plan.copy(subtree(participant, child), Peer(participant.rank_at(child)).done(), [pile]);
+pub fn gather(me: Participant) -> Plan {
+    let mut plan = Plan::new(shape_of_piles(me));
+    let pile = if me.rank == me.root { Output } else { Scratch };
+    plan.copy(me.rank, Input.done(), [pile]);
+    for child in children(me).rev() {
+        plan.copy(subtree(me, child), Peer(me.rank_at(child)).done(), [pile]);
     }
-    if let Some(parent) = parent(participant) {
-        plan.copy(subtree(participant, participant.position()), pile.done(), [Peer(parent)]);
+    if let Some(parent) = parent(me) {
+        plan.copy(subtree(me, me.position()), pile.done(), [Peer(parent)]);
     }
     plan
 }
 
-pub fn scatter(participant: Participant) -> Plan {
-    let mut plan = Plan::new(shape_of_piles(participant));
-    let pile = if participant.rank == participant.root { Input } else { Scratch };
-    if let Some(parent) = parent(participant) {
-        plan.copy(subtree(participant, participant.position()), Peer(parent).done(), [pile]);
+pub fn scatter(me: Participant) -> Plan {
+    let mut plan = Plan::new(shape_of_piles(me));
+    let pile = if me.rank == me.root { Input } else { Scratch };
+    if let Some(parent) = parent(me) {
+        plan.copy(subtree(me, me.position()), Peer(parent).done(), [pile]);
     }
-    for child in children(participant) {
-        plan.copy(subtree(participant, child), pile.done(), [Peer(participant.rank_at(child))]);
+    for child in children(me) {
+        plan.copy(subtree(me, child), pile.done(), [Peer(me.rank_at(child))]);
     }
-    plan.copy(participant.rank, pile.done(), [Output]);
+    plan.copy(me.rank, pile.done(), [Output]);
     plan
 }

@@ -14,26 +14,26 @@ fn rounds(size: usize) -> Vec<Range<usize>> {
     std::iter::successors(upper_half(size), |given| upper_half(given.start)).collect()
 }
 
-fn blocks(participant: Participant, ahead: Range<usize>) -> Blocks {
-    Blocks::wrapping(participant.rank + ahead.start, ahead.len(), participant.size)
+fn blocks(me: Participant, ahead: Range<usize>) -> Blocks {
+    Blocks::wrapping(me.rank + ahead.start, ahead.len(), me.size)
 }
 
-fn shape(participant: Participant) -> Shape {
-    Shape::of(participant.size).widest(participant.size / 2)
+fn shape(me: Participant) -> Shape {
+    Shape::of(me.size).widest(me.size / 2)
 }
 
-pub fn reduce_scatter(participant: Participant) -> Plan {
-    let mut plan = Plan::new(shape(participant).with_partials().with_scratch());
+pub fn reduce_scatter(me: Participant) -> Plan {
+    let mut plan = Plan::new(shape(me).with_partials().with_scratch());
     let mut held = Input.raw();
-    for given in rounds(participant.size) {
-        let (skip, kept) = (given.start, blocks(participant, 0..given.len()));
-        plan.copy(blocks(participant, given.clone()), held, [Peer(participant.ahead(skip))]);
+    for given in rounds(me.size) {
+        let (skip, kept) = (given.start, blocks(me, 0..given.len()));
+        plan.copy(blocks(me, given.clone()), held, [Peer(me.ahead(skip))]);
         plan.stage += 1;
         let (result, place) = if skip == 1 { (Final, Output) } else { (Partial, Scratch) };
-        plan.reduce(kept, [held, Peer(participant.behind(skip)).holding(held.form)], result, [place]);
+        plan.reduce(kept, [held, Peer(me.behind(skip)).holding(held.form)], result, [place]);
         // Of an odd number of blocks, the first round leaves one alone. It has to travel in the others' form.
         if held.place == Input && given.len() < skip {
-            plan.reduce(participant.ahead(given.len()), [held], Partial, [Scratch]);
+            plan.reduce(me.ahead(given.len()), [held], Partial, [Scratch]);
         }
         held = Scratch.partial();
     }
@@ -41,22 +41,22 @@ pub fn reduce_scatter(participant: Participant) -> Plan {
 }
 
 /// The same rounds backwards, from ranks that have their own blocks in the output.
-fn spread(mut plan: Plan, participant: Participant) -> Plan {
-    for taken in rounds(participant.size).into_iter().rev() {
+fn spread(mut plan: Plan, me: Participant) -> Plan {
+    for taken in rounds(me.size).into_iter().rev() {
         let skip = taken.start;
-        plan.copy(blocks(participant, 0..taken.len()), Output.done(), [Peer(participant.behind(skip))]);
+        plan.copy(blocks(me, 0..taken.len()), Output.done(), [Peer(me.behind(skip))]);
         plan.stage += 1;
-        plan.copy(blocks(participant, taken), Peer(participant.ahead(skip)).done(), [Output]);
+        plan.copy(blocks(me, taken), Peer(me.ahead(skip)).done(), [Output]);
     }
     plan
 }
 
-pub fn allgather(participant: Participant) -> Plan {
-    let mut plan = Plan::new(shape(participant));
-    plan.copy(participant.rank, Input.done(), [Output]);
-    spread(plan, participant)
+pub fn allgather(me: Participant) -> Plan {
+    let mut plan = Plan::new(shape(me));
+    plan.copy(me.rank, Input.done(), [Output]);
+    spread(plan, me)
 }
 
-pub fn allreduce(participant: Participant) -> Plan {
-    spread(reduce_scatter(participant), participant)
+pub fn allreduce(me: Participant) -> Plan {
+    spread(reduce_scatter(me), me)
 }

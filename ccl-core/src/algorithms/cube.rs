@@ -9,7 +9,7 @@ use std::ops::Range;
 
 #[derive(Clone, Copy)]
 pub struct Cube<'a> {
-    participant: Participant<'a>,
+    me: Participant<'a>,
     pub dimensions: u32,
     /// How many corners have a guest.
     shared: usize,
@@ -17,10 +17,10 @@ pub struct Cube<'a> {
 }
 
 impl<'a> Cube<'a> {
-    pub fn new(participant: Participant<'a>) -> Self {
-        let dimensions = participant.size.ilog2();
-        let cube = Self { participant, dimensions, shared: participant.size - (1 << dimensions), corner: 0 };
-        Self { corner: cube.corner_of(participant.rank), ..cube }
+    pub fn new(me: Participant<'a>) -> Self {
+        let dimensions = me.size.ilog2();
+        let cube = Self { me, dimensions, shared: me.size - (1 << dimensions), corner: 0 };
+        Self { corner: cube.corner_of(me.rank), ..cube }
     }
 
     fn corner_of(self, rank: usize) -> usize {
@@ -37,12 +37,12 @@ impl<'a> Cube<'a> {
 
     /// The member that stands for this rank, if it is a guest.
     pub fn host(self) -> Option<Place> {
-        (self.rank_of(self.corner) != self.participant.rank).then(|| self.member(self.corner))
+        (self.rank_of(self.corner) != self.me.rank).then(|| self.member(self.corner))
     }
 
     /// For a member: the rank that it also stands for.
     pub fn guest(self) -> Option<Place> {
-        (self.corner < self.shared).then(|| Peer(self.participant.ahead(1)))
+        (self.corner < self.shared).then(|| Peer(self.me.ahead(1)))
     }
 
     /// The corner across a dimension.
@@ -52,7 +52,7 @@ impl<'a> Cube<'a> {
 
     /// Whether the root lies on the other side of a dimension.
     pub fn faces_root(self, dimension: u32) -> bool {
-        (self.corner ^ self.corner_of(self.participant.root)) >> dimension & 1 == 1
+        (self.corner ^ self.corner_of(self.me.root)) >> dimension & 1 == 1
     }
 
     /// The ranks of the corners that differ from `corner` only below `dimension`.
@@ -63,7 +63,7 @@ impl<'a> Cube<'a> {
 
     /// The most blocks in a message, where whole chunks pass only to and from guests.
     pub fn widest(self) -> usize {
-        if self.shared > 0 { self.participant.size } else { self.participant.size / 2 }
+        if self.shared > 0 { self.me.size } else { self.me.size / 2 }
     }
 
     /// Reduces in the guest's input, and gives what this corner then holds.

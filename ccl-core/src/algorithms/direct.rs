@@ -10,14 +10,14 @@ pub static DIRECT: Algorithm = Algorithm {
     builders: Builders::Flat(&[(Send, send), (Recv, recv)]),
 };
 
-fn send(participant: Participant) -> Plan {
+fn send(me: Participant) -> Plan {
     let mut plan = Plan::new(Shape::of(1));
-    plan.copy(0, Input.done(), participant.others().map(Peer));
+    plan.copy(0, Input.done(), me.others().map(Peer));
     plan
 }
 
-fn recv(participant: Participant) -> Plan {
+fn recv(me: Participant) -> Plan {
     let mut plan = Plan::new(Shape::of(1));
-    participant.others().for_each(|peer| plan.copy(0, Peer(peer).done(), [Output]));
+    me.others().for_each(|peer| plan.copy(0, Peer(peer).done(), [Output]));
     plan
 }

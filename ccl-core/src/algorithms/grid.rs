@@ -16,10 +16,10 @@ struct Cell {
 }
 
 impl Cell {
-    fn new(participant: Participant) -> Self {
-        let grid = Grid::new(participant.size);
-        let (row, column) = grid.place(participant.rank);
-        Self { grid, rank: participant.rank, row, column }
+    fn new(me: Participant) -> Self {
+        let grid = Grid::new(me.size);
+        let (row, column) = grid.place(me.rank);
+        Self { grid, rank: me.rank, row, column }
     }
 
     fn shape(self) -> Shape {
@@ -93,20 +93,19 @@ impl Cell {
     }
 }
 
-pub fn allreduce(participant: Participant) -> Plan {
-    Cell::new(participant).reduce_for(|_| true)
+pub fn allreduce(me: Participant) -> Plan {
+    Cell::new(me).reduce_for(|_| true)
 }
 
-pub fn reduce(participant: Participant) -> Plan {
-    Cell::new(participant).reduce_for(|rank| rank == participant.root)
+pub fn reduce(me: Participant) -> Plan {
+    Cell::new(me).reduce_for(|rank| rank == me.root)
 }
 
-pub fn broadcast(participant: Participant) -> Plan {
-    let (cell, wants) = (Cell::new(participant), |rank| rank != participant.root);
-    let (source_row, takers) =
-        (cell.grid.place(participant.root).0, cell.along(wants).chain(cell.across(wants)));
+pub fn broadcast(me: Participant) -> Plan {
+    let (cell, wants) = (Cell::new(me), |rank| rank != me.root);
+    let (source_row, takers) = (cell.grid.place(me.root).0, cell.along(wants).chain(cell.across(wants)));
     let mut plan = Plan::new(cell.shape());
-    if participant.rank == participant.root {
+    if me.rank == me.root {
         cell.other_owners().for_each(|(column, owner)| plan.copy(column, Input.done(), [owner]));
         // Its row takes this stripe with those of the other owners, a chunk later.
         plan.stage = 1;
@@ -117,7 +116,7 @@ pub fn broadcast(participant: Participant) -> Plan {
         return plan;
     }
     if cell.row == source_row && cell.is_owner() {
-        plan.copy(cell.column, Peer(participant.root).done(), takers);
+        plan.copy(cell.column, Peer(me.root).done(), takers);
     }
     cell.spread(plan, source_row, wants)
 }

@@ -107,9 +107,9 @@ impl Tree {
     }
 }
 
-pub fn allreduce(participant: Participant) -> Plan {
-    let tree = Tree::new(participant);
-    if !participant.topology.is_one_host() {
+pub fn allreduce(me: Participant) -> Plan {
+    let tree = Tree::new(me);
+    if !me.topology.is_one_host() {
         return tree.node().allreduce(Shape::of(1).with_partials());
     }
     let mut plan = tree.reduce(tree.below().chain([Output]));
@@ -118,23 +118,23 @@ pub fn allreduce(participant: Participant) -> Plan {
     plan
 }
 
-pub fn reduce(participant: Participant) -> Plan {
-    let tree = Tree::new(participant);
-    match participant.topology.is_one_host() {
+pub fn reduce(me: Participant) -> Plan {
+    let tree = Tree::new(me);
+    match me.topology.is_one_host() {
         true => tree.reduce([Output]),
         false => tree.node().reduce(Shape::of(1).with_partials()),
     }
 }
 
-pub fn broadcast(participant: Participant) -> Plan {
-    Tree::new(participant).node().broadcast(participant.topology)
+pub fn broadcast(me: Participant) -> Plan {
+    Tree::new(me).node().broadcast(me.topology)
 }
 
-pub fn allgather(participant: Participant) -> Plan {
-    let tree = Tree::new(participant);
-    let mut plan = Plan::new(tree.shape().widest(participant.size));
+pub fn allgather(me: Participant) -> Plan {
+    let tree = Tree::new(me);
+    let mut plan = Plan::new(tree.shape().widest(me.size));
     tree.gather(&mut plan, Form::Final);
     plan.stage = usize::from(tree.parent.is_some());
-    plan.copy(0..participant.size, tree.parent.map_or(Scratch, Peer).done(), tree.below().chain([Output]));
+    plan.copy(0..me.size, tree.parent.map_or(Scratch, Peer).done(), tree.below().chain([Output]));
     plan
 }

@@ -174,13 +174,13 @@ impl Algorithm {
     }
 
     /// `None` if the algorithm does not serve this collective.
-    pub fn plan(&self, collective: Collective, participant: Participant) -> Option<Plan> {
+    pub fn plan(&self, collective: Collective, me: Participant) -> Option<Plan> {
         let collective = planned_as(collective);
         match self.builders {
             _ if !self.serves(collective) => None,
-            _ if participant.size == 1 => Some(alone(collective)),
-            Builders::Flat(rows) => rows.iter().find(|row| row.0 == collective).map(|row| row.1(participant)),
-            Builders::TwoLevel(build) => build(collective, participant),
+            _ if me.size == 1 => Some(alone(collective)),
+            Builders::Flat(rows) => rows.iter().find(|row| row.0 == collective).map(|row| row.1(me)),
+            Builders::TwoLevel(build) => build(collective, me),
         }
     }
 }

@@ -5,93 +5,88 @@ use super::{Participant, tree::Node};
 use crate::plan::{Form::Final, Place::*, Plan, Shape, Value};
 
 /// All ranks' contributions, in rank order.
-pub(super) fn contributions(participant: Participant) -> impl Iterator<Item = Value> {
-    (0..participant.size)
-        .map(move |rank| if rank == participant.rank { Input.raw() } else { Peer(rank).raw() })
+pub(super) fn contributions(me: Participant) -> impl Iterator<Item = Value> {
+    (0..me.size).map(move |rank| if rank == me.rank { Input.raw() } else { Peer(rank).raw() })
 }
 
 /// Each rank's own block from that rank.
-fn collect(plan: &mut Plan, participant: Participant) {
-    participant.others().rev().for_each(|peer| plan.copy(peer, Peer(peer).done(), [Output]));
+fn collect(plan: &mut Plan, me: Participant) {
+    me.others().rev().for_each(|peer| plan.copy(peer, Peer(peer).done(), [Output]));
 }
 
-pub fn allreduce(participant: Participant) -> Plan {
+pub fn allreduce(me: Participant) -> Plan {
     let mut plan = Plan::new(Shape::of(1));
-    plan.copy(0, Input.raw(), participant.others().map(Peer));
+    plan.copy(0, Input.raw(), me.others().map(Peer));
     plan.stage = 1;
-    plan.reduce(0, contributions(participant), Final, [Output]);
+    plan.reduce(0, contributions(me), Final, [Output]);
     plan
 }
 
-pub fn reduce_scatter(participant: Participant) -> Plan {
-    let mut plan = Plan::new(Shape::of(participant.size).lending_in_place());
-    participant.others().for_each(|peer| plan.copy(peer, Input.raw(), [Peer(peer)]));
+pub fn reduce_scatter(me: Participant) -> Plan {
+    let mut plan = Plan::new(Shape::of(me.size).lending_in_place());
+    me.others().for_each(|peer| plan.copy(peer, Input.raw(), [Peer(peer)]));
     plan.stage = 1;
-    plan.reduce(participant.rank, contributions(participant), Final, [Output]);
+    plan.reduce(me.rank, contributions(me), Final, [Output]);
     plan
 }
 
-pub fn allgather(participant: Participant) -> Plan {
-    let mut plan = Plan::new(Shape::of(participant.size).with_few_slots().lending_in_place());
-    if participant.topology.is_one_host() {
-        plan.copy(participant.rank, Input.done(), participant.others().map(Peer).chain([Output]));
+pub fn allgather(me: Participant) -> Plan {
+    let mut plan = Plan::new(Shape::of(me.size).with_few_slots().lending_in_place());
+    if me.topology.is_one_host() {
+        plan.copy(me.rank, Input.done(), me.others().map(Peer).chain([Output]));
     } else {
         // Apart, so that a network can send from the caller's buffer.
-        plan.copy(participant.rank, Input.done(), participant.others().map(Peer));
-        plan.copy(participant.rank, Input.done(), [Output]);
+        plan.copy(me.rank, Input.done(), me.others().map(Peer));
+        plan.copy(me.rank, Input.done(), [Output]);
     }
     plan.stage = 1;
-    collect(&mut plan, participant);
+    collect(&mut plan, me);
     plan
 }
 
-pub fn alltoall(participant: Participant) -> Plan {
-    let mut plan = Plan::new(Shape::of(participant.size));
-    participant.others().for_each(|peer| plan.copy(peer, Input.done(), [Peer(peer)]));
-    plan.copy(participant.rank, Input.done(), [Output]);
+pub fn alltoall(me: Participant) -> Plan {
+    let mut plan = Plan::new(Shape::of(me.size));
+    me.others().for_each(|peer| plan.copy(peer, Input.done(), [Peer(peer)]));
+    plan.copy(me.rank, Input.done(), [Output]);
     plan.stage = 1;
-    collect(&mut plan, participant);
+    collect(&mut plan, me);
     plan
 }
 
-pub fn gather(participant: Participant) -> Plan {
-    let mut plan = Plan::new(Shape::of(participant.size).with_few_slots().lending_in_place());
-    if participant.rank == participant.root {
-        plan.copy(participant.rank, Input.done(), [Output]);
-        collect(&mut plan, participant);
+pub fn gather(me: Participant) -> Plan {
+    let mut plan = Plan::new(Shape::of(me.size).with_few_slots().lending_in_place());
+    if me.rank == me.root {
+        plan.copy(me.rank, Input.done(), [Output]);
+        collect(&mut plan, me);
     } else {
-        plan.copy(participant.rank, Input.done(), [Peer(participant.root)]);
+        plan.copy(me.rank, Input.done(), [Peer(me.root)]);
     }
     plan
 }
 
-pub fn scatter(participant: Participant) -> Plan {
-    let mut plan = Plan::new(Shape::of(participant.size).with_few_slots().lending_in_place());
-    if participant.rank == participant.root {
-        participant.others().for_each(|peer| plan.copy(peer, Input.done(), [Peer(peer)]));
-        plan.copy(participant.rank, Input.done(), [Output]);
+pub fn scatter(me: Participant) -> Plan {
+    let mut plan = Plan::new(Shape::of(me.size).with_few_slots().lending_in_place());
+    if me.rank == me.root {
+        me.others().for_each(|peer| plan.copy(peer, Input.done(), [Peer(peer)]));
+        plan.copy(me.rank, Input.done(), [Output]);
     } else {
-        plan.copy(participant.rank, Peer(participant.root).done(), [Output]);
+        plan.copy(me.rank, Peer(me.root).done(), [Output]);
     }
     plan
 }
 
-pub(super) fn star(participant: Participant) -> Node {
-    if participant.rank == participant.root {
-        Node {
-            rank: participant.rank,
-            parent: None,
-            children: participant.others().map(|rank| (rank, true)).collect(),
-        }
+pub(super) fn star(me: Participant) -> Node {
+    if me.rank == me.root {
+        Node { rank: me.rank, parent: None, children: me.others().map(|rank| (rank, true)).collect() }
     } else {
-        Node { rank: participant.rank, parent: Some(participant.root), children: Vec::new() }
+        Node { rank: me.rank, parent: Some(me.root), children: Vec::new() }
     }
 }
 
-pub fn reduce(participant: Participant) -> Plan {
-    star(participant).reduce(Shape::of(1).lending_in_place())
+pub fn reduce(me: Participant) -> Plan {
+    star(me).reduce(Shape::of(1).lending_in_place())
 }
 
-pub fn broadcast(participant: Participant) -> Plan {
-    star(participant).broadcast(participant.topology)
+pub fn broadcast(me: Participant) -> Plan {
+    star(me).broadcast(me.topology)
 }

@@ -5,14 +5,14 @@ use super::Participant;
 use crate::plan::{Form::*, Place::*, Plan, Shape};
 
 /// In round `k` the ranks that add up to `k` meet. Meeting both ways at once makes alltoall safe in place.
-fn partners(participant: Participant) -> impl Iterator<Item = usize> {
-    (0..participant.size).map(move |round| (round + participant.size - participant.rank) % participant.size)
+fn partners(me: Participant) -> impl Iterator<Item = usize> {
+    (0..me.size).map(move |round| (round + me.size - me.rank) % me.size)
 }
 
-fn exchange(participant: Participant, block_for: impl Fn(usize) -> usize) -> Plan {
-    let mut plan = Plan::new(Shape::of(participant.size).with_few_slots());
-    for partner in partners(participant) {
-        if partner == participant.rank {
+fn exchange(me: Participant, block_for: impl Fn(usize) -> usize) -> Plan {
+    let mut plan = Plan::new(Shape::of(me.size).with_few_slots());
+    for partner in partners(me) {
+        if partner == me.rank {
             plan.copy(partner, Input.done(), [Output]);
         } else {
             plan.copy(block_for(partner), Input.done(), [Peer(partner)]);
@@ -22,22 +22,21 @@ fn exchange(participant: Participant, block_for: impl Fn(usize) -> usize) -> Pla
     plan
 }
 
-pub fn alltoall(participant: Participant) -> Plan {
-    exchange(participant, |partner| partner)
+pub fn alltoall(me: Participant) -> Plan {
+    exchange(me, |partner| partner)
 }
 
-pub fn allgather(participant: Participant) -> Plan {
-    exchange(participant, |_| participant.rank)
+pub fn allgather(me: Participant) -> Plan {
+    exchange(me, |_| me.rank)
 }
 
-pub fn reduce_scatter(participant: Participant) -> Plan {
-    let mut plan = Plan::new(Shape::of(participant.size).with_scratch());
+pub fn reduce_scatter(me: Participant) -> Plan {
+    let mut plan = Plan::new(Shape::of(me.size).with_scratch());
     let mut held = Input.raw();
-    for distance in 1..participant.size {
-        let (result, place) =
-            if distance + 1 == participant.size { (Final, Output) } else { (Partial, Scratch) };
-        plan.copy(participant.ahead(distance), Input.raw(), [Peer(participant.ahead(distance))]);
-        plan.reduce(participant.rank, [held, Peer(participant.behind(distance)).raw()], result, [place]);
+    for distance in 1..me.size {
+        let (result, place) = if distance + 1 == me.size { (Final, Output) } else { (Partial, Scratch) };
+        plan.copy(me.ahead(distance), Input.raw(), [Peer(me.ahead(distance))]);
+        plan.reduce(me.rank, [held, Peer(me.behind(distance)).raw()], result, [place]);
         held = Scratch.partial();
     }
     plan

@@ -7,15 +7,14 @@ use super::{Participant, cube::Cube, recursive_doubling::double};
 use crate::plan::{Form::*, Place, Place::*, Plan, Shape};
 
 /// Leaves each member with its corner's blocks reduced in `pile`.
-fn halve(participant: Participant, cube: Cube, pile: Place) -> Plan {
-    let mut plan =
-        Plan::new(Shape::of(participant.size).widest(cube.widest()).with_partials().with_scratch());
+fn halve(me: Participant, cube: Cube, pile: Place) -> Plan {
+    let mut plan = Plan::new(Shape::of(me.size).widest(cube.widest()).with_partials().with_scratch());
     if let Some(host) = cube.host() {
-        plan.copy(0..participant.size, Input.raw(), [host]);
+        plan.copy(0..me.size, Input.raw(), [host]);
         plan.stage = cube.dimensions as usize;
         return plan;
     }
-    let mut held = cube.absorb_guest(&mut plan, 0..participant.size);
+    let mut held = cube.absorb_guest(&mut plan, 0..me.size);
     for dimension in (0..cube.dimensions).rev() {
         let other = cube.across(dimension);
         let (result, place) = if dimension == 0 { (Final, pile) } else { (Partial, Scratch) };
@@ -27,34 +26,34 @@ fn halve(participant: Participant, cube: Cube, pile: Place) -> Plan {
     plan
 }
 
-pub fn allreduce(participant: Participant) -> Plan {
-    let cube = Cube::new(participant);
-    let mut plan = halve(participant, cube, Output);
+pub fn allreduce(me: Participant) -> Plan {
+    let cube = Cube::new(me);
+    let mut plan = halve(me, cube, Output);
     double(&mut plan, cube);
     plan
 }
 
-pub fn reduce_scatter(participant: Participant) -> Plan {
-    let cube = Cube::new(participant);
-    let mut plan = halve(participant, cube, if cube.guest().is_some() { Scratch } else { Output });
+pub fn reduce_scatter(me: Participant) -> Plan {
+    let cube = Cube::new(me);
+    let mut plan = halve(me, cube, if cube.guest().is_some() { Scratch } else { Output });
     if let Some(host) = cube.host() {
         plan.stage += 1;
-        plan.copy(participant.rank, host.done(), [Output]);
+        plan.copy(me.rank, host.done(), [Output]);
     } else if let Some(guest) = cube.guest() {
-        plan.copy(participant.rank + 1, Scratch.done(), [guest]);
-        plan.copy(participant.rank, Scratch.done(), [Output]);
+        plan.copy(me.rank + 1, Scratch.done(), [guest]);
+        plan.copy(me.rank, Scratch.done(), [Output]);
     }
     plan
 }
 
-pub fn reduce(participant: Participant) -> Plan {
-    let cube = Cube::new(participant);
-    let pile = if participant.rank == participant.root { Output } else { Scratch };
-    let mut plan = halve(participant, cube, pile);
+pub fn reduce(me: Participant) -> Plan {
+    let cube = Cube::new(me);
+    let pile = if me.rank == me.root { Output } else { Scratch };
+    let mut plan = halve(me, cube, pile);
     if let Some(host) = cube.host() {
-        if participant.rank == participant.root {
+        if me.rank == me.root {
             plan.stage += cube.dimensions as usize + 1;
-            plan.copy(0..participant.size, host.done(), [Output]);
+            plan.copy(0..me.size, host.done(), [Output]);
         }
         return plan;
     }
@@ -67,8 +66,8 @@ pub fn reduce(participant: Participant) -> Plan {
         plan.stage += 1;
         plan.copy(cube.face(other, dimension), cube.member(other).done(), [pile]);
     }
-    if participant.rank != participant.root {
-        plan.copy(0..participant.size, pile.done(), [Peer(participant.root)]);
+    if me.rank != me.root {
+        plan.copy(0..me.size, pile.done(), [Peer(me.root)]);
     }
     plan
 }

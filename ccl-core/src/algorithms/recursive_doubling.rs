@@ -5,8 +5,8 @@
 use super::{Participant, cube::Cube};
 use crate::plan::{Form::*, Place::*, Plan, Shape};
 
-pub fn allreduce(participant: Participant) -> Plan {
-    let cube = Cube::new(participant);
+pub fn allreduce(me: Participant) -> Plan {
+    let cube = Cube::new(me);
     let mut plan = Plan::new(Shape::of(1).with_partials().with_scratch());
     if let Some(host) = cube.host() {
         plan.copy(0, Input.raw(), [host]);
@@ -28,18 +28,18 @@ pub fn allreduce(participant: Participant) -> Plan {
 }
 
 /// The half of each exchange that leads towards the root.
-pub fn reduce(participant: Participant) -> Plan {
-    let cube = Cube::new(participant);
+pub fn reduce(me: Participant) -> Plan {
+    let cube = Cube::new(me);
     let mut plan = Plan::new(Shape::of(1).with_partials().with_scratch());
     if let Some(host) = cube.host() {
         plan.copy(0, Input.raw(), [host]);
-        if participant.rank == participant.root {
+        if me.rank == me.root {
             plan.copy(0, host.done(), [Output]);
         }
         return plan;
     }
     let mut held = cube.absorb_guest(&mut plan, 0..1);
-    let at_root = if participant.rank == participant.root { Output } else { Peer(participant.root) };
+    let at_root = if me.rank == me.root { Output } else { Peer(me.root) };
     for dimension in (0..cube.dimensions).rev() {
         if cube.faces_root(dimension) {
             plan.copy(0, held, [cube.member(cube.across(dimension))]);
@@ -70,12 +70,12 @@ pub(super) fn double(plan: &mut Plan, cube: Cube) {
     }
 }
 
-pub fn allgather(participant: Participant) -> Plan {
-    let cube = Cube::new(participant);
-    let mut plan = Plan::new(Shape::of(participant.size).widest(cube.widest()));
-    plan.copy(participant.rank, Input.done(), [cube.host().unwrap_or(Output)]);
+pub fn allgather(me: Participant) -> Plan {
+    let cube = Cube::new(me);
+    let mut plan = Plan::new(Shape::of(me.size).widest(cube.widest()));
+    plan.copy(me.rank, Input.done(), [cube.host().unwrap_or(Output)]);
     if let (None, Some(guest)) = (cube.host(), cube.guest()) {
-        plan.copy(participant.rank + 1, guest.done(), [Output]);
+        plan.copy(me.rank + 1, guest.done(), [Output]);
     }
     double(&mut plan, cube);
     plan

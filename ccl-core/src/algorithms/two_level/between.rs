@@ -6,19 +6,16 @@ use crate::{Collective, Topology};
 use std::collections::BTreeMap;
 
 /// This host's plan among the hosts, if the algorithm between them serves this collective.
-pub fn plan(collective: Collective, participant: Participant) -> Option<Plan> {
-    let hosts = Topology::new(0..participant.topology.hosts().len());
-    let flat_participant = Participant::new(
-        &hosts,
-        participant.topology.host_of(participant.rank),
-        participant.topology.host_of(participant.root),
-    );
-    participant.between.plan(collective, flat_participant)
+pub fn plan(collective: Collective, me: Participant) -> Option<Plan> {
+    let hosts = Topology::new(0..me.topology.hosts().len());
+    let flat_participant =
+        Participant::new(&hosts, me.topology.host_of(me.rank), me.topology.host_of(me.root));
+    me.between.plan(collective, flat_participant)
 }
 
 /// Adds this rank's share of `flat`, with the two places given for that plan's input and output.
 pub fn embed(plan: &mut Plan, flat: &Plan, stripes: &Stripes, [input, output]: [Place; 2]) {
-    let owned = stripes.owned_by(stripes.participant.rank);
+    let owned = stripes.owned_by(stripes.me.rank);
     let place = |place| match place {
         Input => input,
         Output => output,

@@ -16,24 +16,24 @@ use stripes::Stripes;
 pub const COLLECTIVES: [Collective; 5] = [Allreduce, Reduce, Broadcast, Allgather, ReduceScatter];
 
 /// All ranks share the work: there are as many stripes as the largest host has ranks.
-pub fn hierarchical(collective: Collective, participant: Participant) -> Option<Plan> {
+pub fn hierarchical(collective: Collective, me: Participant) -> Option<Plan> {
     // An owner of several stripes reduces its own part first, where this flat algorithm needs one order on all hosts.
-    let one_each = collective == Allreduce && participant.between == &ONE_SHOT;
-    let [fewest, most] = participant.topology.ranks_per_host();
-    build(collective, participant, if one_each { fewest } else { most })
+    let one_each = collective == Allreduce && me.between == &ONE_SHOT;
+    let [fewest, most] = me.topology.ranks_per_host();
+    build(collective, me, if one_each { fewest } else { most })
 }
 
 /// One rank on each host does it all, in the fewest messages.
-pub fn leaders(collective: Collective, participant: Participant) -> Option<Plan> {
-    build(collective, participant, 1)
+pub fn leaders(collective: Collective, me: Participant) -> Option<Plan> {
+    build(collective, me, 1)
 }
 
-fn build(collective: Collective, participant: Participant, count: usize) -> Option<Plan> {
-    let flat = between::plan(collective, participant)?;
-    if !participant.topology.shares_hosts() {
+fn build(collective: Collective, me: Participant, count: usize) -> Option<Plan> {
+    let flat = between::plan(collective, me)?;
+    if !me.topology.shares_hosts() {
         return Some(flat);
     }
-    let stripes = Stripes::new(collective, participant, count, flat.shape.blocks);
+    let stripes = Stripes::new(collective, me, count, flat.shape.blocks);
     let mut plan = Plan::new(stripes.shape(flat.shape));
     match collective {
         Broadcast => scatter_from_root(&mut plan, &stripes),
@@ -41,7 +41,7 @@ fn build(collective: Collective, participant: Participant, count: usize) -> Opti
         _ => reduce_at_owners(&mut plan, &stripes),
     }
     let has_result = match collective {
-        Reduce => participant.rank == participant.root,
+        Reduce => me.rank == me.root,
         ReduceScatter => count >= stripes.neighbours.len(),
         _ => true,
     };
@@ -59,8 +59,9 @@ fn build(collective: Collective, participant: Participant, count: usize) -> Opti
 
 /// Leaves the host's partial result in the owners' scratch, reduced in rank order.
 fn reduce_at_owners(plan: &mut Plan, stripes: &Stripes) {
-    let (me, mine) = (stripes.participant.rank, stripes.pieces_of(stripes.participant.rank));
-    let sources = || stripes.neighbours.iter().map(|&rank| if rank == me { Input } else { Peer(rank) }.raw());
+    let (my_rank, mine) = (stripes.me.rank, stripes.pieces_of(stripes.me.rank));
+    let sources =
+        || stripes.neighbours.iter().map(|&rank| if rank == my_rank { Input } else { Peer(rank) }.raw());
     // A piece is reduced a turn after it was sent, so that its senders need not wait for each other.
     for turn in 0..=stripes.turns() {
         for (owner, piece) in stripes.pieces_of_others(turn) {
@@ -74,14 +75,14 @@ fn reduce_at_owners(plan: &mut Plan, stripes: &Stripes) {
 
 /// Gives all ranks of the host what the owners have in their outputs.
 fn spread_from_owners(plan: &mut Plan, stripes: &Stripes) {
-    let (me, mine) = (stripes.participant.rank, stripes.pieces_of(stripes.participant.rank));
-    let lacks = |rank| stripes.collective != Broadcast || rank != stripes.participant.root;
+    let (my_rank, mine) = (stripes.me.rank, stripes.pieces_of(stripes.me.rank));
+    let lacks = |rank| stripes.collective != Broadcast || rank != stripes.me.root;
     let takers: Vec<_> = stripes.others().filter(|&rank| lacks(rank)).map(Peer).collect();
     for turn in 0..=stripes.turns() {
         if let Some(piece) = mine.get(turn).filter(|_| !takers.is_empty()) {
             plan.copy(piece.clone(), Output.done(), takers.clone());
         }
-        if turn > 0 && lacks(me) {
+        if turn > 0 && lacks(my_rank) {
             for (owner, piece) in stripes.pieces_of_others(turn - 1) {
                 plan.copy(piece, Peer(owner).done(), [Output]);
             }
@@ -91,7 +92,7 @@ fn spread_from_owners(plan: &mut Plan, stripes: &Stripes) {
 
 /// Calls `step` for each piece that passes between the root and another owner on its host, with the other end.
 fn with_root(stripes: &Stripes, mut step: impl FnMut(Blocks, usize)) {
-    let Participant { rank, root, .. } = stripes.participant;
+    let Participant { rank, root, .. } = stripes.me;
     if rank == root {
         let pieces = (0..stripes.turns()).flat_map(|turn| stripes.pieces_of_others(turn));
         pieces.for_each(|(owner, piece)| step(piece, owner));
@@ -101,7 +102,7 @@ fn with_root(stripes: &Stripes, mut step: impl FnMut(Blocks, usize)) {
 }
 
 fn scatter_from_root(plan: &mut Plan, stripes: &Stripes) {
-    if stripes.participant.rank == stripes.participant.root {
+    if stripes.me.rank == stripes.me.root {
         with_root(stripes, |piece, owner| plan.copy(piece, Input.done(), [Peer(owner)]));
         plan.copy(0..plan.shape.blocks, Input.done(), [Output]);
     } else {
@@ -110,7 +111,7 @@ fn scatter_from_root(plan: &mut Plan, stripes: &Stripes) {
 }
 
 fn gather_at_root(plan: &mut Plan, stripes: &Stripes) {
-    if stripes.participant.rank == stripes.participant.root {
+    if stripes.me.rank == stripes.me.root {
         with_root(stripes, |piece, owner| plan.copy(piece, Peer(owner).done(), [Output]));
     } else {
         with_root(stripes, |piece, root| plan.copy(piece, Scratch.done(), [Peer(root)]));
@@ -118,19 +119,19 @@ fn gather_at_root(plan: &mut Plan, stripes: &Stripes) {
 }
 
 fn gather_at_owners(plan: &mut Plan, stripes: &Stripes) {
-    let me = stripes.participant.rank;
-    let owner = stripes.owner_of_block(me);
-    plan.copy(me, Input.done(), [if owner == me { Output } else { Peer(owner) }]);
-    for rank in stripes.others().filter(|&rank| stripes.owner_of_block(rank) == me) {
+    let my_rank = stripes.me.rank;
+    let owner = stripes.owner_of_block(my_rank);
+    plan.copy(my_rank, Input.done(), [if owner == my_rank { Output } else { Peer(owner) }]);
+    for rank in stripes.others().filter(|&rank| stripes.owner_of_block(rank) == my_rank) {
         plan.copy(rank, Peer(rank).done(), [Output]);
     }
 }
 
 fn scatter_from_owners(plan: &mut Plan, stripes: &Stripes) {
-    let me = stripes.participant.rank;
-    for rank in stripes.others().filter(|&rank| stripes.owner_of_block(rank) == me) {
+    let my_rank = stripes.me.rank;
+    for rank in stripes.others().filter(|&rank| stripes.owner_of_block(rank) == my_rank) {
         plan.copy(rank, Scratch.done(), [Peer(rank)]);
     }
-    let owner = stripes.owner_of_block(me);
-    plan.copy(me, if owner == me { Scratch } else { Peer(owner) }.done(), [Output]);
+    let owner = stripes.owner_of_block(my_rank);
+    plan.copy(my_rank, if owner == my_rank { Scratch } else { Peer(owner) }.done(), [Output]);
 }

@@ -6,7 +6,7 @@ use crate::plan::{Blocks, Shape};
 
 pub struct Stripes<'a> {
     pub collective: Collective,
-    pub participant: Participant<'a>,
+    pub me: Participant<'a>,
     /// The ranks of this host, in order.
     pub neighbours: &'a [usize],
     count: usize,
@@ -17,15 +17,9 @@ pub struct Stripes<'a> {
 }
 
 impl<'a> Stripes<'a> {
-    pub fn new(
-        collective: Collective,
-        participant: Participant<'a>,
-        count: usize,
-        flat_blocks: usize,
-    ) -> Self {
-        let neighbours = participant.topology.neighbours(participant.rank);
-        let mut stripes =
-            Self { collective, participant, neighbours, count, flat_blocks, pieces: Vec::new() };
+    pub fn new(collective: Collective, me: Participant<'a>, count: usize, flat_blocks: usize) -> Self {
+        let neighbours = me.topology.neighbours(me.rank);
+        let mut stripes = Self { collective, me, neighbours, count, flat_blocks, pieces: Vec::new() };
         let pieces_of = |&rank: &usize| {
             let blocks: Vec<_> =
                 stripes.blocks(&stripes.owned_by(rank), &(0..flat_blocks).into()).iter().collect();
@@ -43,9 +37,9 @@ impl<'a> Stripes<'a> {
     /// The most blocks of one stripe that a block of the flat plan stands for.
     fn blocks_per_flat_block(&self) -> usize {
         if self.has_parts() {
-            self.participant.topology.ranks_per_host()[1].div_ceil(self.count)
+            self.me.topology.ranks_per_host()[1].div_ceil(self.count)
         } else {
-            self.participant.pieces.div_ceil(self.flat_blocks)
+            self.me.pieces.div_ceil(self.flat_blocks)
         }
     }
 
@@ -54,16 +48,16 @@ impl<'a> Stripes<'a> {
     }
 
     fn piece_blocks(&self) -> usize {
-        (self.stripe_blocks() / self.participant.pieces).max(1)
+        (self.stripe_blocks() / self.me.pieces).max(1)
     }
 
     pub fn shape(&self, flat: Shape) -> Shape {
-        let mut sizes: Vec<_> = self.participant.topology.hosts().iter().map(Vec::len).collect();
+        let mut sizes: Vec<_> = self.me.topology.hosts().iter().map(Vec::len).collect();
         sizes.sort_unstable();
         // Two owners share no more stripes than the one on the larger host has.
         let shared = sizes.get(1).map_or(1, |&ranks| self.count.div_ceil(ranks));
         Shape {
-            blocks: if self.has_parts() { self.participant.size } else { self.count * self.stripe_blocks() },
+            blocks: if self.has_parts() { self.me.size } else { self.count * self.stripe_blocks() },
             widest_local: self.piece_blocks(),
             widest_remote: flat.widest_remote * self.blocks_per_flat_block() * shared,
             sends_partials: self.collective.reduces(),
@@ -74,25 +68,25 @@ impl<'a> Stripes<'a> {
 
     /// The owners take turns, beginning with the root on its host, so that a root is its host's leader.
     pub fn owner(&self, host: usize, stripe: usize) -> usize {
-        let ranks = &self.participant.topology.hosts()[host];
-        ranks[(ranks.binary_search(&self.participant.root).unwrap_or(0) + stripe) % ranks.len()]
+        let ranks = &self.me.topology.hosts()[host];
+        ranks[(ranks.binary_search(&self.me.root).unwrap_or(0) + stripe) % ranks.len()]
     }
 
     pub fn owned_by(&self, rank: usize) -> Vec<usize> {
-        let host = self.participant.topology.host_of(rank);
+        let host = self.me.topology.host_of(rank);
         (0..self.count).filter(|&stripe| self.owner(host, stripe) == rank).collect()
     }
 
     /// Who on this host owns the stripe that has a neighbour's part.
     pub fn owner_of_block(&self, neighbour: usize) -> usize {
-        self.owner(self.participant.topology.host_of(neighbour), self.place(neighbour) % self.count)
+        self.owner(self.me.topology.host_of(neighbour), self.place(neighbour) % self.count)
     }
 
     /// What some blocks of the flat plan stand for in some stripes.
     pub fn blocks(&self, stripes: &[usize], flat: &Blocks) -> Blocks {
         if self.has_parts() {
             let on_host = |host: usize| {
-                let ranks = &self.participant.topology.hosts()[host];
+                let ranks = &self.me.topology.hosts()[host];
                 stripes.iter().flat_map(move |&stripe| ranks.iter().copied().skip(stripe).step_by(self.count))
             };
             return flat.iter().flat_map(on_host).collect();
@@ -110,7 +104,7 @@ impl<'a> Stripes<'a> {
 
     /// The other ranks of this host, the next one first, so that not all turn to the same one at once.
     pub fn others(&self) -> impl Iterator<Item = usize> {
-        let (before, from_here) = self.neighbours.split_at(self.place(self.participant.rank));
+        let (before, from_here) = self.neighbours.split_at(self.place(self.me.rank));
         from_here[1..].iter().chain(before).copied()
     }
 
