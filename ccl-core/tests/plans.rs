@@ -91,7 +91,7 @@ fn prove_on_hosts(sizes: impl Iterator<Item = usize>) {
                     orders.push(proof.order);
                     assert!(
                         proof.order.is_some() && proof.order == orders[0],
-                        "{case} folds in another order"
+                        "{case} reduces in another order"
                     );
                 }
             }
@@ -128,7 +128,7 @@ fn the_cube_has_one_tree_for_every_reduction_and_root() {
 }
 
 #[test]
-fn defaults_on_one_host_fold_in_rank_order() {
+fn defaults_on_one_host_reduce_in_rank_order() {
     let settings = Settings::new(Default::default()).unwrap();
     for (size, shift) in (1..=70).flat_map(|size| (0..34).map(move |shift| (size, shift))) {
         for collective in [Allreduce, Reduce, ReduceScatter] {

@@ -148,7 +148,7 @@ fn all_ranks_and_runs_get_the_same_bits_from_any_algorithm() {
 
 /// The kernels are tested on their own; this shows that collectives hand them the right operands.
 #[test]
-fn every_type_and_operator_is_one_fold_in_rank_order() {
+fn every_type_and_operator_is_one_reduction_in_rank_order() {
     let ops =
         [Op::Sum, Op::Prod, Op::Min, Op::Max, Op::Avg, Op::PreMulSum(3.0), Op::BitAnd, Op::BitOr, Op::BitXor];
     let bytes = |rank: usize| {

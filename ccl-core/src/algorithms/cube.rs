@@ -1,6 +1,6 @@
-//! Any number of ranks as a hypercube: the first corners each stand for two ranks, a member and its guest.
+//! Any number of ranks as a hypercube: the first corners each stand for two ranks, a member and an extra rank.
 //!
-//! Reductions on it all reduce in one tree, whatever the root: a guest into its member, then across the highest
+//! Reductions on it all reduce in one tree, whatever the root: an extra rank into its member, then across the highest
 //! dimension, down to the lowest. `CCL_REPRODUCIBLE` rests on that.
 
 use super::Participant;
@@ -11,7 +11,7 @@ use std::ops::Range;
 pub struct Cube<'a> {
     me: Participant<'a>,
     pub dimensions: u32,
-    /// How many corners have a guest.
+    /// How many corners have an extra rank.
     shared: usize,
     pub corner: usize,
 }
@@ -35,13 +35,13 @@ impl<'a> Cube<'a> {
         Peer(self.rank_of(corner))
     }
 
-    /// The member that stands for this rank, if it is a guest.
-    pub fn host(self) -> Option<Place> {
+    /// The member that stands for this rank, if it is an extra rank.
+    pub fn representative(self) -> Option<Place> {
         (self.rank_of(self.corner) != self.me.rank).then(|| self.member(self.corner))
     }
 
     /// For a member: the rank that it also stands for.
-    pub fn guest(self) -> Option<Place> {
+    pub fn extra(self) -> Option<Place> {
         (self.corner < self.shared).then(|| Peer(self.me.ahead(1)))
     }
 
@@ -61,15 +61,15 @@ impl<'a> Cube<'a> {
         self.rank_of(first)..self.rank_of(first + (1 << dimension))
     }
 
-    /// The most blocks in a message, where whole chunks pass only to and from guests.
+    /// The most blocks in a message, where whole chunks pass only to and from extra ranks.
     pub fn widest(self) -> usize {
         if self.shared > 0 { self.me.size } else { self.me.size / 2 }
     }
 
-    /// Reduces in the guest's input, and gives what this corner then holds.
-    pub fn absorb_guest(self, plan: &mut Plan, blocks: Range<usize>) -> Value {
-        let Some(guest) = self.guest() else { return Input.raw() };
-        plan.reduce(blocks, [Input.raw(), guest.raw()], Form::Partial, [Scratch]);
+    /// Reduces in the extra rank's input, and gives what this corner then holds.
+    pub fn absorb_extra(self, plan: &mut Plan, blocks: Range<usize>) -> Value {
+        let Some(extra) = self.extra() else { return Input.raw() };
+        plan.reduce(blocks, [Input.raw(), extra.raw()], Form::Partial, [Scratch]);
         Scratch.partial()
     }
 

@@ -9,12 +9,12 @@ use crate::plan::{Form::*, Place, Place::*, Plan, Shape};
 /// Leaves each member with its corner's blocks reduced in `pile`.
 fn halve(me: Participant, cube: Cube, pile: Place) -> Plan {
     let mut plan = Plan::new(Shape::of(me.size).widest(cube.widest()).with_partials().with_scratch());
-    if let Some(host) = cube.host() {
-        plan.copy(0..me.size, Input.raw(), [host]);
+    if let Some(representative) = cube.representative() {
+        plan.copy(0..me.size, Input.raw(), [representative]);
         plan.stage = cube.dimensions as usize;
         return plan;
     }
-    let mut held = cube.absorb_guest(&mut plan, 0..me.size);
+    let mut held = cube.absorb_extra(&mut plan, 0..me.size);
     for dimension in (0..cube.dimensions).rev() {
         let other = cube.across(dimension);
         let (result, place) = if dimension == 0 { (Final, pile) } else { (Partial, Scratch) };
@@ -35,12 +35,12 @@ pub fn allreduce(me: Participant) -> Plan {
 
 pub fn reduce_scatter(me: Participant) -> Plan {
     let cube = Cube::new(me);
-    let mut plan = halve(me, cube, if cube.guest().is_some() { Scratch } else { Output });
-    if let Some(host) = cube.host() {
+    let mut plan = halve(me, cube, if cube.extra().is_some() { Scratch } else { Output });
+    if let Some(representative) = cube.representative() {
         plan.stage += 1;
-        plan.copy(me.rank, host.done(), [Output]);
-    } else if let Some(guest) = cube.guest() {
-        plan.copy(me.rank + 1, Scratch.done(), [guest]);
+        plan.copy(me.rank, representative.done(), [Output]);
+    } else if let Some(extra) = cube.extra() {
+        plan.copy(me.rank + 1, Scratch.done(), [extra]);
         plan.copy(me.rank, Scratch.done(), [Output]);
     }
     plan
@@ -50,10 +50,10 @@ pub fn reduce(me: Participant) -> Plan {
     let cube = Cube::new(me);
     let pile = if me.rank == me.root { Output } else { Scratch };
     let mut plan = halve(me, cube, pile);
-    if let Some(host) = cube.host() {
+    if let Some(representative) = cube.representative() {
         if me.rank == me.root {
             plan.stage += cube.dimensions as usize + 1;
-            plan.copy(0..me.size, host.done(), [Output]);
+            plan.copy(0..me.size, representative.done(), [Output]);
         }
         return plan;
     }

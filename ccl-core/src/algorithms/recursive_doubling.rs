@@ -8,19 +8,19 @@ use crate::plan::{Form::*, Place::*, Plan, Shape};
 pub fn allreduce(me: Participant) -> Plan {
     let cube = Cube::new(me);
     let mut plan = Plan::new(Shape::of(1).with_partials().with_scratch());
-    if let Some(host) = cube.host() {
-        plan.copy(0, Input.raw(), [host]);
-        plan.copy(0, host.done(), [Output]);
+    if let Some(representative) = cube.representative() {
+        plan.copy(0, Input.raw(), [representative]);
+        plan.copy(0, representative.done(), [Output]);
         return plan;
     }
-    let mut held = cube.absorb_guest(&mut plan, 0..1);
+    let mut held = cube.absorb_extra(&mut plan, 0..1);
     plan.copy(0, held, [cube.member(cube.across(cube.dimensions - 1))]);
     for dimension in (0..cube.dimensions).rev() {
         let operands = cube.operands(held, dimension);
         if dimension > 0 {
             plan.reduce(0, operands, Partial, [cube.member(cube.across(dimension - 1)), Scratch]);
         } else {
-            plan.reduce(0, operands, Final, cube.guest().into_iter().chain([Output]));
+            plan.reduce(0, operands, Final, cube.extra().into_iter().chain([Output]));
         }
         held = Scratch.partial();
     }
@@ -31,14 +31,14 @@ pub fn allreduce(me: Participant) -> Plan {
 pub fn reduce(me: Participant) -> Plan {
     let cube = Cube::new(me);
     let mut plan = Plan::new(Shape::of(1).with_partials().with_scratch());
-    if let Some(host) = cube.host() {
-        plan.copy(0, Input.raw(), [host]);
+    if let Some(representative) = cube.representative() {
+        plan.copy(0, Input.raw(), [representative]);
         if me.rank == me.root {
-            plan.copy(0, host.done(), [Output]);
+            plan.copy(0, representative.done(), [Output]);
         }
         return plan;
     }
-    let mut held = cube.absorb_guest(&mut plan, 0..1);
+    let mut held = cube.absorb_extra(&mut plan, 0..1);
     let at_root = if me.rank == me.root { Output } else { Peer(me.root) };
     for dimension in (0..cube.dimensions).rev() {
         if cube.faces_root(dimension) {
@@ -55,9 +55,9 @@ pub fn reduce(me: Participant) -> Plan {
 /// Fills the output of every rank from members that hold their own corner's blocks there.
 pub(super) fn double(plan: &mut Plan, cube: Cube) {
     let all = 0..plan.shape.blocks;
-    if let Some(host) = cube.host() {
+    if let Some(representative) = cube.representative() {
         plan.stage += cube.dimensions as usize + 1;
-        return plan.copy(all, host.done(), [Output]);
+        return plan.copy(all, representative.done(), [Output]);
     }
     for dimension in 0..cube.dimensions {
         let other = cube.across(dimension);
@@ -65,17 +65,17 @@ pub(super) fn double(plan: &mut Plan, cube: Cube) {
         plan.stage += 1;
         plan.copy(cube.face(other, dimension), cube.member(other).done(), [Output]);
     }
-    if let Some(guest) = cube.guest() {
-        plan.copy(all, Output.done(), [guest]);
+    if let Some(extra) = cube.extra() {
+        plan.copy(all, Output.done(), [extra]);
     }
 }
 
 pub fn allgather(me: Participant) -> Plan {
     let cube = Cube::new(me);
     let mut plan = Plan::new(Shape::of(me.size).widest(cube.widest()));
-    plan.copy(me.rank, Input.done(), [cube.host().unwrap_or(Output)]);
-    if let (None, Some(guest)) = (cube.host(), cube.guest()) {
-        plan.copy(me.rank + 1, guest.done(), [Output]);
+    plan.copy(me.rank, Input.done(), [cube.representative().unwrap_or(Output)]);
+    if let (None, Some(extra)) = (cube.representative(), cube.extra()) {
+        plan.copy(me.rank + 1, extra.done(), [Output]);
     }
     double(&mut plan, cube);
     plan

@@ -16,8 +16,8 @@ impl Node {
         self.children.iter().map(|&(child, _)| Peer(child))
     }
 
-    /// Reduces the subtree for the parent. The root keeps the result, and with `turn` starts it down again.
-    pub fn up(&self, plan: &mut Plan, block: usize, turn: bool) {
+    /// Reduces the subtree for the parent. The root keeps the result, and with `broadcasts` starts it down again.
+    pub fn up(&self, plan: &mut Plan, block: usize, broadcasts: bool) {
         let from_child = |&(child, leaf): &(usize, bool)| {
             (child, Peer(child).holding(if leaf { Form::Raw } else { Form::Partial }))
         };
@@ -26,7 +26,9 @@ impl Node {
         sources.sort_by_key(|&(rank, _)| rank);
         let sources = sources.into_iter().map(|(_, value)| value);
         match self.parent {
-            None => plan.reduce(block, sources, Form::Final, self.below().filter(|_| turn).chain([Output])),
+            None => {
+                plan.reduce(block, sources, Form::Final, self.below().filter(|_| broadcasts).chain([Output]))
+            }
             Some(parent) if self.children.is_empty() => plan.copy(block, Input.raw(), [Peer(parent)]),
             Some(parent) => plan.reduce(block, sources, Form::Partial, [Peer(parent)]),
         }

@@ -106,15 +106,15 @@ impl Chunking {
             (!topology.is_one_host()).then(|| fitting(topology.network_message_bytes, shape.widest_remote)),
             shape.uses_scratch.then(|| (MAX_CHUNK_BYTES / (shape.blocks * partial_width)).max(1)),
         ];
-        let most = limits.into_iter().flatten().min().unwrap_or(MAX_CHUNK_BYTES / width);
-        if most == 0 {
+        let max_block = limits.into_iter().flatten().min().unwrap_or(MAX_CHUNK_BYTES / width);
+        if max_block == 0 {
             let (name, size) = (choice.algorithm.name, topology.size());
             return Err(error!(
                 Unsupported,
                 "{name} cannot fit {} of {size} ranks into a message", call.dtype
             ));
         }
-        let grain = (CACHE_LINE / width).clamp(1, most);
+        let grain = (CACHE_LINE / width).clamp(1, max_block);
         let longest = [&input, &output].map(|parts| match parts {
             Parts::Whole(count) => count.div_ceil(shape.blocks),
             Parts::Own => 0,
@@ -122,12 +122,12 @@ impl Chunking {
             Parts::Ragged(starts) => starts.windows(2).map(|part| part[1] - part[0]).max().unwrap_or(0),
         });
         let longest = longest[0].max(longest[1]).max(1);
-        let most = most.min(
+        let max_block = max_block.min(
             (choice.chunk_bytes / width).div_ceil(shape.blocks).max(1).div_ceil(grain).saturating_mul(grain),
         );
         // alltoallv's ranks know different counts, yet must cut them alike.
-        let wanted = if call.collective == Alltoallv { most } else { longest.next_multiple_of(grain) };
-        let block = wanted.min(most / grain * grain);
+        let wanted = if call.collective == Alltoallv { max_block } else { longest.next_multiple_of(grain) };
+        let block = wanted.min(max_block / grain * grain);
         let chunks = longest.div_ceil(block);
         Ok(Self { input, output, blocks: shape.blocks, block, grain, chunks, width, partial_width })
     }

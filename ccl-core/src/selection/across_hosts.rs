@@ -6,7 +6,7 @@ use crate::algorithms::{Algorithm, HIERARCHICAL, LEADERS, ONE_SHOT, RECURSIVE_DO
 use crate::{Collective::*, Settings};
 
 /// Among more than a few, a socket for every peer has to pay for itself, and among very many it never does.
-const FEW_PARTIES: usize = 8;
+const FEW_PARTICIPANTS: usize = 8;
 const DIRECT_HANDICAP: f64 = 1.1;
 const MAX_DIRECT_PARTICIPANTS: usize = 128;
 
@@ -33,13 +33,13 @@ pub(super) fn choose(problem: Problem, settings: &Settings) -> Choice {
     }
     let mut estimates = Vec::new();
     for around in levels {
-        let parties = if around.is_some() { topology.hosts().len() } else { topology.size() };
+        let participants = if around.is_some() { topology.hosts().len() } else { topology.size() };
         for flat in Method::flat_ones(collective) {
             let method =
                 around.map_or(Method::flat(flat), |algorithm| Method { algorithm, between: Some(flat) });
             let handicap = match between {
                 Some(between) => (between == flat).then_some(1.0),
-                None => handicap(problem, flat, parties).filter(|_| keeps_promise(&method)),
+                None => handicap(problem, flat, participants).filter(|_| keeps_promise(&method)),
             };
             if let Some(handicap) = handicap {
                 let (seconds, choice) = estimate(problem, method);
@@ -52,13 +52,17 @@ pub(super) fn choose(problem: Problem, settings: &Settings) -> Choice {
 }
 
 /// What a flat algorithm's estimate is multiplied by, or `None` if it is not to be the default.
-fn handicap(Problem { collective, bytes, .. }: Problem, flat: &Algorithm, parties: usize) -> Option<f64> {
+fn handicap(
+    Problem { collective, bytes, .. }: Problem,
+    flat: &Algorithm,
+    participants: usize,
+) -> Option<f64> {
     let reduces_everything = collective == Allreduce && (flat == &ONE_SHOT || flat == &RECURSIVE_DOUBLING);
-    if profile(collective, flat, parties).is_none() || reduces_everything && bytes > MAX_REDUCED_BY_ALL {
+    if profile(collective, flat, participants).is_none() || reduces_everything && bytes > MAX_REDUCED_BY_ALL {
         return None;
     }
-    if !is_direct(flat) || parties <= FEW_PARTIES || matches!(collective, Alltoall | Alltoallv) {
+    if !is_direct(flat) || participants <= FEW_PARTICIPANTS || matches!(collective, Alltoall | Alltoallv) {
         return Some(1.0);
     }
-    (parties <= MAX_DIRECT_PARTICIPANTS).then_some(DIRECT_HANDICAP)
+    (participants <= MAX_DIRECT_PARTICIPANTS).then_some(DIRECT_HANDICAP)
 }

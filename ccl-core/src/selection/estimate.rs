@@ -52,7 +52,7 @@ impl Model {
 struct Pipeline {
     flat: Profile,
     has_root: bool,
-    /// How many times a chunk's data crosses a host's link for each time that it crosses a party's.
+    /// How many times a chunk's data crosses a host's link for each time that it crosses a participant's.
     crowding: f64,
     stripes: f64,
     /// Within a host, for the busiest rank: messages for each piece, and chunks read and written.
@@ -64,10 +64,10 @@ struct Pipeline {
 impl Pipeline {
     fn new(Problem { collective, topology, .. }: Problem, method: Method) -> Self {
         let (ranks, hosts) = (topology.ranks_per_host()[1] as f64, topology.hosts().len());
-        let parties = if method.between.is_some() { hosts } else { topology.size() };
+        let participants = if method.between.is_some() { hosts } else { topology.size() };
         // The others are estimated only to size their chunks, for which any exchange will do.
-        let mut flat = profile(collective, method.carrier(), parties).unwrap_or_else(|| {
-            let (hops, cut) = (parties as f64, parties as f64);
+        let mut flat = profile(collective, method.carrier(), participants).unwrap_or_else(|| {
+            let (hops, cut) = (participants as f64, participants as f64);
             Profile {
                 hops,
                 calls: hops,

@@ -5,8 +5,8 @@ use crate::Collective::{self, *};
 use crate::algorithms::{Algorithm, BINOMIAL, BRUCK, KNOMIAL_RADIX, ONE_SHOT, TWO_SHOT, planned_as};
 use crate::{Topology, grid::Grid};
 
-/// Fewer parties make one row, and more have too many peers.
-const GRID_PARTIES: std::ops::RangeInclusive<usize> = 9..=128;
+/// Fewer participants make one row, and more have too many peers.
+const GRID_PARTICIPANTS: std::ops::RangeInclusive<usize> = 9..=128;
 
 /// Data is counted in chunks.
 pub(super) struct Profile {
@@ -15,14 +15,14 @@ pub(super) struct Profile {
     pub hops: f64,
     pub calls: f64,
     pub path: f64,
-    /// The sends and receives of the busiest party, and the data on the busiest link.
+    /// The sends and receives of the busiest participant, and the data on the busiest link.
     pub busy_calls: f64,
     pub link: f64,
     /// How many times the largest message fits into a chunk.
     pub cut: f64,
-    /// The latencies that each further chunk waits for: none in a stream, and all where parties move in step.
+    /// The latencies that each further chunk waits for: none in a stream, and all where participants move in step.
     pub waits: f64,
-    /// Where parties talk to all others directly, they do so while the link is busy. These shares of their calls
+    /// Where participants talk to all others directly, they do so while the link is busy. These shares of their calls
     /// come before the last message leaves, and after it arrives.
     pub overlap: Option<[f64; 2]>,
 }
@@ -57,11 +57,12 @@ impl Profile {
 }
 
 /// `None` for an algorithm that another always matches, and that is never the default.
-pub(super) fn profile(collective: Collective, algorithm: &Algorithm, parties: usize) -> Option<Profile> {
-    let (all, others) = (parties as f64, parties as f64 - 1.0);
-    let (floor, rounds) = (f64::from(parties.ilog2()), f64::from(parties.next_power_of_two().ilog2()));
-    let (share, guests) = (others / all, rounds - floor);
-    let (halves, levels) = (all / (parties / 2) as f64, f64::from((parties - 1).ilog2() + 1));
+pub(super) fn profile(collective: Collective, algorithm: &Algorithm, participants: usize) -> Option<Profile> {
+    let (all, others) = (participants as f64, participants as f64 - 1.0);
+    let (floor, rounds) =
+        (f64::from(participants.ilog2()), f64::from(participants.next_power_of_two().ilog2()));
+    let (share, extras) = (others / all, rounds - floor);
+    let (halves, levels) = (all / (participants / 2) as f64, f64::from((participants - 1).ilog2() + 1));
     let overlap = is_direct(algorithm).then(|| {
         match (algorithm == &ONE_SHOT, collective.has_root(), collective.reduces()) {
             (true, true, _) if collective == Gather => [0.0, 1.0],
@@ -76,18 +77,18 @@ pub(super) fn profile(collective: Collective, algorithm: &Algorithm, parties: us
         Some(Profile { hops, calls, path, busy_calls, link, cut, waits, overlap })
     };
     let exchange = |hops, calls, data, cut| row([hops, calls, data, calls, data, cut, 0.5]);
-    let cube_cut = if guests > 0.0 { 1.0 } else { 2.0 };
+    let cube_cut = if extras > 0.0 { 1.0 } else { 2.0 };
     match (planned_as(collective), algorithm.name) {
         (Allreduce, "one_shot") => exchange(1.0, 2.0 * others, others, 1.0),
         (Allreduce, "two_shot") => exchange(2.0, 4.0 * others, 2.0 * share, all),
         (Allreduce, "circulant") => exchange(2.0 * rounds, 4.0 * rounds, 2.0 * share, halves),
         (Allreduce, "rabenseifner") => {
-            let (hops, data) = (2.0 * rounds, 2.0 * share + 2.0 * guests);
-            row([hops, 2.0 * hops, data, 2.0 * hops, data - guests, cube_cut, 0.5])
+            let (hops, data) = (2.0 * rounds, 2.0 * share + 2.0 * extras);
+            row([hops, 2.0 * hops, data, 2.0 * hops, data - extras, cube_cut, 0.5])
         }
         (Allreduce, "recursive_doubling") => {
-            // The longest path leads from one guest to another.
-            let hops = floor + (parties - (1 << parties.ilog2())).min(2) as f64;
+            // The longest path leads from one extra rank to another.
+            let hops = floor + (participants - (1 << participants.ilog2())).min(2) as f64;
             row([hops, 2.0 * hops, hops, 2.0 * hops, hops, 1.0, hops])
         }
 
@@ -95,7 +96,7 @@ pub(super) fn profile(collective: Collective, algorithm: &Algorithm, parties: us
             exchange(1.0, 2.0 * others, share, all)
         }
         (Allgather | ReduceScatter, "circulant") => exchange(rounds, 2.0 * rounds, share, halves),
-        (ReduceScatter, "rabenseifner") => exchange(rounds + guests, 2.0 * rounds, share + guests, cube_cut),
+        (ReduceScatter, "rabenseifner") => exchange(rounds + extras, 2.0 * rounds, share + extras, cube_cut),
         (Alltoall, "bruck") => {
             row([rounds, 2.0 * rounds, 0.6 * rounds, 2.0 * rounds, rounds / 2.0, halves, rounds])
         }
@@ -108,10 +109,12 @@ pub(super) fn profile(collective: Collective, algorithm: &Algorithm, parties: us
         (Reduce | Broadcast, "knomial") => {
             // A hop clears one digit of a position, and the root has a child for each position of one digit.
             let units =
-                || (0..=(parties - 1).max(1).ilog(KNOMIAL_RADIX)).map(|digit| KNOMIAL_RADIX.pow(digit));
-            let hops =
-                units().filter(|unit| (unit * KNOMIAL_RADIX - 1) / (KNOMIAL_RADIX - 1) < parties).count();
-            let children = units().map(|unit| ((parties - 1) / unit).min(KNOMIAL_RADIX - 1)).sum::<usize>();
+                || (0..=(participants - 1).max(1).ilog(KNOMIAL_RADIX)).map(|digit| KNOMIAL_RADIX.pow(digit));
+            let hops = units()
+                .filter(|unit| (unit * KNOMIAL_RADIX - 1) / (KNOMIAL_RADIX - 1) < participants)
+                .count();
+            let children =
+                units().map(|unit| ((participants - 1) / unit).min(KNOMIAL_RADIX - 1)).sum::<usize>();
             let (hops, children) = (hops as f64, children as f64);
             row([hops, children + hops, children, children, children, 1.0, 0.0])
         }
@@ -120,15 +123,15 @@ pub(super) fn profile(collective: Collective, algorithm: &Algorithm, parties: us
         (Broadcast, "two_shot") => {
             row([2.0, 2.5 * others, 2.0 - 1.0 / others, 2.0 * others, 1.0, others, 0.5])
         }
-        (Broadcast, "grid") if GRID_PARTIES.contains(&parties) => {
-            let grid = Grid::new(parties);
+        (Broadcast, "grid") if GRID_PARTICIPANTS.contains(&participants) => {
+            let grid = Grid::new(participants);
             let (columns, stripes) = (grid.columns as f64, (2 * grid.columns + grid.rows - 3) as f64);
             // Most of the last row's receives follow the sends on the longest path.
             let (calls, data) = (stripes + 0.75 * columns, stripes / columns);
             row([3.0, calls, data, stripes + columns, data, columns, 0.5])
         }
         (Reduce, "two_shot") => exchange(2.0, 3.0 * others, 2.0 * share, all),
-        (Reduce, "rabenseifner") => exchange(floor + rounds, 3.5 * rounds, 2.0 * share + guests, cube_cut),
+        (Reduce, "rabenseifner") => exchange(floor + rounds, 3.5 * rounds, 2.0 * share + extras, cube_cut),
 
         (Gather | Scatter, "one_shot") => row([1.0, others, share, others, share, all, 0.0]),
         (Gather | Scatter, "binomial") => row([floor, 2.0 * rounds, share, rounds, share, halves, 0.0]),
@@ -136,7 +139,7 @@ pub(super) fn profile(collective: Collective, algorithm: &Algorithm, parties: us
     }
 }
 
-/// Whether a party has a step and a socket for each of the others.
+/// Whether a participant has a step and a socket for each of the others.
 pub(super) fn is_direct(algorithm: &Algorithm) -> bool {
     algorithm == &ONE_SHOT || algorithm == &TWO_SHOT
 }

@@ -41,19 +41,19 @@ pub fn number(text: &str, allowed: RangeInclusive<usize>) -> Parsed<usize> {
     number.ok_or_else(|| format!("a whole number from {} to {}", allowed.start(), allowed.end()))
 }
 
-/// `3` or `2-5`, with neither end above `most`.
-pub fn range(text: &str, most: usize) -> Parsed<RangeInclusive<usize>> {
+/// `3` or `2-5`, with neither end above `max`.
+pub fn range(text: &str, max: usize) -> Parsed<RangeInclusive<usize>> {
     let (low, high) = text.split_once(['-', ':']).unwrap_or((text, text));
-    match (number(low.trim(), 0..=most), number(high.trim(), 0..=most)) {
+    match (number(low.trim(), 0..=max), number(high.trim(), 0..=max)) {
         (Ok(low), Ok(high)) if low <= high => Ok(low..=high),
-        _ => Err(format!("a number or a range LOW-HIGH, from 0 to {most}")),
+        _ => Err(format!("a number or a range LOW-HIGH, from 0 to {max}")),
     }
 }
 
 /// `0,2,4-7`
 pub fn cpus(text: &str) -> Parsed<Vec<usize>> {
-    let most = rustix::thread::CpuSet::MAX_CPU - 1;
-    let ranges: Parsed<Vec<_>> = text.split(',').map(|part| range(part, most)).collect();
+    let max = rustix::thread::CpuSet::MAX_CPU - 1;
+    let ranges: Parsed<Vec<_>> = text.split(',').map(|part| range(part, max)).collect();
     ranges.map(|ranges| ranges.into_iter().flatten().collect()).map_err(|_| "CPUs such as 0,2,4-7".into())
 }
 

@@ -98,8 +98,8 @@ impl<'a> Simulator<'a> {
             piece_bytes: script.piece_bytes(&full),
             messages: script.messages() * chunking.chunks,
             chain: finish.chain,
-            steps: script.most_steps,
-            remote_peers: script.most_remote_peers,
+            steps: script.max_steps,
+            remote_peers: script.max_remote_peers,
         })
     }
 }

@@ -38,8 +38,8 @@ pub struct Script {
     blocks: Vec<Range<u32>>,
     pub queues: usize,
     pub depth: usize,
-    pub most_steps: usize,
-    pub most_remote_peers: usize,
+    pub max_steps: usize,
+    pub max_remote_peers: usize,
 }
 
 pub fn places(range: &Range<u32>) -> Range<usize> {
@@ -57,7 +57,7 @@ impl Script {
     pub fn new(collective: Collective, choice: Choice, participant: Participant) -> Self {
         let (mut steps, mut ranks, mut ends, mut blocks) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         let (mut numbers, mut queues) = (vec![None; participant.size * participant.size], 0..);
-        let (mut depth, mut most_remote_peers) = (0, 0);
+        let (mut depth, mut max_remote_peers) = (0, 0);
         let plans = (0..participant.size)
             .filter_map(|rank| choice.algorithm.plan(collective, Participant { rank, ..participant }));
         for (rank, plan) in plans.enumerate() {
@@ -88,12 +88,12 @@ impl Script {
                 });
             }
             depth = depth.max(plan.depth());
-            most_remote_peers = most_remote_peers.max(is_remote_peer.iter().filter(|&&is| is).count());
+            max_remote_peers = max_remote_peers.max(is_remote_peer.iter().filter(|&&is| is).count());
         }
         let (made_for, queues) =
             ((choice.method(), participant.pieces, participant.owners), queues.start as usize);
-        let most_steps = ranks.iter().map(Range::len).max().unwrap_or(0);
-        Self { made_for, steps, ranks, ends, blocks, queues, depth, most_steps, most_remote_peers }
+        let max_steps = ranks.iter().map(Range::len).max().unwrap_or(0);
+        Self { made_for, steps, ranks, ends, blocks, queues, depth, max_steps, max_remote_peers }
     }
 
     /// For each step, the bytes of one operand in a chunk.

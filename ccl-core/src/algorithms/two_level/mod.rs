@@ -62,12 +62,12 @@ fn reduce_at_owners(plan: &mut Plan, stripes: &Stripes) {
     let (my_rank, mine) = (stripes.me.rank, stripes.pieces_of(stripes.me.rank));
     let sources =
         || stripes.neighbours.iter().map(|&rank| if rank == my_rank { Input } else { Peer(rank) }.raw());
-    // A piece is reduced a turn after it was sent, so that its senders need not wait for each other.
-    for turn in 0..=stripes.turns() {
-        for (owner, piece) in stripes.pieces_of_others(turn) {
+    // A piece is reduced a round after it was sent, so that its senders need not wait for each other.
+    for round in 0..=stripes.rounds() {
+        for (owner, piece) in stripes.pieces_of_others(round) {
             plan.copy(piece, Input.raw(), [Peer(owner)]);
         }
-        if let Some(piece) = turn.checked_sub(1).and_then(|turn| mine.get(turn)) {
+        if let Some(piece) = round.checked_sub(1).and_then(|round| mine.get(round)) {
             plan.reduce(piece.clone(), sources(), Partial, [Scratch]);
         }
     }
@@ -78,12 +78,12 @@ fn spread_from_owners(plan: &mut Plan, stripes: &Stripes) {
     let (my_rank, mine) = (stripes.me.rank, stripes.pieces_of(stripes.me.rank));
     let lacks = |rank| stripes.collective != Broadcast || rank != stripes.me.root;
     let takers: Vec<_> = stripes.others().filter(|&rank| lacks(rank)).map(Peer).collect();
-    for turn in 0..=stripes.turns() {
-        if let Some(piece) = mine.get(turn).filter(|_| !takers.is_empty()) {
+    for round in 0..=stripes.rounds() {
+        if let Some(piece) = mine.get(round).filter(|_| !takers.is_empty()) {
             plan.copy(piece.clone(), Output.done(), takers.clone());
         }
-        if turn > 0 && lacks(my_rank) {
-            for (owner, piece) in stripes.pieces_of_others(turn - 1) {
+        if round > 0 && lacks(my_rank) {
+            for (owner, piece) in stripes.pieces_of_others(round - 1) {
                 plan.copy(piece, Peer(owner).done(), [Output]);
             }
         }
@@ -94,7 +94,7 @@ fn spread_from_owners(plan: &mut Plan, stripes: &Stripes) {
 fn with_root(stripes: &Stripes, mut step: impl FnMut(Blocks, usize)) {
     let Participant { rank, root, .. } = stripes.me;
     if rank == root {
-        let pieces = (0..stripes.turns()).flat_map(|turn| stripes.pieces_of_others(turn));
+        let pieces = (0..stripes.rounds()).flat_map(|round| stripes.pieces_of_others(round));
         pieces.for_each(|(owner, piece)| step(piece, owner));
     } else if stripes.neighbours.contains(&root) {
         stripes.pieces_of(rank).iter().for_each(|piece| step(piece.clone(), root));

@@ -113,12 +113,12 @@ impl<'a> Stripes<'a> {
     }
 
     /// The most pieces that an owner has.
-    pub fn turns(&self) -> usize {
+    pub fn rounds(&self) -> usize {
         self.pieces.iter().map(Vec::len).max().unwrap_or(0)
     }
 
-    /// The other owners that have a piece for this turn, with the piece.
-    pub fn pieces_of_others(&self, turn: usize) -> impl Iterator<Item = (usize, Blocks)> {
-        self.others().filter_map(move |owner| Some((owner, self.pieces_of(owner).get(turn)?.clone())))
+    /// The other owners that have a piece for this round, with the piece.
+    pub fn pieces_of_others(&self, round: usize) -> impl Iterator<Item = (usize, Blocks)> {
+        self.others().filter_map(move |owner| Some((owner, self.pieces_of(owner).get(round)?.clone())))
     }
 }
