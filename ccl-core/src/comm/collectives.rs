@@ -1,9 +1,9 @@
 //! The lane of collectives: one call at a time, in the order in which they were made.
 
 use super::cache::{Cached, Key, Schedules};
-use super::diagnosis::Watch;
+use super::diagnosis::Watchdog;
 use super::task::{Begun, Run};
-use super::{Comm, Request, Session, Task, Turn, request::Outcome, waiter::Waiter};
+use super::{Comm, PollStatus, Request, Session, Task, request::Outcome, waiter::Waiter};
 use crate::executor::{Cursor, Executor, Progress, Schedule};
 use crate::flight_recorder::Lane;
 use crate::selection::Method;
@@ -31,12 +31,17 @@ pub(super) struct Collectives {
     schedules: Schedules,
     /// The non-blocking call whose turn it is, and its stamp.
     current: Option<(Queued, u64)>,
-    watch: Watch,
+    watchdog: Watchdog,
 }
 
 impl Collectives {
     pub fn new(executor: Executor) -> Self {
-        Self { executor, schedules: Schedules::EMPTY, current: None, watch: Watch::new(Lane::Collectives) }
+        Self {
+            executor,
+            schedules: Schedules::EMPTY,
+            current: None,
+            watchdog: Watchdog::new(Lane::Collectives),
+        }
     }
 
     /// A blocking call. With a cached schedule this allocates nothing.
@@ -51,12 +56,12 @@ impl Collectives {
         let cached = checked_schedule(&mut self.schedules, comm, call, key)?;
         let flight_recorder = comm.flight_recorder();
         let buffers = Buffers::of(call, flight_recorder.begin(cached.key.signature, cached.hash));
-        let (executor, watch) = (&mut self.executor, &mut self.watch);
+        let (executor, watchdog) = (&mut self.executor, &mut self.watchdog);
         // SAFETY: by the caller's promise; on an error the executor is cancelled below.
         let ended = unsafe {
             match executor.begin(&cached.schedule, buffers) {
                 Ok(None) => Ok(()),
-                Ok(Some(cursor)) => run_to_end(comm, executor, watch, &cached.schedule, cursor),
+                Ok(Some(cursor)) => run_to_end(comm, executor, watchdog, &cached.schedule, cursor),
                 Err(error) => Err(own_fault(comm, error)),
             }
         };
@@ -99,8 +104,8 @@ impl Collectives {
         let mut waiter = Waiter::default();
         while self.current.is_some() {
             match self.drive(comm) {
-                Turn::Moved => waiter.reset(),
-                _ => waiter.pause(comm, Turn::Polling),
+                PollStatus::Moved => waiter.reset(),
+                _ => waiter.pause(comm, PollStatus::Polling),
             }
         }
         comm.check()
@@ -110,16 +115,16 @@ impl Collectives {
     fn fail(&mut self, comm: &Comm, error: Error) -> Error {
         let error = comm.fail(error);
         self.executor.cancel();
-        self.watch.rest(comm);
+        self.watchdog.reset(comm);
         error
     }
 
     /// Advances the oldest non-blocking call.
-    pub fn drive(&mut self, comm: &Comm) -> Turn {
+    pub fn drive(&mut self, comm: &Comm) -> PollStatus {
         let (mut queued, stamp) = match self.current.take() {
             Some(current) => current,
             None => {
-                let Some(queued) = comm.submitted.pop() else { return Turn::Stuck };
+                let Some(queued) = comm.submitted.pop() else { return PollStatus::Stuck };
                 if let Err(error) = comm.check() {
                     return self.end(comm, queued, Err(error));
                 }
@@ -133,37 +138,46 @@ impl Collectives {
             Session { comm, executor: &mut self.executor, schedules: &mut self.schedules, stamp };
         let progress = queued.task.advance(&mut session).map_err(|error| own_fault(comm, error));
         let steps = self.executor.steps_done;
-        let turn = match progress {
+        let status = match progress {
             Ok(Progress::Done) => return self.end(comm, queued, Ok(())),
-            Ok(Progress::Paused) => comm.check().map(|()| Turn::Moved),
-            Ok(_) if steps != before => Ok(Turn::Moved),
+            Ok(Progress::Paused) => comm.check().map(|()| PollStatus::Moved),
+            Ok(_) if steps != before => Ok(PollStatus::Moved),
             Ok(progress) => {
-                let turn = if matches!(progress, Progress::Waiting(_)) { Turn::Stuck } else { Turn::Polling };
-                self.watch.inspect(comm, &self.executor, progress).map(|()| turn)
+                let status = if matches!(progress, Progress::Waiting(_)) {
+                    PollStatus::Stuck
+                } else {
+                    PollStatus::Polling
+                };
+                self.watchdog.inspect(comm, &self.executor, progress).map(|()| status)
             }
             Err(error) => Err(error),
         };
-        match turn {
-            Ok(turn) => {
+        match status {
+            Ok(status) => {
                 self.current = Some((queued, stamp));
-                turn
+                status
             }
             Err(error) => self.end(comm, queued, Err(error)),
         }
     }
 
-    fn end(&mut self, comm: &Comm, Queued { mut task, outcome, .. }: Queued, result: Result<()>) -> Turn {
+    fn end(
+        &mut self,
+        comm: &Comm,
+        Queued { mut task, outcome, .. }: Queued,
+        result: Result<()>,
+    ) -> PollStatus {
         let result = result.map_err(|error| self.fail(comm, error));
         match &result {
             Ok(()) => comm.flight_recorder().complete(),
             Err(error) => task.cancel(error),
         }
-        self.watch.rest(comm);
-        // A turn without a step is progress too.
+        self.watchdog.reset(comm);
+        // A call without a step is progress too.
         self.executor.steps_done += 1;
         drop(task);
         comm.finish(Lane::Collectives, &outcome, result.map(|()| None));
-        Turn::Moved
+        PollStatus::Moved
     }
 }
 
@@ -190,7 +204,7 @@ fn checked_schedule<'a>(
 unsafe fn run_to_end(
     comm: &Comm,
     executor: &mut Executor,
-    watch: &mut Watch,
+    watchdog: &mut Watchdog,
     schedule: &Arc<Schedule>,
     mut cursor: Cursor,
 ) -> Result<()> {
@@ -213,14 +227,14 @@ unsafe fn run_to_end(
                         .store(flight_recorder.started() << 24 | (steps - first_step) & 0xff_ffff, Relaxed);
                 }
                 if !waiter.is_spinning() {
-                    watch.inspect(comm, executor, progress)?;
+                    watchdog.inspect(comm, executor, progress)?;
                 }
                 waiter.awaited = if let Progress::Waiting(peer) = progress { Some(peer) } else { None };
-                waiter.pause(comm, comm.waiting_turn());
+                waiter.pause(comm, comm.waiting_status());
             }
         }
     }
-    watch.rest(comm);
+    watchdog.reset(comm);
     Ok(())
 }
 

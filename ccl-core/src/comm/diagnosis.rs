@@ -29,19 +29,19 @@ struct Stall {
 }
 
 /// Looks into one lane's waits, now and then.
-pub(super) struct Watch {
+pub(super) struct Watchdog {
     lane: Lane,
     stall: Option<Stall>,
 }
 
-impl Watch {
+impl Watchdog {
     pub fn new(lane: Lane) -> Self {
         Self { lane, stall: None }
     }
 
     /// The lane is no longer waiting.
     #[inline]
-    pub fn rest(&mut self, comm: &Comm) {
+    pub fn reset(&mut self, comm: &Comm) {
         if self.stall.is_some() && self.stall.take().is_some_and(|stall| stall.looked_at.is_some()) {
             comm.flight_recorder().note_wait(self.lane, None);
         }
@@ -50,7 +50,7 @@ impl Watch {
     /// How long the lane has been stuck, if it is time for another look.
     fn due(&mut self, comm: &Comm, steps: u64, at_once: bool) -> Option<Duration> {
         if self.stall.as_ref().is_some_and(|stall| stall.steps != steps) {
-            self.rest(comm);
+            self.reset(comm);
         }
         let new = || Stall { steps, deadline: comm.deadline(), looked_at: None, gone: None };
         let stall = self.stall.get_or_insert_with(new);

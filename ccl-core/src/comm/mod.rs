@@ -45,7 +45,7 @@ use collectives::{Collectives, Queued};
 use crossbeam_queue::SegQueue;
 use pending::Pending;
 use point_to_point::PointToPoint;
-use sleep::Turn;
+use sleep::PollStatus;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::*};
 use std::sync::{Arc, OnceLock};
@@ -103,7 +103,7 @@ pub struct Comm {
     progress_hooks: progress_hook::ProgressHooks,
     pending_queues: [Pending; 2],
     /// Whether the progress thread knows of this communicator.
-    enlisted: AtomicBool,
+    registered: AtomicBool,
     has_left: AtomicBool,
     pub windows: Arc<crate::window::WindowTable>,
 }
@@ -148,7 +148,7 @@ impl Comm {
             submitted: SegQueue::new(),
             progress_hooks: Default::default(),
             pending_queues: Default::default(),
-            enlisted: AtomicBool::new(false),
+            registered: AtomicBool::new(false),
             has_left: AtomicBool::new(false),
             windows: parts.windows,
         });

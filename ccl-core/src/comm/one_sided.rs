@@ -1,6 +1,6 @@
 //! Put, get, signal and wait on a window. They take no turn among the collectives, and stay out of the digest.
 
-use super::{Comm, Turn, diagnosis::Watch, waiter::Waiter};
+use super::{Comm, PollStatus, diagnosis::Watchdog, waiter::Waiter};
 use crate::eventcount::before_waking;
 use crate::flight_recorder::Lane;
 use crate::signature::{Purpose, Signature};
@@ -177,7 +177,7 @@ impl Window {
         let comm = &*self.comm;
         self.check().and(comm.check_reentry())?;
         let from = self.index_of(peer).map_err(|error| error.within("wait"))?;
-        let (mut waiter, mut watch) = (Waiter::default(), Watch::new(Lane::PointToPoint));
+        let (mut waiter, mut watchdog) = (Waiter::default(), Watchdog::new(Lane::PointToPoint));
         let mut has_come = || {
             if waiter.is_spinning() {
                 if self.take_signal(from) {
@@ -187,9 +187,9 @@ impl Window {
                 return Ok(true);
             } else {
                 let awaited = || vec![(self.signature(peer), self.map.id, Some(peer))];
-                watch.inspect_transfers(comm, 0, awaited).map_err(|error| comm.fail(error))?;
+                watchdog.inspect_transfers(comm, 0, awaited).map_err(|error| comm.fail(error))?;
             }
-            waiter.pause(comm, Turn::Stuck);
+            waiter.pause(comm, PollStatus::Stuck);
             Ok(false)
         };
         let result = loop {
@@ -198,7 +198,7 @@ impl Window {
                 ended => break ended.map(drop),
             }
         };
-        watch.rest(comm);
+        watchdog.reset(comm);
         result
     }
 

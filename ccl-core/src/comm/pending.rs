@@ -1,6 +1,6 @@
 //! Non-blocking calls that have not ended, and who drives them.
 
-use super::{Comm, Turn, progress, request, waiter};
+use super::{Comm, PollStatus, progress, request, waiter};
 use crate::{ErrorExt, Result, eventcount::before_waking, flight_recorder::Lane};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::*};
@@ -21,7 +21,7 @@ impl Comm {
     /// Leaves whatever is unfinished to the progress thread.
     pub(super) fn register(self: &Arc<Self>, urgent: bool) {
         if self.has_pending()
-            && let Err(error) = progress::enlist(self, urgent)
+            && let Err(error) = progress::register(self, urgent)
         {
             self.fail(error.blaming(self.rank));
             self.drain();
@@ -29,19 +29,19 @@ impl Comm {
     }
 
     /// Advances a lane's non-blocking calls a little, unless another thread is doing so.
-    pub(super) fn drive(&self, lane: Lane) -> Turn {
-        let turn = match lane {
+    pub(super) fn drive(&self, lane: Lane) -> PollStatus {
+        let status = match lane {
             Lane::Collectives => self.collectives.try_lock().map(|mut collectives| collectives.drive(self)),
             Lane::PointToPoint => {
                 let progress_hooks = self.progress_hooks.drive(self);
                 let transfers = self.point_to_point.try_lock().map(|mut transfers| transfers.drive(self));
-                Some(progress_hooks.max(transfers.unwrap_or(Turn::Polling)))
+                Some(progress_hooks.max(transfers.unwrap_or(PollStatus::Polling)))
             }
         };
-        match turn {
-            Some(Turn::Stuck) => self.waiting_turn(),
-            // Whoever holds the lock may leave with work undone, and rings no eventcount for that.
-            turn => turn.unwrap_or(Turn::Polling),
+        match status {
+            Some(PollStatus::Stuck) => self.waiting_status(),
+            // Whoever holds the lock may leave with work undone, and notifies no eventcount of that.
+            status => status.unwrap_or(PollStatus::Polling),
         }
     }
 
@@ -50,9 +50,9 @@ impl Comm {
         pending.waiters.fetch_add(1, SeqCst);
         while !finished() {
             match self.drive(lane) {
-                Turn::Moved => waiter.reset(),
+                PollStatus::Moved => waiter.reset(),
                 _ if finished() => break,
-                turn => waiter.pause(self, turn),
+                status => waiter.pause(self, status),
             }
         }
         pending.waiters.fetch_sub(1, SeqCst);

@@ -1,6 +1,6 @@
 //! The progress thread: one for each process, started by the first non-blocking call that does not end at once.
 
-use super::{Comm, LANES, Turn, sleep};
+use super::{Comm, LANES, PollStatus, sleep};
 use crate::eventcount::{EventCount, Sleepers, before_waking};
 use crate::sync::Mutex;
 use crate::{Result, fork::PerProcess, thread};
@@ -21,7 +21,7 @@ const IDLE_SLEEP: Duration = Duration::from_secs(3600);
 #[derive(Default)]
 struct Progress {
     /// Communicators with calls pending.
-    enlisted: Mutex<Vec<Arc<Comm>>>,
+    registered: Mutex<Vec<Arc<Comm>>>,
     /// How many of them only callers may drive.
     callers_only: AtomicUsize,
     /// Set once the thread runs.
@@ -33,18 +33,18 @@ struct Progress {
 static PROGRESS: PerProcess<Progress> = PerProcess::new();
 
 /// Makes sure that `comm`'s pending calls go on without their caller.
-pub(super) fn enlist(comm: &Arc<Comm>, urgent: bool) -> Result<()> {
+pub(super) fn register(comm: &Arc<Comm>, urgent: bool) -> Result<()> {
     let progress = PROGRESS.get();
-    if !comm.enlisted.load(SeqCst) {
-        let mut enlisted = progress.enlisted.lock();
+    if !comm.registered.load(SeqCst) {
+        let mut registered = progress.registered.lock();
         if progress.eventcount.get().is_none() && !comm.callers_only {
             let eventcount = comm.eventcount;
             thread::spawn("ccl-progress", move || progress.serve(eventcount))?;
             progress.eventcount.get_or_init(|| eventcount);
         }
-        if !comm.enlisted.swap(true, SeqCst) {
+        if !comm.registered.swap(true, SeqCst) {
             progress.callers_only.fetch_add(comm.callers_only.into(), Relaxed);
-            enlisted.push(comm.clone());
+            registered.push(comm.clone());
         }
     }
     if urgent || !progress.dozing.load(SeqCst) {
@@ -62,19 +62,21 @@ pub(super) fn wake() {
 }
 
 /// Has a caller advance the communicators that the thread may not, or waits in opposite orders would deadlock.
-pub(super) fn help() -> Turn {
+pub(super) fn help() -> PollStatus {
     let progress = PROGRESS.get();
     if progress.callers_only.load(Relaxed) == 0 {
-        return Turn::Stuck;
+        return PollStatus::Stuck;
     }
     // No network wakes this caller for them.
-    progress.drive(|comm| comm.callers_only, |_| {}).map_or(Turn::Stuck, |turn| turn.max(Turn::Polling))
+    progress
+        .drive(|comm| comm.callers_only, |_| {})
+        .map_or(PollStatus::Stuck, |status| status.max(PollStatus::Polling))
 }
 
 impl Progress {
-    /// Gives each chosen communicator's unattended lanes a turn; `None` if there are none.
-    fn drive(&self, chosen: impl Fn(&Comm) -> bool, prepare: impl Fn(&Comm)) -> Option<Turn> {
-        let comms = self.strike_off_finished();
+    /// Polls each chosen communicator's unattended lanes; `None` if there are none.
+    fn drive(&self, chosen: impl Fn(&Comm) -> bool, prepare: impl Fn(&Comm)) -> Option<PollStatus> {
+        let comms = self.unregister_finished();
         let lanes = comms.iter().filter(|comm| chosen(comm)).flat_map(|comm| LANES.map(|lane| (comm, lane)));
         let unattended = lanes.filter(|(comm, lane)| {
             comm.pending(*lane).pending.load(SeqCst) > 0 && comm.pending(*lane).waiters.load(SeqCst) == 0
@@ -83,17 +85,17 @@ impl Progress {
     }
 
     /// Gives the communicators that remain.
-    fn strike_off_finished(&self) -> Vec<Arc<Comm>> {
-        let mut enlisted = self.enlisted.lock();
-        enlisted.retain(|comm| {
-            // Cleared first, so that a call which starts meanwhile is seen here or enlists again.
-            comm.enlisted.store(false, SeqCst);
+    fn unregister_finished(&self) -> Vec<Arc<Comm>> {
+        let mut registered = self.registered.lock();
+        registered.retain(|comm| {
+            // Cleared first, so that a call which starts meanwhile is seen here or registers again.
+            comm.registered.store(false, SeqCst);
             let busy = comm.has_pending();
-            comm.enlisted.store(busy, SeqCst);
+            comm.registered.store(busy, SeqCst);
             self.callers_only.fetch_sub((comm.callers_only && !busy).into(), Relaxed);
             busy
         });
-        enlisted.clone()
+        registered.clone()
     }
 
     fn serve(&self, eventcount: &EventCount) {
@@ -105,18 +107,18 @@ impl Progress {
             wait_key.inspect(|&wait_key| self.sleepers.register(wait_key));
             let register =
                 |comm: &Comm| wait_key.into_iter().for_each(|wait_key| comm.register_sleeper(wait_key));
-            let turn = self.drive(|comm| !comm.callers_only, register);
-            let limit = match turn {
-                Some(Turn::Moved) => {
+            let status = self.drive(|comm| !comm.callers_only, register);
+            let limit = match status {
+                Some(PollStatus::Moved) => {
                     moved_at = Instant::now();
                     continue;
                 }
-                Some(turn) => sleep::sleep_limit(turn, waited),
+                Some(status) => sleep::sleep_limit(status, waited),
                 None => IDLE_SLEEP,
             };
             let Some(wait_key) = wait_key else { continue };
             eventcount.sleep(wait_key, if waited < DOZE_TIME { limit.min(DOZE) } else { limit });
-            if turn.is_none() && waited >= DOZE_TIME {
+            if status.is_none() && waited >= DOZE_TIME {
                 moved_at = Instant::now() - SPIN_TIME;
             }
         }

@@ -1,7 +1,7 @@
 //! Background work that takes no turn among the collectives, such as feeding a device's send. Progress hooks are
 //! advanced with the lane of sends and receives.
 
-use super::{Comm, Request, Turn, diagnosis, request::Outcome};
+use super::{Comm, PollStatus, Request, diagnosis, request::Outcome};
 use crate::executor::Progress;
 use crate::flight_recorder::Lane;
 use crate::membership::Liveness;
@@ -35,13 +35,17 @@ pub(super) struct ProgressHooks {
 }
 
 impl ProgressHooks {
-    pub fn drive(&self, comm: &Comm) -> Turn {
-        let Some(mut running) = self.running.try_lock() else { return Turn::Polling };
+    pub fn drive(&self, comm: &Comm) -> PollStatus {
+        let Some(mut running) = self.running.try_lock() else { return PollStatus::Polling };
         running.extend(std::iter::from_fn(|| self.new.pop()));
-        let (mut turn, mut ended) = (Turn::Stuck, Vec::new());
+        let (mut status, mut ended) = (PollStatus::Stuck, Vec::new());
         let finished = running.extract_if(.., |(progress_hook, outcome)| {
             let progress = progress_hook.advance();
-            turn = turn.max(if progress == Ok(Progress::Polling) { Turn::Polling } else { Turn::Moved });
+            status = status.max(if progress == Ok(Progress::Polling) {
+                PollStatus::Polling
+            } else {
+                PollStatus::Moved
+            });
             let has_ended = matches!(progress, Ok(Progress::Done) | Err(_));
             ended.extend(has_ended.then(|| (outcome.clone(), progress.map(|_| progress_hook.source()))));
             has_ended
@@ -49,7 +53,7 @@ impl ProgressHooks {
         // A progress hook is dropped before its request ends, as a task is.
         finished.for_each(drop);
         ended.into_iter().for_each(|(outcome, result)| comm.finish(Lane::PointToPoint, &outcome, result));
-        turn
+        status
     }
 }
 

@@ -1,12 +1,12 @@
 //! The handle of a non-blocking call.
 
-use super::{Comm, Turn, progress};
+use super::{Comm, PollStatus, progress};
 use crate::sync::Mutex;
 use crate::{Result, flight_recorder::Lane};
 use std::sync::{Arc, OnceLock, atomic::AtomicU64};
 
-/// How many turns one test may take, so that it returns soon however large the call.
-const TURNS_IN_A_TEST: usize = 8;
+/// How often one test may poll, so that it returns soon however large the call.
+const POLLS_IN_A_TEST: usize = 8;
 
 #[derive(Default)]
 pub(super) struct Outcome {
@@ -84,11 +84,11 @@ impl Running {
     }
 
     fn test(&self) -> Option<Result<Option<usize>>> {
-        for _ in 0..TURNS_IN_A_TEST {
+        for _ in 0..POLLS_IN_A_TEST {
             if self.result().is_some() {
                 break;
             }
-            if self.comm.drive(self.lane) != Turn::Moved {
+            if self.comm.drive(self.lane) != PollStatus::Moved {
                 progress::help();
                 break;
             }

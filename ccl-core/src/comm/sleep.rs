@@ -13,8 +13,8 @@ pub(super) const MAX_SLEEP: Duration = Duration::from_millis(50);
 
 /// What one attempt to advance a lane's non-blocking calls achieved.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Turn {
-    /// Nothing, and the eventcount will ring when there is more.
+pub(super) enum PollStatus {
+    /// Nothing, and the eventcount will be notified when there is more.
     Stuck,
     /// Nothing, and only asking again will tell.
     Polling,
@@ -28,10 +28,10 @@ pub(super) fn wait_key(eventcount: &EventCount) -> WaitKey {
     eventcount.wait_key(NUMBER.with(|number| *number))
 }
 
-/// Where no eventcount will ring, naps are a small part of the wait so far, which bounds both delay and cost.
-pub(super) fn sleep_limit(turn: Turn, waited: Duration) -> Duration {
-    match turn {
-        Turn::Stuck => waited.clamp(YIELD_TIME, MAX_SLEEP),
+/// Where no eventcount will be notified, naps are a small part of the wait so far, which bounds both delay and cost.
+pub(super) fn sleep_limit(status: PollStatus, waited: Duration) -> Duration {
+    match status {
+        PollStatus::Stuck => waited.clamp(YIELD_TIME, MAX_SLEEP),
         _ => {
             let longest = (waited / 256).clamp(Duration::from_millis(4), Duration::from_millis(16));
             (waited / 8).clamp(Duration::from_micros(50), longest)
@@ -48,8 +48,8 @@ impl Comm {
         }
     }
 
-    /// The turn of a registered sleeper that waits for a peer.
-    pub(super) fn waiting_turn(&self) -> Turn {
-        if self.is_network_watched.load(Relaxed) { Turn::Stuck } else { Turn::Polling }
+    /// The status of a registered sleeper that waits for a peer.
+    pub(super) fn waiting_status(&self) -> PollStatus {
+        if self.is_network_watched.load(Relaxed) { PollStatus::Stuck } else { PollStatus::Polling }
     }
 }

@@ -30,7 +30,7 @@ pub trait Task: Send {
 /// The communicator, during a task's turn.
 pub struct Session<'a> {
     pub comm: &'a Comm,
-    /// Raise its `steps_done` for progress made by other means, or the turn counts as stuck.
+    /// Raise its `steps_done` for progress made by other means, or the task counts as stuck.
     pub executor: &'a mut Executor,
     /// The digest up to this call, which all its messages carry.
     pub stamp: u64,

@@ -1,7 +1,7 @@
 //! How a caller waits: spin, then yield, then sleep.
 
 use super::sleep::{MAX_SLEEP, YIELD_TIME, sleep_limit, wait_key};
-use super::{Comm, Turn, progress};
+use super::{Comm, PollStatus, progress};
 use crate::eventcount::WaitKey;
 use crate::flight_recorder::FlightRecorder;
 use crate::{Result, error};
@@ -63,17 +63,17 @@ impl Waiter {
 
     /// Lets a little time pass. The caller polls between any two of these.
     #[inline]
-    pub fn pause(&mut self, comm: &Comm, turn: Turn) {
+    pub fn pause(&mut self, comm: &Comm, status: PollStatus) {
         self.spins += 1;
         if self.spins < SPINS_BEFORE_LOOKING && !comm.oversubscribed {
             std::hint::spin_loop();
         } else {
-            self.pause_longer(comm, turn);
+            self.pause_longer(comm, status);
         }
     }
 
     #[inline(never)]
-    fn pause_longer(&mut self, comm: &Comm, turn: Turn) {
+    fn pause_longer(&mut self, comm: &Comm, status: PollStatus) {
         if self.spins < if comm.oversubscribed { OVERSUBSCRIBED_SPINS } else { SPINS } {
             let is_time_to_look = comm.oversubscribed || self.spins.is_multiple_of(SPINS_BEFORE_LOOKING);
             if is_time_to_look && should_yield(comm, self.awaited) {
@@ -84,14 +84,14 @@ impl Waiter {
         }
         self.spins = SPINS;
         let waited = self.since.get_or_insert_with(Instant::now).elapsed();
-        let turn = turn.max(progress::help());
-        if waited < YIELD_TIME || turn == Turn::Moved {
+        let status = status.max(progress::help());
+        if waited < YIELD_TIME || status == PollStatus::Moved {
             return std::thread::yield_now();
         }
         let Some(wait_key) = self.wait_key.take() else {
             return comm.register_sleeper(*self.wait_key.insert(wait_key(comm.eventcount)));
         };
-        comm.eventcount.sleep(wait_key, sleep_limit(turn, waited));
+        comm.eventcount.sleep(wait_key, sleep_limit(status, waited));
         if waited >= self.asked_at + MAX_SLEEP {
             self.asked_at = waited;
             if check_interrupt().is_err() {

@@ -14,24 +14,24 @@ pub struct EventCount(AtomicU32);
 #[repr(transparent)]
 pub struct Sleepers(AtomicU32);
 
-/// Lets a thread sleep, unless the eventcount has rung since it was drawn.
+/// Lets a thread sleep, unless the eventcount has been notified since the key was taken.
 #[derive(Clone, Copy)]
 pub struct WaitKey {
-    rings: u32,
+    epoch: u32,
     bit: NonZeroU32,
 }
 
 impl EventCount {
     pub fn wait_key(&self, thread: u32) -> WaitKey {
         WaitKey {
-            rings: self.0.load(Acquire),
+            epoch: self.0.load(Acquire),
             bit: NonZeroU32::new(1 << (thread % 32)).unwrap_or(NonZeroU32::MIN),
         }
     }
 
     /// For a thread that signed up with this wait key and then found nothing to do.
     pub fn sleep(&self, wait_key: WaitKey, limit: Duration) {
-        futex_wait(&self.0, wait_key.rings, wait_key.bit, limit);
+        futex_wait(&self.0, wait_key.epoch, wait_key.bit, limit);
     }
 }
 

@@ -10,7 +10,7 @@ mod transfer;
 
 pub use ring::Ring;
 
-use super::{Comm, Turn, diagnosis::Watch, request::Outcome};
+use super::{Comm, PollStatus, diagnosis::Watchdog, request::Outcome};
 use crate::transport::{Message, NETWORK_MESSAGE_BYTES, Transport};
 use crate::{Call, Collective, Error, ErrorExt, Result, flight_recorder::Lane};
 use matching::{MatchQueue, UnexpectedQueue};
@@ -20,8 +20,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use transfer::{DataPath, Transfer};
 
-/// Messages for one peer in a turn, each way, so that others are served and the lock is let go.
-const MESSAGES_IN_A_TURN: usize = 8;
+/// Messages for one peer in a poll, each way, so that others are served and the lock is let go.
+const MESSAGES_IN_A_POLL: usize = 8;
 
 pub(super) struct PointToPoint {
     data_path: DataPath,
@@ -30,11 +30,11 @@ pub(super) struct PointToPoint {
     /// How many of them take any source.
     any_source_receives: usize,
     unexpected: UnexpectedQueue,
-    /// The peers whose next message found no room there, in the last turn.
+    /// The peers whose next message found no room there, in the last poll.
     held_back: Vec<usize>,
     /// Rises with every call and message.
     clock: u64,
-    watch: Watch,
+    watchdog: Watchdog,
 }
 
 impl PointToPoint {
@@ -48,7 +48,7 @@ impl PointToPoint {
             unexpected,
             held_back: Vec::new(),
             clock: 0,
-            watch: Watch::new(Lane::PointToPoint),
+            watchdog: Watchdog::new(Lane::PointToPoint),
         }
     }
 
@@ -71,14 +71,14 @@ impl PointToPoint {
         }
     }
 
-    pub fn drive(&mut self, comm: &Comm) -> Turn {
+    pub fn drive(&mut self, comm: &Comm) -> PollStatus {
         let before = self.clock;
         let result = self.serve_peers(comm).and_then(|()| {
             if self.clock != before {
-                self.watch.rest(comm);
+                self.watchdog.reset(comm);
                 return Ok(());
             }
-            self.watch.inspect_transfers(comm, before, || {
+            self.watchdog.inspect_transfers(comm, before, || {
                 let mut all: Vec<_> = self
                     .peers
                     .values()
@@ -96,7 +96,7 @@ impl PointToPoint {
         if let Err(error) = result {
             self.fail(comm, error);
         }
-        if self.clock == before { Turn::Stuck } else { Turn::Moved }
+        if self.clock == before { PollStatus::Stuck } else { PollStatus::Moved }
     }
 
     fn serve_peers(&mut self, comm: &Comm) -> Result<()> {
@@ -109,8 +109,8 @@ impl PointToPoint {
         while let Some((&peer, _)) = self.peers.range(next..).next() {
             next = peer + 1;
             if peer != comm.rank {
-                let mut turns = 0..MESSAGES_IN_A_TURN;
-                while turns.next().is_some() && self.send_one(comm, peer)? | self.receive_one(comm, peer)? {
+                let mut budget = 0..MESSAGES_IN_A_POLL;
+                while budget.next().is_some() && self.send_one(comm, peer)? | self.receive_one(comm, peer)? {
                     self.clock += 1;
                 }
             }
@@ -127,7 +127,7 @@ impl PointToPoint {
         Ok(())
     }
 
-    /// For a receive from any source: has this turn serve a peer that has sent, beside those that are held back.
+    /// For a receive from any source: has this poll serve a peer that has sent, beside those that are held back.
     fn find_sender(&mut self, comm: &Comm) -> Result<()> {
         let mut first = self.clock as usize;
         for _ in 0..=self.held_back.len() {
@@ -198,7 +198,7 @@ impl PointToPoint {
             error.within(format_args!("rank {}", comm.rank)).blaming(comm.rank)
         });
         self.data_path.transport().cancel();
-        self.watch.rest(comm);
+        self.watchdog.reset(comm);
         let (peers, receives) = (std::mem::take(&mut self.peers), std::mem::take(&mut self.receives));
         (self.any_source_receives, self.unexpected) = Default::default();
         for transfer in peers.values().flat_map(PeerState::transfers).chain(receives.values()) {
