@@ -77,15 +77,15 @@ pub unsafe trait Membership: Send + Sync {
     fn revoke(&self, error: &Error);
 
     /// Gives all `voters`, which are in order, the same answer: each rank's `value` (below 2⁶³), or `None` for one that
-    /// is gone, or stayed silent for all of `patience`. Rounds count from 0, and the voters of each follow from the
-    /// answer of the last. `watch` is called while it waits.
+    /// is gone, or stayed silent for all of `timeout`. Rounds count from 0, and the voters of each follow from the
+    /// answer of the last. `on_wait` is called while it waits.
     fn agree(
         &self,
         round: usize,
         voters: &[usize],
         value: u64,
-        patience: Option<Duration>,
-        watch: &mut dyn FnMut() -> Result<()>,
+        timeout: Option<Duration>,
+        on_wait: &mut dyn FnMut() -> Result<()>,
     ) -> Result<Vec<Option<u64>>>;
 
     /// The value that a rank has given to a round, as far as is known without taking part.

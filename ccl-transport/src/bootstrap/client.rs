@@ -2,7 +2,7 @@
 
 use super::{
     Rendezvous, Table,
-    connect::{Connect, Connection, Service, Waiter, Watch},
+    connect::{Connect, Connection, OnWait, Service, Waiter},
     wire::{self, MAX_BYTES, MAX_REPLY, PROTOCOL, Path, Reply, Request, check_rank},
 };
 use crate::process::ProcessId;
@@ -49,11 +49,11 @@ impl Client {
         if let State::Joined(joined) = &self.state { Some(joined) } else { None }
     }
 
-    fn round(&self, state: State, mine: &[u8], watch: Watch) -> Result<(Box<Joined>, Table)> {
+    fn round(&self, state: State, mine: &[u8], on_wait: OnWait) -> Result<(Box<Joined>, Table)> {
         if mine.len() > MAX_BYTES {
             return Err(error!(InvalidArgument, "a rank can exchange {MAX_BYTES} bytes, not {}", mine.len()));
         }
-        let mut waiter = Waiter::new(&self.settings, self.rank, self.size, watch);
+        let mut waiter = Waiter::new(&self.settings, self.rank, self.size, on_wait);
         let mut joined = match state {
             State::Unconnected(connect) => Box::new(Joined::open(connect(&mut waiter)?, self)?),
             State::Joined(joined) => joined,
@@ -76,10 +76,10 @@ impl Rendezvous for Client {
         self.size
     }
 
-    fn exchange(&mut self, mine: &[u8], watch: Watch) -> Result<Table> {
+    fn exchange(&mut self, mine: &[u8], on_wait: OnWait) -> Result<Table> {
         let interrupted = State::Failed(error!(InvalidUsage, "an earlier exchange was interrupted"));
         let state = std::mem::replace(&mut self.state, interrupted);
-        let round = self.round(state, mine, watch);
+        let round = self.round(state, mine, on_wait);
         let (joined, values) = round.inspect_err(|error| self.state = State::Failed(error.clone()))?;
         self.state = State::Joined(joined);
         Ok(values)

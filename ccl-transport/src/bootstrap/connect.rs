@@ -11,7 +11,7 @@ use std::{
 };
 
 /// As [`Rendezvous::exchange`](super::Rendezvous::exchange) takes it.
-pub type Watch<'a> = &'a mut dyn FnMut(&[usize]) -> Result<()>;
+pub type OnWait<'a> = &'a mut dyn FnMut(&[usize]) -> Result<()>;
 
 /// What a client runs at its first exchange.
 pub type Connect = Box<dyn FnOnce(&mut Waiter) -> Result<Connection>>;
@@ -69,27 +69,36 @@ impl Connection {
     }
 }
 
-/// Waits in steps short enough to keep calling `watch`.
+/// Waits in steps short enough to keep calling `on_wait`.
 pub struct Waiter<'a> {
     pub settings: &'a Settings,
     pub rank: usize,
     pub size: usize,
     /// Who is awaited, as far as is known.
     pub missing: Vec<usize>,
-    watch: Watch<'a>,
-    /// The longest time between calls of `watch`.
+    on_wait: OnWait<'a>,
+    /// The longest time between calls of `on_wait`.
     interval: Duration,
-    /// Only warns: `watch` has the timeout.
+    /// Only warns: `on_wait` has the timeout.
     deadline: Deadline,
-    watched: Instant,
+    called_at: Instant,
 }
 
 impl<'a> Waiter<'a> {
-    pub fn new(settings: &'a Settings, rank: usize, size: usize, watch: Watch<'a>) -> Self {
+    pub fn new(settings: &'a Settings, rank: usize, size: usize, on_wait: OnWait<'a>) -> Self {
         // Many ranks may share few cores with the root that they wait for.
         let interval = Duration::from_millis((size as u64 / 2).clamp(25, 500));
         let deadline = Deadline::new(None, settings.warn_after);
-        Self { settings, rank, size, missing: Vec::new(), watch, interval, deadline, watched: Instant::now() }
+        Self {
+            settings,
+            rank,
+            size,
+            missing: Vec::new(),
+            on_wait,
+            interval,
+            deadline,
+            called_at: Instant::now(),
+        }
     }
 
     /// How long to wait before asking again.
@@ -97,13 +106,13 @@ impl<'a> Waiter<'a> {
         socket::pause(self.deadline.waited())
     }
 
-    /// Calls `watch` if that is due, and returns how long it is until the next time.
+    /// Calls `on_wait` if that is due, and returns how long it is until the next time.
     pub fn tick(&mut self) -> Result<Duration> {
-        if self.watched.elapsed() >= self.interval {
-            (self.watch)(&self.missing)?;
-            self.watched = Instant::now();
+        if self.called_at.elapsed() >= self.interval {
+            (self.on_wait)(&self.missing)?;
+            self.called_at = Instant::now();
         }
-        Ok(self.interval.saturating_sub(self.watched.elapsed()))
+        Ok(self.interval.saturating_sub(self.called_at.elapsed()))
     }
 
     /// Sleeps until one of `sockets` is ready, or for `limit` at most. Errors say what was `tried`.

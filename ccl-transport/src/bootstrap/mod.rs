@@ -38,9 +38,9 @@ pub trait Rendezvous {
 
     /// Gives every rank's bytes to every rank, in rank order. All ranks call it equally often.
     ///
-    /// While it waits it calls `watch` every few tens of milliseconds with the ranks it still misses, as far
-    /// as it knows them, and fails if `watch` does: the caller keeps the deadline and looks for deaths.
-    fn exchange(&mut self, mine: &[u8], watch: &mut dyn FnMut(&[usize]) -> Result<()>) -> Result<Table>;
+    /// While it waits it calls `on_wait` every few tens of milliseconds with the ranks it still misses, as far
+    /// as it knows them, and fails if `on_wait` does: the caller keeps the deadline and looks for deaths.
+    fn exchange(&mut self, mine: &[u8], on_wait: &mut dyn FnMut(&[usize]) -> Result<()>) -> Result<Table>;
 
     /// Between exchanges: fails if the session has. It does not wait.
     fn check(&mut self) -> Result<()> {

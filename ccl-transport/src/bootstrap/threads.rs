@@ -1,6 +1,6 @@
 //! Threads of one process as ranks.
 
-use super::{JobKey, Rendezvous, connect::Watch, table::Table};
+use super::{JobKey, Rendezvous, connect::OnWait, table::Table};
 use ccl_core::sync::{Condvar, Mutex};
 use ccl_core::{Error, ErrorExt, Result, error, membership::Identity};
 use std::{
@@ -57,7 +57,7 @@ impl Rendezvous for Client {
         self.size
     }
 
-    fn exchange(&mut self, mine: &[u8], watch: Watch) -> Result<Table> {
+    fn exchange(&mut self, mine: &[u8], on_wait: OnWait) -> Result<Table> {
         let mut state = self.shared.state.lock();
         let round = state.rounds;
         state.given[self.rank] = Some(mine.to_vec());
@@ -79,7 +79,7 @@ impl Rendezvous for Client {
             }
             let missing: Vec<_> = (0..self.size).filter(|&rank| state.given[rank].is_none()).collect();
             drop(state);
-            watch(&missing).inspect_err(|error| {
+            on_wait(&missing).inspect_err(|error| {
                 self.shared.fail(error.clone().within(format_args!("rank {} gave up", self.rank)));
             })?;
             state = self.shared.state.lock();

@@ -22,13 +22,13 @@ impl UniqueId {
         }
         const MAKER: &str = "the process that made the unique id";
         let mut deadline = Deadline::new(settings.timeout, None);
-        let mut watch = |_: &[usize]| match settings.timeout {
+        let mut on_wait = |_: &[usize]| match settings.timeout {
             Some(limit) if deadline.has_expired() => {
                 Err(error!(Timeout, "{MAKER} did not answer in {limit:?}"))
             }
             _ => Ok(()),
         };
-        let mut waiter = Waiter::new(settings, 0, 1, &mut watch);
+        let mut waiter = Waiter::new(settings, 0, 1, &mut on_wait);
         let socket =
             self.connect(socket::Credential::for_key(self.key(), settings), None, &mut waiter)?.socket;
         socket::set_keepalive(&socket, settings.heartbeat_timeout);

@@ -145,7 +145,7 @@ impl Plane {
         {
             local.ballots.truncate(round);
             local.ballots.push(ballot.clone());
-            remotes.values_mut().for_each(|watch| watch.changed = now);
+            remotes.values_mut().for_each(|remote| remote.changed = now);
             local.askers.clone().into_iter().for_each(|asker| self.answer(asker, id));
         }
     }
@@ -160,17 +160,17 @@ impl Plane {
         let node = *group.nodes.get(id.rank)?;
         self.wanted.insert(node, now);
         let fresh = RemoteRank { status: None, unanswered_since: None, answered: now, changed: now };
-        let (watch, lost) = (group.remotes.entry(id.rank).or_insert(fresh), self.lost.get(&node));
-        let pause = ((now - watch.changed) / 4).clamp(POLL_INTERVAL.0, POLL_INTERVAL.1);
-        let due = watch
+        let (remote, lost) = (group.remotes.entry(id.rank).or_insert(fresh), self.lost.get(&node));
+        let pause = ((now - remote.changed) / 4).clamp(POLL_INTERVAL.0, POLL_INTERVAL.1);
+        let due = remote
             .status
             .as_ref()
-            .is_none_or(|last| last.left_after.is_none() && now - watch.answered >= pause);
-        if due && lost.is_none() && watch.unanswered_since.is_none() {
-            watch.unanswered_since = Some(now);
+            .is_none_or(|last| last.left_after.is_none() && now - remote.answered >= pause);
+        if due && lost.is_none() && remote.unanswered_since.is_none() {
+            remote.unanswered_since = Some(now);
             self.outbox.push((node, Message::Ask(id)));
         }
-        Some((watch, lost))
+        Some((remote, lost))
     }
 
     /// Fails a rank of this process, and has it tell the ranks ahead, and those that have asked about it.
@@ -225,11 +225,11 @@ impl Plane {
             Message::Answer(id, status) => {
                 let group = self.groups.get_mut(&id.communicator);
                 let Some(group) = group.filter(|it| it.nodes.get(id.rank) == Some(&from)) else { return };
-                let Some(watch) = group.remotes.get_mut(&id.rank) else { return };
+                let Some(remote) = group.remotes.get_mut(&id.rank) else { return };
                 let failure = status.failure.clone();
-                (watch.answered, watch.unanswered_since) = (now, None);
-                if watch.status.as_ref() != Some(&status) {
-                    (watch.status, watch.changed) = (Some(status), now);
+                (remote.answered, remote.unanswered_since) = (now, None);
+                if remote.status.as_ref() != Some(&status) {
+                    (remote.status, remote.changed) = (Some(status), now);
                     self.changes += 1;
                 }
                 if let Some(error) = failure {

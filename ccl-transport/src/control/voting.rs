@@ -21,14 +21,14 @@ impl RemoteMembership {
         voters: &[usize],
         value: u64,
         timeout: Option<Duration>,
-        watch: &mut dyn FnMut() -> Result<()>,
+        on_wait: &mut dyn FnMut() -> Result<()>,
     ) -> Result<Vec<Option<u64>>> {
         let (me, size) = (self.id.rank, self.nodes.len());
         let mut agreement = Agreement::new(me, value, size, voters);
         let mut deadline = Deadline::new(timeout, None);
         let mut last_had_quorum = Duration::ZERO;
         let end = loop {
-            let carry_on = watch();
+            let carry_on = on_wait();
             let waited = deadline.waited();
             let is_overdue = deadline.has_expired();
             let changes = self.node.update(|shared| {

@@ -33,7 +33,7 @@ impl Member {
     }
 
     /// The communicator of `members`, which are ranks of this one and include this rank.
-    pub(super) fn among(&self, id: u64, members: &[usize], watch: &dyn Fn() -> Result<()>) -> Result<Self> {
+    pub(super) fn among(&self, id: u64, members: &[usize], on_wait: &dyn Fn() -> Result<()>) -> Result<Self> {
         let (comm, ranks) = (&self.comm, members.iter().map(|&rank| self.ranks[rank]).collect::<Arc<[_]>>());
         let rank = members.iter().position(|&rank| rank == comm.rank).unwrap_or(0);
         let mut made = self.job.build(
@@ -41,7 +41,7 @@ impl Member {
             ranks,
             rank,
             &mut StartupDeadline::new(comm.rank, comm.timeout(), &comm.settings),
-            watch,
+            on_wait,
         )?;
         made.is_split = self.is_split;
         made.comm.set_timeout(comm.timeout());

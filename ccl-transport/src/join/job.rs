@@ -46,7 +46,7 @@ impl Job {
         ranks: Arc<[usize]>,
         rank: usize,
         deadline: &mut StartupDeadline,
-        watch: &dyn Fn() -> Result<()>,
+        on_wait: &dyn Fn() -> Result<()>,
     ) -> Result<Member> {
         let topology = Arc::new(self.topology(&ranks));
         let lanes = FIRST_FURTHER_CHANNEL + self.channels(&ranks, &topology) - 1;
@@ -61,12 +61,13 @@ impl Job {
             let process = self.processes[ranks[other]].as_ref();
             process.filter(|process| process.is_dead()).map(|_| self.rank_infos[ranks[other]].death(other))
         };
-        let mut watch = |missing: &[usize]| {
-            watch()?;
+        let mut on_wait = |missing: &[usize]| {
+            on_wait()?;
             missing.iter().copied().find_map(dead).map_or_else(|| deadline.check(missing), Err)
         };
-        let segment =
-            Segment::share(id, neighbours, rank, lanes, leader, &mut watch, &|error| own_fault(rank, error))?;
+        let segment = Segment::share(id, neighbours, rank, lanes, leader, &mut on_wait, &|error| {
+            own_fault(rank, error)
+        })?;
 
         let (job, job_ranks) = (self.clone(), ranks.clone());
         let host = HostMembership::new(segment.clone(), move |rank| {

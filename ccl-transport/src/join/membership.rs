@@ -95,9 +95,9 @@ unsafe impl Membership for WideMembership {
         voters: &[usize],
         value: u64,
         deadline: Option<Duration>,
-        watch: &mut dyn FnMut() -> Result<()>,
+        on_wait: &mut dyn FnMut() -> Result<()>,
     ) -> Result<Vec<Option<u64>>> {
-        self.remote.agree(round, voters, value, deadline, watch)
+        self.remote.agree(round, voters, value, deadline, on_wait)
     }
 
     fn vote_of(&self, rank: usize, round: usize) -> Option<u64> {

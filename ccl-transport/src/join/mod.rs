@@ -69,13 +69,13 @@ impl Member {
     fn wait_for_monitors(
         &self,
         deadline: &mut StartupDeadline,
-        watch: &dyn Fn() -> Result<()>,
+        on_wait: &dyn Fn() -> Result<()>,
     ) -> Result<()> {
         let Some(remote) = &self.remote else { return Ok(()) };
         let mut check = |other| match self.comm.check() {
             // One end is out of descriptors.
             Err(error) if error.kind() == ErrorKind::System => Err(error),
-            _ => watch().and_then(|()| deadline.check(&[other])).map(|()| false),
+            _ => on_wait().and_then(|()| deadline.check(&[other])).map(|()| false),
         };
         let Some((other, why)) = remote.wait_for_monitors(&mut check)? else { return Ok(()) };
         let (rank, who) = (self.comm.rank, self.comm.membership.identity(other));
@@ -141,9 +141,9 @@ fn meet(
     let (leaders, workers): (Vec<_>, _) =
         startup.share(leader.map(|leader| (leader, cores.workers)))?.into_iter().unzip();
 
-    let is_spread = leaders.iter().any(|&leader| leader != 0);
+    let spans_hosts = leaders.iter().any(|&leader| leader != 0);
     let network =
-        is_spread.then(|| network::connect(&mut startup, &rank_infos, &leaders, &settings)).transpose()?;
+        spans_hosts.then(|| network::connect(&mut startup, &rank_infos, &leaders, &settings)).transpose()?;
 
     let id = rank_infos[0].nonce;
     let job = Arc::new(Job { settings, rank_infos, leaders, workers, processes, cores, network });
@@ -156,7 +156,7 @@ fn meet(
     startup.share_outcome(&outcome)?;
     let mut member = member?;
     member.newcomers = newcomers;
-    if is_spread && job.rank_infos.iter().any(|rank_info| rank_info.is_traced) {
+    if spans_hosts && job.rank_infos.iter().any(|rank_info| rank_info.is_traced) {
         comm::compare_clocks(&member.comm)?;
     }
     let (hosts, transports) = (member.comm.topology.hosts().len(), member.transports());

@@ -88,16 +88,16 @@ impl Member {
         Ok(())
     }
 
-    /// Takes part in a start-up as a member of this communicator. `watch` can end its waits.
+    /// Takes part in a start-up as a member of this communicator. `on_wait` can end its waits.
     pub(super) fn meet_newcomers(
         &self,
         rendezvous: Box<dyn Rendezvous>,
-        watch: impl Fn() -> Result<()> + 'static,
+        on_wait: impl Fn() -> Result<()> + 'static,
     ) -> Result<Self> {
         let comm = &self.comm;
         let origin = Origin { communicator: comm.id, rank: comm.rank };
         let deadline =
-            StartupDeadline::new(rendezvous.rank(), comm.timeout(), &comm.settings).watching(watch);
+            StartupDeadline::new(rendezvous.rank(), comm.timeout(), &comm.settings).with_on_wait(on_wait);
         let member = meet(rendezvous, comm.settings.clone(), Some(origin), deadline)?;
         member.comm.set_timeout(comm.timeout());
         Ok(member)

@@ -15,22 +15,22 @@ const MAX_NAMED: usize = 32;
 pub struct StartupDeadline {
     rank: usize,
     deadline: Deadline,
-    watch: Option<Box<dyn Fn() -> Result<()>>>,
+    on_wait: Option<Box<dyn Fn() -> Result<()>>>,
 }
 
 impl StartupDeadline {
     pub fn new(rank: usize, timeout: Option<Duration>, settings: &Settings) -> Self {
-        Self { rank, deadline: Deadline::new(timeout, settings.warn_after), watch: None }
+        Self { rank, deadline: Deadline::new(timeout, settings.warn_after), on_wait: None }
     }
 
-    /// Also gives up when `watch` fails.
-    pub fn watching(self, watch: impl Fn() -> Result<()> + 'static) -> Self {
-        Self { watch: Some(Box::new(watch)), ..self }
+    /// Also gives up when `on_wait` fails.
+    pub fn with_on_wait(self, on_wait: impl Fn() -> Result<()> + 'static) -> Self {
+        Self { on_wait: Some(Box::new(on_wait)), ..self }
     }
 
     pub fn check(&mut self, missing: &[usize]) -> Result<()> {
         check_interrupt()?;
-        self.watch.iter().try_for_each(|watch| watch())?;
+        self.on_wait.iter().try_for_each(|on_wait| on_wait())?;
 
         let who = || match missing {
             [] => "the other ranks".to_owned(),

@@ -36,7 +36,7 @@ impl Member {
         let neighbours = comm.topology.neighbours(rank);
         let members = neighbours.iter().filter_map(|&other| Some((other, process(other)?))).collect();
         let mut deadline = comm.deadline();
-        let mut watch = |missing: &[usize]| {
+        let mut on_wait = |missing: &[usize]| {
             comm.check().and(check_interrupt())?;
             if let Some(&dead) = missing.iter().find(|&&other| process(other).is_some_and(|it| it.is_dead()))
             {
@@ -46,6 +46,8 @@ impl Member {
             deadline.check(rank, "its memory", cause)
         };
         let leader = info(neighbours[0]).descriptor_server;
-        share_window([comm.id, id], bytes, members, rank, leader, &mut watch, &|error| own_fault(rank, error))
+        share_window([comm.id, id], bytes, members, rank, leader, &mut on_wait, &|error| {
+            own_fault(rank, error)
+        })
     }
 }

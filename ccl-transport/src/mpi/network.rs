@@ -72,17 +72,17 @@ unsafe impl Network for Mpi {
     }
 
     fn limits(&self) -> Limits {
-        let longest =
+        let max_message_bytes =
             if self.session.title.starts_with("Open MPI") { OPEN_MPI_EAGER_BYTES } else { usize::MAX };
         Limits {
             message_bytes: NETWORK_MESSAGE_BYTES,
-            eager_bytes: EAGER_BYTES.min(longest),
-            piece_bytes: NETWORK_MESSAGE_BYTES.min(longest),
+            eager_bytes: EAGER_BYTES.min(max_message_bytes),
+            piece_bytes: NETWORK_MESSAGE_BYTES.min(max_message_bytes),
             // The least that the standard allows.
             max_tag: 32767,
             // MPI cannot give up a transfer that has begun, so it never gets the caller's memory.
             direct_from: None,
-            early_receives: 0,
+            preposted_receives: 0,
             callers_only: !self.session.any_thread,
         }
     }

@@ -38,7 +38,7 @@ pub struct Limits {
     pub direct_from: Option<usize>,
     /// How many pieces may have their receives posted before they are announced. Unless this is 0,
     /// [`Network::cancel`] takes any receive that no message has matched off the network.
-    pub early_receives: usize,
+    pub preposted_receives: usize,
     /// No thread of ours may call this network, only the program's own.
     pub callers_only: bool,
 }

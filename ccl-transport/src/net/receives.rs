@@ -43,12 +43,12 @@ impl State {
             let Some(block) = queue.peer_tags.filter(|_| is_certain) else { continue };
             let sequence = queue.released.wrapping_add(ahead as u32);
             let (tag, pieces) = (limits.tag_in_block(block, sequence), limits.pieces(len));
-            if self.transfers.early_pieces() + pieces as usize > limits.early_receives {
+            if self.transfers.preposted_pieces() + pieces as usize > limits.preposted_receives {
                 continue;
             }
             let mut transfer = Transfer::new(TransferKind::ReceiveBody { sequence, tag }, route, len);
             transfer.pieces = pieces;
-            transfer.is_early = true;
+            transfer.is_preposted = true;
             let transfer = self.transfers.open.insert(transfer);
             self.transfers.fetch(transfer, data).inspect_err(|_| _ = self.transfers.open.remove(transfer))?;
             let message =
@@ -101,7 +101,7 @@ impl State {
     }
 
     pub fn finish_body(&mut self, transfer: &mut Transfer, sequence: u32, failure: Option<Error>) {
-        self.peers[transfer.route.peer].arrived += u64::from(!transfer.is_early);
+        self.peers[transfer.route.peer].arrived += u64::from(!transfer.is_preposted);
         let Some(queue) = self.open_queue(transfer.route) else { return };
         if let Some(message) = queue.slot(sequence).and_then(|slot| slot.message.as_mut()) {
             message.payload = match failure {
@@ -172,7 +172,7 @@ impl State {
         Some(Payload::Coming(transfer))
     }
 
-    /// The state of a body whose receive began early, if its header is as predicted.
+    /// The state of a body whose receive was preposted, if its header is as predicted.
     fn confirm(&mut self, route: Route, header: &Header, predicted: Inbound) -> Option<Payload> {
         let Inbound { len, stamp, payload, predicted_tag } = predicted;
         let is_right = (len, stamp, predicted_tag) == (header.len as usize, header.stamp, Some(header.tag));
@@ -184,7 +184,7 @@ impl State {
             self.transfers.abandon(index);
             return None;
         }
-        self.transfers.open[index].is_early = false;
+        self.transfers.open[index].is_preposted = false;
         Some(payload)
     }
 }

@@ -20,7 +20,7 @@ use std::{
 /// Receives that are always posted for eager messages.
 const EAGER_RECEIVES: usize = 32;
 /// Closed transports that are remembered, so that what still comes for them is dropped. A message for one that is
-/// forgotten is kept as if it were early, and is never read, since no id is used twice.
+/// forgotten is kept as if it were unexpected, and is never read, since no id is used twice.
 const MAX_CLOSED: usize = 1024;
 
 /// A shorter stripe would cost more in system calls than it gains.

@@ -1,6 +1,6 @@
 //! The tags of bodies.
 //!
-//! Most come from one counter for each peer. Where receives can be posted early, the upper half of the tags is
+//! Most come from one counter for each peer. Where receives can be preposted, the upper half of the tags is
 //! instead given out to queues in *blocks*, in which a message's tag follows from its sequence number. A receiver
 //! that has seen one header of such a queue knows the tags of all later bodies. Flow control keeps a tag from being
 //! used again while its message is open, and no block is given out twice.
@@ -37,7 +37,7 @@ impl Limits {
     }
 
     fn max_counted_tag(&self) -> u32 {
-        if self.early_receives > 0 { self.max_tag / 2 } else { self.max_tag }
+        if self.preposted_receives > 0 { self.max_tag / 2 } else { self.max_tag }
     }
 
     pub(super) fn tag_in_block(&self, block: u32, sequence: u32) -> u32 {

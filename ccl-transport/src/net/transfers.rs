@@ -51,13 +51,13 @@ pub struct Transfer {
     /// Into how many pieces its body is cut.
     pub pieces: u32,
     /// For a body that is received before its header has come.
-    pub is_early: bool,
+    pub is_preposted: bool,
     unfinished: u32,
 }
 
 impl Transfer {
     pub fn new(kind: TransferKind, route: Route, len: usize) -> Self {
-        Self { kind, route, len, buffer: None, failure: None, pieces: 0, is_early: false, unfinished: 0 }
+        Self { kind, route, len, buffer: None, failure: None, pieces: 0, is_preposted: false, unfinished: 0 }
     }
 }
 
@@ -84,7 +84,7 @@ pub struct Transfers {
     operations: Slab<Operation>,
     /// What the network was too busy for: sends by peer, so that a dead one delays no other, and receives.
     /// Each stays in order, or pieces could fill the network while their eager message waits here.
-    backlog: BTreeMap<Option<Peer>, VecDeque<Token>>,
+    pending: BTreeMap<Option<Peer>, VecDeque<Token>>,
     completions: Vec<Completion>,
 }
 
@@ -97,7 +97,7 @@ impl Transfers {
             finished: VecDeque::new(),
             pool: Pool::default(),
             operations: Slab::new(),
-            backlog: BTreeMap::new(),
+            pending: BTreeMap::new(),
             completions: Vec::new(),
         }
     }
@@ -189,8 +189,8 @@ impl Transfers {
             substitute: None,
             destination: None,
         });
-        if self.backlog.contains_key(&queue) || !self.post(token) {
-            self.backlog.entry(queue).or_default().push_back(token);
+        if self.pending.contains_key(&queue) || !self.post(token) {
+            self.pending.entry(queue).or_default().push_back(token);
         }
     }
 
@@ -275,15 +275,15 @@ impl Transfers {
         let polled = self.network.poll(only, &mut completions);
         completions.drain(..).for_each(|Completion { token, outcome }| self.complete(token, outcome));
         self.completions = completions;
-        if !self.backlog.is_empty() {
-            let mut backlog = std::mem::take(&mut self.backlog);
-            backlog.retain(|_, queue| {
+        if !self.pending.is_empty() {
+            let mut pending = std::mem::take(&mut self.pending);
+            pending.retain(|_, queue| {
                 while queue.front().is_some_and(|&token| self.post(token)) {
                     queue.pop_front();
                 }
                 !queue.is_empty()
             });
-            self.backlog = backlog;
+            self.pending = pending;
         }
         polled
     }
@@ -291,8 +291,12 @@ impl Transfers {
     /// Takes back all of the caller's memory from the transfers of `owner`. They still run to their end, since
     /// half a message would upset the other communicators on the same connection.
     pub fn cancel(&mut self, owner: TransportId) {
-        let early = self.open.iter().filter(|(_, it)| it.is_early && it.route.owner == owner);
-        early.map(|(index, _)| index).collect::<Vec<_>>().into_iter().for_each(|index| self.abandon(index));
+        let preposted = self.open.iter().filter(|(_, it)| it.is_preposted && it.route.owner == owner);
+        preposted
+            .map(|(index, _)| index)
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|index| self.abandon(index));
         let lent = |(token, operation): (Token, &Operation)| {
             ((operation.span.region.is_none() || operation.destination.is_some())
                 && self.open[operation.transfer].route.owner == owner)
@@ -316,7 +320,7 @@ impl Transfers {
     /// Gives up a receive that was posted for a body which may never come.
     pub fn abandon(&mut self, transfer: usize) {
         self.open[transfer].kind = TransferKind::Abandoned;
-        self.open[transfer].is_early = false;
+        self.open[transfer].is_preposted = false;
         let own = self.operations.iter().filter(|(_, operation)| operation.transfer == transfer);
         for token in own.map(|(token, _)| token).collect::<Vec<_>>() {
             if self.operations[token].posted {
@@ -347,12 +351,12 @@ impl Transfers {
     }
 
     fn drop_unposted(&mut self, token: Token) {
-        self.backlog.values_mut().for_each(|queue| queue.retain(|&waiting| waiting != token));
+        self.pending.values_mut().for_each(|queue| queue.retain(|&waiting| waiting != token));
         self.complete(token, Err(error!(Aborted, "the call was given up")));
     }
 
     /// How many pieces are being received before their headers.
-    pub fn early_pieces(&self) -> usize {
-        self.open.iter().filter(|(_, it)| it.is_early).map(|(_, it)| it.pieces as usize).sum()
+    pub fn preposted_pieces(&self) -> usize {
+        self.open.iter().filter(|(_, it)| it.is_preposted).map(|(_, it)| it.pieces as usize).sum()
     }
 }

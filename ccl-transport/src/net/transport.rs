@@ -256,7 +256,7 @@ unsafe impl Transport for NetTransport {
     ) -> Result<()> {
         let limits = self.endpoint.limits();
         // A body that is staged only when it is wanted is still in the cache when it is used.
-        if data.is_none() && (limits.early_receives == 0 || limits.is_eager(len)) {
+        if data.is_none() && (limits.preposted_receives == 0 || limits.is_eager(len)) {
             return Ok(());
         }
         if ahead >= MAX_POSTED_RECEIVES || len > self.endpoint.limits().message_bytes {

@@ -74,13 +74,14 @@ struct Protocol {
 impl Protocol {
     fn of(settings: &Settings, providers: &[ProviderInfo]) -> Result<Self> {
         let provider = providers[0].provider();
-        let longest = providers.iter().map(|provider| provider.endpoint().max_msg_size).min().unwrap_or(0);
+        let max_message_bytes =
+            providers.iter().map(|provider| provider.endpoint().max_msg_size).min().unwrap_or(0);
         // A provider that gives no format has all 64 bits.
         let bits = 64 - providers[0].endpoint().mem_tag_format.leading_zeros() % 64;
-        if longest < MIN_MESSAGE || bits < MIN_BITS {
+        if max_message_bytes < MIN_MESSAGE || bits < MIN_BITS {
             return Err(error!(
                 Unsupported,
-                "libfabric's {provider} provider has messages of {longest} bytes and tags of {bits} bits; \
+                "libfabric's {provider} provider has messages of {max_message_bytes} bytes and tags of {bits} bits; \
                  {MIN_MESSAGE} bytes and {MIN_BITS} bits are needed"
             ));
         }
@@ -95,8 +96,8 @@ impl Protocol {
         Ok(Self {
             provider,
             address_format: providers[0].info().addr_format,
-            eager_bytes: longest.min(eager),
-            piece_bytes: longest.min(piece),
+            eager_bytes: max_message_bytes.min(eager),
+            piece_bytes: max_message_bytes.min(piece),
             is_striped: settings.multirail != Multirail::None,
             tag_bits,
             number_bits: bits - tag_bits,
@@ -128,7 +129,7 @@ pub struct Ofi {
     peers: Vec<Remote>,
     peer_by_number: HashMap<u64, Peer>,
     direct_from: Option<usize>,
-    early_receives: usize,
+    preposted_receives: usize,
     quirks: Quirks,
     /// Whether the provider would end the process on meeting a NIC of another fabric.
     needs_one_network: bool,
@@ -186,7 +187,7 @@ pub fn open(settings: &Settings, placement: &Placement) -> Result<Ofi> {
         lends.then(|| if domains[0].needs_registration() { REGISTERED_DIRECT_FROM } else { DIRECT_FROM });
     // They must leave room for the receives that their senders may be waiting for.
     let receive_queue = domains.iter().map(|domain| domain.provider.queue_sizes()[1]).min().unwrap_or(0);
-    let early_receives = if lends { receive_queue / 4 } else { 0 };
+    let preposted_receives = if lends { receive_queue / 4 } else { 0 };
     let is_routed =
         ["PSM3_ALLOW_ROUTERS", "PSM3_SUBNETS"].iter().any(|name| settings.environment.get(name).is_some());
     let (rails, names) = Rails::open(domains)?;
@@ -197,7 +198,7 @@ pub fn open(settings: &Settings, placement: &Placement) -> Result<Ofi> {
         peers: Vec::new(),
         peer_by_number: HashMap::new(),
         direct_from,
-        early_receives,
+        preposted_receives,
         quirks,
         needs_one_network: quirks.connects_in_send && !is_routed,
         keeps_credit_apart,
@@ -230,7 +231,7 @@ unsafe impl Network for Ofi {
             piece_bytes,
             max_tag: (1 << tag_bits) - 1,
             direct_from,
-            early_receives: self.early_receives,
+            preposted_receives: self.preposted_receives,
             callers_only: false,
         }
     }

@@ -18,12 +18,12 @@ use std::time::Duration;
 
 const NAME_PREFIX: &str = "ccl-rs.fd-server.";
 const MAX_ANSWER: usize = 128 << 10;
-const WATCH_EVERY: Duration = Duration::from_millis(20);
+const ON_WAIT_INTERVAL: Duration = Duration::from_millis(20);
 
 /// Connections that have not asked yet. More wait in the backlog, so that descriptors do not run out.
 const MAX_WAITING: usize = 32;
 
-type Watch<'a> = &'a mut dyn FnMut() -> Result<()>;
+type OnWait<'a> = &'a mut dyn FnMut() -> Result<()>;
 
 #[derive(Serialize, Deserialize)]
 enum Question {
@@ -187,12 +187,12 @@ impl DescriptorServer {
             let unfetched = |offers: &mut HashMap<u64, Offer>| {
                 offers.get(&id).is_some_and(|offer| !offer.awaited.is_empty())
             };
-            let waited = self.fetched.wait_timeout_while(self.offers.lock(), WATCH_EVERY, unfetched);
+            let waited = self.fetched.wait_timeout_while(self.offers.lock(), ON_WAIT_INTERVAL, unfetched);
             let awaited = waited.0.get(&id).map(|offer| offer.awaited.clone());
             let mut awaited = awaited.unwrap_or_default();
-            let watched = if awaited.is_empty() { Ok(()) } else { still_awaited(&mut awaited) };
-            if watched.is_err() || awaited.is_empty() {
-                break watched;
+            let checked = if awaited.is_empty() { Ok(()) } else { still_awaited(&mut awaited) };
+            if checked.is_err() || awaited.is_empty() {
+                break checked;
             }
         };
         self.offers.lock().remove(&id);
@@ -207,14 +207,18 @@ impl DescriptorServer {
     }
 
     /// The page of another process, or `None` if trying shows that it shares no memory with this one.
-    pub fn neighbour(&self, address: DescriptorServerAddress, watch: Watch) -> Result<Option<Arc<Process>>> {
+    pub fn neighbour(
+        &self,
+        address: DescriptorServerAddress,
+        on_wait: OnWait,
+    ) -> Result<Option<Arc<Process>>> {
         if address == self.address {
             return Ok(Some(self.process.clone()));
         }
         if let Some(known) = self.neighbours.lock().get(&address.nonce).and_then(Weak::upgrade) {
             return Ok(Some(known));
         }
-        let Some((_, Some(page))) = address.ask(&Question::ProcessPage, watch)? else { return Ok(None) };
+        let Some((_, Some(page))) = address.ask(&Question::ProcessPage, on_wait)? else { return Ok(None) };
         let (process, mut neighbours) = (Arc::new(Process::map(page)?), self.neighbours.lock());
         neighbours.retain(|_, known| known.strong_count() > 0);
         neighbours.insert(address.nonce, Arc::downgrade(&process));
@@ -244,34 +248,34 @@ impl DescriptorServerAddress {
     }
 
     /// The process's flight records, in words.
-    pub fn report(self, watch: Watch) -> Result<String> {
-        match self.ask(&Question::Report, watch)? {
+    pub fn report(self, on_wait: OnWait) -> Result<String> {
+        match self.ask(&Question::Report, on_wait)? {
             Some((Answer::Report(report), _)) => Ok(report),
             _ => Err(error!(InvalidArgument, "process {} has ended, or belongs to another user", self.pid)),
         }
     }
 
-    /// Waits for the process to offer a communicator's memory. `watch` has to notice if it dies.
-    pub fn fetch_segment(self, id: u64, rank: usize, watch: Watch) -> Result<OwnedFd> {
+    /// Waits for the process to offer a communicator's memory. `on_wait` has to notice if it dies.
+    pub fn fetch_segment(self, id: u64, rank: usize, on_wait: OnWait) -> Result<OwnedFd> {
         let mut pause = Duration::from_micros(10);
         loop {
-            match self.ask(&Question::Segment { id, rank }, watch)? {
+            match self.ask(&Question::Segment { id, rank }, on_wait)? {
                 Some((Answer::Memory, Some(memory))) => return Ok(memory),
                 Some((Answer::Failed(error), _)) => return Err(error),
-                _ => watch()?,
+                _ => on_wait()?,
             }
             std::thread::sleep(pause);
-            pause = WATCH_EVERY.min(pause * 2);
+            pause = ON_WAIT_INTERVAL.min(pause * 2);
         }
     }
 
     /// `None` if nobody of this user's answers there.
-    fn ask(self, question: &Question, watch: Watch) -> Result<Option<(Answer, Option<OwnedFd>)>> {
+    fn ask(self, question: &Question, on_wait: OnWait) -> Result<Option<(Answer, Option<OwnedFd>)>> {
         let failed = |cause| Error::system(format_args!("reach process {} on this host", self.pid))(cause);
         let (socket, address) = (new_socket().map_err(failed)?, self.socket_address().map_err(failed)?);
         let mut connected = connect(&socket, &address);
         while connected == Err(Errno::AGAIN) {
-            watch()?;
+            on_wait()?;
             std::thread::sleep(Duration::from_millis(1));
             connected = connect(&socket, &address);
         }
@@ -282,13 +286,13 @@ impl DescriptorServerAddress {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut extras = RecvAncillaryBuffer::new(&mut space);
         let received = loop {
-            wait(&mut [PollFd::new(&socket, PollFlags::IN)], Some(WATCH_EVERY));
+            wait(&mut [PollFd::new(&socket, PollFlags::IN)], Some(ON_WAIT_INTERVAL));
             match recvmsg(&socket, &mut [IoSliceMut::new(&mut bytes)], &mut extras, RecvFlags::CMSG_CLOEXEC) {
                 Ok(received) if received.flags.contains(ReturnFlags::CTRUNC) => {
                     return Err(failed(Errno::MFILE));
                 }
                 Ok(received) => break received,
-                Err(Errno::AGAIN | Errno::INTR) => watch()?,
+                Err(Errno::AGAIN | Errno::INTR) => on_wait()?,
                 Err(_) => return Ok(None),
             }
         };

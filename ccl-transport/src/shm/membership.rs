@@ -98,11 +98,11 @@ unsafe impl Membership for HostMembership {
         round: usize,
         voters: &[usize],
         value: u64,
-        patience: Option<Duration>,
-        watch: &mut dyn FnMut() -> Result<()>,
+        timeout: Option<Duration>,
+        on_wait: &mut dyn FnMut() -> Result<()>,
     ) -> Result<Vec<Option<u64>>> {
         let segment = &self.segment;
-        let mut deadline = Deadline::new(patience, None);
+        let mut deadline = Deadline::new(timeout, None);
         let vote = |index| {
             segment
                 .record(index)
@@ -120,7 +120,7 @@ unsafe impl Membership for HostMembership {
                 let _ = vote.compare_exchange(0, ABSENT, AcqRel, Acquire);
             }
             match vote.load(Acquire) {
-                0 => watch()?,
+                0 => on_wait()?,
                 cast => return Ok(cast.checked_sub(CAST)),
             }
             std::thread::sleep((waited / 4).clamp(Duration::from_micros(50), Duration::from_millis(20)));

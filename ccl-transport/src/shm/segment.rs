@@ -36,14 +36,14 @@ impl Segment {
         rank: usize,
         lanes: usize,
         leader: DescriptorServerAddress,
-        watch: &mut dyn FnMut(&[usize]) -> Result<()>,
+        on_wait: &mut dyn FnMut(&[usize]) -> Result<()>,
         own_fault: &dyn Fn(Error) -> Error,
     ) -> Result<Arc<Self>> {
         let layout = Layout::new(members.len(), lanes);
         let index = members.partition_point(|member| member.0 < rank);
         // Ranks that are told not to share memory may still be threads of one process.
         let id = mix(id, members[0].0 as u64);
-        let sharing = Sharing { id, members: &members, rank, leader, watch, own_fault };
+        let sharing = Sharing { id, members: &members, rank, leader, on_wait, own_fault };
         let mapping = sharing.map(layout.segment_bytes(), 0..layout.record(layout.ranks))?;
         Ok(Arc::new(Self { mapping, layout, members, index }))
     }

@@ -5,7 +5,7 @@ use super::{DescriptorServer, DescriptorServerAddress, Process};
 use ccl_core::{Error, Result};
 use std::{collections::BTreeSet, os::fd::OwnedFd, sync::Arc};
 
-/// The first of `members` makes the file, and the others fetch it from its process at `leader`. `watch` is called
+/// The first of `members` makes the file, and the others fetch it from its process at `leader`. `on_wait` is called
 /// with the live ranks that are waited for, and with the first member whether it lives or not.
 pub(super) struct Sharing<'a> {
     /// Tells the file from all others that the leader's process hands out.
@@ -13,7 +13,7 @@ pub(super) struct Sharing<'a> {
     pub members: &'a [(usize, Arc<Process>)],
     pub rank: usize,
     pub leader: DescriptorServerAddress,
-    pub watch: &'a mut dyn FnMut(&[usize]) -> Result<()>,
+    pub on_wait: &'a mut dyn FnMut(&[usize]) -> Result<()>,
     /// Words a failure of this rank's own for the others.
     pub own_fault: &'a dyn Fn(Error) -> Error,
 }
@@ -21,14 +21,14 @@ pub(super) struct Sharing<'a> {
 impl Sharing<'_> {
     /// Gives this rank's mapping of `bytes` zeroes, of which it has reserved some.
     pub fn map(self, bytes: usize, reserved: std::ops::Range<usize>) -> Result<Mapping> {
-        let Self { id, members, rank, leader, watch, own_fault } = self;
+        let Self { id, members, rank, leader, on_wait, own_fault } = self;
         let map = |file: &OwnedFd| {
             let mapping = Mapping::new(file, bytes)?;
             mapping.reserve(reserved.clone()).map(|()| mapping)
         };
         let first = members[0].0;
         if rank != first {
-            let file = leader.fetch_segment(id, rank, &mut || watch(&[first]));
+            let file = leader.fetch_segment(id, rank, &mut || on_wait(&[first]));
             let blame = |error: Error| {
                 if error.kind() == ccl_core::ErrorKind::System { own_fault(error) } else { error }
             };
@@ -42,7 +42,7 @@ impl Sharing<'_> {
         let mut still_awaited = |awaited: &mut BTreeSet<usize>| {
             // The others still need the file if one dies, and their next call will name it.
             awaited.retain(|rank| !members.iter().any(|member| member.0 == *rank && member.1.is_dead()));
-            if awaited.is_empty() { Ok(()) } else { watch(&awaited.iter().copied().collect::<Vec<_>>()) }
+            if awaited.is_empty() { Ok(()) } else { on_wait(&awaited.iter().copied().collect::<Vec<_>>()) }
         };
         let others = members[1..].iter().map(|member| member.0).collect();
         DescriptorServer::get()?.offer(id, file, others, &mut still_awaited)?;

@@ -14,7 +14,7 @@ pub fn share_window(
     members: Vec<(usize, Arc<Process>)>,
     rank: usize,
     leader: DescriptorServerAddress,
-    watch: &mut dyn FnMut(&[usize]) -> Result<()>,
+    on_wait: &mut dyn FnMut(&[usize]) -> Result<()>,
     own_fault: &dyn Fn(Error) -> Error,
 ) -> Result<WindowMap> {
     let ranks = members.len();
@@ -25,7 +25,7 @@ pub fn share_window(
     let own = members.partition_point(|member| member.0 < rank) * stride;
     // Ranks that are told not to share memory may still be threads of one process.
     let file_id = mix(mix(!comm, !id), members[0].0 as u64);
-    let sharing = Sharing { id: file_id, members: &members, rank, leader, watch, own_fault };
+    let sharing = Sharing { id: file_id, members: &members, rank, leader, on_wait, own_fault };
     let mapping = sharing.map(ranks * stride, own..own + stride)?;
     let part = |(index, (rank, process)): (usize, &(usize, Arc<Process>))| Part {
         rank: *rank,

@@ -304,7 +304,7 @@ unsafe impl Network for Tcp {
             piece_bytes: NETWORK_MESSAGE_BYTES,
             max_tag: u32::MAX,
             direct_from: Some(0),
-            early_receives: 0,
+            preposted_receives: 0,
             callers_only: false,
         }
     }

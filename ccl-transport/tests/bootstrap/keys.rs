@@ -55,11 +55,11 @@ fn a_rank_without_proof_is_refused_and_rank_0_says_so() {
                 return refused.store(true, Relaxed);
             }
             let mut patient = patient();
-            let mut watch = |missing: &[usize]| {
+            let mut on_wait = |missing: &[usize]| {
                 if refused.load(Relaxed) { Err(error!(Timeout, "late")) } else { patient(missing) }
             };
             let outcome =
-                plain(0, 2, &[("HOME", own.path().to_str().unwrap())]).unwrap().exchange(&[], &mut watch);
+                plain(0, 2, &[("HOME", own.path().to_str().unwrap())]).unwrap().exchange(&[], &mut on_wait);
             assert_error(outcome, ErrorKind::Timeout, &["refused a caller from 127.0.0.1", "CCL_JOB_KEY"]);
         });
     });

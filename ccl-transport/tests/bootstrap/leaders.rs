@@ -122,11 +122,11 @@ fn every_rank_hears_who_is_late_has_left_or_came_twice() {
         }
         for outcome in run(&|rank| {
             let mut patient = patient();
-            let mut watch = |missing: &[usize]| match missing {
+            let mut on_wait = |missing: &[usize]| match missing {
                 [SIZE] if rank % 7 == 3 => Err(error!(Timeout, "rank {SIZE} never came")),
                 _ => patient(missing),
             };
-            with_id(&ids[3], rank, SIZE + 1).exchange(&[], &mut watch).map(drop)
+            with_id(&ids[3], rank, SIZE + 1).exchange(&[], &mut on_wait).map(drop)
         }) {
             assert_error(outcome, ErrorKind::Timeout, &["rank 36 never came"]);
         }

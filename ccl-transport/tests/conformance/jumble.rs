@@ -19,7 +19,7 @@ const LIMITS: Limits = Limits {
     piece_bytes: 100_000,
     max_tag: 61,
     direct_from: Some(1000),
-    early_receives: 0,
+    preposted_receives: 0,
     callers_only: false,
 };
 
@@ -165,7 +165,7 @@ unsafe impl Network for Jumble {
     fn cancel(&mut self, token: Token) {
         let Ether { sends, receives, completions, .. } = &mut *self.ether.lock().unwrap();
         let place = receives.iter().position(|it| (it.ends.1, it.token) == (self.own, Some(token)));
-        if let Some(place) = place.filter(|_| self.limits.early_receives > 0) {
+        if let Some(place) = place.filter(|_| self.limits.preposted_receives > 0) {
             receives.remove(place);
             return completions[self.own]
                 .push(Completion { token, outcome: Err(error!(Aborted, "cancelled")) });
@@ -192,8 +192,8 @@ pub fn world(size: usize) -> World {
 }
 
 /// The same with enough tags to predict them, for the first few communicators.
-pub fn world_with_early_receives(size: usize) -> World {
-    with_noise(size, Limits { max_tag: 8191, early_receives: 20, ..LIMITS }, false)
+pub fn world_with_preposted_receives(size: usize) -> World {
+    with_noise(size, Limits { max_tag: 8191, preposted_receives: 20, ..LIMITS }, false)
 }
 
 #[test]

@@ -63,7 +63,7 @@ unsafe impl Network for Babbler {
             piece_bytes,
             max_tag: 32_767,
             direct_from: None,
-            early_receives: 0,
+            preposted_receives: 0,
             callers_only: false,
         }
     }

@@ -87,6 +87,6 @@ suite!(over_striped_tcp, crate::tcp::striped);
 suite!(over_encrypted_tcp, crate::tcp::encrypted);
 suite!(over_tcp_among_threads, crate::tcp::threads);
 suite!(over_a_jumbling_network, crate::jumble::world);
-suite!(over_a_jumbling_network_with_early_receives, crate::jumble::world_with_early_receives);
+suite!(over_a_jumbling_network_with_preposted_receives, crate::jumble::world_with_preposted_receives);
 suite!(over_libfabric, crate::fabrics::libfabric => crate::fabrics::on_each_libfabric, #[ignore = "needs libfabric"]);
 suite!(over_mpi, crate::fabrics::mpi => crate::fabrics::on_each_mpi, #[ignore = "needs MPI"]);

@@ -36,8 +36,8 @@ pub fn client(settings: &Settings) -> Result<Box<dyn Rendezvous>> {
         return Err(no_way(error!(Startup, "this process is not one of srun's tasks")));
     }
     let host = first_host(variables.text("SLURM_STEP_NODELIST")?);
-    let is_spread = variables.count("SLURM_STEP_NUM_NODES") != Some(1);
-    Master::for_job(is_spread.then_some(&host), &job, settings)?.client(rank_and_size, settings)
+    let spans_hosts = variables.count("SLURM_STEP_NUM_NODES") != Some(1);
+    Master::for_job(spans_hosts.then_some(&host), &job, settings)?.client(rank_and_size, settings)
 }
 
 /// `rack[3-4]n[07,09],login` starts with `rack3n07`.

@@ -33,7 +33,7 @@ fn exchange<T: Serialize + DeserializeOwned>(
 ) -> Result<Vec<T>> {
     let limit = settings.warn_after.into_iter().chain(settings.timeout).min();
     let mut deadline = Deadline::new(limit, None);
-    let mut watch = |missing: &[usize]| {
+    let mut on_wait = |missing: &[usize]| {
         while !prober.answer(Duration::from_millis(5)).is_empty() {}
         match limit {
             Some(limit) if deadline.has_expired() => {
@@ -42,7 +42,8 @@ fn exchange<T: Serialize + DeserializeOwned>(
             _ => Ok(()),
         }
     };
-    let all = job.exchange(&serde_json::to_vec(own).map_err(Error::system("write a report"))?, &mut watch)?;
+    let all =
+        job.exchange(&serde_json::to_vec(own).map_err(Error::system("write a report"))?, &mut on_wait)?;
     all.iter()
         .map(|bytes| serde_json::from_slice(bytes).map_err(Error::system("read a rank's report")))
         .collect()
