@@ -58,18 +58,19 @@ fn the_last_messages_of_a_rank_that_exits_arrive() {
 fn a_first_message_to_a_rank_that_cannot_answer_does_not_abort() {
     as_rank(|comm| {
         println!("ready");
-        while std::path::Path::new(&std::env::var("TEST_GATE").unwrap()).exists() {
+        while std::path::Path::new(&std::env::var("TEST_PAUSE_FILE").unwrap()).exists() {
             std::thread::sleep(Duration::from_millis(10));
         }
         check(&comm, Collective::Alltoall, 10, 0, false);
     });
     in_loopback_namespace(|| {
-        let (hosts, gate) = (Hosts::new(4), tempfile::NamedTempFile::new().unwrap());
-        let variables = [("TEST_GATE", gate.path().to_str().unwrap()), ("FI_PSM3_CONN_TIMEOUT", "4")];
+        let (hosts, pause_file) = (Hosts::new(4), tempfile::NamedTempFile::new().unwrap());
+        let variables =
+            [("TEST_PAUSE_FILE", pause_file.path().to_str().unwrap()), ("FI_PSM3_CONN_TIMEOUT", "4")];
         let mut ranks = start(&hosts, 4, &variables);
         ranks.iter_mut().for_each(|rank| rank.wait_for_output("ready"));
         ranks[2].signal(libc::SIGSTOP);
-        drop(gate);
+        drop(pause_file);
         std::thread::sleep(Duration::from_secs(6));
         ranks[2].signal(libc::SIGCONT);
         succeed(ranks);

@@ -6,7 +6,7 @@ mod channels;
 #[path = "../collective_check/mod.rs"]
 mod collective_check;
 mod communicators;
-mod guest;
+mod embedding;
 mod logging;
 mod nonblocking;
 mod point_to_point;

@@ -11,11 +11,11 @@ enum { CALLS = 100, COUNTED_RANK = 0 };
 int main(int argc, char **argv) {
     if (argc != 3) return 2;
     int file = open(argv[1], O_RDWR), rank = atoi(argv[2]);
-    if (file < 0 || ftruncate(file, BOARD_BYTES)) return 2;
-    void *board = mmap(NULL, BOARD_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-    if (board == MAP_FAILED) return 2;
+    if (file < 0 || ftruncate(file, BOOTSTRAP_BYTES)) return 2;
+    void *bootstrap = mmap(NULL, BOOTSTRAP_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    if (bootstrap == MAP_FAILED) return 2;
 
-    library_start(rank, 2, board);
+    library_start(rank, 2, bootstrap);
     for (int call = 0; call < CALLS; call++) {
         float input[2] = {call, rank}, output[2];
         /* Coming last, this rank has no waiting to count. */

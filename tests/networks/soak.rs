@@ -64,8 +64,8 @@ pub fn usage() -> Usage {
 
 /// All ranks draw the same numbers from `random`.
 fn round(world: &Communicator, kept: &mut VecDeque<Communicator>, random: &mut SmallRng) {
-    let seats: [(u64, i64); PLACES.len()] = std::array::from_fn(|_| random.random());
-    let ((colour, key), colours) = (seats[world.rank()], random.random_range(1..=3));
+    let splits: [(u64, i64); PLACES.len()] = std::array::from_fn(|_| random.random());
+    let ((colour, key), colours) = (splits[world.rank()], random.random_range(1..=3));
     kept.push_back(match random.random_bool(0.3) {
         true => world.duplicate().unwrap(),
         false => world.split(Some(colour % colours), key).unwrap().unwrap(),

@@ -5,7 +5,7 @@ use std::time::Duration;
 use test_support::{Hosts, in_loopback_namespace_aloud};
 
 const DELAY: Duration = Duration::from_millis(5);
-const PATIENCE: Duration = Duration::from_secs(600);
+const TIMEOUT: Duration = Duration::from_secs(600);
 
 /// The ranks on each host, the collective, the algorithm, the one between hosts, and the size.
 type Case = (&'static [usize], &'static str, &'static str, &'static str, &'static str);
@@ -81,7 +81,7 @@ pub fn compare(hosts: &Hosts, network: &str, cases: &[Case], calls: usize) -> Ve
 #[test]
 #[ignore = "a benchmark"]
 fn against_a_delayed_link() {
-    in_loopback_namespace_aloud(PATIENCE, || {
+    in_loopback_namespace_aloud(TIMEOUT, || {
         let (hosts, _) = delayed_hosts();
         // The relays add to the delay that they are given, so the model gets the time of one bare exchange.
         let exchange = bench(&hosts, &[0, 1], "--collective barrier --iters 50", &[]).remove(0);
@@ -108,7 +108,7 @@ fn against_a_delayed_link() {
 #[test]
 #[ignore = "a benchmark"]
 fn cost_of_reproducible() {
-    in_loopback_namespace_aloud(PATIENCE, || {
+    in_loopback_namespace_aloud(TIMEOUT, || {
         let hosts = Hosts::new(4);
         for ranks_per_host in [&[1, 1][..], &[2, 2], &[1, 1, 1], &[1, 1, 1, 1]] {
             let mut least = [[f64::INFINITY; 4]; 2];

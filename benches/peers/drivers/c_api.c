@@ -15,18 +15,18 @@ static void check(onecclResult_t result) {
     exit(1);
 }
 
-void library_start(int rank, int ranks, void *board) {
+void library_start(int rank, int ranks, void *bootstrap) {
     struct {
         atomic_bool ready;
         onecclUniqueId id;
-    } *notice = board;
-    _Static_assert(sizeof *notice <= BOARD_BYTES, "the board holds an id");
+    } *root = bootstrap;
+    _Static_assert(sizeof *root <= BOOTSTRAP_BYTES, "the memory holds an id");
     if (rank == 0) {
-        check(onecclGetUniqueId(&notice->id));
-        notice->ready = true;
+        check(onecclGetUniqueId(&root->id));
+        root->ready = true;
     }
-    while (!notice->ready) usleep(100);
-    check(onecclCommInitRank(&world, ranks, notice->id, rank));
+    while (!root->ready) usleep(100);
+    check(onecclCommInitRank(&world, ranks, root->id, rank));
 }
 
 void library_stop(void) {

@@ -7,9 +7,9 @@
 extern "C" {
 #endif
 
-/* `board` is BOARD_BYTES of zeros that all ranks share, for a library that has no launcher to meet through. */
-enum { BOARD_BYTES = 8192 };
-void library_start(int rank, int ranks, void *board);
+/* `bootstrap` is BOOTSTRAP_BYTES of zeros that all ranks share, for a library that has no launcher to meet through. */
+enum { BOOTSTRAP_BYTES = 8192 };
+void library_start(int rank, int ranks, void *bootstrap);
 void library_stop(void);
 /* False if results are not meant to be right. */
 bool library_communicates(void);

@@ -5,8 +5,8 @@
 
 static int my_rank, size;
 
-void library_start(int rank, int ranks, void *board) {
-    (void)board;
+void library_start(int rank, int ranks, void *bootstrap) {
+    (void)bootstrap;
     my_rank = rank;
     size = ranks;
 }

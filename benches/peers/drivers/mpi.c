@@ -3,8 +3,8 @@
 
 #include <mpi.h>
 
-void library_start(int rank, int ranks, void *board) {
-    (void)rank, (void)ranks, (void)board;
+void library_start(int rank, int ranks, void *bootstrap) {
+    (void)rank, (void)ranks, (void)bootstrap;
     MPI_Init(NULL, NULL);
 }
 

@@ -27,7 +27,7 @@ static struct shared {
     _Alignas(128) atomic_long arrivals;
     _Alignas(128) atomic_long ball;
     _Alignas(128) double times[MAX_RANKS];
-    _Alignas(128) char board[BOARD_BYTES];
+    _Alignas(128) char bootstrap[BOOTSTRAP_BYTES];
 } *shared;
 
 static int rank, ranks;
@@ -183,7 +183,7 @@ int main(int argc, char **argv) {
     shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
     if (shared == MAP_FAILED) fail("cannot map the shared file");
 
-    library_start(rank, ranks, shared->board);
+    library_start(rank, ranks, shared->bootstrap);
     cpu_set_t core;
     CPU_ZERO(&core);
     CPU_SET(atoi(argv[CORES + rank % 2]), &core);

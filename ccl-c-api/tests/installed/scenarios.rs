@@ -19,9 +19,9 @@ fn play(bench: &Workbench, scenario: &str) -> String {
 
 fn a_late_rank_warns_and_times_out_only_on_request(bench: &Workbench) {
     // Minutes pass in a second, so a default timeout would come before this warning.
-    let mut patient = Process::spawn(bench.command("exec ./program late_rank").env("CCL_WARN_AFTER", "1810"));
+    let mut waiting = Process::spawn(bench.command("exec ./program late_rank").env("CCL_WARN_AFTER", "1810"));
     run(bench.command("exec ./program late_rank").env("CCL_TIMEOUT", "100")).success();
-    patient.wait_for_output("still waiting after");
+    waiting.wait_for_output("still waiting after");
 }
 
 #[test]

@@ -134,24 +134,24 @@ static void operators(void) {
 static struct {
     atomic_size_t length;
     char text[1024];
-} *board;
+} *kvs;
 
-static int board_set(void *context, const char *key, const void *text, size_t length) {
-    CHECK(context == board && *key);
-    memcpy(board->text, text, length);
-    board->length = length;
+static int kvs_set(void *context, const char *key, const void *text, size_t length) {
+    CHECK(context == kvs && *key);
+    memcpy(kvs->text, text, length);
+    kvs->length = length;
     return 0;
 }
 
-static int board_get(void *context, const char *key, void *text, size_t capacity, size_t *length) {
-    CHECK(context == board && *key && capacity >= board->length);
-    memcpy(text, board->text, *length = board->length);
+static int kvs_get(void *context, const char *key, void *text, size_t capacity, size_t *length) {
+    CHECK(context == kvs && *key && capacity >= kvs->length);
+    memcpy(text, kvs->text, *length = kvs->length);
     return 0;
 }
 
 static void store_and_split(void) {
-    board = shared_memory(sizeof *board);
-    const ccl_rs_store store = {sizeof store, board, board_set, board_get};
+    kvs = shared_memory(sizeof *kvs);
+    const ccl_rs_store store = {sizeof store, kvs, kvs_set, kvs_get};
     fork_ranks(RANKS);
     OK(ccl_rs_init_with_store(&store, rank, size, NULL, &comm));
 

@@ -43,7 +43,7 @@ ints values(size_t count) {
 }
 
 // Written for oneCCL: it keeps C strings.
-class board : public ccl::kvs_interface {
+class own_kvs : public ccl::kvs_interface {
     struct line {
         char key[64], text[1024];
         std::atomic<bool> ready;
@@ -57,7 +57,7 @@ class board : public ccl::kvs_interface {
     }
 
     void set(const ccl::string_class &key, const ccl::vector_class<char> &data) override {
-        if (written == 2) throw std::runtime_error("the board is full");
+        if (written == 2) throw std::runtime_error("the store is full");
         strcpy(lines[written].key, key.c_str());
         strcpy(lines[written].text, data.data());
         lines[written++].ready = true;
@@ -65,10 +65,10 @@ class board : public ccl::kvs_interface {
 };
 
 void stores() {
-    auto own = std::make_shared<board>();
+    auto own = std::make_shared<own_kvs>();
     auto built_in = fork_with_store();
     for (int meeting = 0; meeting < 2; meeting++) ccl::barrier(ccl::create_communicator(size, rank, own)).wait();
-    if (rank == 0) THROWS(ccl::create_communicator(2, 0, own), "the board is full")
+    if (rank == 0) THROWS(ccl::create_communicator(2, 0, own), "the store is full")
 
     // The tests run in a network namespace of their own.
     auto attr = ccl::create_kvs_attr(ccl::attr_val<ccl::kvs_attr_id::ip_port>("127.0.0.1_29500"));

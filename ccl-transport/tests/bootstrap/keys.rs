@@ -1,6 +1,6 @@
 //! Who may join at `MASTER_PORT` from the same host.
 
-use crate::{assert_error, meet, patient, plain, together};
+use crate::{assert_error, meet, plain, together, until_deadline};
 use ccl_core::{ErrorKind, error};
 use rustix::process::{Uid, geteuid};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -54,9 +54,9 @@ fn a_rank_without_proof_is_refused_and_rank_0_says_so() {
                 }
                 return refused.store(true, Relaxed);
             }
-            let mut patient = patient();
+            let mut until_deadline = until_deadline();
             let mut on_wait = |missing: &[usize]| {
-                if refused.load(Relaxed) { Err(error!(Timeout, "late")) } else { patient(missing) }
+                if refused.load(Relaxed) { Err(error!(Timeout, "late")) } else { until_deadline(missing) }
             };
             let outcome =
                 plain(0, 2, &[("HOME", own.path().to_str().unwrap())]).unwrap().exchange(&[], &mut on_wait);

@@ -1,6 +1,6 @@
 //! Large jobs, which meet through a leader on each host. Ranks are threads, and hosts network namespaces.
 
-use crate::{assert_error, patient, plain, settings};
+use crate::{assert_error, plain, settings, until_deadline};
 use ccl_core::{ErrorKind, Result, error};
 use ccl_transport::bootstrap::{Rendezvous, UniqueId, from_unique_id};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -67,7 +67,7 @@ fn the_busiest_host_of_4096_ranks_sends_a_few_tables_over_a_few_sockets() {
             let keys = on_hosts(&hosts, count, each, |rank| {
                 let value = |rank: usize| (rank as u128).to_le_bytes();
                 let mut client = at_master(rank, size);
-                let table = client.exchange(&value(rank), &mut patient()).unwrap();
+                let table = client.exchange(&value(rank), &mut until_deadline()).unwrap();
                 assert_eq!(table.ranks(), size);
                 assert!(
                     [0, rank, (rank * 31 + 7) % size, size - 1].iter().all(|&it| table.get(it) == value(it))
@@ -110,8 +110,8 @@ fn every_rank_hears_who_is_late_has_left_or_came_twice() {
         for (id, leaver) in ids.iter().zip([3, 4, 5]) {
             let outcomes = run(&|rank| {
                 let mut client = with_id(id, rank, SIZE);
-                client.exchange(&[], &mut patient()).unwrap();
-                if rank == leaver { Ok(()) } else { client.exchange(&[], &mut patient()).map(drop) }
+                client.exchange(&[], &mut until_deadline()).unwrap();
+                if rank == leaver { Ok(()) } else { client.exchange(&[], &mut until_deadline()).map(drop) }
             });
             for (_, outcome) in outcomes.into_iter().enumerate().filter(|(rank, _)| *rank != leaver) {
                 assert_eq!(
@@ -121,17 +121,17 @@ fn every_rank_hears_who_is_late_has_left_or_came_twice() {
             }
         }
         for outcome in run(&|rank| {
-            let mut patient = patient();
+            let mut until_deadline = until_deadline();
             let mut on_wait = |missing: &[usize]| match missing {
                 [SIZE] if rank % 7 == 3 => Err(error!(Timeout, "rank {SIZE} never came")),
-                _ => patient(missing),
+                _ => until_deadline(missing),
             };
             with_id(&ids[3], rank, SIZE + 1).exchange(&[], &mut on_wait).map(drop)
         }) {
             assert_error(outcome, ErrorKind::Timeout, &["rank 36 never came"]);
         }
         for outcome in
-            run(&|rank| with_id(&ids[4], rank.min(34), SIZE).exchange(&[], &mut patient()).map(drop))
+            run(&|rank| with_id(&ids[4], rank.min(34), SIZE).exchange(&[], &mut until_deadline()).map(drop))
         {
             assert_error(outcome, ErrorKind::Mismatch, &["rank 34 joined twice"]);
         }
@@ -146,7 +146,7 @@ fn leaders_that_cannot_reach_each_other_go_to_the_root() {
         (1..9).for_each(|host| hosts.filter(host, "tcp flags == syn drop"));
         on_hosts(&hosts, 9, 4, |rank| {
             // Rank 0 leaves as soon as it has these, which no socket takes at once.
-            let table = at_master(rank, 36).exchange(&[rank as u8; 1 << 16], &mut patient()).unwrap();
+            let table = at_master(rank, 36).exchange(&[rank as u8; 1 << 16], &mut until_deadline()).unwrap();
             assert!(table.iter().zip(0..).all(|(value, rank)| value == [rank; 1 << 16]));
         });
     });

@@ -31,7 +31,7 @@ fn plain(rank: usize, size: usize, more: &[(&str, &str)]) -> Result<Box<dyn Rend
     from_launcher(&settings(&[&usual, more].concat()))
 }
 
-fn patient() -> impl FnMut(&[usize]) -> Result<()> {
+fn until_deadline() -> impl FnMut(&[usize]) -> Result<()> {
     let since = Instant::now();
     move |missing| if since.elapsed() < DEADLINE { Ok(()) } else { panic!("still waiting for {missing:?}") }
 }
@@ -41,7 +41,7 @@ fn meet(client: Result<Box<dyn Rendezvous>>) -> Result<Option<[u8; 32]>> {
     let mut client = client?;
     for round in 0..2 {
         let value = |rank: usize| format!("{round} {rank}").repeat(1 + rank % 3).into_bytes();
-        let values = client.exchange(&value(client.rank()), &mut patient())?;
+        let values = client.exchange(&value(client.rank()), &mut until_deadline())?;
         assert!(values.iter().eq((0..client.size()).map(value)));
     }
     assert!(client.local_address().unwrap().is_loopback());

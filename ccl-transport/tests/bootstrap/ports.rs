@@ -1,6 +1,6 @@
 //! `MASTER_PORT`, and whatever else may connect to it or listen on it.
 
-use crate::{PORT, assert_error, meet, patient, plain, together};
+use crate::{PORT, assert_error, meet, plain, together, until_deadline};
 use ccl_core::{ErrorKind, error};
 use ccl_transport::socket::{self, Address, Dialer, Frames, JobKey};
 use rand::{Rng, SeedableRng, rngs::SmallRng};
@@ -174,7 +174,10 @@ fn a_thousand_ranks_get_through_a_short_backlog() {
         let files = getrlimit(Resource::Nofile);
         setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).unwrap();
         together(1000, |rank| {
-            assert_eq!(plain(rank, 1000, &[]).unwrap().exchange(&[], &mut patient()).unwrap().ranks(), 1000)
+            assert_eq!(
+                plain(rank, 1000, &[]).unwrap().exchange(&[], &mut until_deadline()).unwrap().ranks(),
+                1000
+            )
         });
     });
 }

@@ -1,6 +1,6 @@
 //! Sessions from every source, and what each rank hears when one goes wrong.
 
-use crate::{assert_error, meet, patient, plain, settings, together};
+use crate::{assert_error, meet, plain, settings, together, until_deadline};
 use ccl_core::{ErrorKind, Result, Store, error};
 use ccl_transport::bootstrap::{Rendezvous, UniqueId, from_store, from_unique_id, threads};
 use std::{
@@ -54,7 +54,7 @@ fn the_longest_values_arrive_though_rank_0_leaves_at_once() {
     with_each_source(|source| {
         together(3, |rank| {
             let values =
-                source(rank, 3).unwrap().exchange(&vec![rank as u8; 1 << 20], &mut patient()).unwrap();
+                source(rank, 3).unwrap().exchange(&vec![rank as u8; 1 << 20], &mut until_deadline()).unwrap();
             assert!(values.iter().zip(0..).all(|(value, rank)| value == vec![rank; 1 << 20]));
         });
     });
@@ -125,10 +125,10 @@ fn a_second_rank_0_is_named_through_a_store() {
 fn all_hear_who_never_came() {
     with_each_source(|source| {
         let results = together(2, |index| {
-            let mut patient = patient();
+            let mut until_deadline = until_deadline();
             source(2 * index, 4).unwrap().exchange(&[], &mut |missing| match (index, missing) {
                 (1, [1, 3]) => Err(error!(Timeout, "ranks 1 and 3 never came")),
-                _ => patient(missing),
+                _ => until_deadline(missing),
             })
         });
         for result in results {
@@ -142,10 +142,10 @@ fn a_rank_that_comes_just_after_a_failure_hears_its_cause() {
     with_each_source(|source| {
         let results = together(2, |index| {
             if index == 1 {
-                let mut patient = patient();
+                let mut until_deadline = until_deadline();
                 let left = source(1, 3).unwrap().exchange(&[], &mut |missing| match missing {
                     [2] => Err(error!(System, "out of memory")),
-                    _ => patient(missing),
+                    _ => until_deadline(missing),
                 });
                 assert!(left.is_err());
                 thread::sleep(Duration::from_millis(50));
@@ -162,7 +162,7 @@ fn a_rank_that_comes_just_after_a_failure_hears_its_cause() {
 fn each_killed_rank_is_named_with_host_and_pid() {
     if let Ok(victim) = std::env::var("VICTIM") {
         let mut client = plain(victim.parse().unwrap(), 3, &[]).unwrap();
-        client.exchange(&[], &mut patient()).unwrap();
+        client.exchange(&[], &mut until_deadline()).unwrap();
         rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::KILL).unwrap();
     }
     in_loopback_namespace(|| {
@@ -170,8 +170,8 @@ fn each_killed_rank_is_named_with_host_and_pid() {
             let process = Process::spawn(this_test().env("VICTIM", victim.to_string()));
             let results = together(2, |index| {
                 let mut client = plain((victim + 1 + index) % 3, 3, &[])?;
-                client.exchange(&[], &mut patient()).unwrap();
-                client.exchange(&[], &mut patient())
+                client.exchange(&[], &mut until_deadline()).unwrap();
+                client.exchange(&[], &mut until_deadline())
             });
             for result in results {
                 let parts = [&*format!("rank {victim} (host "), &format!("pid {})", process.id())];
@@ -182,7 +182,7 @@ fn each_killed_rank_is_named_with_host_and_pid() {
 }
 
 #[test]
-fn threads_meet_and_miss_a_dropped_seat() {
+fn threads_meet_and_miss_a_dropped_client() {
     let clients = Mutex::new(threads(4));
     let take = || clients.lock().unwrap().pop().unwrap();
     together(4, |_| meet(Ok(take())).unwrap());

@@ -18,7 +18,8 @@ pub const SUITE: Suite = Suite {
 
 fn run(shell: &Shell) -> Result<()> {
     let dir = target_dir().join("instructions");
-    let [program, board, profile] = ["allreduce", "board", "callgrind.out"].map(|name| dir.join(name));
+    let [program, bootstrap, profile] =
+        ["allreduce", "bootstrap", "callgrind.out"].map(|name| dir.join(name));
     install::libraries(shell, &dir, install::Profile::Release)?;
     let mut compile = Command::new("cc");
     compile.args([
@@ -30,14 +31,14 @@ fn run(shell: &Shell) -> Result<()> {
     compile.arg("-I").arg(dir.join("include")).arg("-L").arg(dir.join("lib"));
     shell.run(compile.args(["-lccl", "-o"]).arg(&program))?;
 
-    fs::write(&board, "")?;
+    fs::write(&bootstrap, "")?;
     let mut other = Command::new(&program);
-    let _other = Process::start(other.arg(&board).arg("1").env("LD_LIBRARY_PATH", dir.join("lib")))?;
+    let _other = Process::start(other.arg(&bootstrap).arg("1").env("LD_LIBRARY_PATH", dir.join("lib")))?;
     let mut counted = Command::new("valgrind");
     counted.args(["--quiet", "--tool=callgrind", "--combine-dumps=yes"]);
     counted.args(["--toggle-collect=library_allreduce", "--dump-after=library_allreduce"]);
     counted.arg(format!("--callgrind-out-file={}", profile.display()));
-    shell.run(counted.arg(&program).arg(&board).arg("0").env("LD_LIBRARY_PATH", dir.join("lib")))?;
+    shell.run(counted.arg(&program).arg(&bootstrap).arg("0").env("LD_LIBRARY_PATH", dir.join("lib")))?;
 
     // Each call has a part of its own. The first builds the plan, and any may have had to wait.
     let parts = fs::read_to_string(&profile)?;

@@ -14,7 +14,7 @@ fn world() -> &'static Communicator {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn library_start(_rank: c_int, _ranks: c_int, _board: *mut c_void) {
+extern "C" fn library_start(_rank: c_int, _ranks: c_int, _bootstrap: *mut c_void) {
     WORLD.get_or_init(|| ccl::init().unwrap());
 }
 

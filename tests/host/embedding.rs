@@ -1,4 +1,4 @@
-//! The library as a guest in someone's process, and in a bare container.
+//! The library inside someone else's process, and in a bare container.
 
 use crate::collective_check::{COLLECTIVES, check};
 use ccl::{Communicator, ErrorKind, Op, raw::Collective::Allreduce};
