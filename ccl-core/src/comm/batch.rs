@@ -109,8 +109,8 @@ impl Batch {
     /// As for [`Comm::run`], for every member.
     pub unsafe fn run(self, comm: &Arc<Comm>) -> Result<()> {
         match self.members[..] {
-            // SAFETY: by the caller's promise.
             [Member { input, output, .. }] => {
+                // SAFETY: by the caller's promise.
                 unsafe { comm.run(&self.call(input, output), Purpose::Plain) }.map(drop)
             }
             _ => self.submit(comm, |signature, task| comm.submit(signature, task).0.wait().map(drop)),
