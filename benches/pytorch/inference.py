@@ -1,4 +1,4 @@
-"""Times `torch.ops.ccl.all_reduce_` of bf16 on two ranks, in turns with DeepSpeed's own allreduce."""
+"""Times `torch.ops.ccl.all_reduce_` on two ranks, in turns with DeepSpeed's own allreduce."""
 
 import argparse
 import contextlib
@@ -17,26 +17,26 @@ SIZES = {
 TURNS = 15
 
 
-def deepspeeds_kernel() -> Callable[[torch.Tensor], object]:
-    import deepspeed
+def deepspeeds_kernel(dtype: torch.dtype) -> Callable[[torch.Tensor], object]:
+    from deepspeed.comm.torch import build_shm_op
 
     with contextlib.redirect_stdout(io.StringIO()):
-        kernels = deepspeed.comm.torch.build_shm_op()
-    if kernels.vector_kernel_level() < 2:
-        raise RuntimeError("DeepSpeed's kernel for bf16 needs AVX-512")
+        kernels = build_shm_op()
+    if kernels.vector_kernel_level() < (1 if dtype == torch.float32 else 2):
+        raise RuntimeError("DeepSpeed's kernel needs AVX-512 for bfloat16, and AVX2 for --dtype float32")
     kernels.initialize(RANKS, dist.get_rank())
     return torch.ops.deepspeed.inference_all_reduce_
 
 
-def measure(peer: str, share: float) -> None:
+def measure(peer: str, dtype: torch.dtype, share: float) -> None:
     dist.init_process_group("ccl")
-    functions = [torch.ops.ccl.all_reduce_, deepspeeds_kernel() if peer == "deepspeed" else dist.all_reduce]
+    functions = [torch.ops.ccl.all_reduce_, deepspeeds_kernel(dtype) if peer == "deepspeed" else dist.all_reduce]
     pin()
     ratios = []
     if speaks := dist.get_rank() == 0:
         print_heading("size", "ours (µs)", peer, f"{peer} / ours")
     for name, size in SIZES.items():
-        tensor = torch.empty(size // 2, dtype=torch.bfloat16)
+        tensor = torch.empty(size // dtype.itemsize, dtype=dtype)
         for function in functions:
             function(tensor.fill_(dist.get_rank() + 1))
             if not tensor.min() == tensor.max() == 3:
@@ -59,6 +59,8 @@ if __name__ == "__main__":
     parser.add_argument(
         "--peer", default="deepspeed", choices=["deepspeed", "dist"], help="dist is dist.all_reduce"
     )
+    parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float32"])
     parser.add_argument("--share", type=float, default=1.0, help="of the usual number of calls")
     arguments = parser.parse_args()
-    on_ranks(lambda: measure(arguments.peer, arguments.share), LOCAL_SIZE=str(RANKS))
+    dtype = getattr(torch, arguments.dtype)
+    on_ranks(lambda: measure(arguments.peer, dtype, arguments.share), LOCAL_SIZE=str(RANKS))

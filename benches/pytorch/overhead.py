@@ -12,17 +12,18 @@ import torch
 import torch.distributed as dist
 import torch.testing._internal.distributed.fake_pg  # noqa: F401 (older versions register "fake" only here)
 from jobs import in_turns, on_ranks, pin, print_heading, print_row
-from torch.distributed import _functional_collectives as functional
 
 CALLS, TURNS = 200, 50
 NUMPY_BYTES = 8 << 10
 
 
 def forms(tensor: torch.Tensor, group: Any) -> dict[str, Callable[[], object]]:
+    # What compiled code calls. The Python around them would hide any backend's time.
+    functional, name = torch.ops._c10d_functional, group.group_name
     return {
         "blocking": lambda: dist.all_reduce(tensor, group=group),
         "async": lambda: dist.all_reduce(tensor, group=group, async_op=True).wait(),
-        "functional": lambda: functional.wait_tensor(functional.all_reduce(tensor, "sum", group)),
+        "functional": lambda: functional.wait_tensor(functional.all_reduce(tensor, "sum", name)),
     }
 
 
@@ -35,7 +36,7 @@ def against(peer: str, device: str, count: int, turns: int) -> None:
     pin()
     if speaks := dist.get_rank() == 0:
         print_heading(f"all_reduce of {tensor.nbytes} B", "ours (µs)", peer, f"ours / {peer}")
-    for name in forms(tensor, None):
+    for name in forms(tensor, groups[0]):
         actions = [forms(tensor, group)[name] for group in groups]
         if tensor.is_cuda:
             actions = [until_done(action) for action in actions]

@@ -362,6 +362,10 @@ enum ccl_rs_status ccl_rs_comm_duplicate(struct ccl_rs_comm *comm, struct ccl_rs
 // How long calls wait for a live rank before they fail. 0 is for ever.
 enum ccl_rs_status ccl_rs_comm_set_timeout(struct ccl_rs_comm *comm, double seconds);
 
+// For a wrapper whose callers may never ask how a call on a device has ended. A call that fails then holds its queue
+// until ccl_rs_comm_check or ccl_rs_comm_abort has been called, as CCL_ON_DEVICE_ERROR describes.
+enum ccl_rs_status ccl_rs_comm_set_unattended(struct ccl_rs_comm *comm);
+
 // The error that has ended this communicator, on any rank, if one has. It does not wait.
 enum ccl_rs_status ccl_rs_comm_check(const struct ccl_rs_comm *comm);
 

@@ -94,6 +94,15 @@ pub extern "C" fn ccl_rs_comm_set_timeout(comm: *mut ccl_rs_comm, seconds: f64) 
     })
 }
 
+/// For a wrapper whose callers may never ask how a call on a device has ended. A call that fails then holds its queue
+/// until ccl_rs_comm_check or ccl_rs_comm_abort has been called, as CCL_ON_DEVICE_ERROR describes.
+#[unsafe(no_mangle)]
+pub extern "C" fn ccl_rs_comm_set_unattended(comm: *mut ccl_rs_comm) -> ccl_rs_status {
+    attempt("ccl_rs_comm_set_unattended", || {
+        COMMS.get(handle(comm)).map(|comm| ccl::internal::devices(&comm.communicator).set_unattended())
+    })
+}
+
 /// The error that has ended this communicator, on any rank, if one has. It does not wait.
 #[unsafe(no_mangle)]
 pub extern "C" fn ccl_rs_comm_check(comm: *const ccl_rs_comm) -> ccl_rs_status {

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import Backend
 from torch.distributed import distributed_c10d as c10d
 
-from ._backend import backends_of
+from ._backend import NAME, backends_of
 
 
 def register() -> None:
@@ -18,11 +18,33 @@ def register() -> None:
     if not hasattr(Backend, "perform_nocolor_split"):
         Backend.perform_nocolor_split = lambda self, device: None
     if not hasattr(Backend, "options"):
-        Backend.options = None
+        Backend.options = property(_Options)
     if not hasattr(dist, "set_timeout"):
         c10d._set_pg_timeout = _setting_ours_too(c10d._set_pg_timeout)
     if torch.__version__ < "2.16":
+        group = dist.ProcessGroup
+        group._get_sequence_number_for_group = _counting_ours_too(group._get_sequence_number_for_group)
         dist.monitored_barrier = c10d.monitored_barrier = _monitoring_ours_too(c10d.monitored_barrier)
+
+
+class _Options:
+    def __init__(self, backend: Backend) -> None:
+        if backend.name() != NAME:
+            raise AttributeError("options")
+        carrier = dist.ProcessGroup(backend.rank(), backend.size())
+        carrier._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.CUSTOM, backend)
+        self.backend, self._timeout = NAME, timedelta(milliseconds=torch.ops.ccl._timeout_ms(carrier.boxed()))
+
+    def __deepcopy__(self, _memo: object) -> None:
+        """`split_group` passes a copy to C++, where None stands for the parent's options."""
+
+
+def _counting_ours_too(sequence_number: Callable[[Any], int]) -> Callable[[Any], int]:
+    def wrapper(group: dist.ProcessGroup) -> int:
+        ours = list(backends_of(group).values()) if group.name() == "custom" else []
+        return int(ours[0]._get_sequence_number_for_group()) if ours else sequence_number(group)
+
+    return wrapper
 
 
 def _setting_ours_too(set_timeout: Callable[..., None]) -> Callable[..., None]:

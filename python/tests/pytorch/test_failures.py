@@ -84,6 +84,7 @@ def by_the_group(group):
 
 def by_pytorchs_function(group):
     getattr(dist, "set_timeout", dist.distributed_c10d._set_pg_timeout)(BRIEFLY, group)
+    assert group._get_backend(torch.device("cpu")).options._timeout == BRIEFLY
     dist.barrier(group)
 
 

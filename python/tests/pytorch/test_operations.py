@@ -285,7 +285,35 @@ def test_a_groups_own_methods(rank, device):
     same(group.allreduce([values(rank)]).get_future().wait(), [values(0) + values(1)])
     same(group.broadcast(values(rank), root=1).get_future().wait(), [values(1)])
     same(group.allgather([values(9), values(9)], values(rank)).get_future().wait(), [values(0), values(1)])
-    assert group.barrier().wait() and dist.get_backend() == "ccl"
+    before = group._get_sequence_number_for_group()
+    assert group.barrier().wait() and group._get_sequence_number_for_group() == before + 1
+    assert dist.get_backend() == "ccl"
+
+
+@on_ranks()
+def test_several_tensors_from_each_rank(rank, device):
+    group, every = dist.group.WORLD, [values(other) for other in range(4)]
+
+    def mine():
+        return [values(2 * rank), strided(values(2 * rank + 1))]
+
+    for op, expected in (ReduceOp.SUM, sum(every)), (ReduceOp.MIN, every[0]):
+        group.allreduce(tensors := mine(), op).wait()
+        same(tensors, [expected, expected])
+    options = dist.BroadcastOptions()
+    options.rootRank = options.rootTensor = 1
+    group.broadcast(tensors := mine(), options).wait()
+    same(tensors, [every[3], every[3]])
+    group.allgather(outs := [[torch.zeros(6) for _ in every] for _ in range(2)], mine()).wait()
+    same(outs, [every, every])
+
+
+@on_ranks()
+def test_coalesced_tensors_that_share_elements(rank, device):
+    for count in 6, 1 << 16:
+        tensor = values(rank, count)
+        dist.all_reduce_coalesced([tensor, tensor[2:], tensor])
+        same(tensor, values(0, count) + values(1, count))
 
 
 @on_ranks()

@@ -1,11 +1,14 @@
 """Calls on CUDA tensors are ordered on streams, and do not block the host."""
 
+import os
+import signal
+
 import ccl_rs
 import pytest
 import torch
 import torch.distributed as dist
 from ranks import forked
-from torch_ranks import needs_gpu, on_ranks, same
+from torch_ranks import needs_gpu, on_ranks, same, store
 
 pytestmark = needs_gpu
 COUNT = 1 << 20
@@ -54,6 +57,38 @@ def test_a_batch_with_one_hardware_queue(rank):
     for work in dist.batch_isend_irecv(batch):
         work.wait()
     same(theirs, 1 - mine)
+
+
+def die_after_a_call(rank):
+    """Gives rank 0 a tensor whose allreduce has failed, or is about to."""
+    dist.all_reduce(tensor := torch.ones(COUNT, device="cuda"))
+    dist.barrier()
+    if rank == 1:
+        store().wait(["queued"])
+        os.kill(os.getpid(), signal.SIGKILL)
+    dist.all_reduce(tensor)
+    store().set("queued", "")
+    return tensor
+
+
+@on_ranks(statuses=[1, -signal.SIGKILL])
+def test_a_program_that_never_asks_cannot_read_a_failed_calls_output(rank):
+    die_after_a_call(rank).sum().item()
+
+
+@on_ranks(statuses=[0, -signal.SIGKILL])
+def test_taking_the_error_lets_the_stream_go_on(rank):
+    tensor = die_after_a_call(rank)
+    with pytest.raises(ccl_rs.RankLostError):
+        dist.barrier()
+    assert tensor.isnan().all()
+
+
+@on_ranks(statuses=[0, -signal.SIGKILL], CCL_ON_DEVICE_ERROR="release")
+def test_a_program_that_recovers_reads_nan(rank):
+    assert die_after_a_call(rank).isnan().all()
+    with pytest.raises(ccl_rs.RankLostError):
+        dist.destroy_process_group()
 
 
 class OnlyInterface:

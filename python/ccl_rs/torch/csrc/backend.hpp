@@ -67,12 +67,11 @@ class Backend : public c10d::Backend {
   }
 
   WorkPointer allreduce(Tensors& tensors, const c10d::AllreduceOptions& opts) override {
-    if (tensors.size() == 1 && tensors.front().is_sparse()) {
-      return allreduce_sparse_tensor(*group(), tensors.front(), opts.reduceOp);
+    if (!tensors.empty() && tensors.front().is_sparse()) {
+      return allreduce_sparse_tensor(*group(), tensors, opts.reduceOp);
     }
-    return run("ccl:all_reduce", OpType::ALLREDUCE, Collective::allreduce, tensors, opts, [&](Operation& operation) {
-      collectives::allreduce(operation, collectives::only(tensors), opts.reduceOp);
-    });
+    return run("ccl:all_reduce", OpType::ALLREDUCE, Collective::allreduce, tensors, opts,
+               [&](Operation& operation) { collectives::allreduce(operation, tensors, opts.reduceOp); });
   }
 
   WorkPointer allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& opts) override {
@@ -81,9 +80,7 @@ class Backend : public c10d::Backend {
 
   WorkPointer allreduce_coalesced(Tensors& tensors, const c10d::AllreduceCoalescedOptions& opts) override {
     return run("ccl:all_reduce", OpType::ALLREDUCE_COALESCED, Collective::allreduce, tensors, opts,
-               [&](Operation& operation) {
-                 for (const at::Tensor& tensor : tensors) collectives::allreduce(operation, tensor, opts.reduceOp);
-               });
+               [&](Operation& operation) { collectives::allreduce_each(operation, tensors, opts.reduceOp); });
   }
 
   WorkPointer reduce(Tensors& tensors, const c10d::ReduceOptions& opts) override {
@@ -94,14 +91,13 @@ class Backend : public c10d::Backend {
 
   WorkPointer broadcast(Tensors& tensors, const c10d::BroadcastOptions& opts) override {
     return run("ccl:broadcast", OpType::BROADCAST, Collective::broadcast, tensors, opts, [&](Operation& operation) {
-      collectives::broadcast(operation, collectives::only(tensors), opts.rootRank);
+      collectives::broadcast(operation, tensors, opts.rootRank, opts.rootTensor);
     });
   }
 
   WorkPointer allgather(Lists& outputs, Tensors& inputs, const c10d::AllgatherOptions& opts) override {
-    return run("ccl:all_gather", OpType::ALLGATHER, Collective::allgather, inputs, opts, [&](Operation& operation) {
-      collectives::allgather(operation, collectives::only(outputs), collectives::only(inputs));
-    });
+    return run("ccl:all_gather", OpType::ALLGATHER, Collective::allgather, inputs, opts,
+               [&](Operation& operation) { collectives::allgather(operation, outputs, inputs); });
   }
 
   WorkPointer allgather_coalesced(Lists& by_rank, Tensors& inputs, const c10d::AllgatherOptions& opts) override {

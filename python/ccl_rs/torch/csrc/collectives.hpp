@@ -47,9 +47,59 @@ inline const Tensors& each_like(const at::Tensor& part, const Tensors& parts) {
   return parts;
 }
 
-inline void allreduce(Operation& operation, const at::Tensor& tensor, const c10d::ReduceOp& op) {
-  const Buffer buffer = operation.writes(tensor, true);
-  operation.add(Collective::allreduce, buffer, buffer, buffer.count).set_operator(op);
+// What a rank with several tensors gives to a reduction.
+inline at::Tensor combined(const Tensors& tensors, c10d::ReduceOp::RedOpType op) {
+  PlainDispatch plain;
+  at::Tensor total = tensors.front().clone();
+  for (const at::Tensor& next : at::TensorList(tensors).slice(1)) {
+    if (next.sizes() != total.sizes() || next.scalar_type() != total.scalar_type()) {
+      throw invalid("the tensors of the list differ in their shapes or types");
+    }
+    switch (op) {
+      case c10d::ReduceOp::SUM: total.add_(next); break;
+      case c10d::ReduceOp::PRODUCT: total.mul_(next); break;
+      case c10d::ReduceOp::MIN: total = at::minimum(total, next); break;
+      case c10d::ReduceOp::MAX: total = at::maximum(total, next); break;
+      case c10d::ReduceOp::BAND: total.bitwise_and_(next); break;
+      case c10d::ReduceOp::BOR: total.bitwise_or_(next); break;
+      case c10d::ReduceOp::BXOR: total.bitwise_xor_(next); break;
+      default: throw invalid("AVG and PREMUL_SUM take one tensor from each rank");
+    }
+  }
+  return total;
+}
+
+// As with Gloo, a rank may have several tensors here and in `broadcast` and `allgather`. Each counts like a rank.
+inline void allreduce(Operation& operation, const Tensors& tensors, const c10d::ReduceOp& op) {
+  if (tensors.size() <= 1) {
+    const Buffer buffer = operation.writes(only(tensors), true);
+    return operation.add(Collective::allreduce, buffer, buffer, buffer.count).set_operator(op);
+  }
+  const Buffer source = operation.reads(combined(tensors, op.op_));
+  for (const at::Tensor& tensor : tensors) {
+    operation.add(Collective::allreduce, source, operation.writes(tensor), source.count).set_operator(op);
+  }
+}
+
+inline bool do_any_overlap(const Tensors& tensors) {
+  std::vector<std::pair<const char*, size_t>> extents;
+  for (const at::Tensor& tensor : tensors) {
+    if (tensor.layout() != at::kStrided || tensor.numel() == 0 || !tensor.is_contiguous()) continue;
+    const auto* storage = static_cast<const char*>(tensor.storage().data());
+    extents.emplace_back(storage + tensor.storage_offset() * tensor.itemsize(), tensor.nbytes());
+  }
+  std::sort(extents.begin(), extents.end());
+  const auto overlap = [](const auto& first, const auto& next) { return first.first + first.second > next.first; };
+  return std::adjacent_find(extents.begin(), extents.end(), overlap) != extents.end();
+}
+
+// An element that several of the tensors share, as tied weights do, is reduced only once.
+inline void allreduce_each(Operation& operation, const Tensors& tensors, const c10d::ReduceOp& op) {
+  const bool copies = do_any_overlap(tensors);
+  for (const at::Tensor& tensor : tensors) {
+    const Buffer buffer = copies ? operation.updates_copy(tensor) : operation.writes(tensor, true);
+    operation.add(Collective::allreduce, buffer, buffer, buffer.count).set_operator(op);
+  }
 }
 
 inline void reduce_to(Operation& operation, Buffer input, Buffer output, const c10d::ReduceOp& op, int root) {
@@ -63,11 +113,18 @@ inline void reduce(Operation& operation, const at::Tensor& tensor, const c10d::R
   reduce_to(operation, buffer, buffer, op, rank_in(operation, "root", root));
 }
 
-inline void broadcast(Operation& operation, const at::Tensor& tensor, int64_t root) {
+inline void broadcast(Operation& operation, const Tensors& tensors, int64_t root, int64_t root_tensor) {
   const bool is_root = rank_in(operation, "root", root) == operation.rank;
-  if (is_root) operation.results.push_back(tensor);
-  const Buffer buffer = is_root ? operation.reads(tensor) : operation.writes(tensor);
-  operation.add(Collective::broadcast, buffer, buffer, buffer.count).root = int(root);
+  if (root_tensor < 0 || size_t(root_tensor) >= tensors.size()) {
+    throw invalid("the root's tensor is number ", root_tensor, " of a list of ", tensors.size());
+  }
+  const Buffer source = is_root ? operation.reads(tensors[root_tensor]) : Buffer();
+  for (const at::Tensor& tensor : each_like(tensors.front(), tensors)) {
+    const bool is_source = is_root && &tensor == &tensors[root_tensor];
+    if (is_source) operation.results.push_back(tensor);
+    const Buffer target = is_source ? source : operation.writes(tensor);
+    operation.add(Collective::broadcast, is_root ? source : target, target, target.count).root = int(root);
+  }
 }
 
 inline void allgather_even(Operation& operation, Buffer input, Buffer output) {
@@ -87,6 +144,23 @@ inline void allgather(Operation& operation, const Tensors& outputs, const at::Te
   if (are_equal(counts)) return allgather_even(operation, source, target);
   const auto before = std::accumulate(counts.begin(), counts.begin() + operation.rank, int64_t(0));
   operation.add(Collective::allgatherv, source, target, 0, -before).output_counts = std::move(counts);
+}
+
+// Each list of outputs gets all inputs of rank 0, then those of rank 1, and so on.
+inline void allgather(Operation& operation, const std::vector<Tensors>& lists, const Tensors& inputs) {
+  if (inputs.size() <= 1) return allgather(operation, only(lists), only(inputs));
+  const size_t length = inputs.size() * operation.size;
+  const auto is_whole = [length](const Tensors& outputs) { return outputs.size() == length; };
+  if (lists.size() != inputs.size() || !std::all_of(lists.begin(), lists.end(), is_whole)) {
+    throw invalid(inputs.size(), " inputs need as many lists of ", length, " outputs");
+  }
+  for (const Tensors& outputs : lists) {
+    for (size_t at = 0; at < inputs.size(); at++) {
+      Tensors parts;
+      for (int rank = 0; rank < operation.size; rank++) parts.push_back(outputs[rank * inputs.size() + at]);
+      allgather(operation, parts, inputs[at]);
+    }
+  }
 }
 
 inline void reduce_scatter_even(Operation& operation, Buffer input, Buffer output, const c10d::ReduceOp& op) {

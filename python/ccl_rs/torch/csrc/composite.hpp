@@ -17,7 +17,7 @@ inline at::Tensor gather_rows(Group& group, const at::Tensor& part, const std::v
 }
 
 // Every rank gathers all entries, and adds them up in rank order. It blocks, as it needs their numbers.
-inline WorkPointer allreduce_sparse_tensor(Group& group, const at::Tensor& tensor, const c10d::ReduceOp& op) {
+inline WorkPointer allreduce_sparse_tensor(Group& group, const Tensors& tensors, const c10d::ReduceOp& op) {
   const bool averages = op.op_ == c10d::ReduceOp::AVG;
   if (group.is_in_batch() || (op.op_ != c10d::ReduceOp::SUM && !averages)) {
     return group.run({"ccl:all_reduce", c10d::OpType::ALLREDUCE}, Collective::allgather,
@@ -25,7 +25,7 @@ inline WorkPointer allreduce_sparse_tensor(Group& group, const at::Tensor& tenso
   }
   PlainDispatch plain;
   const int size = group.comm->size();
-  const at::Tensor mine = tensor.coalesce();
+  const at::Tensor mine = (tensors.size() == 1 ? tensors.front() : collectives::combined(tensors, op.op_)).coalesce();
   std::vector<int64_t> header{mine._nnz(), mine.sparse_dim()};
   header.insert(header.end(), mine.sizes().begin(), mine.sizes().end());
   const at::Tensor headers =
@@ -47,8 +47,8 @@ inline WorkPointer allreduce_sparse_tensor(Group& group, const at::Tensor& tenso
   const at::Tensor total = at::_sparse_coo_tensor_with_dims_and_tensors(mine.sparse_dim(), mine.dense_dim(),
                                                                         mine.sizes(), indices, values, mine.options())
                                .coalesce();
-  tensor.copy_(averages ? total / size : total);
-  return group.ended({tensor});
+  for (const at::Tensor& tensor : tensors) tensor.copy_(averages ? total / size : total);
+  return group.ended(tensors);
 }
 
 // Any barrier of ours names a missing rank. This one has the words that callers know from Gloo. To name all that

@@ -60,6 +60,13 @@ class Operation {
     return is_direct(tensor) ? direct(tensor, tensor.numel(), true) : staged(tensor, also_reads, true);
   }
 
+  // The same through a copy, which no other call of the operation can change.
+  Buffer updates_copy(const at::Tensor& tensor) {
+    admit(tensor);
+    results.push_back(tensor);
+    return staged(tensor, true, true);
+  }
+
   Buffer reads_parts(at::TensorList parts) { return joined(parts, false); }
 
   Buffer writes_parts(at::TensorList parts) {

@@ -32,7 +32,7 @@ class KeyValueStore {
   std::shared_ptr<Communicator> join(Members members) {
     const auto timeout = c10::str("CCL_TIMEOUT=", std::to_string(std::max<int64_t>(members.timeout.count(), 0) / 1e3));
     const char* settings[] = {timeout.c_str(), nullptr};
-    const char* defaults[] = {nullptr};
+    const char* defaults[] = {members.recovers ? "CCL_ON_DEVICE_ERROR=release" : nullptr, nullptr};
     const ccl_rs_options options{sizeof(ccl_rs_options), settings, defaults};
     const ccl_rs_store store{sizeof(ccl_rs_store), this, set_for_c, get_for_c};
     ccl_rs_comm* handle = nullptr;
@@ -40,6 +40,8 @@ class KeyValueStore {
         ccl_rs_init_with_store(&store, members.rank, int(members.global_ranks.size()), &options, &handle);
     if (status != CCL_RS_OK && thrown_) std::rethrow_exception(thrown_);
     if (status != CCL_RS_OK) throw last_error(status, members.global_ranks, members.timeout);
+    // Programs never ask how a call on a GPU has ended.
+    ccl_rs_comm_set_unattended(handle);
     return std::make_shared<Communicator>(handle, members.rank, std::move(members.global_ranks), members.timeout);
   }
 
