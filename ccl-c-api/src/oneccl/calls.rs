@@ -16,6 +16,7 @@ use ccl::{
 };
 use std::{
     ffi::{c_int, c_void},
+    mem::ManuallyDrop,
     ptr,
 };
 
@@ -50,16 +51,14 @@ fn submit_with_op<'a>(
             && let Some(dtype) = known_type(datatype)
             && let Some(op) = built_in(op)
         {
-            let mut call = Call::new(collective, input, output, count, dtype).with_op(op);
+            // A built-in operator has nothing to drop, and without a destructor the call can stay in registers.
+            let mut call = ManuallyDrop::new(Call::new(collective, input, output, count, dtype).with_op(op));
             if complete(&comm, &mut call).is_ok() {
                 // SAFETY: the C caller lends the buffers until the call has ended.
                 return unsafe { comm.communicator.run(&call) }.map(drop);
             }
         }
-        let submit = || {
-            submit_in_general(collective, (comm, stream), Data(input, output, count, datatype), op, &complete)
-        };
-        if stream.is_null() { submit() } else { unasked::stream_call(submit) }
+        submit_in_general(collective, (comm, stream), Data(input, output, count, datatype), op, &complete)
     })
 }
 
@@ -67,6 +66,17 @@ fn submit_with_op<'a>(
 #[cold]
 #[inline(never)]
 fn submit_in_general<'a>(
+    collective: Collective,
+    (comm, stream): (onecclComm_t, *mut c_void),
+    data: Data,
+    op: c_int,
+    complete: &dyn Fn(&Comm, &mut Call<'a>) -> Result<()>,
+) -> Result<()> {
+    let submit = || translate_and_submit(collective, (comm, stream), data, op, complete);
+    if stream.is_null() { submit() } else { unasked::stream_call(submit) }
+}
+
+fn translate_and_submit<'a>(
     collective: Collective,
     (comm, stream): (onecclComm_t, *mut c_void),
     Data(input, output, count, datatype): Data,

@@ -22,7 +22,7 @@ impl Extent {
         let (input, output) = (call.input.addr(), call.output.addr());
         let ahead = output.wrapping_sub(input);
         let apart = ahead >= self.input && ahead.wrapping_neg() >= self.output;
-        if input != 0 && output != 0 && (apart || self.in_place == Some(ahead as isize)) {
+        if input.min(output) != 0 && (apart || self.in_place == Some(ahead as isize)) {
             return Ok(());
         }
         self.check_unusual(input, output)

@@ -119,6 +119,20 @@ macro_rules! instruction_sets {
                     fused: &Fused, left: *const u8, right: *const u8, first: *mut u8, second: *mut u8, count: usize,
                 ) {
                     // SAFETY: the caller vouches for the CPU and the operands.
+                    unsafe {
+                        if count >= G::ELEMENTS {
+                            return long_pair::<F, G>(fused, left, right, first, second, count);
+                        }
+                        reduce_scalars::<F>(fused, Pair { left, right, first, second }, 0, count)
+                    }
+                }
+                /// Apart, so that a short sum does not save the registers that this needs.
+                #[target_feature(enable = $features)]
+                #[inline(never)]
+                unsafe fn long_pair<F: Format, G: Group<F>>(
+                    fused: &Fused, left: *const u8, right: *const u8, first: *mut u8, second: *mut u8, count: usize,
+                ) {
+                    // SAFETY: the caller vouches for the CPU and the operands.
                     unsafe { sum_pair::<F, G>(fused, Pair { left, right, first, second }, count) }
                 }
                 #[target_feature(enable = $features)]
@@ -146,13 +160,10 @@ instruction_sets! {
 
 #[inline(always)]
 unsafe fn sum_pair<F: Format, G: Group<F>>(fused: &Fused, pair: Pair, count: usize) {
-    let mut done = 0;
     // SAFETY: the caller vouches for the CPU and the operands.
     unsafe {
-        if count >= G::ELEMENTS {
-            done = reduce_groups::<F, Twice<Twice<G>>>(fused, pair, done, count);
-            done = reduce_groups::<F, G>(fused, pair, done, count);
-        }
+        let done = reduce_groups::<F, Twice<Twice<G>>>(fused, pair, 0, count);
+        let done = reduce_groups::<F, G>(fused, pair, done, count);
         reduce_scalars::<F>(fused, pair, done, count);
     }
 }

@@ -20,10 +20,10 @@ pub const SHORT_BYTES: usize = CACHE_LINE - size_of::<Header>();
 /// After so many messages one way, the next ones make a stream.
 const STREAM: u64 = 4;
 
-/// The address of an ack, which the ring's cells follow.
+/// A ring's cells, which follow its ack.
 #[derive(Clone, Copy)]
 pub struct Ring {
-    pub start: NonNull<u8>,
+    pub cells: NonNull<u8>,
     pub cell_bytes: usize,
 }
 
@@ -31,13 +31,13 @@ impl Ring {
     #[inline]
     fn ack<'a>(self) -> &'a AtomicU64 {
         // SAFETY: a ring is used only by the transport that keeps its segment mapped.
-        unsafe { self.start.cast().as_ref() }
+        unsafe { self.cells.sub(LINE_PAIR).cast().as_ref() }
     }
 
     #[inline]
     fn cell(self, cell: usize) -> NonNull<u8> {
         // SAFETY: the queue's cell numbers are within the ring.
-        unsafe { self.start.add(LINE_PAIR + cell * self.cell_bytes) }
+        unsafe { self.cells.add(cell * self.cell_bytes) }
     }
 }
 
@@ -175,7 +175,7 @@ impl Link {
     /// Room for up to [`SHORT_BYTES`].
     #[inline(always)]
     pub fn reserve_short(&mut self) -> Option<NonNull<u8>> {
-        self.reserve_cell(0).filter(|_| !self.slotted)
+        if self.slotted { None } else { self.reserve_cell(0) }
     }
 
     #[inline(always)]

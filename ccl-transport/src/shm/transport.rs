@@ -62,7 +62,8 @@ impl Shm {
         offsets
             .iter()
             .try_for_each(|&start| mapping.reserve(start..start + LINE_PAIR + cells * layout.cell_bytes))?;
-        let rings = offsets.map(|offset| Ring { start: mapping.at(offset), cell_bytes: layout.cell_bytes });
+        let rings = offsets
+            .map(|offset| Ring { cells: mapping.at(offset + LINE_PAIR), cell_bytes: layout.cell_bytes });
         let slots = self.has_pair_slots.then(|| layout.pair_slots(self.lane, *mine, index));
         let (start, stride) = slots.map_or((0, 0), |slots| (slots.offset(0), slots.stride()));
         let end = End::new(cells, *mine > index);

@@ -6,7 +6,7 @@ use std::{fs, process::Command};
 use test_support::Process;
 
 /// A little above the count, for other compilers and C libraries. Lower it when the count falls.
-const BUDGET: u64 = 730;
+const BUDGET: u64 = 520;
 
 pub const SUITE: Suite = Suite {
     name: "instructions",
