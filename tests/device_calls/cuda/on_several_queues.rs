@@ -49,24 +49,28 @@ fn the_first_call_of_a_type_comes_while_a_receive_waits() {
     if has_one_queue() {
         return println!("skipped: the streams share one queue");
     }
-    in_ranks(2, &[], |rank| {
-        let Rig { comm, mut queue, device, .. } = Rig::new(0);
-        let mut side = device.queue().unwrap();
-        let mut message = queue.upload(&[rank as u32; 100]).unwrap();
-        let mut sums = queue.upload(&[rank as u16 + 1; 100]).unwrap();
-        comm.on(&mut queue).barrier().and_then(|()| queue.finish()).unwrap();
-        if rank == 0 {
-            comm.on(&mut side).recv(&mut message, 1, 0).unwrap();
-        }
-        comm.on(&mut queue).allreduce(&mut sums, Op::Sum).and_then(|()| queue.finish()).unwrap();
-        if rank == 1 {
-            comm.on(&mut side).send(&message, 0, 0).unwrap();
-        }
-        assert_eq!(
-            (side.download(&message).unwrap(), queue.download(&sums).unwrap()),
-            (vec![1; 100], vec![3; 100])
-        );
-    });
+    for is_set_up in ["yes", "no"] {
+        in_ranks(2, &[("IS_SET_UP", is_set_up)], |rank| {
+            let Rig { comm, mut queue, device, .. } = Rig::new(0);
+            let mut side = device.queue().unwrap();
+            let mut message = queue.upload(&[rank as u32; 100]).unwrap();
+            let mut sums = queue.upload(&[rank as u16 + 1; 100]).unwrap();
+            if std::env::var("IS_SET_UP").unwrap() == "yes" {
+                comm.on(&mut queue).barrier().and_then(|()| queue.finish()).unwrap();
+            }
+            if rank == 0 {
+                comm.on(&mut side).recv(&mut message, 1, 0).unwrap();
+            }
+            comm.on(&mut queue).allreduce(&mut sums, Op::Sum).and_then(|()| queue.finish()).unwrap();
+            if rank == 1 {
+                comm.on(&mut side).send(&message, 0, 0).unwrap();
+            }
+            assert_eq!(
+                (side.download(&message).unwrap(), queue.download(&sums).unwrap()),
+                (vec![1; 100], vec![3; 100])
+            );
+        });
+    }
 }
 
 #[test]
