@@ -28,6 +28,13 @@ pub struct Prepared {
     pub _window: Option<Arc<super::Window>>,
 }
 
+impl Prepared {
+    /// The proxy wakes a suspended call for every message that it has moved, so a long call leaves that much more often.
+    pub fn suspensions_for_proxy(&self) -> usize {
+        self.proxy.as_ref().map_or(0, |_| 4 * self.programs[0].rounds.saturating_sub(2))
+    }
+}
+
 /// A send or receive of a group. Its FIFO's name is its place there.
 pub struct Member {
     pub comm: Arc<Comm>,

@@ -296,7 +296,10 @@ impl Direct {
             match &job.shared_gpu {
                 Some(shared_gpu) => shared_gpu.submit(&self.runtime, call, job, launch, graph)?,
                 None => {
-                    let suspensions = lane.collectives.suspensions(job.prepared.programs[0].rounds);
+                    let suspensions = match lane.collectives.suspensions(job.prepared.programs[0].rounds) {
+                        0 => 0,
+                        for_peers => for_peers + job.prepared.suspensions_for_proxy(),
+                    };
                     self.submit(queue, launch, suspensions, Lane::Collectives, 0)?;
                 }
             }
@@ -327,7 +330,10 @@ impl Direct {
         // Behind the proxy it is unknown who shares this GPU, unless a collective has found that out.
         let shares_gpu = self.collectives.as_ref().is_some_and(|lane| lane.collectives.suspensions(0) > 0);
         let suspensions = match group.may_suspend && (shares_gpu || !group.lanes.is_empty()) {
-            true => 1 + transfers.len() * (1 + prepared.programs[0].rounds / crate::program::SLOTS),
+            true => {
+                1 + transfers.len() * (1 + prepared.programs[0].rounds / crate::program::SLOTS)
+                    + prepared.suspensions_for_proxy()
+            }
             false => 0,
         };
         let orders = group.lanes.iter().map(|(connection, sends)| &connection.orders[usize::from(*sends)]);

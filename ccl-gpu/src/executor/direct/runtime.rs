@@ -17,7 +17,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 const STAGING_BYTES: usize = 64 << 10;
 
 /// More launches than this for one call would cost more than the waiting that they save.
-const MAX_LAUNCHES: usize = 32;
+const MAX_LAUNCHES: usize = 128;
 
 /// A program in pinned memory. The device's twin of its block takes a copy of it, and then its cursors.
 pub struct Loaded {
