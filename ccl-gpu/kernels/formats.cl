@@ -137,14 +137,21 @@ INLINE void store_partial(Address at, uint width, Value value) { *(__global Valu
 #else
 
 // Only the average of 64-bit integers uses the high half.
-typedef struct { ulong low, high; } Value;
+#if SIZE == 1
+typedef uint Low;
+typedef int SignedLow;
+#else
+typedef ulong Low;
+typedef long SignedLow;
+#endif
+typedef struct { Low low, high; } Value;
 
 INLINE Value extend(ulong bits, uint width, uint flags) {
-    uint spare = 64 - 8 * width;
+    uint spare = 8 * (sizeof(Low) - width);
     Value value = {bits, 0};
     if (flags & SIGNED) {
-        value.low = (long)(bits << spare) >> spare;
-        value.high = (long)value.low >> 63;
+        value.low = (SignedLow)(value.low << spare) >> spare;
+        value.high = -((SignedLow)value.low < 0);
     }
     return value;
 }
@@ -161,17 +168,17 @@ INLINE Value add(Value a, Value b) {
 }
 
 INLINE Value divide(Value sum, uint ranks, uint flags) {
-    bool negative = (long)(SIZE == 8 ? sum.high : sum.low) < 0;
-    ulong low = negative ? -sum.low : sum.low, quotient = low / ranks;
+    bool negative = (SignedLow)(SIZE == 8 ? sum.high : sum.low) < 0;
+    Low low = negative ? -sum.low : sum.low, quotient = low / ranks;
     if (SIZE == 8) {
-        ulong high = negative ? ~sum.high + (low == 0) : sum.high, upper = high << 32 | low >> 32;
+        ulong high = negative ? ~sum.high + (low == 0) : sum.high, upper = high << 32 | (ulong)low >> 32;
         ulong digit = upper / ranks;
         quotient = digit << 32 | ((upper - digit * ranks) << 32 | (uint)low) / ranks;
     }
     return factor_of(negative ? -quotient : quotient);
 }
 
-INLINE bool below(Value a, Value b, uint flags) { return flags & SIGNED ? (long)a.low < (long)b.low : a.low < b.low; }
+INLINE bool below(Value a, Value b, uint flags) { return flags & SIGNED ? (SignedLow)a.low < (SignedLow)b.low : a.low < b.low; }
 INLINE Value least(Value a, Value b, uint flags) { return factor_of(below(a, b, flags) ? a.low : b.low); }
 INLINE Value greatest(Value a, Value b, uint flags) { return factor_of(below(a, b, flags) ? b.low : a.low); }
 

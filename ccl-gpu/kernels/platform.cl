@@ -6,6 +6,7 @@
 #ifdef __NVPTX__
 
 #define IN_FLIGHT 8
+#define KERNEL __kernel
 
 INLINE uint thread_index(void) { return __nvvm_read_ptx_sreg_tid_x(); }
 INLINE uint thread_count(void) { return __nvvm_read_ptx_sreg_ntid_x(); }
@@ -29,6 +30,9 @@ INLINE uint fetch_add(ulong address, uint addend) {
 #else
 
 #define IN_FLIGHT 2
+
+// Intel's compiler would take 32 work items a thread, whose registers then spill to scratch memory.
+#define KERNEL __kernel __attribute__((intel_reqd_sub_group_size(16)))
 
 // OpenCL C 1.2 has no fence beyond the device, but its SPIR-V can have one.
 __attribute__((overloadable, convergent)) void __spirv_MemoryBarrier(int scope, int semantics);

@@ -365,7 +365,7 @@ INLINE void run_launch(CONTEXT) {
 }
 
 #ifndef HAS_ENTRY
-__kernel void run(Launch launch) {
+KERNEL void run(Launch launch) {
     __local Shared shared;
     run_launch(launch, &shared);
 }

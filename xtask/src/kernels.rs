@@ -11,6 +11,9 @@ const COMMON: &str =
     "-x cl -cl-std=CL1.2 -cl-fp32-correctly-rounded-divide-sqrt -ffp-contract=off -O2 -Werror -fno-ident";
 /// Drivers optimise SPIR-V themselves, and clang's optimiser makes integers of widths that SPIR-V lacks.
 const SPIRV: &str = "-c -emit-llvm -target spir64-unknown-unknown -Xclang -disable-llvm-passes";
+/// Only so much that arrays become registers. Intel's compiler would leave the longer ones in memory.
+const UNROLL: &str = "-passes=always-inline,\
+    function(sroa,instsimplify,loop-simplify,lcssa,loop(loop-rotate,loop-unroll-full),instsimplify,sroa,dce)";
 const PTX: &str = "-S -target nvptx64-nvidia-cuda -march=sm_70 -Xclang -target-feature -Xclang +ptx63";
 
 pub fn committed() -> PathBuf {
@@ -31,6 +34,7 @@ pub fn compile(shell: &Shell, folder: &Path) -> Result<Vec<String>> {
                 .arg(format!("-DFORMAT_{}", format.to_uppercase()));
             shell.run(clang.args([SOURCE, "-o"]).arg(folder.join(name)))?;
         }
+        shell.run(Command::new("opt-15").args([UNROLL, &bitcode, "-o", &bitcode]).current_dir(folder))?;
         let translate = ["--spirv-max-version=1.2", &bitcode, "-o", &spirv];
         shell.run(Command::new("llvm-spirv-15").args(translate).current_dir(folder))?;
         fs::remove_file(folder.join(bitcode))?;

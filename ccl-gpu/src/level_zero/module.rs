@@ -12,9 +12,9 @@ use ccl_core::sync::Mutex;
 use ccl_core::{Result, error};
 use std::{ffi::CStr, ptr};
 
-/// Division as on the host, and 64-bit offsets.
+/// Division as on the host, 64-bit offsets, and enough registers that none spills.
 pub const BUILD_FLAGS: &CStr =
-    c"-ze-fp32-correctly-rounded-divide-sqrt -ze-opt-greater-than-4GB-buffer-required";
+    c"-ze-fp32-correctly-rounded-divide-sqrt -ze-opt-greater-than-4GB-buffer-required -ze-opt-large-register-file";
 
 pub struct Kernel {
     /// The arguments are part of the kernel, so one thread at a time launches it. It goes before its module.
