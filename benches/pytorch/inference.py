@@ -30,7 +30,10 @@ def deepspeeds_kernel(dtype: torch.dtype) -> Callable[[torch.Tensor], object]:
 
 def measure(peer: str, dtype: torch.dtype, share: float) -> None:
     dist.init_process_group("ccl")
-    functions = [torch.ops.ccl.all_reduce_, deepspeeds_kernel(dtype) if peer == "deepspeed" else dist.all_reduce]
+    functions = [
+        torch.ops.ccl.all_reduce_,
+        deepspeeds_kernel(dtype) if peer == "deepspeed" else dist.all_reduce,
+    ]
     pin()
     ratios = []
     if speaks := dist.get_rank() == 0:

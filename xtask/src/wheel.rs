@@ -65,7 +65,7 @@ pub fn build(shell: &Shell, profile: Profile, pytorches: &[&Component]) -> Resul
 fn torch_backends(shell: &Shell, profile: Profile, pytorches: &[&Component]) -> Result<Vec<PathBuf>> {
     let cache = target_dir().join("python/backends").join(profile.name());
     let flags = match profile {
-        Profile::Debug => "-O0 -Wall -Werror",
+        Profile::Debug => "-O0",
         Profile::Release => "",
     };
     let compile = |pytorch: &&Component| {

@@ -81,13 +81,8 @@ class Group {
     return batch->work->work;
   }
 
-  WorkPointer ended(Tensors results) {
-    Operation nothing(comm->rank, comm->size());
-    nothing.results = std::move(results);
-    auto work = c10::make_intrusive<HostWork>(comm, completer_, Description{"ccl:nothing", c10d::OpType::UNKNOWN},
-                                              nothing, std::nullopt);
-    work->complete();
-    return work;
+  WorkPointer ended(Tensors results, c10d::OpType type = c10d::OpType::UNKNOWN) {
+    return c10::make_intrusive<EndedWork>(comm->rank, type, completer_->next_number(), std::move(results));
   }
 
   void synchronize_device() {
@@ -182,13 +177,37 @@ class Group {
     const uint64_t entry = flight_recorder().begin(record, description, operation, timeout,
                                                    is_on_device ? State::on_device : State::running);
     if (is_on_device) return streams_.enqueue(comm, description, operation, entry);
-    auto work = c10::make_intrusive<HostWork>(comm, completer_, description, operation, entry);
-    if (!description.is_async && operation.calls.size() == 1) {
-      work->run(operation.calls.front());
-    } else {
-      work->start(operation.calls);
-      if (!description.is_async) work->wait();
+    return run_on_host(description, operation, entry);
+  }
+
+  WorkPointer run_on_host(const Description& description, Operation& operation, uint64_t entry) {
+    const auto make_work = [&] {
+      return c10::make_intrusive<HostWork>(comm, completer_, description, operation, entry);
+    };
+    // The profiler's range and an operation's own timeout begin before its calls do.
+    const bool needs_work = at::hasCallbacks() || description.timeout.count() > 0 || !operation.write_backs.empty() ||
+                            !operation.has_only_collectives();
+    auto work = needs_work ? make_work() : c10::intrusive_ptr<HostWork>();
+    Requests requests;
+    bool waits = !description.is_async;
+    try {
+      if (waits && operation.calls.size() == 1) {
+        comm->check(operation.calls.front().make(comm->handle, nullptr, nullptr));
+      } else {
+        start_calls(*comm, operation.calls, nullptr, requests);
+      }
+    } catch (const Error&) {
+      requests.error = std::current_exception();
+      waits = true;
     }
+    if (!work && requests.end(*comm, waits) && !requests.error) {
+      flight_recorder().end(entry, FlightRecorder::State::completed);
+      completer_->settle_collectives_before(UINT64_MAX);
+      return ended(std::move(operation.results), description.type);
+    }
+    if (!work) work = make_work();
+    work->adopt(requests);
+    if (waits) work->wait();
     return work;
   }
 

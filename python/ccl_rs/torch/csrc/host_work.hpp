@@ -29,12 +29,45 @@ inline std::optional<Tensors> profiled_inputs(const Description& description) {
   return at::hasCallbacks() ? std::optional(description.inputs.vec()) : std::nullopt;
 }
 
+// An operation that had succeeded by the time that PyTorch was given its handle, as most small ones have.
+class EndedWork : public c10d::Work {
+ public:
+  EndedWork(int rank, c10d::OpType type, uint64_t number, Tensors results)
+      : Work(rank, type), number_(number), results_(std::move(results)) {}
+
+  bool wait(Milliseconds = kNoTimeout) override { return true; }
+  bool isCompleted() override { return true; }
+  void blockCurrentStream() override {}
+  void abort() override {}
+  uint64_t getSequencenumber() const override { return number_ + 1; }
+  Tensors result() override { return results_; }
+
+  c10::intrusive_ptr<Future> getFuture() override {
+    auto future = future_of_tensors();
+    future->markCompleted(c10::IValue(results_));
+    return future;
+  }
+
+  c10::intrusive_ptr<Future> getFutureResult() override {
+    auto future = future_of_result();
+    future->markCompleted(c10::IValue(int64_t(c10d::WorkResult::SUCCESS)));
+    return future;
+  }
+
+  // Older versions of PyTorch have nothing here to override.
+  bool hasFutureResult() const { return true; }
+
+ private:
+  const uint64_t number_;
+  const Tensors results_;
+};
+
 // It ends in two steps. Settling takes the calls' outcome and copies results; completing then runs callbacks.
 class HostWork : public RunningWork {
  public:
-  // Takes what has to outlive the calls from `operation`. `record` is the flight recorder's entry, if it has one.
+  // Takes what has to outlive the calls from `operation`. `record` is the flight recorder's entry.
   HostWork(std::shared_ptr<Communicator> comm, std::shared_ptr<Completer> completer, const Description& description,
-           Operation& operation, std::optional<uint64_t> record)
+           Operation& operation, uint64_t record)
       : RunningWork(comm->rank, description.type, profiled_label(description), profiled_inputs(description)),
         comm_(std::move(comm)),
         completer_(std::move(completer)),
@@ -46,26 +79,15 @@ class HostWork : public RunningWork {
     number = completer_->next_number();
     is_collective = operation.has_only_collectives();
     has_write_backs = !write_backs_.empty();
-    has_calls_ = !operation.calls.empty();
     if (operation.calls.size() == 1 && !is_collective) peer_ = operation.calls.front().root;
     has_own_timeout_ = description.timeout.count() > 0;
     if (has_own_timeout_) comm_->override_timeout(description.timeout);
   }
 
-  // Makes one call on this thread, to its end.
-  void run(const Call& call) {
-    const auto status = call.make(comm_->handle, nullptr, nullptr);
-    if (status != CCL_RS_OK) requests_.error = std::make_exception_ptr(comm_->error(status));
-    wait();
-  }
-
-  void start(c10::ArrayRef<Call> calls) {
-    try {
-      start_calls(*comm_, calls, nullptr, requests_);
-    } catch (const Error&) {
-      requests_.error = std::current_exception();
-      wait();
-    }
+  // Takes over the requests of its calls.
+  void adopt(Requests& requests) {
+    requests_.running.swap(requests.running);
+    requests_.error = requests.error;
     if (settle(false)) return finish_once(false);
     is_registered_ = true;
     completer_->add(c10::intrusive_ptr<RunningWork>::reclaim_copy(this), requests_);
@@ -84,7 +106,7 @@ class HostWork : public RunningWork {
     if (has_own_timeout_) comm_->end_override();
     if (!requests_.error) write_back();
     using State = FlightRecorder::State;
-    if (record_) flight_recorder().end(*record_, requests_.error ? State::failed : State::completed);
+    flight_recorder().end(record_, requests_.error ? State::failed : State::completed);
     is_settled_.store(true, std::memory_order_release);
     return true;
   }
@@ -199,7 +221,7 @@ class HostWork : public RunningWork {
 
   // The first thread to come here runs the callbacks. Another waits for it if it `joins`, as with Gloo.
   void finish_once(bool joins) {
-    if (has_calls_ && is_collective && !requests_.error) completer_->settle_collectives_before(number);
+    if (is_collective && !requests_.error) completer_->settle_collectives_before(number);
     std::unique_lock lock(mutex_);
     if (finisher_ != std::thread::id()) {
       while (joins && !completed_ && finisher_ != std::this_thread::get_id()) cv_.wait_for(lock, std::chrono::hours(1));
@@ -219,12 +241,12 @@ class HostWork : public RunningWork {
   const std::shared_ptr<Communicator> comm_;
   const std::shared_ptr<Completer> completer_;
   const char* const name_;
-  const std::optional<uint64_t> record_;
+  const uint64_t record_;
   const Tensors results_;
   c10::SmallVector<c10::Storage, 2> storages_;
   std::vector<WriteBack> write_backs_;
   int peer_ = -1;
-  bool has_calls_, has_own_timeout_, is_registered_ = false;
+  bool has_own_timeout_, is_registered_ = false;
 
   std::mutex settle_mutex_;
   // It does not change once the work has settled.
