@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import unittest
 from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -39,7 +40,11 @@ class Upstream(distributed_test.TestDistBackend, distributed_test.DistributedTes
         if name == "test_ddp_logging_data_cpu":
             # DDP logs this name for every backend that is not PyTorch's own.
             dist.get_backend = lambda group=None: "custom"
-        dist.distributed_c10d.ProcessGroupGloo = type("NoGloo", (), {})
+        c10d = dist.distributed_c10d
+        # At the debug level DETAIL, PyTorch compares the ranks' calls through a Gloo group of its own.
+        with_gloo = mock.patch.object(c10d, "ProcessGroupGloo", c10d.ProcessGroupGloo)
+        c10d._create_process_group_wrapper = with_gloo(c10d._create_process_group_wrapper)
+        c10d.ProcessGroupGloo = type("NoGloo", (), {})
         # Their barrier of files gives up after 10 seconds, which a busy machine can need.
         sync = distributed_test.Barrier.sync
         distributed_test.Barrier.sync = lambda wait_for=None, timeout=None: sync(wait_for, 300)
