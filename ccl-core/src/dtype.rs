@@ -69,8 +69,7 @@ impl DataType {
 
     /// The number that stands for this type in digests and records, so new types go just before `Opaque`.
     #[inline]
-    #[doc(hidden)]
-    pub const fn code(self) -> u32 {
+    pub(crate) const fn code(self) -> u32 {
         match self {
             Self::Opaque(size) => 1 << 16 | size as u32,
             // SAFETY: a `repr(u16)` enum starts with its discriminant.
@@ -78,10 +77,20 @@ impl DataType {
         }
     }
 
-    #[doc(hidden)]
-    pub fn from_code(code: u32) -> Self {
+    pub(crate) fn from_code(code: u32) -> Self {
         BUILT_IN.get(code as usize).map_or(Self::Opaque(code as u16), |row| row.0)
     }
+}
+
+/// The number of `dtype` in digests and records. As a method, users would see it.
+#[inline]
+pub fn dtype_code(dtype: DataType) -> u32 {
+    dtype.code()
+}
+
+/// The inverse of [`dtype_code`].
+pub fn dtype_from_code(code: u32) -> DataType {
+    DataType::from_code(code)
 }
 
 impl fmt::Display for DataType {

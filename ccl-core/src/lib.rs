@@ -37,7 +37,7 @@ pub mod window;
 
 pub use call::{Call, Collective};
 pub use deadline::Deadline;
-pub use dtype::{DataType, Element, F8E4M3, F8E5M2};
+pub use dtype::{DataType, Element, F8E4M3, F8E5M2, dtype_code, dtype_from_code};
 pub use error::{Error, ErrorExt, ErrorKind, Result};
 pub use op::{CustomOp, Op, op_code};
 pub use settings::Settings;

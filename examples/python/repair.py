@@ -21,19 +21,19 @@ STEPS = 200
 
 
 class Trainer:
-    def __init__(self):
+    def __init__(self) -> None:
         torch.manual_seed(0)
         self.model = nn.Sequential(nn.Linear(8, 32), nn.Tanh(), nn.Linear(32, 1))
         self.optimizer = torch.optim.Adam(self.model.parameters(), lr=0.003)
         self.step = 0
 
-    def loss(self, comm):
+    def loss(self, comm: ccl_rs.Communicator) -> torch.Tensor:
         """On a batch that depends only on the step and the rank."""
         generator = torch.Generator().manual_seed(self.step * comm.size + comm.rank)
         inputs = torch.randn(32, 8, generator=generator)
         return nn.functional.mse_loss(self.model(inputs), inputs.sin().sum(1, keepdim=True))
 
-    def train_one_step(self, comm):
+    def train_one_step(self, comm: ccl_rs.Communicator) -> None:
         self.optimizer.zero_grad()
         self.loss(comm).backward()
         with comm.group() as group:
@@ -43,7 +43,7 @@ class Trainer:
         self.optimizer.step()
         self.step += 1
 
-    def catch_up(self, comm):
+    def catch_up(self, comm: ccl_rs.Communicator) -> None:
         """Takes the state of the rank that has come furthest.
 
         A newcomer has not begun, and a step that failed on some survivors may have completed on others.
@@ -67,7 +67,7 @@ class Trainer:
         self.step = int(steps[root])
 
 
-def train(comm, trainer, fatal_step):
+def train(comm: ccl_rs.Communicator, trainer: Trainer, fatal_step: int) -> float:
     """Trains to the end, and gives the loss."""
     trainer.catch_up(comm)
     if comm.is_newcomer:
@@ -84,7 +84,7 @@ def train(comm, trainer, fatal_step):
     return loss.item()
 
 
-def main():
+def main() -> None:
     trainer = Trainer()
     comm = ccl_rs.init()
     is_doomed = "--kill" in sys.argv and not comm.is_newcomer

@@ -8,7 +8,7 @@ use ccl_core::executor::Progress;
 use ccl_core::membership::Liveness;
 use ccl_core::signature::{Purpose, Signature, mix};
 use ccl_core::sync::Mutex;
-use ccl_core::{Call, DataType, Error, ErrorExt, Result, error};
+use ccl_core::{Call, DataType, Error, ErrorExt, Result, dtype_code, dtype_from_code, error};
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering::*};
 use std::sync::{Arc, Weak};
@@ -21,7 +21,7 @@ const RING_EVERY: Duration = Duration::from_secs(1);
 
 /// What both ends of a send and its receive must agree on.
 pub fn transfer_salt(count: usize, dtype: DataType) -> u32 {
-    mix(0, count as u64) as u32 ^ dtype.code()
+    mix(0, count as u64) as u32 ^ dtype_code(dtype)
 }
 
 /// The FIFO that a kernel waits at.
@@ -160,7 +160,7 @@ fn unequal_transfer(comm: &Comm, call: &Call, status: &Status) -> Error {
     let (rank, peer, their_count) = (comm.rank, call.root, status.load(Word::TheirLength) as usize);
     let their_code = (status.load(Word::Stamps) >> 32) as u32 ^ mix(0, their_count as u64) as u32;
     let mut theirs = call.clone();
-    (theirs.count, theirs.dtype) = (their_count, DataType::from_code(their_code));
+    (theirs.count, theirs.dtype) = (their_count, dtype_from_code(their_code));
     let [theirs, ours] = [&theirs, call].map(|call| Signature::new(call, Purpose::Device));
     let difference = Signature::difference((peer, theirs), (rank, ours));
     error!(Mismatch, "the send from rank {peer} to rank {rank}: {difference}").blaming(peer)
