@@ -1,8 +1,7 @@
-//! The back ends, and the way from a name or a caller's queue to a [`Device`].
+//! The names of the back ends, and the kind of queue that each takes.
 
-use crate::{Device, DeviceInfo, cuda, level_zero, opencl};
 use ccl_core::{Error, Result, error};
-use std::{ffi::c_void, fmt, str::FromStr, sync::Arc};
+use std::{ffi::c_void, fmt, str::FromStr};
 
 /// A family of drivers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,21 +50,6 @@ impl RawQueue {
     }
 }
 
-/// The device of `queue`, in the caller's own context.
-///
-/// # Safety
-/// The handles are valid.
-pub unsafe fn adopt(queue: RawQueue) -> Result<Arc<dyn Device>> {
-    match queue {
-        // SAFETY: the caller vouches for the context and the device.
-        RawQueue::LevelZero { context, device, .. } => unsafe { level_zero::adopt(context, device) },
-        // SAFETY: the caller vouches for the stream.
-        RawQueue::Cuda(stream) => unsafe { cuda::adopt(stream) },
-        // SAFETY: the caller vouches for the queue.
-        RawQueue::OpenCl(queue) => unsafe { opencl::adopt(queue) },
-    }
-}
-
 impl Backend {
     /// Every back end.
     pub const ALL: &[Self] = &[Self::LevelZero, Self::Cuda, Self::OpenCl];
@@ -73,25 +57,6 @@ impl Backend {
     /// As on the command line: `level-zero`, `cuda` or `opencl`.
     pub fn name(self) -> &'static str {
         ["level-zero", "cuda", "opencl"][self as usize]
-    }
-
-    /// The devices that this back end finds, GPUs first, or why it finds none.
-    pub fn devices(self) -> Result<Vec<DeviceInfo>> {
-        match self {
-            Self::LevelZero => level_zero::devices(),
-            Self::Cuda => cuda::devices(),
-            Self::OpenCl => opencl::devices(),
-        }
-    }
-}
-
-/// Entry `index` of [`Backend::devices`], which the caller has checked, in a context that all
-/// who open it in this process share.
-pub fn open(backend: Backend, index: usize) -> Result<Arc<dyn Device>> {
-    match backend {
-        Backend::LevelZero => level_zero::open(index),
-        Backend::Cuda => cuda::open(index),
-        Backend::OpenCl => opencl::open(index),
     }
 }
 

@@ -4,20 +4,25 @@
 mod backend;
 mod cuda;
 mod device;
+#[warn(missing_docs)]
+mod discovery;
 mod driver;
 mod executor;
 pub mod kernel;
 pub mod level_zero;
+mod memory;
 mod opencl;
 pub mod program;
 mod streams;
 
-pub use backend::{Backend, RawQueue, adopt, open};
+pub use backend::{Backend, RawQueue};
 pub use device::{
-    Allocation, Command, Device, DeviceInfo, Execution, Handle, HostEvent, KernelDevice, Mark, Memory,
-    MemoryKind, Place, Queue, SideQueue, StagedDevice, StreamBlock,
+    Command, Device, DeviceInfo, Execution, HostEvent, KernelDevice, Mark, Queue, SideQueue, StagedDevice,
+    StreamBlock,
 };
+pub use discovery::{adopt, open};
 pub use executor::{
     ERROR_PATIENCE, Engine, ForeignQueue, Group, On, OneSided, Reducer, Window, end_process, on_foreign,
 };
+pub use memory::{Allocation, Handle, Memory, MemoryKind, Place};
 pub use streams::Streams;

@@ -1,6 +1,6 @@
 //! The part of CUDA's driver API that we call. It needs a driver for CUDA 11.7 or later.
 
-use crate::{Backend, driver::driver_api};
+use crate::{Backend, RawQueue, driver::driver_api};
 use ccl_core::{Result, error};
 use std::ffi::{CStr, c_char, c_void};
 use std::fmt::Display;
@@ -191,4 +191,11 @@ impl Api {
             mapping_end: mapping + mapping_size,
         })
     }
+}
+
+pub fn stream_of(queue: RawQueue) -> Result<Id> {
+    let RawQueue::Cuda(stream) = queue else {
+        return Err(error!(InvalidArgument, "queue: not a CUDA stream"));
+    };
+    Ok(stream)
 }

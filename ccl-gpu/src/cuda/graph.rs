@@ -1,6 +1,6 @@
 //! Calls in CUDA graphs: their order among a lane's other calls, and what a graph keeps alive.
 
-use super::{Context, api::*, event::Event, stream::stream_of};
+use super::{Context, api::*, event::Event};
 use crate::{RawQueue, streams::GraphOrder};
 use ccl_core::{Result, error};
 use std::ptr;

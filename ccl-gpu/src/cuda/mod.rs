@@ -14,7 +14,7 @@ use api::*;
 use ccl_core::sync::Mutex;
 use ccl_core::{Result, error};
 use std::{ffi::c_void, sync::Arc};
-use stream::{Stream, stream_of};
+use stream::Stream;
 
 /// A `CUcontext`, which any thread can enter.
 #[derive(Clone, Copy)]

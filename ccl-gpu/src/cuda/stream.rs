@@ -3,14 +3,7 @@
 use super::{Context, CudaDevice, api::*, graph};
 use crate::streams::{GraphOrder, StreamOp};
 use crate::{Memory, Place, Queue, RawQueue, Streams};
-use ccl_core::{Result, error};
-
-pub fn stream_of(queue: RawQueue) -> Result<Id> {
-    let RawQueue::Cuda(stream) = queue else {
-        return Err(error!(InvalidArgument, "queue: not a CUDA stream"));
-    };
-    Ok(stream)
-}
+use ccl_core::Result;
 
 fn memory_operation(operation: &StreamOp) -> Option<MemoryOperation> {
     let (operation, address, value) = match *operation {

@@ -10,7 +10,7 @@ pub const RUST: Suite = Suite {
     run: rust,
 };
 
-const ACYCLIC_CRATES: &[&str] = &[".", "ccl-c-api", "ccl-core", "ccl-transport"];
+const ACYCLIC_CRATES: &[&str] = &[".", "ccl-c-api", "ccl-core", "ccl-gpu", "ccl-transport"];
 
 pub const CYCLES: Suite = Suite {
     name: "lint-cycles",

@@ -3,8 +3,8 @@
 
 use super::connection::{Connection, DeviceCard, MAX_CHANNELS, Obstacle};
 use super::control::Lane;
-use super::job::Prepared;
 use super::pool::Block;
+use super::prepared::Prepared;
 use super::proxy::{Proxy, await_proxy};
 use super::runtime::Runtime;
 use crate::program::compile::{Compiled, Edge, compile};

@@ -1,39 +1,12 @@
 //! A call that is on a queue or in a graph, and the memory that is kept for it meanwhile.
 
-use super::connection::Connection;
 use super::control::Status;
-use super::pool::Block;
-use super::proxy::Proxy;
-use super::runtime::Loaded;
-use super::shared_gpu::SharedGpu;
-use crate::Memory;
+use super::prepared::Prepared;
+use super::shared_gpu::{SharedCall, SharedGpu};
 use crate::executor::failure::Policy;
 use ccl_core::comm::{Comm, OwnedCall};
 use ccl_core::{Error, Result};
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-use std::sync::{Arc, RwLock, Weak};
-
-/// All that one kind of call needs each time that it runs.
-#[derive(Default)]
-pub struct Prepared {
-    pub programs: Vec<Arc<Loaded>>,
-    pub proxy: Option<Proxy>,
-    /// The bytes that the device writes to each peer itself, and those that it leaves to the proxy.
-    pub traffic: Vec<(usize, usize)>,
-    pub proxied_bytes: usize,
-    pub algorithm: &'static str,
-    pub blocks: Vec<Block>,
-    pub memory: Option<Arc<dyn Memory>>,
-    pub connections: Vec<Arc<Connection>>,
-    pub _window: Option<Arc<super::Window>>,
-}
-
-impl Prepared {
-    /// The proxy wakes a suspended call for every message that it has moved, so a long call leaves that much more often.
-    pub fn suspensions_for_proxy(&self) -> usize {
-        self.proxy.as_ref().map_or(0, |_| 4 * self.programs[0].rounds.saturating_sub(2))
-    }
-}
+use std::sync::{Arc, Weak};
 
 /// A send or receive of a group. Its FIFO's name is its place there.
 pub struct Member {
@@ -57,6 +30,15 @@ pub struct Job {
 impl Job {
     pub fn comms(&self) -> impl Iterator<Item = &Arc<Comm>> {
         self.members.iter().map(|member| &member.comm).chain([&self.comm])
+    }
+
+    pub fn as_shared_call(&self) -> SharedCall<'_> {
+        SharedCall {
+            status: &self.status,
+            number: self.number,
+            digest: self.digest,
+            prepared: &self.prepared,
+        }
     }
 
     /// Ends the call on the device. One kernel runs a whole group, so all of the group's communicators fail with it.
@@ -111,33 +93,6 @@ impl Jobs {
     pub fn captured(&self) -> usize {
         self.captured.iter().filter(|(_, graph)| graph.strong_count() > 0).count()
     }
-}
-
-static STARTING: RwLock<()> = RwLock::new(());
-static UNFINISHED: AtomicUsize = AtomicUsize::new(0);
-
-/// Counts a call of this process as unfinished, from before its launch.
-pub struct Unfinished(());
-
-impl Unfinished {
-    pub fn new() -> Self {
-        let _starting = STARTING.read();
-        UNFINISHED.fetch_add(1, SeqCst);
-        Self(())
-    }
-}
-
-impl Drop for Unfinished {
-    fn drop(&mut self) {
-        UNFINISHED.fetch_sub(1, SeqCst);
-    }
-}
-
-/// Runs something that waits for the whole device, but only if no call of this process is unfinished, and lets none
-/// start meanwhile. Such a call might wait for a later one, which the driver would keep from starting.
-pub fn if_process_is_idle<T>(action: impl FnOnce() -> T) -> Option<T> {
-    let _alone = STARTING.try_write().ok()?;
-    (UNFINISHED.load(SeqCst) == 0).then(action)
 }
 
 pub fn check_all<'a>(comms: impl IntoIterator<Item = &'a Arc<Comm>>) -> Result<()> {

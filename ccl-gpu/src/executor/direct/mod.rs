@@ -11,9 +11,12 @@ mod collectives;
 mod connection;
 mod control;
 pub mod handshake;
+mod idle;
 mod job;
+mod one_sided;
 mod order;
 mod pool;
+mod prepared;
 mod proxy;
 pub mod runtime;
 mod setup;
@@ -23,9 +26,11 @@ mod watch;
 mod window;
 
 pub use connection::Connection;
-pub use job::{Prepared, if_process_is_idle};
+pub use idle::if_process_is_idle;
+pub use one_sided::OneSided;
+pub use prepared::Prepared;
 pub use transfers::check_source;
-pub use window::{OneSided, Window};
+pub use window::Window;
 
 use super::call::{CallerQueue, DeviceCall, INPUT, OUTPUT};
 use super::failure::{Holder, Policy};
@@ -294,7 +299,9 @@ impl Direct {
             }
             lane.order.before_call(&self.runtime, queue, is_captured)?;
             match &job.shared_gpu {
-                Some(shared_gpu) => shared_gpu.submit(&self.runtime, call, job, launch, graph)?,
+                Some(shared_gpu) => {
+                    shared_gpu.submit(&self.runtime, call, job.as_shared_call(), launch, graph)?
+                }
                 None => {
                     let suspensions = match lane.collectives.suspensions(job.prepared.programs[0].rounds) {
                         0 => 0,

@@ -5,7 +5,8 @@
 
 use super::connection::{Connection, MAX_CHANNELS};
 use super::control::Lane;
-use super::job::{Member, Prepared};
+use super::job::Member;
+use super::prepared::Prepared;
 use super::proxy::{ProxiedTransfer, Proxy, await_proxy};
 use super::runtime::Runtime;
 use super::watch::transfer_salt;

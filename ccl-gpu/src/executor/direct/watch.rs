@@ -1,7 +1,8 @@
 //! The host's part in a call that is on a queue: it runs the proxy, sees the call end, and finds out why one does not.
 
 use super::control::{Status, Word};
-use super::job::{CapturedJob, Job, Unfinished, check_all};
+use super::idle::Unfinished;
+use super::job::{CapturedJob, Job, check_all};
 use super::proxy::ProxyRun;
 use ccl_core::comm::{Comm, ProgressHook, Session, Stall, Task};
 use ccl_core::executor::Progress;

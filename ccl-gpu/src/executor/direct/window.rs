@@ -1,49 +1,29 @@
-//! Windows on device memory. Each part is mapped by the ranks that have a link with its owner. A put or a get is a
-//! copy by the kernel, and a signal is an empty message that needs no room.
+//! Windows on device memory. Each part is mapped by the ranks that have a link with its owner.
 
-use super::connection::{Connection, share};
-use super::handshake::{Pending, join_all};
-use super::job::{Job, Member, Prepared};
-use super::{Direct, control::Lane, order::Order, transfers, uses_links};
-use crate::executor::{call::CallerQueue, fail};
-use crate::program::{Area, FIFO_BYTES, Fifo, FifoKind, Operand, Program, Step};
-use crate::{Memory, MemoryKind, Place};
-use ccl_core::comm::{Comm, OwnedCall, Request};
+use super::{connection::Connection, control::Lane, order::Order};
+use crate::Memory;
+use crate::program::{FIFO_BYTES, Fifo, FifoKind};
+use ccl_core::comm::Comm;
 use ccl_core::sync::Mutex;
-use ccl_core::{Call, DataType, Result, error};
-use std::{collections::BTreeMap, ptr, sync::Arc};
+use ccl_core::{Result, error};
+use std::{collections::BTreeMap, sync::Arc};
 
-struct Peer {
-    part: Arc<dyn Memory>,
+pub(super) struct Peer {
+    pub part: Arc<dyn Memory>,
     /// `None` for this rank itself.
-    connection: Option<Arc<Connection>>,
+    pub connection: Option<Arc<Connection>>,
     /// For waits, and for signals.
-    orders: [Mutex<Order>; 2],
+    pub orders: [Mutex<Order>; 2],
 }
 
 /// A part's allocation is its data, and then a FIFO's end for each rank of the host.
 pub struct Window {
     pub comm: Arc<Comm>,
     pub bytes: usize,
-    peers: BTreeMap<usize, Peer>,
+    pub(super) peers: BTreeMap<usize, Peer>,
 }
 
-pub enum OneSided {
-    /// Between two places that the device reaches, which do not overlap.
-    Copy {
-        from: Place,
-        to: Place,
-        bytes: usize,
-    },
-    Signal {
-        peer: usize,
-    },
-    Wait {
-        peer: usize,
-    },
-}
-
-fn ends_offset(bytes: usize) -> usize {
+pub(super) fn ends_offset(bytes: usize) -> usize {
     bytes.next_multiple_of(FIFO_BYTES)
 }
 
@@ -53,7 +33,7 @@ impl Window {
         self.peers.keys().copied().collect()
     }
 
-    fn peer(&self, rank: usize) -> Result<&Peer> {
+    pub(super) fn peer(&self, rank: usize) -> Result<&Peer> {
         let size = self.comm.size();
         self.peers.get(&rank).ok_or_else(|| match rank < size {
             true => error!(
@@ -68,7 +48,7 @@ impl Window {
         Ok(self.peer(rank)?.part.clone())
     }
 
-    fn counter(&self, rank: usize, sends: bool) -> Result<Fifo> {
+    pub(super) fn counter(&self, rank: usize, sends: bool) -> Result<Fifo> {
         let (own_rank, peer) = (self.comm.rank, self.peer(rank)?);
         let end = |part: &dyn Memory, of: usize| {
             let index = self.comm.topology.neighbours(own_rank).partition_point(|&other| other < of);
@@ -83,85 +63,5 @@ impl Window {
             doorbells: link.map_or(0, |link| link.fifo(Lane::Transfers, sends, 0, true).doorbells),
             ..Fifo::default()
         })
-    }
-}
-
-impl Direct {
-    /// Waits for the other ranks of the host. An error is one to fail the communicator with.
-    pub async fn make_window(&mut self, bytes: usize) -> Result<Window> {
-        let comm = self.comm.clone();
-        let neighbours = comm.topology.neighbours(comm.rank);
-        let whole = ends_offset(bytes) + neighbours.len() * FIFO_BYTES;
-        let own = Arc::<dyn Memory>::from(self.runtime.device.allocate(MemoryKind::Inbox, whole)?);
-        self.runtime.clear(own.place(), whole)?;
-        if uses_links(&comm) {
-            self.connect_to(neighbours.to_vec()).await?;
-        }
-        let linked: Vec<_> =
-            self.connections.iter().filter(|(_, connection)| connection.route.is_ok()).collect();
-        let map = |&(&rank, connection): &(&usize, &Arc<Connection>)| -> Pending<_> {
-            let (comm, runtime, own, card) = (&comm, &self.runtime, &own, connection.card);
-            Box::pin(async move {
-                share(comm, runtime, rank, &card, own, whole)
-                    .await
-                    .map_err(|error| fail(comm, "window", error))
-            })
-        };
-        let parts = join_all(linked.iter().map(map).collect()).await;
-        let peer = |part, connection| Peer { part, connection, orders: Default::default() };
-        let mut peers = BTreeMap::from([(comm.rank, peer(own.clone(), None))]);
-        for ((&rank, connection), part) in linked.into_iter().zip(parts) {
-            peers.extend(part?.map(|part| (rank, peer(part, Some(connection.clone())))));
-        }
-        Ok(Window { comm: comm.clone(), bytes, peers })
-    }
-
-    /// # Safety
-    /// The device owns the queue, and a copy's ends stay valid until it has run.
-    pub unsafe fn start_one_sided(
-        &mut self,
-        window: &Arc<Window>,
-        call: OneSided,
-        queue: &CallerQueue,
-    ) -> Result<Request> {
-        let (mut program, mut orders, mut suspensions) = (Program::default(), Vec::new(), 0);
-        let (peer, sends) = match call {
-            OneSided::Copy { .. } => (self.comm.rank, true),
-            OneSided::Signal { peer } => (peer, true),
-            OneSided::Wait { peer } => (peer, false),
-        };
-        if let OneSided::Copy { from, to, bytes } = call {
-            let [from, to] = [from, to].map(|place| Area::Buffer(place.address()));
-            program.sequences.push(transfers::copy_steps(&self.runtime, from, to, bytes));
-            program.outputs.push((to, bytes));
-        } else {
-            let (message, other) =
-                (vec![Operand::new(Area::Message { fifo: 0, salt: 0, length: 0 }, 0)], window.peer(peer)?);
-            let (sources, targets) = if sends { (Vec::new(), message) } else { (message, Vec::new()) };
-            program.sequences.push(vec![Step::copy(sources, targets, 0)]);
-            program.fifos.push(window.counter(peer, sends)?);
-            orders.push(&other.orders[usize::from(sends)]);
-            // Any message of the peer's rings the doorbell, not just this signal.
-            suspensions =
-                3 * usize::from(!sends && other.connection.as_ref().is_some_and(|it| it.is_time_sliced));
-        }
-        let call = match sends {
-            true => Call::send(ptr::null(), 0, DataType::U8, peer, 0),
-            false => Call::recv(ptr::null_mut(), 0, DataType::U8, peer, 0),
-        };
-        let members =
-            vec![Member { comm: self.comm.clone(), call: OwnedCall::new(&call), is_proxied: false }];
-        let prepared = Prepared {
-            programs: vec![self.runtime.load(&program)?],
-            _window: Some(window.clone()),
-            ..Prepared::default()
-        };
-        let status = self.take_status()?;
-        let job = Job { members, ..self.job(status, Arc::new(prepared)) };
-        // SAFETY: by the caller's promise.
-        unsafe {
-            let is_captured = self.runtime.is_capturing(queue)?;
-            Ok(self.start_group(job, queue, &orders, suspensions, is_captured)?.remove(0))
-        }
     }
 }

@@ -5,7 +5,7 @@
 //! also looks for allocations that are gone, and asks for those mappings to be closed.
 
 use super::SharedGpu;
-use crate::executor::direct::job::if_process_is_idle;
+use crate::executor::direct::idle::if_process_is_idle;
 use crate::executor::{call::Buffer, wait_for};
 use crate::{Allocation, Handle, Memory, Place};
 use std::collections::{BTreeMap, HashMap};

@@ -11,7 +11,7 @@ mod rounds;
 
 use super::control::{SharedPage, Status, Word};
 use super::handshake::{DescriptorOffer, MemoryOffer, Pending, join_all, swap};
-use super::job::{Job, Prepared};
+use super::prepared::Prepared;
 use super::runtime::Runtime;
 use crate::executor::call::{DeviceCall, INPUT, OUTPUT};
 use crate::program::{Launch, flags};
@@ -106,6 +106,15 @@ struct Offer {
 
 fn missing(what: &str) -> Error {
     error!(Device, "a rank that shares this GPU has sent no {what}")
+}
+
+/// What [`SharedGpu::submit`] needs of a job.
+#[derive(Clone, Copy)]
+pub struct SharedCall<'a> {
+    pub status: &'a Status,
+    pub number: u64,
+    pub digest: u64,
+    pub prepared: &'a Prepared,
 }
 
 impl SharedGpu {
@@ -214,7 +223,7 @@ impl SharedGpu {
         &self,
         runtime: &Runtime,
         call: &DeviceCall,
-        job: &Job,
+        job: SharedCall,
         launch: Launch,
         graph: Option<Weak<()>>,
     ) -> Result<()> {
@@ -259,7 +268,7 @@ impl SharedGpu {
         &self,
         runtime: &Runtime,
         call: &DeviceCall,
-        job: &Job,
+        job: SharedCall,
         first: Launch,
         stream: RawQueue,
         operations: &mut Vec<StreamOp>,
@@ -276,7 +285,7 @@ impl SharedGpu {
         for round in 0..rounds.count {
             let is_last = round + 1 == rounds.count;
             let program = &job.prepared.programs[if is_last { job.prepared.programs.len() - 1 } else { 0 }];
-            let mut launch = runtime.launch_of(program, call.arithmetic, &job.status, job.number);
+            let mut launch = runtime.launch_of(program, call.arithmetic, job.status, job.number);
             let arguments = &mut launch.arguments;
             arguments.input = bounce.map_or(first.arguments.input, |bounce| bounce | IS_BOUNCED);
             arguments.output = first.arguments.output;
