@@ -22,7 +22,7 @@ pub use device::{
 };
 pub use discovery::{adopt, open};
 pub use executor::{
-    ERROR_PATIENCE, Engine, ForeignQueue, Group, On, OneSided, Reducer, Window, end_process, on_foreign,
+    ERROR_TIMEOUT, Engine, ForeignQueue, Group, On, OneSided, Reducer, Window, end_process, on_foreign,
 };
 pub use memory::{Allocation, Handle, Memory, MemoryKind, Place};
 pub use streams::Streams;

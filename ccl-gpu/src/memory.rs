@@ -43,7 +43,7 @@ pub enum MemoryKind {
     /// On the device, and aligned to 64 bytes.
     Device,
     /// The same, for other devices to write while a kernel here reads it. It can be exported.
-    Inbox,
+    PeerWritable,
     /// On the host, where the device reaches it at the same address. Its place is a [`Place::Host`].
     Pinned,
 }

@@ -25,7 +25,7 @@ fn note(error: &Error) {
 /// Makes a call on a stream, once any earlier error has been asked for. Another thread may be about to do that.
 pub fn stream_call(call: impl FnOnce() -> Result<()>) -> Result<()> {
     let (unasked, _) =
-        ASKED.wait_timeout_while(UNASKED.lock(), ccl_gpu::ERROR_PATIENCE, |unasked| unasked.is_some());
+        ASKED.wait_timeout_while(UNASKED.lock(), ccl_gpu::ERROR_TIMEOUT, |unasked| unasked.is_some());
     if let Some(error) = &*unasked {
         ccl_gpu::end_process(
             "the program goes on past a refused call, and has not asked for the error within 10 s",

@@ -9,8 +9,8 @@ use std::sync::Arc;
 const ORIGIN_LIFETIME: u64 = 1_000_000_000;
 
 /// How long to wait for the first origin, and for a later one. Its stream may be stuck behind a caller's.
-const FIRST_PATIENCE: u64 = 2_000_000_000;
-const LATER_PATIENCE: u64 = 100_000;
+const FIRST_TIMEOUT: u64 = 2_000_000_000;
+const LATER_TIMEOUT: u64 = 100_000;
 
 /// An origin that may have passed longer than this before it was seen, as when the thread was preempted, is no use.
 const MAX_ERROR: u64 = 200_000;
@@ -59,8 +59,8 @@ impl Drop for Event {
 struct Origin(Event, u64);
 
 impl Origin {
-    fn take(context: Context, patience: u64) -> Result<Option<Self>> {
-        let deadline = monotonic() + patience;
+    fn take(context: Context, timeout: u64) -> Result<Option<Self>> {
+        let deadline = monotonic() + timeout;
         loop {
             match Self::attempt(context, deadline)? {
                 None if monotonic() < deadline => {}
@@ -103,8 +103,8 @@ impl Clock {
     /// The stream is valid, and of this context.
     pub(super) unsafe fn mark(&mut self, context: Context, stream: Id) -> Result<Box<dyn Mark>> {
         if self.tried_at.is_none_or(|then| monotonic() > then + ORIGIN_LIFETIME) {
-            let patience = if self.origin.is_none() { FIRST_PATIENCE } else { LATER_PATIENCE };
-            let fresh = Origin::take(context, patience)?;
+            let timeout = if self.origin.is_none() { FIRST_TIMEOUT } else { LATER_TIMEOUT };
+            let fresh = Origin::take(context, timeout)?;
             (self.origin, self.tried_at) = (fresh.map(Arc::new).or(self.origin.take()), Some(monotonic()));
         }
         let origin =

@@ -10,7 +10,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 /// How long an error waits to be taken.
-pub const ERROR_PATIENCE: Duration = Duration::from_secs(10);
+pub const ERROR_TIMEOUT: Duration = Duration::from_secs(10);
 
 const LOOK_EVERY: Duration = Duration::from_millis(20);
 
@@ -34,7 +34,7 @@ pub struct Policy {
     /// Whether the communicator's callers may never ask.
     is_unattended: AtomicBool,
     has_holding_calls: AtomicBool,
-    is_watched: AtomicBool,
+    has_watchdog: AtomicBool,
     is_released: AtomicBool,
     holders: Mutex<Vec<Weak<dyn Holder>>>,
 }
@@ -45,7 +45,7 @@ impl Policy {
             may_hold: comm.settings.on_device_error == OnDeviceError::Hold,
             is_unattended: AtomicBool::new(false),
             has_holding_calls: AtomicBool::new(false),
-            is_watched: AtomicBool::new(false),
+            has_watchdog: AtomicBool::new(false),
             is_released: AtomicBool::new(false),
             holders: Mutex::default(),
         })
@@ -81,8 +81,9 @@ impl Policy {
     }
 
     /// The communicator has failed. Whether a queue is held shows only once its call has failed on the device.
-    pub fn watch(self: &Arc<Self>, error: &Error) {
-        if !self.has_holding_calls.load(Relaxed) || self.is_released() || self.is_watched.swap(true, SeqCst) {
+    pub fn start_watchdog(self: &Arc<Self>, error: &Error) {
+        if !self.has_holding_calls.load(Relaxed) || self.is_released() || self.has_watchdog.swap(true, SeqCst)
+        {
             return;
         }
         let (policy, cause) = (self.clone(), error.clone());
@@ -101,7 +102,7 @@ impl Policy {
             if holders.into_iter().any(|holder| holder.is_holding()) {
                 held_for += LOOK_EVERY;
             }
-            if held_for > ERROR_PATIENCE {
+            if held_for > ERROR_TIMEOUT {
                 end_process(
                     "a device call has failed, and the program has not taken the error within 10 s",
                     error,

@@ -16,7 +16,7 @@ mod window;
 
 pub use call::{ForeignQueue, On, on_foreign};
 pub use direct::{OneSided, Window};
-pub use failure::{ERROR_PATIENCE, end_process};
+pub use failure::{ERROR_TIMEOUT, end_process};
 pub use group::Group;
 pub use reducer::Reducer;
 
@@ -36,7 +36,7 @@ use transfer::Transfer;
 const MAX_DEVICES: usize = 8;
 
 /// How long a communicator that is dropped waits for its queued calls, and then for queues to leave them.
-const CLOSE_PATIENCE: Duration = Duration::from_secs(2);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The memory of communicators that were dropped while a queue or a graph still had calls of theirs. Freeing may wait
 /// for the device, so it is left to the next communicator that comes to a device or is dropped.
@@ -107,7 +107,7 @@ impl State {
 
     /// After the last call has ended, its queue is about to pass the mark behind it.
     fn collect_times(&mut self) {
-        wait_for(CLOSE_PATIENCE, || self.devices.iter_mut().all(|state| state.timer.collect()));
+        wait_for(CLOSE_TIMEOUT, || self.devices.iter_mut().all(|state| state.timer.collect()));
     }
 }
 
@@ -300,7 +300,7 @@ impl Engine {
         let has_ended =
             |requests: &VecDeque<Request>| requests.iter().all(|request| request.test().is_some());
         let is_idle = |state: &mut State| state.direct().is_none_or(|direct| direct.is_idle());
-        if !wait_for(CLOSE_PATIENCE, || {
+        if !wait_for(CLOSE_TIMEOUT, || {
             has_ended(&state.unfinished) && (self.comm.check().is_err() || is_idle(&mut state))
         }) {
             self.comm.abort("dropped the communicator while its device calls were queued");
@@ -311,7 +311,7 @@ impl Engine {
             self.comm.drain();
         }
         state.collect_times();
-        wait_for(CLOSE_PATIENCE, || is_idle(&mut state));
+        wait_for(CLOSE_TIMEOUT, || is_idle(&mut state));
         LEFT_OVER.get().lock().append(&mut state.devices);
         free_left_over();
     }

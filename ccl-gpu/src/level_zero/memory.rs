@@ -68,7 +68,7 @@ impl Context {
         // SAFETY: the context and device are alive, and the descriptors outlive the call.
         let place = unsafe {
             match kind {
-                MemoryKind::Device | MemoryKind::Inbox => call!(zeMemAllocDevice(
+                MemoryKind::Device | MemoryKind::PeerWritable => call!(zeMemAllocDevice(
                     self.raw,
                     &on_device,
                     bytes,

@@ -1,5 +1,5 @@
-//! The FIFOs between two ranks of a host. Each has an inbox in its own device memory, which the other maps once and
-//! writes. If that cannot be done, or does not work, the two go through the proxy.
+//! The FIFOs between two ranks of a host. Each has a receive buffer in its own device memory, which the other maps once
+//! and writes. If that cannot be done, or does not work, the two go through the proxy.
 
 use super::control::{Doorbells, Lane};
 use super::handshake::{DescriptorOffer, MemoryOffer, swap};
@@ -22,7 +22,7 @@ pub const MAX_CHANNELS: usize = 32;
 const MAX_TIME_SLICED_CHANNELS: usize = 64;
 
 /// For all peers together, until slots would become too small. Long slots save signals.
-const ALL_INBOXES_BYTES: usize = 128 << 20;
+const ALL_RECEIVE_BUFFERS_BYTES: usize = 128 << 20;
 const MIN_SLOT_BYTES: usize = 8 << 10;
 
 /// Each round writes other values to the same place, so a stale cache shows.
@@ -100,7 +100,7 @@ impl Obstacle {
     }
 }
 
-/// An inbox is both lanes' FIFO ends, and then both lanes' slots.
+/// A receive buffer is both lanes' FIFO ends, and then both lanes' slots.
 pub struct Link {
     pub channels: usize,
     pub slot_bytes: usize,
@@ -117,8 +117,9 @@ impl Link {
 
     /// `rings` if the peer's stream may be waiting for its doorbell.
     pub fn fifo(&self, lane: Lane, sends: bool, name: usize, rings: bool) -> Fifo {
-        let end =
-            |inbox: &Arc<dyn Memory>| inbox.place().at(lane as usize * self.channels * FIFO_BYTES).address();
+        let end = |receive_buffer: &Arc<dyn Memory>| {
+            receive_buffer.place().at(lane as usize * self.channels * FIFO_BYTES).address()
+        };
         let slots = Self::ends_bytes(self.channels) + lane as usize * self.channels * SLOTS * self.slot_bytes;
         Fifo {
             own: end(&self.own),
@@ -145,8 +146,8 @@ pub struct Connection {
     pub orders: [Mutex<Order>; 2],
 }
 
-/// Inboxes and windows by address, for ranks of this process to keep alive while they use them.
-static INBOXES: PerProcess<Mutex<HashMap<u64, Weak<dyn Memory>>>> = PerProcess::new();
+/// Receive buffers and windows by address, for ranks of this process to keep alive while they use them.
+static RECEIVE_BUFFERS: PerProcess<Mutex<HashMap<u64, Weak<dyn Memory>>>> = PerProcess::new();
 
 /// Both ranks work this out alike.
 fn geometry(comm: &Comm, own: &DeviceCard, theirs: &DeviceCard) -> (usize, usize) {
@@ -157,7 +158,7 @@ fn geometry(comm: &Comm, own: &DeviceCard, theirs: &DeviceCard) -> (usize, usize
     let sharers = if own.shares_gpu_with(theirs) && own.process == theirs.process { ranks } else { 1 };
     let channels =
         (own.resident_blocks.min(theirs.resident_blocks) as usize / sharers).clamp(1, max_channels);
-    let slot_bytes = ALL_INBOXES_BYTES / (ranks - 1) / (2 * max_channels * SLOTS);
+    let slot_bytes = ALL_RECEIVE_BUFFERS_BYTES / (ranks - 1) / (2 * max_channels * SLOTS);
     (channels, MIN_SLOT_BYTES.max(1 << slot_bytes.max(1).ilog2()))
 }
 
@@ -203,23 +204,23 @@ pub async fn share(
     own: &Arc<dyn Memory>,
     bytes: usize,
 ) -> Result<Option<Arc<dyn Memory>>> {
-    let (own_card, mut standing) = (DeviceCard::own(runtime)?, Vec::new());
+    let (own_card, mut open_offers) = (DeviceCard::own(runtime)?, Vec::new());
     let is_in_process = own_card.process == their_card.process;
     let is_in_context = is_in_process && own_card.context == their_card.context;
     let mut offer = SharingOffer { address: own.place().address(), memory: Zeroable::zeroed() };
     let explain = |error: &Error| log!(Info, "rank {}: {error}", comm.rank);
     if is_in_process {
-        let mut inboxes = INBOXES.get().lock();
-        inboxes.retain(|_, inbox| inbox.strong_count() > 0);
-        inboxes.insert(offer.address, Arc::downgrade(own));
+        let mut receive_buffers = RECEIVE_BUFFERS.get().lock();
+        receive_buffers.retain(|_, receive_buffer| receive_buffer.strong_count() > 0);
+        receive_buffers.insert(offer.address, Arc::downgrade(own));
     }
     if !is_in_context {
-        let exported = MemoryOffer::new(&*runtime.device, offer.address, bytes, peer, &mut standing);
+        let exported = MemoryOffer::new(&*runtime.device, offer.address, bytes, peer, &mut open_offers);
         offer.memory = exported.inspect_err(explain).unwrap_or(offer.memory);
     }
     let offer = swap(comm, peer, offer).await?;
     let theirs = if is_in_context || is_in_process && runtime.device.borrow(their_card.context as usize) {
-        INBOXES.get().lock().get(&offer.address).and_then(Weak::upgrade)
+        RECEIVE_BUFFERS.get().lock().get(&offer.address).and_then(Weak::upgrade)
     } else {
         offer.memory.import(comm, peer, &*runtime.device).inspect_err(explain).ok().flatten().map(Arc::from)
     };
@@ -236,10 +237,10 @@ async fn link(
 ) -> Result<Result<Link, Obstacle>> {
     let (channels, slot_bytes) = geometry(comm, own_card, their_card);
     let bytes = Link::ends_bytes(channels) + 2 * channels * SLOTS * slot_bytes;
-    let own = Arc::<dyn Memory>::from(runtime.device.allocate(MemoryKind::Inbox, bytes)?);
+    let own = Arc::<dyn Memory>::from(runtime.device.allocate(MemoryKind::PeerWritable, bytes)?);
     runtime.clear(own.place(), Link::ends_bytes(channels))?;
 
-    let mut standing = Vec::new();
+    let mut open_offers = Vec::new();
     let doorbells = match runtime.streams.as_ref().filter(|_| own_card.process != their_card.process) {
         Some(streams) => {
             let file = runtime
@@ -248,7 +249,7 @@ async fn link(
                 .1
                 .try_clone()
                 .map_err(Error::system("share doorbells"))?;
-            DescriptorOffer::new(file, peer, &mut standing)?
+            DescriptorOffer::new(file, peer, &mut open_offers)?
         }
         None => Zeroable::zeroed(),
     };
@@ -264,7 +265,7 @@ async fn link(
     match (link, obstacle) {
         (Some(link), None) => Ok(Ok(link)),
         (link, obstacle) => {
-            // Both mappings are closed before either inbox is freed.
+            // Both mappings are closed before either receive buffer is freed.
             drop(link);
             agree(comm, peer, None).await?;
             Ok(Err(obstacle.unwrap_or(Obstacle::Unmappable)))
@@ -272,12 +273,13 @@ async fn link(
     }
 }
 
-/// Drivers report peer access that does not work. So each rank's kernel writes to the other's inbox, and reads its own.
+/// Drivers report peer access that does not work. So each rank's kernel writes to the other's receive buffer, and reads
+/// its own.
 async fn try_out(comm: &Arc<Comm>, runtime: &Runtime, peer: usize, link: &Link) -> Result<Option<Obstacle>> {
     let pattern = |seed: u64| -> [u64; TRIAL_WORDS] {
         std::array::from_fn(|index| seed.wrapping_mul(index as u64 + 1))
     };
-    let [inbox, outbox] =
+    let [receive_buffer, peer_buffer] =
         [&link.own, &link.theirs].map(|memory| memory.place().at(Link::ends_bytes(link.channels)));
     let staging = runtime.staging.place();
     let on_host = staging.address() as *mut [u64; TRIAL_WORDS];
@@ -287,12 +289,12 @@ async fn try_out(comm: &Arc<Comm>, runtime: &Runtime, peer: usize, link: &Link) 
         // If the write fails, the peer finds that out.
         let _ = unsafe {
             on_host.write_volatile(pattern(seed));
-            runtime.combine(&Combine::copy(staging, outbox, 8 * TRIAL_WORDS))
+            runtime.combine(&Combine::copy(staging, peer_buffer, 8 * TRIAL_WORDS))
         };
         let their_seed = swap(comm, peer, seed).await?;
         // SAFETY: as above.
         let found = unsafe {
-            runtime.combine(&Combine::copy(inbox, staging, 8 * TRIAL_WORDS))?;
+            runtime.combine(&Combine::copy(receive_buffer, staging, 8 * TRIAL_WORDS))?;
             on_host.read_volatile()
         };
         let obstacle =

@@ -80,23 +80,23 @@ pub struct DescriptorOffer {
 }
 
 impl DescriptorOffer {
-    /// The offer stands until what this adds to `standing` is dropped.
-    pub fn new(descriptor: OwnedFd, peer: usize, standing: &mut Vec<Offered>) -> Result<Self> {
+    /// The offer stands until what this adds to `open_offers` is dropped.
+    pub fn new(descriptor: OwnedFd, peer: usize, open_offers: &mut Vec<Offered>) -> Result<Self> {
         let server = DescriptorServer::get()?;
         let offered = server.offer_to(peer, descriptor)?;
         let offer = Self { pid: server.address.pid.into(), nonce: server.address.nonce, id: offered.id };
-        standing.push(offered);
+        open_offers.push(offered);
         Ok(offer)
     }
 
     pub fn fetch(self, comm: &Comm, peer: usize) -> Result<Option<OwnedFd>> {
         let server = DescriptorServerAddress { pid: self.pid as u32, nonce: self.nonce };
         let mut stall = ccl_core::comm::Stall::default();
-        let mut watch = || {
+        let mut on_wait = || {
             comm.check()?;
             stall.inspect(comm, &"setting up the devices", |rank| rank == peer, || Some(peer))
         };
-        (self.pid != 0).then(|| server.fetch_segment(self.id, comm.rank, &mut watch)).transpose()
+        (self.pid != 0).then(|| server.fetch_segment(self.id, comm.rank, &mut on_wait)).transpose()
     }
 }
 
@@ -115,11 +115,11 @@ impl MemoryOffer {
         base: u64,
         bytes: usize,
         peer: usize,
-        standing: &mut Vec<Offered>,
+        open_offers: &mut Vec<Offered>,
     ) -> Result<Self> {
         let Handle { bytes: handle, descriptor } = device.export(base)?;
         let descriptor =
-            descriptor.map(|descriptor| DescriptorOffer::new(descriptor, peer, standing)).transpose()?;
+            descriptor.map(|descriptor| DescriptorOffer::new(descriptor, peer, open_offers)).transpose()?;
         Ok(Self { handle, descriptor: descriptor.unwrap_or(Zeroable::zeroed()), bytes: bytes as u64 })
     }
 

@@ -47,7 +47,7 @@ impl Job {
         self.comms().for_each(|comm| drop(comm.fail(error.clone())));
         self.status.control.cancel();
         self.shared_gpu.iter().for_each(|shared_gpu| shared_gpu.cancel());
-        self.policy.watch(&error);
+        self.policy.start_watchdog(&error);
         error
     }
 }
@@ -60,8 +60,8 @@ pub type CapturedJob = (Arc<Job>, Weak<()>);
 pub struct Jobs {
     queued: Vec<Arc<Job>>,
     captured: Vec<CapturedJob>,
-    /// The count at which the next sweep is due.
-    sweep_at: usize,
+    /// The count at which the next pruning is due.
+    prune_at: usize,
 }
 
 impl Jobs {
@@ -70,15 +70,15 @@ impl Jobs {
             Some(graph) => self.captured.push((job, graph)),
             None => self.queued.push(job),
         }
-        if self.queued.len() + self.captured.len() >= self.sweep_at {
-            self.sweep();
+        if self.queued.len() + self.captured.len() >= self.prune_at {
+            self.prune();
         }
     }
 
-    pub fn sweep(&mut self) {
+    pub fn prune(&mut self) {
         self.queued.retain(|job| Arc::strong_count(job) > 1 || !job.status.has_finished(job.number));
         self.captured.retain(|(job, graph)| Arc::strong_count(job) > 1 || graph.strong_count() > 0);
-        self.sweep_at = 2 * self.queued.len() + self.captured.len() * 9 / 8 + 4;
+        self.prune_at = 2 * self.queued.len() + self.captured.len() * 9 / 8 + 4;
     }
 
     pub fn have_left_their_queues(&self) -> bool {

@@ -17,12 +17,12 @@ mod one_sided;
 mod order;
 mod pool;
 mod prepared;
+mod progress;
 mod proxy;
 pub mod runtime;
 mod setup;
 mod shared_gpu;
 mod transfers;
-mod watch;
 mod window;
 
 pub use connection::Connection;
@@ -47,13 +47,13 @@ use collectives::Collectives;
 use control::{DOORBELLS, Lane, MAX_STATUSES, Status};
 use job::{Job, Jobs, Member};
 use order::Order;
+use progress::{Captured, CollectiveTask, GroupRun, ReplayHook, TransferHook};
 use runtime::Runtime;
 use shared_gpu::SharedGpuService;
 use std::collections::{HashMap, VecDeque};
 use std::sync::atomic::{AtomicBool, Ordering::Release};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
-use watch::{Captured, CollectiveWatch, GroupWatch, ReplayHook, TransferHook};
 
 /// Beyond so many kinds of call, the programs are made anew.
 const MAX_CACHED: usize = 256;
@@ -137,7 +137,7 @@ impl Direct {
         let mut taken = self.runtime.control.take_status();
         wait_for(Duration::MAX, || {
             if taken.is_none() {
-                self.jobs.sweep();
+                self.jobs.prune();
                 taken = self.runtime.control.take_status();
             }
             taken.is_some() || !self.jobs.has_queued() || self.comm.check().is_err()
@@ -266,12 +266,12 @@ impl Direct {
             shared_gpu: lane.shared_gpu.as_ref().filter(|_| is_shared).map(|service| Arc::clone(service)),
             ..self.job(lane.statuses[usize::from(is_captured)].clone(), prepared.clone())
         });
-        let watch = CollectiveWatch::new(job.clone(), call.arguments().match_id, is_captured);
+        let task = CollectiveTask::new(job.clone(), call.arguments().match_id, is_captured);
         // SAFETY: by the caller's promise.
         let queued = unsafe { self.queue_collective(&mut lane, call, &job, is_captured) };
         self.collectives = Some(lane);
         queued.map_err(|error| job.fail(fail(&self.comm, call.signature().name(), error)))?;
-        let request = self.comm.start_task(call.signature(), Box::new(watch), prepared.proxy.is_some());
+        let request = self.comm.start_task(call.signature(), Box::new(task), prepared.proxy.is_some());
         Ok(Started { requests: vec![request], prepared })
     }
 
@@ -360,7 +360,7 @@ impl Direct {
         is_captured: bool,
     ) -> Result<Vec<Request>> {
         let job = Arc::new(job);
-        let (watch, doorbell) = (GroupWatch::new(job.clone()), self.doorbell_for(queue));
+        let (run, doorbell) = (GroupRun::new(job.clone()), self.doorbell_for(queue));
         // SAFETY: by the caller's promise.
         let mut enqueue = || unsafe {
             match is_captured {
@@ -383,7 +383,7 @@ impl Direct {
                 return Request::ENDED;
             }
             let advances = job.members.iter().position(|first| Arc::ptr_eq(&first.comm, comm)) == Some(place);
-            comm.start_progress_hook(Box::new(TransferHook { group: watch.clone(), place, advances }))
+            comm.start_progress_hook(Box::new(TransferHook { group: run.clone(), place, advances }))
         };
         Ok(job.members.iter().enumerate().map(request).collect())
     }
@@ -392,7 +392,7 @@ impl Direct {
     pub unsafe fn fail_on_queue(&mut self, call: &DeviceCall, error: &Error) -> Result<()> {
         let program = Program { outputs: vec![(Area::Output, call.extent.output)], ..Program::default() };
         let prepared = Prepared { programs: vec![self.runtime.load(&program)?], ..Prepared::default() };
-        self.jobs.sweep();
+        self.jobs.prune();
         let status = self.runtime.control.take_status().ok_or_else(|| error.clone())?;
         let job = Arc::new(self.job(status, Arc::new(prepared)));
         let mut launch = self.launch_of(&job, Arithmetic::COPY, &call.queue, false);
@@ -414,7 +414,7 @@ impl Direct {
 
     /// The captured calls whose graphs still exist.
     pub fn captured_calls(&mut self) -> usize {
-        self.jobs.sweep();
+        self.jobs.prune();
         self.jobs.captured()
     }
 

@@ -35,7 +35,7 @@ impl Direct {
         let comm = self.comm.clone();
         let neighbours = comm.topology.neighbours(comm.rank);
         let whole = ends_offset(bytes) + neighbours.len() * FIFO_BYTES;
-        let own = Arc::<dyn Memory>::from(self.runtime.device.allocate(MemoryKind::Inbox, whole)?);
+        let own = Arc::<dyn Memory>::from(self.runtime.device.allocate(MemoryKind::PeerWritable, whole)?);
         self.runtime.clear(own.place(), whole)?;
         if uses_links(&comm) {
             self.connect_to(neighbours.to_vec()).await?;

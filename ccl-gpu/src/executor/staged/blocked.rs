@@ -141,16 +141,17 @@ impl BlockedQueue {
         self.side.queue.lock().0.take_span()
     }
 
-    /// Gives a ticket for [`has_finished`](Self::has_finished). Without commands, it is that of those before.
+    /// Numbers the submission, for [`has_finished`](Self::has_finished). Without commands, it is that of those before.
     ///
     /// # Safety
-    /// The queue has come to the block, and every operand stays valid until the ticket has finished or this is dropped.
+    /// The queue has come to the block, and every operand stays valid until the submission has finished or this is
+    /// dropped.
     pub unsafe fn submit(&mut self, commands: &[Command]) -> Result<u64> {
         if !commands.is_empty() {
             let (queue, submitted) = &mut *self.side.queue.lock();
             // SAFETY: by the caller's promise.
             let result = unsafe { queue.submit(commands) };
-            // Some of the commands may have started, and have no ticket to wait for.
+            // Some of the commands may have started, and have no number to wait for.
             result.inspect_err(|_| drop(queue.finish()))?;
             *submitted += 1;
             self.last = *submitted;
@@ -158,12 +159,12 @@ impl BlockedQueue {
         Ok(self.last)
     }
 
-    pub fn has_finished(&mut self, ticket: u64) -> Result<bool> {
-        if self.finished < ticket {
+    pub fn has_finished(&mut self, submission: u64) -> Result<bool> {
+        if self.finished < submission {
             let (queue, submitted) = &mut *self.side.queue.lock();
             self.finished = *submitted - queue.pending()? as u64;
         }
-        Ok(self.finished >= ticket)
+        Ok(self.finished >= submission)
     }
 }
 
@@ -179,7 +180,7 @@ impl Drop for BlockedQueue {
         if let Some(block) = self.block.take().filter(|_| !self.has_succeeded) {
             self.side.end_failed(Failed { block, outputs: std::mem::take(&mut self.outputs) });
             if let Err(error) = self.comm.check() {
-                self.side.policy.watch(&error);
+                self.side.policy.start_watchdog(&error);
             }
         }
     }

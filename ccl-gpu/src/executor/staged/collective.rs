@@ -22,7 +22,7 @@ const STEPS_IN_FLIGHT: usize = 32;
 
 /// A step that has been submitted, and still has its stretch of the ring.
 struct Flight {
-    ticket: u64,
+    submission: u64,
     /// Whether what it sends has to come from the device first.
     downloads: bool,
     message: Place,
@@ -55,8 +55,8 @@ pub async fn fetch_factor(
         return Ok(());
     };
     // SAFETY: the factor was checked like a buffer, and the ring is idle between calls.
-    let ticket = unsafe { blocked.submit(&[Command::Copy { from, to, bytes: dtype.size() }]) }?;
-    turn.poll(|| blocked.has_finished(ticket)).await?;
+    let submission = unsafe { blocked.submit(&[Command::Copy { from, to, bytes: dtype.size() }]) }?;
+    turn.poll(|| blocked.has_finished(submission)).await?;
     let (element, accumulator) =
         (host::Source { data: to.address() as *const u8, form: Form::Raw }, &raw mut call.factor);
     // SAFETY: one element is there, and a sum's accumulator is at most a word wide.
@@ -102,7 +102,7 @@ impl Pipeline<'_> {
         let (transport, mut blocked) = (&mut session.executor.transport, None);
         'sending: for flight in &mut self.flights {
             while let Some(&Operand { peer, bytes, .. }) = flight.sends.front() {
-                if flight.downloads && !self.blocked.has_finished(flight.ticket)? {
+                if flight.downloads && !self.blocked.has_finished(flight.submission)? {
                     break 'sending;
                 }
                 let Some(room) = transport.reserve(peer, bytes)? else {
@@ -118,7 +118,7 @@ impl Pipeline<'_> {
         }
         transport.poll()?;
         while let Some(flight) = self.flights.front().filter(|flight| flight.sends.is_empty()) {
-            if !self.blocked.has_finished(flight.ticket)? {
+            if !self.blocked.has_finished(flight.submission)? {
                 return Ok(Some(Progress::Polling));
             }
             self.freed = flight.end;
@@ -226,10 +226,10 @@ impl Pipeline<'_> {
             commands.extend(Command::copy(device.at(outgoing), pinned.at(outgoing), message.bytes));
         }
         // SAFETY: the schedule keeps within the call's buffers, and `Needs` within the staging memory.
-        let ticket = unsafe { self.blocked.submit(&commands) }?;
+        let submission = unsafe { self.blocked.submit(&commands) }?;
         let (message, sends) = (pinned.at(outgoing), sends.into());
         self.flights.push_back(Flight {
-            ticket,
+            submission,
             downloads: !passes_on,
             message,
             sends,

@@ -85,7 +85,7 @@ struct RunningTransfer {
     batch: Arc<Mutex<Batch>>,
     ring: Option<Arc<Ring>>,
     host: Option<Request>,
-    /// Bytes that were submitted to the device, and each unfinished copy's ticket and end.
+    /// Bytes that were submitted to the device, and each unfinished copy's submission and end.
     submitted: usize,
     copies: VecDeque<(u64, usize)>,
     copied: usize,
@@ -157,8 +157,8 @@ impl RunningTransfer {
             return Ok(Progress::Polling);
         }
         let (before, bytes) = ((self.submitted, self.copied, self.has_started), self.transfer.bytes());
-        while let Some(&(ticket, end)) = self.copies.front()
-            && batch.blocked.has_finished(ticket)?
+        while let Some(&(submission, end)) = self.copies.front()
+            && batch.blocked.has_finished(submission)?
         {
             self.copies.pop_front();
             self.copied = end;

@@ -30,11 +30,11 @@ const OPEN: u64 = 2;
 const REFUSED: u64 = 3;
 const CLOSING: u64 = 4;
 
-/// Allocations that one sweep asks the driver about.
-const SWEPT_AT_A_TIME: usize = 64;
+/// Allocations that one round of pruning asks the driver about.
+const PRUNED_AT_A_TIME: usize = 64;
 
 /// A graph would bounce for as long as it lives, so capturing waits this long for a mapping.
-const CAPTURE_PATIENCE: Duration = Duration::from_millis(500);
+const CAPTURE_TIMEOUT: Duration = Duration::from_millis(500);
 
 fn slot(table: &[AtomicU64], index: usize) -> &[AtomicU64] {
     &table[index * SLOT_WORDS..][..SLOT_WORDS]
@@ -50,7 +50,7 @@ fn set_state(table: &[AtomicU64], index: usize, state: u64) {
 pub struct Exports {
     /// By base address, each with its slot.
     known: BTreeMap<u64, (Allocation, usize)>,
-    swept_up_to: u64,
+    pruned_up_to: u64,
 }
 
 impl Exports {
@@ -63,7 +63,7 @@ impl Exports {
         };
         let slot = slot(table, index);
         if is_captured {
-            wait_for(CAPTURE_PATIENCE, || slot[STATE].load(Acquire) != REQUESTED);
+            wait_for(CAPTURE_TIMEOUT, || slot[STATE].load(Acquire) != REQUESTED);
         }
         let offset = buffer.place.address() - allocation.base;
         (slot[STATE].load(Acquire) == OPEN).then(|| slot[ADDRESS].load(Relaxed) + offset)
@@ -89,11 +89,11 @@ impl Exports {
     }
 
     /// Has the mappings of some freed allocations closed. Freeing has waited for the calls that used them.
-    pub fn sweep(&mut self, gpu: &SharedGpu) {
-        let next = self.known.range((Excluded(self.swept_up_to), Unbounded)).take(SWEPT_AT_A_TIME);
+    pub fn prune(&mut self, gpu: &SharedGpu) {
+        let next = self.known.range((Excluded(self.pruned_up_to), Unbounded)).take(PRUNED_AT_A_TIME);
         let next: Vec<_> = next.map(|(_, &known)| known).collect();
-        self.swept_up_to =
-            next.last().filter(|_| next.len() == SWEPT_AT_A_TIME).map_or(0, |last| last.0.base);
+        self.pruned_up_to =
+            next.last().filter(|_| next.len() == PRUNED_AT_A_TIME).map_or(0, |last| last.0.base);
         for (allocation, index) in next {
             if gpu.device.locate(Place::Pointer(allocation.base), 1) != Ok(Some(allocation)) {
                 self.known.remove(&allocation.base);

@@ -128,16 +128,16 @@ impl SharedGpu {
         let page_bytes = pinned_bytes + 8 * imports::TABLE_WORDS * comm.size();
         let (role, entries, file) = if comm.rank == 0 {
             let (file, bytes) = (memory_file(page_bytes)?, ENTRY_BYTES * comm.size());
-            let entries = device.allocate(MemoryKind::Inbox, bytes)?;
+            let entries = device.allocate(MemoryKind::PeerWritable, bytes)?;
             runtime.clear(entries.place(), bytes)?;
             let (base, shared) = (entries.place().address(), &file);
             let meet = |rank| -> Pending<Result<_>> {
                 Box::pin(async move {
-                    let mut standing = Vec::new();
+                    let mut open_offers = Vec::new();
                     let file = shared.try_clone().map_err(Error::system("share memory for flags"))?;
                     let offer = Offer {
-                        memory: MemoryOffer::new(&**device, base, bytes, rank, &mut standing)?,
-                        page: DescriptorOffer::new(file, rank, &mut standing)?,
+                        memory: MemoryOffer::new(&**device, base, bytes, rank, &mut open_offers)?,
+                        page: DescriptorOffer::new(file, rank, &mut open_offers)?,
                     };
                     let bounce = swap(comm, rank, offer).await?.memory.import(comm, rank, &**device)?;
                     let bounce = bounce.ok_or_else(|| missing("bounce buffer"))?;
@@ -148,9 +148,10 @@ impl SharedGpu {
                 join_all((1..comm.size()).map(meet).collect()).await.into_iter().collect::<Result<_>>()?;
             (Role::Leader { imports: Mutex::default(), _bounces, own_bounce: OnceLock::new() }, entries, file)
         } else {
-            let (bounce, mut standing) = (device.allocate(MemoryKind::Inbox, BOUNCE_BYTES)?, Vec::new());
+            let (bounce, mut open_offers) =
+                (device.allocate(MemoryKind::PeerWritable, BOUNCE_BYTES)?, Vec::new());
             let memory =
-                MemoryOffer::new(&**device, bounce.place().address(), BOUNCE_BYTES, 0, &mut standing)?;
+                MemoryOffer::new(&**device, bounce.place().address(), BOUNCE_BYTES, 0, &mut open_offers)?;
             let offer = swap(comm, 0, Offer { memory, page: Zeroable::zeroed() }).await?;
             let entries = offer.memory.import(comm, 0, &**device)?.ok_or_else(|| missing("entries"))?;
             let file = offer.page.fetch(comm, 0)?.ok_or_else(|| missing("flags"))?;
@@ -365,7 +366,7 @@ impl SharedGpu {
                 if recovery.is_due() && recovery.advance(self, bounce.place()) {
                     return TICK_AFTER_FAILURE;
                 }
-                exports.lock().sweep(self);
+                exports.lock().prune(self);
             }
         }
         TICK

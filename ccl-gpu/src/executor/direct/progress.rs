@@ -78,14 +78,14 @@ fn is_gone(comm: &Comm, rank: usize) -> bool {
 }
 
 /// One run of a job.
-struct Watch {
+struct JobRun {
     job: Arc<Job>,
     proxy: Option<ProxyRun>,
     observer: Observer,
     stall: Stall,
 }
 
-impl Watch {
+impl JobRun {
     fn new(job: Arc<Job>) -> Self {
         Self { job, proxy: None, observer: Observer::default(), stall: Stall::default() }
     }
@@ -168,18 +168,18 @@ fn unequal_transfer(comm: &Comm, call: &Call, status: &Status) -> Error {
 }
 
 /// A collective's turn in the communicator's order. The flight recorders explain it if it stalls.
-pub struct CollectiveWatch {
-    watch: Watch,
+pub struct CollectiveTask {
+    run: JobRun,
     match_id: String,
     /// A captured call only takes its turn.
     is_captured: bool,
     _unfinished: Unfinished,
 }
 
-impl CollectiveWatch {
+impl CollectiveTask {
     pub fn new(job: Arc<Job>, match_id: &str, is_captured: bool) -> Self {
         Self {
-            watch: Watch::new(job),
+            run: JobRun::new(job),
             match_id: match_id.to_owned(),
             is_captured,
             _unfinished: Unfinished::new(),
@@ -187,25 +187,25 @@ impl CollectiveWatch {
     }
 }
 
-impl Task for CollectiveWatch {
+impl Task for CollectiveTask {
     fn advance(&mut self, session: &mut Session) -> Result<Progress> {
-        let status = &self.watch.job.status;
-        if self.is_captured || status.has_succeeded(self.watch.job.number) {
+        let status = &self.run.job.status;
+        if self.is_captured || status.has_succeeded(self.run.job.number) {
             return Ok(Progress::Done);
         }
         if let Some(peer) = status.load(Word::Refused).checked_sub(1) {
             session.executor.salts = [Word::TheirLength, Word::OwnLength].map(|word| status.load(word));
             return Ok(Progress::Refused(peer as usize));
         }
-        if self.watch.advance_proxy()? {
+        if self.run.advance_proxy()? {
             session.executor.steps_done += 1;
             return Ok(Progress::Paused);
         }
-        Ok(self.watch.awaited_rank().map_or(Progress::Polling, Progress::Watching))
+        Ok(self.run.awaited_rank().map_or(Progress::Polling, Progress::Watching))
     }
 
     fn cancel(&mut self, error: &Error) {
-        self.watch.job.fail(error.clone());
+        self.run.job.fail(error.clone());
     }
 
     fn match_id(&self) -> &str {
@@ -214,32 +214,32 @@ impl Task for CollectiveWatch {
 }
 
 /// What the requests of a group's sends and receives share.
-pub struct GroupWatch {
-    watch: Watch,
+pub struct GroupRun {
+    run: JobRun,
     outcome: Option<Result<()>>,
     _unfinished: Unfinished,
 }
 
-impl GroupWatch {
+impl GroupRun {
     pub fn new(job: Arc<Job>) -> Arc<Mutex<Self>> {
-        Arc::new(Mutex::new(Self { watch: Watch::new(job), outcome: None, _unfinished: Unfinished::new() }))
+        Arc::new(Mutex::new(Self { run: JobRun::new(job), outcome: None, _unfinished: Unfinished::new() }))
     }
 
     fn advance(&mut self) -> Result<Progress> {
-        let job = self.watch.job.clone();
+        let job = self.run.job.clone();
         if job.status.has_succeeded(job.number) {
             return Ok(Progress::Done);
         }
         check_all(job.comms())?;
-        if self.watch.advance_proxy()? {
+        if self.run.advance_proxy()? {
             return Ok(Progress::Paused);
         }
-        self.watch.inspect_transfers().map(|()| Progress::Polling)
+        self.run.inspect_transfers().map(|()| Progress::Polling)
     }
 }
 
 pub struct TransferHook {
-    pub group: Arc<Mutex<GroupWatch>>,
+    pub group: Arc<Mutex<GroupRun>>,
     pub place: usize,
     /// The first of each communicator advances the group, and the others wait for that.
     pub advances: bool,
@@ -252,17 +252,17 @@ impl ProgressHook for TransferHook {
             match group.advance() {
                 Ok(Progress::Done) => group.outcome = Some(Ok(())),
                 Ok(progress) => return Ok(progress),
-                Err(error) => group.outcome = Some(Err(group.watch.job.fail(error))),
+                Err(error) => group.outcome = Some(Err(group.run.job.fail(error))),
             }
         }
         group.outcome.clone().map_or(Ok(Progress::Polling), |outcome| outcome.map(|()| Progress::Done))
     }
 
     fn source(&self) -> Option<usize> {
-        let watch = &self.group.lock().watch;
-        let member = &watch.job.members[self.place];
+        let run = &self.group.lock().run;
+        let member = &run.job.members[self.place];
         match member.is_proxied {
-            true => watch.proxy.as_ref()?.source(self.place),
+            true => run.proxy.as_ref()?.source(self.place),
             false => Some(member.call.get())
                 .filter(|call| call.collective == ccl_core::Collective::Recv)
                 .map(|call| call.root),
@@ -290,8 +290,8 @@ pub struct ReplayHook {
     captured: Arc<Captured>,
     is_closing: Arc<AtomicBool>,
     status: Arc<Status>,
-    running: Option<Watch>,
-    swept_at: Instant,
+    running: Option<JobRun>,
+    pruned_at: Instant,
     rung_at: Instant,
 }
 
@@ -302,7 +302,7 @@ impl ReplayHook {
             is_closing,
             status,
             running: None,
-            swept_at: Instant::now(),
+            pruned_at: Instant::now(),
             rung_at: Instant::now(),
         }
     }
@@ -314,41 +314,41 @@ impl ReplayHook {
             self.status.control.ring();
         }
         if self.status.take(Word::Replayed) != 0
-            && let Some(watch) = &mut self.running
+            && let Some(run) = &mut self.running
         {
-            (watch.observer, watch.stall) = Default::default();
+            (run.observer, run.stall) = Default::default();
         }
         let entered = self.status.take(Word::Entered);
         let replaying = self.status.load(Word::Replaying);
-        let is_new = |number| self.running.as_ref().is_none_or(|watch| watch.job.number != number);
+        let is_new = |number| self.running.as_ref().is_none_or(|run| run.job.number != number);
         // A quiet replay names itself each time that it reports.
-        let is_proxied = self.running.as_ref().is_some_and(|watch| watch.proxy.is_some());
+        let is_proxied = self.running.as_ref().is_some_and(|run| run.proxy.is_some());
         let begun =
             [entered, replaying].into_iter().find(|&number| number != 0 && (is_proxied || is_new(number)));
         if let Some((job, _)) = self.captured.jobs.lock().get(&begun.unwrap_or(0)) {
-            self.running.insert(Watch::new(job.clone())).start_proxy();
+            self.running.insert(JobRun::new(job.clone())).start_proxy();
         }
-        let Some(watch) = &mut self.running else { return Ok(Progress::Polling) };
-        check_all(watch.job.comms())?;
-        if watch.proxy.as_mut().map_or(Ok(false), ProxyRun::advance)? {
+        let Some(run) = &mut self.running else { return Ok(Progress::Polling) };
+        check_all(run.job.comms())?;
+        if run.proxy.as_mut().map_or(Ok(false), ProxyRun::advance)? {
             self.status.control.ring();
             return Ok(Progress::Paused);
         }
-        if !watch.job.members.is_empty() {
-            watch.inspect_transfers()?;
-        } else if watch.job.shared_gpu.is_none() || replaying != 0 {
-            watch.inspect_replayed_collective()?;
+        if !run.job.members.is_empty() {
+            run.inspect_transfers()?;
+        } else if run.job.shared_gpu.is_none() || replaying != 0 {
+            run.inspect_replayed_collective()?;
         }
         Ok(Progress::Polling)
     }
 
     /// Lets go of the calls of destroyed graphs, and gives one of the others.
-    fn sweep(&mut self) -> Option<Arc<Job>> {
+    fn prune(&mut self) -> Option<Arc<Job>> {
         let mut jobs = self.captured.jobs.lock();
-        if self.swept_at.elapsed() >= LOOK_EVERY * (1 + jobs.len() as u32 / 64) {
-            self.swept_at = Instant::now();
+        if self.pruned_at.elapsed() >= LOOK_EVERY * (1 + jobs.len() as u32 / 64) {
+            self.pruned_at = Instant::now();
             jobs.retain(|_, (_, graph)| graph.strong_count() > 0);
-            self.running.take_if(|watch| !jobs.contains_key(&watch.job.number));
+            self.running.take_if(|run| !jobs.contains_key(&run.job.number));
         }
         jobs.values().next().map(|(job, _)| job.clone())
     }
@@ -356,7 +356,7 @@ impl ReplayHook {
 
 impl ProgressHook for ReplayHook {
     fn advance(&mut self) -> Result<Progress> {
-        let Some(any) = self.sweep() else { return Ok(Progress::Done) };
+        let Some(any) = self.prune() else { return Ok(Progress::Done) };
         if self.is_closing.load(Acquire) {
             self.captured.jobs.lock().clear();
             return Ok(Progress::Done);
