@@ -56,7 +56,7 @@ const PARTS: &[Part] = &[
     Part {
         name: "window",
         about: "a whole step with an allreduce in place, on a window over ordinary memory",
-        jobs: &[2, 8],
+        jobs: &[2, 8, 16],
         rank: gains::window,
     },
     Part {

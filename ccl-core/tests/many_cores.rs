@@ -105,7 +105,7 @@ fn a_broadcast_crosses_between_sockets_once() {
 #[test]
 fn ranks_that_share_cores_keep_their_messages_few_and_long() {
     let two_cores = Machine { cores: Some(2), ..Machine::UNIFORM };
-    for ranks in RANKS {
+    for ranks in [16, 64, 128] {
         let outcome = simulate_on(two_cores, ranks, Allreduce, 64 << 10);
         assert!(outcome.piece_bytes >= PIECE_BYTES && outcome.chain == 2 && outcome.messages <= 2 * ranks);
     }

@@ -20,10 +20,13 @@ const MIN_DIRECT_BYTES: usize = 4 << 10;
 /// A shorter message reaches each reader sooner beside its own header.
 const MIN_PUBLISHED_BYTES: usize = 65;
 
+/// The same among a few ranks. Their slots travel, and so are in the writer's cache, where a send buffer is not.
+const MIN_PAIRED_PUBLISHED_BYTES: usize = 16 << 10;
+
 /// A smaller call on a window is copied like any other.
 const MIN_LENDING_BYTES: usize = 256 << 10;
 
-/// The same among a few ranks with cores of their own. Their slots travel, so no line is taken from a cache that needs
+/// The same among a few ranks. Their slots travel, so no line is taken from a cache that needs
 /// it again, as the caller's own lines would be. Lending gains only once the buffer is too large for the caches.
 const MIN_PAIRED_LENDING_BYTES: usize = 32 << 20;
 
@@ -86,9 +89,8 @@ impl Schedule {
             Allgatherv | Alltoallv => call.output_counts.iter().sum::<usize>(),
             _ => call.count * crate::selection::parts(collective, topology.size()),
         } * call.dtype.size();
-        let max_paired_ranks = MAX_PAIRED_RANKS / if topology.shared_cores.is_some() { 2 } else { 1 };
         let min_lending_bytes =
-            if neighbours.len() > max_paired_ranks { MIN_LENDING_BYTES } else { MIN_PAIRED_LENDING_BYTES };
+            if neighbours.len() > MAX_PAIRED_RANKS { MIN_LENDING_BYTES } else { MIN_PAIRED_LENDING_BYTES };
         let lends_in_place = plan.shape.lends_in_place && topology.is_one_host() || collective == Alltoallv;
         let widest_step =
             plan.steps.iter().map(|step| step.sources.len().max(step.destinations.len())).max().unwrap_or(0);
@@ -211,7 +213,9 @@ impl Schedule {
         values.extend(step.destinations.iter().map(|to| to.holding(result)));
         let bytes = elements * self.width(result);
         let is_local = |peer| self.neighbours.binary_search(&peer).is_ok();
-        let readers = if bytes >= MIN_PUBLISHED_BYTES { step.published_readers(is_local) } else { 0 };
+        let is_paired = self.neighbours.len() <= MAX_PAIRED_RANKS;
+        let min_published_bytes = if is_paired { MIN_PAIRED_PUBLISHED_BYTES } else { MIN_PUBLISHED_BYTES };
+        let readers = if bytes >= min_published_bytes { step.published_readers(is_local) } else { 0 };
         let is_published = |to: &Value| readers > 0 && to.place.peer().is_some_and(is_local);
         // The output goes first, as that is the destination that the kernels can stream to.
         values[step.sources.len()..].sort_by_key(|to| (to.place != Place::Output, is_published(to)));

@@ -69,7 +69,7 @@ pub fn choice(Problem { collective, bytes, topology }: Problem, algorithm: &'sta
         _ => usize::MAX,
     };
     let owners = match topology.shared_cores {
-        Some(cores) if size > FEW_RANKS / 2 => (bytes / PIECE_BYTES).min(4 * cores),
+        Some(cores) if size > FEW_RANKS => (bytes / PIECE_BYTES).min(4 * cores),
         _ if size > FEW_RANKS => bytes / MIN_BLOCK_BYTES,
         _ => size,
     };

@@ -39,6 +39,9 @@ pub const LINE_PAIR: usize = 128;
 /// The largest page of the supported processors, so that no page holds parts of two ranks' buffers.
 const MAX_PAGE: usize = 64 << 10;
 
+/// So many pairs of lines fill one way of a first-level cache.
+const SKEWS: usize = 32;
+
 /// A rank's share of the cells in one lane.
 const CELL_BUDGET: usize = 40 << 10;
 
@@ -152,8 +155,10 @@ impl Layout {
             [short, Slots { start: short.end(), count: long_count, bytes: LOCAL_MESSAGE_BYTES }]
         };
         let first = self.nth_pair_slots(self.lanes * self.pairs()).start.next_multiple_of(MAX_PAGE);
-        let buffer_bytes = classes(0)[1].end().next_multiple_of(MAX_PAGE);
-        classes(first + (lane * self.ranks + index) * buffer_bytes)
+        // A reduction reads a slot of every rank at once. At equal offsets they would compete for one set of the cache.
+        let skew = |index: usize| if self.ranks > 2 { index % SKEWS * LINE_PAIR } else { 0 };
+        let buffer_bytes = classes(skew(SKEWS - 1))[1].end().next_multiple_of(MAX_PAGE);
+        classes(first + (lane * self.ranks + index) * buffer_bytes + skew(index))
     }
 
     pub fn segment_bytes(self) -> usize {
