@@ -21,11 +21,17 @@ const TARGET: &str = "ccl";
 pub type Sink = Box<dyn Fn(Level, &str) -> bool + Send + Sync>;
 
 /// Not behind a lock, which a forked child could inherit held.
-static SINK: AtomicPtr<Sink> = AtomicPtr::new(ptr::null_mut());
+static SINK: AtomicPtr<Registration> = AtomicPtr::new(ptr::null_mut());
 
-/// The former sink is never freed, since another thread may be in it.
+struct Registration {
+    sink: Option<Sink>,
+    /// It is never freed, since another thread may be in its sink. It stays reachable for the host's leak checker.
+    former: AtomicPtr<Self>,
+}
+
 pub fn set_sink(sink: Option<Sink>) {
-    SINK.store(sink.map_or(ptr::null_mut(), |sink| Box::into_raw(Box::new(sink))), Ordering::Release);
+    let new: &Registration = Box::leak(Box::new(Registration { sink, former: AtomicPtr::default() }));
+    new.former.store(SINK.swap(ptr::from_ref(new).cast_mut(), Ordering::AcqRel), Ordering::Relaxed);
 }
 
 /// What a value of `CCL_LOG_LEVEL` stands for.
@@ -55,7 +61,7 @@ pub fn line(level: Level, text: Arguments) {
 
 fn deliver(level: Level, text: Arguments) {
     // SAFETY: a published sink is never freed.
-    let sink = unsafe { SINK.load(Ordering::Acquire).as_ref() };
+    let sink = unsafe { SINK.load(Ordering::Acquire).as_ref() }.and_then(|current| current.sink.as_ref());
     if sink.is_some_and(|sink| sink(level, &text.to_string())) {
         return;
     }
