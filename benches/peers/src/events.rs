@@ -72,7 +72,8 @@ impl Event {
         let all = 0..=usize::MAX;
         // "No slower" is 0.9, and 0.8 where a collective only copies: peers are near the limit there, and noise decides.
         let goals = match (network, collective, ranks) {
-            (Shm, Allreduce | ReduceScatter, 2) => vec![goal(all, Some(1.6), Some(0.9))],
+            (Shm, Allreduce, 2) => vec![goal(all, Some(1.7), Some(0.9))],
+            (Shm, ReduceScatter, 2) => vec![goal(all, Some(1.6), Some(0.9))],
             (Shm, Allgather, 2) => vec![goal(all, Some(1.25), Some(0.8))],
             (Shm, Broadcast | Alltoall, 2) => vec![goal(all, Some(1.2), Some(0.8))],
             (Shm, Allreduce, 4 | 8) => vec![goal(all, Some(1.4), None)],
