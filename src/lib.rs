@@ -56,7 +56,3 @@ pub fn range(name: &str) -> Range {
 #[cfg(feature = "command")]
 #[path = "bin/ccl/command.rs"]
 mod command;
-
-#[cfg(doctest)]
-#[doc = include_str!("../README.md")]
-struct Readme;

@@ -7,7 +7,7 @@ from ranks import ROOT, run
 
 
 def blocks(page, language):
-    found = re.findall(rf"^```{language}\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.M | re.S)
+    found = re.findall(rf"^```{language}(?: [^\n]*)?\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.M | re.S)
     assert found, f"{page} has no {language} block"
     return found
 

@@ -18,11 +18,7 @@ fn pass_on(comm: &Communicator, queue: &mut Queue) -> ccl::Result<Vec<u32>> {
 
 #[test]
 #[ignore = "needs a device"]
-fn the_rust_on_the_page() {
-    let source: Vec<_> = include_str!("windows.rs").lines().collect();
-    let shown = test_support::blocks(include_str!("../../docs/windows.md"), "rust").concat();
-    let shown: Vec<_> = shown.lines().collect();
-    assert!(source.windows(shown.len()).any(|lines| lines == shown), "the page shows other code");
+fn a_put_is_seen_after_its_signal() {
     in_ranks(3, &[], |rank| {
         let Rig { comm, mut queue, .. } = Rig::new(0);
         match pass_on(&comm, &mut queue) {

@@ -3,7 +3,6 @@
 #[path = "../collective_check/mod.rs"]
 mod collective_check;
 mod faults;
-mod manual;
 mod mpi;
 mod ofi;
 mod providers;

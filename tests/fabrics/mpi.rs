@@ -1,6 +1,6 @@
 //! Whole jobs over each MPI, alone and beside a program that uses it too.
 
-use crate::{check_every_call, collective_check::check, faults, manual};
+use crate::{check_every_call, collective_check::check, faults};
 use ccl::{Communicator, ErrorKind, Op, Options, raw::Collective};
 use libloading::os::unix::Library;
 use rustix::process::{Signal, getpid, kill_process};
@@ -208,13 +208,6 @@ fn the_plugin_is_found_from_the_programs_folder_or_asked_for() {
     let plugin = "libccl_mpi_mpich.so";
     std::fs::copy(built.with_file_name("..").join(plugin), prefix.path().join("lib").join(plugin)).unwrap();
     launch().success();
-}
-
-#[test]
-#[ignore = "needs MPI"]
-fn the_manuals_command_reports_this_transport() {
-    let output = manual::run_example("mpi");
-    assert!(output.contains("transport mpi ("), "{output}");
 }
 
 #[test]

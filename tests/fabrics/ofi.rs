@@ -1,6 +1,6 @@
 //! Whole jobs over each build of libfabric.
 
-use crate::{check_every_call, collective_check::check, faults, manual};
+use crate::{check_every_call, collective_check::check, faults};
 use ccl::{ErrorKind, Op, raw::Collective};
 use std::process::Command;
 use test_support::{Hosts, Libfabric, Process, in_ranks, rank, run, start_ranks, succeed};
@@ -122,13 +122,6 @@ fn tcp_beside_an_rdma_device_warns_once_a_host() {
         assert!(log.contains("uses tcp") && log.contains("the best provider of libfabric"), "{log}");
         assert_eq!(log.contains("warning: this host has RDMA devices (nic0, nic1)"), rank == 0, "{log}");
     });
-}
-
-#[test]
-#[ignore = "needs libfabric"]
-fn the_manuals_command_reports_this_transport() {
-    let output = manual::run_example("ofi");
-    assert!(output.contains("transport ofi ("), "{output}");
 }
 
 #[test]

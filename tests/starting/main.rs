@@ -5,7 +5,6 @@ mod hosts;
 mod imitated;
 mod keys;
 mod launchers;
-mod manual;
 mod run;
 mod slurm;
 

@@ -1,7 +1,6 @@
 //! The real `srun`, on a two-node cluster of this test's own.
 
 use crate::clusters::{NETWORKS, assert_carried, bench_over};
-use crate::manual::{STARTING, line, type_in};
 use crate::{as_ranks, assert_joined, launchers::serve_as_mpi_program, serve_as_rank};
 use std::{fs, process::Command};
 use test_support::{Hosts, Process, in_loopback_namespace, run};
@@ -53,7 +52,7 @@ fn srun_starts_a_job_with_each_mpi_plug_in() {
         });
         daemons.iter_mut().for_each(|daemon| daemon.wait_for_output("slurmd started"));
 
-        assert_joined(type_in(line(STARTING, "srun"), &mut slurm(0, "sh")), 4, 2);
+        assert_joined(run(as_ranks(&mut slurm(0, "srun -n 4"))), 4, 2);
         for plug_in in ["none", "pmi2", "pmix"] {
             for network in NETWORKS {
                 let mut srun = slurm(0, &format!("srun -N 2 -n 3 --mpi {plug_in}"));

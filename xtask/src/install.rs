@@ -50,6 +50,11 @@ impl Profile {
     }
 }
 
+/// Builds what `cargo xtask install --debug` does, and gives the folder of the products.
+pub(crate) fn build_debug(shell: &Shell) -> Result<PathBuf> {
+    Profile::Debug.build(shell, "--lib --bins")
+}
+
 /// The whole tree: libraries, headers, the command, MPI and SYCL plug-ins, and what build systems look for.
 pub fn everything(shell: &Shell, prefix: &Path, profile: Profile) -> Result<()> {
     let prefix = &std::path::absolute(prefix)?;

@@ -5,7 +5,7 @@ pub mod components;
 mod cycles;
 pub mod install;
 pub mod kernels;
-mod manual;
+pub mod manual;
 pub mod mpi_plugins;
 pub mod shell;
 mod suite;

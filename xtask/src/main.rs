@@ -8,6 +8,11 @@ use xtask::{Shell, components, install, kernels, shell, suites};
 enum Task {
     /// Run the given suites, or all of them
     Test { suites: Vec<String> },
+    /// Run the examples of the given pages, such as docs/c.md
+    Manual {
+        #[arg(required = true)]
+        pages: Vec<String>,
+    },
     /// Install the given components and print their folders
     Setup {
         #[arg(required = true)]
@@ -65,6 +70,7 @@ fn main() -> Result<ExitCode> {
             let chosen = choose(suites::ALL, |suite| suite.name, &names)?;
             return Ok(xtask::run_suites(&chosen));
         }
+        Task::Manual { pages } => xtask::manual::run(&Shell::new(40), &pages)?,
         Task::Setup { components: names } => {
             for component in choose(components::ALL, |component| component.name, &names)? {
                 println!("{}", component.ensure()?.display());

@@ -51,19 +51,44 @@ impl Suite {
 /// Runs every suite, whatever became of those before it, and prints a summary.
 pub fn run_suites(suites: &[&Suite]) -> ExitCode {
     let in_ci = std::env::var("CI").is_ok_and(|value| value.eq_ignore_ascii_case("true") || value == "1");
-    let (mut verdicts, mut summary) = (Vec::new(), String::new());
+    let mut outcomes = Vec::new();
     for suite in suites {
         println!("\n=== {}: {}", suite.name, suite.about);
         let start = Instant::now();
         let (verdict, reason) = suite.judge(in_ci);
-        let (word, seconds) = (format!("{verdict:?}").to_lowercase(), start.elapsed().as_secs_f64());
-        summary += format!("\n{:<20} {word:<8} {seconds:>6.1} s  {reason}", suite.name).trim_end();
-        verdicts.push(verdict);
+        outcomes.push(Outcome { name: suite.name, verdict, reason, seconds: start.elapsed().as_secs() });
     }
-    let [passed, failed, skipped] = [Verdict::Passed, Verdict::Failed, Verdict::Skipped]
-        .map(|wanted| verdicts.iter().filter(|&&verdict| verdict == wanted).count());
-    println!("{summary}\n\n{passed} passed, {failed} failed, {skipped} skipped");
-    if failed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    print!("\n=== summary\n{}", summary(&outcomes));
+    let failed = outcomes.iter().any(|outcome| outcome.verdict == Verdict::Failed);
+    if failed { ExitCode::FAILURE } else { ExitCode::SUCCESS }
+}
+
+struct Outcome {
+    name: &'static str,
+    verdict: Verdict,
+    reason: String,
+    seconds: u64,
+}
+
+/// A line for each suite, and then the totals, which name the suites that did not pass.
+fn summary(outcomes: &[Outcome]) -> String {
+    let word = |verdict: Verdict| format!("{verdict:?}").to_lowercase();
+    let mut text = String::new();
+    for Outcome { name, verdict, reason, seconds } in outcomes {
+        text += format!("{name:<20} {:<8} {seconds:>4} s  {reason}", word(*verdict)).trim_end();
+        text += "\n";
+    }
+    let totals = [Verdict::Passed, Verdict::Failed, Verdict::Skipped].map(|verdict| {
+        let names: Vec<_> = outcomes.iter().filter(|it| it.verdict == verdict).map(|it| it.name).collect();
+        let count = format!("{} {}", names.len(), word(verdict));
+        if verdict == Verdict::Passed || names.is_empty() {
+            count
+        } else {
+            format!("{count} ({})", names.join(", "))
+        }
+    });
+    let seconds: u64 = outcomes.iter().map(|outcome| outcome.seconds).sum();
+    format!("{text}\n{}, in {} min {} s\n", totals.join(", "), seconds / 60, seconds % 60)
 }
 
 #[cfg(test)]
@@ -87,6 +112,16 @@ mod tests {
         assert_eq!(failing.judge(false).0, Verdict::Failed);
         let late = Suite { minutes: 0, run: |shell| shell.run(Command::new("sleep").arg("600")), ..PASSING };
         assert_eq!(late.judge(false), (Verdict::Failed, "`sleep 600` ran past the deadline".to_owned()));
+    }
+
+    #[test]
+    fn the_summary_names_what_was_skipped() {
+        let outcome =
+            |name, verdict, reason: &str| Outcome { name, verdict, reason: reason.into(), seconds: 40 };
+        let text =
+            summary(&[outcome("lint", Verdict::Passed, ""), outcome("cuda", Verdict::Skipped, "no GPU")]);
+        assert!(text.contains("cuda                 skipped    40 s  no GPU\n"), "{text}");
+        assert!(text.ends_with("1 passed, 0 failed, 1 skipped (cuda), in 1 min 20 s\n"), "{text}");
     }
 
     #[test]

@@ -99,10 +99,14 @@ pub fn benchmark(shell: &Shell, profile: Profile, script: &str, arguments: &[Str
 
 /// A command that finds the programs of a Python `environment` first, and the packages in `site`.
 pub fn activated(program: &str, environment: &Component, site: &Path) -> Result<Command> {
-    let path = format!("{}:{}", environment.ensure()?.join("bin").display(), env::var("PATH")?);
     let mut command = Command::new(program);
-    command.env("PATH", path).env("PYTHONPATH", site);
+    activate(&mut command, &environment.ensure()?.join("bin"), site)?;
     Ok(command)
+}
+
+pub(crate) fn activate(command: &mut Command, programs: &Path, site: &Path) -> Result<()> {
+    command.env("PATH", format!("{}:{}", programs.display(), env::var("PATH")?)).env("PYTHONPATH", site);
+    Ok(())
 }
 
 pub(crate) fn empty(folder: &Path) -> Result<()> {

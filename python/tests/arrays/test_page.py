@@ -1,36 +1,13 @@
-"""What docs/python.md tells users to run, and the names that they can rely on."""
+"""The names that users can rely on."""
 
 import inspect
 import pkgutil
 import re
-import sys
-from pathlib import Path
 
 import ccl_rs
-import pytest
-from pages import blocks, commands, shell
-from ranks import ROOT, run
+from ranks import ROOT
 
 PAGE = "python.md"
-SITE = Path(ccl_rs.__file__).parents[1]
-SNIPPETS = blocks(PAGE, "python") + blocks("windows.md", "python")
-
-
-@pytest.mark.parametrize("snippet", SNIPPETS, ids=lambda snippet: str(len(snippet)))
-def test_snippets(snippet):
-    assert "assert " in snippet, "a snippet checks its own result"
-    run([SITE / "bin/ccl", "run", "-n", "3", sys.executable, "-c", snippet])
-
-
-@pytest.mark.parametrize("snippet", blocks("surviving.md", "python"), ids=["repair", "grow"])
-def test_the_recipes_for_surviving(snippet):
-    output = run([SITE / "bin/ccl", "run", "-n", "3", "--replace", "1", sys.executable, "-c", snippet])
-    assert output.count("is started again") == snippet.count("os._exit") and "Traceback" not in output
-
-
-def test_the_command_starts_the_example():
-    (line,) = commands(PAGE, "ccl run")
-    assert shell(line, SITE / "bin", Path(sys.executable).parent).count("[2. 2. 2. 2.]") == 3
 
 
 def test_only_what_the_page_describes_is_public():

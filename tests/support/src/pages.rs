@@ -3,5 +3,9 @@
 /// The text of each block of `page` that is fenced as `language`.
 pub fn blocks(page: &str, language: &str) -> Vec<String> {
     let fenced = page.split("```").skip(1).step_by(2);
-    fenced.filter_map(|block| block.strip_prefix(language)?.strip_prefix('\n')).map(str::to_owned).collect()
+    let blocks = fenced.filter_map(|block| block.split_once('\n'));
+    blocks
+        .filter(|(fence, _)| fence.split(' ').next() == Some(language))
+        .map(|(_, text)| text.into())
+        .collect()
 }

@@ -61,7 +61,7 @@ pub const NETWORKS: Suite = Suite {
 const ONE_QUEUE: (&str, &str) = ("CUDA_DEVICE_MAX_CONNECTIONS", "1");
 
 /// Builds it, and gives the folder in which it is `libcuda.so.1`.
-fn cuda_test_driver(shell: &Shell) -> Result<String> {
+pub fn cuda_test_driver(shell: &Shell) -> Result<String> {
     shell.run(&mut cargo("build --quiet -p cuda-test-driver"))?;
     let folder = target_dir().join("cuda-test-driver");
     fs::create_dir_all(&folder)?;

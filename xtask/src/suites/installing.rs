@@ -1,6 +1,6 @@
 //! The README's ways of installing, from a Git URL, with nothing built or locked beforehand.
 
-use crate::manual::{command, typed};
+use crate::manual::{Page, typed};
 use crate::{Shell, Suite, components::python::TOOLS, root, target_dir, wheel::empty};
 use anyhow::{Result, ensure};
 use std::path::{Path, PathBuf};
@@ -43,6 +43,10 @@ fn commit_working_tree(shell: &Shell) -> Result<PathBuf> {
         shell.read(git.env("GIT_DIR", &repository).env("GIT_WORK_TREE", root()).args(step.split(' ')))?;
     }
     Ok(repository)
+}
+
+fn command(page: &str, start: &str) -> Result<String> {
+    Page::read(page)?.line(start).map(str::to_owned)
 }
 
 struct User<'a> {

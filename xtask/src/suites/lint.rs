@@ -48,6 +48,7 @@ fn rust(shell: &Shell) -> Result<()> {
             )?;
         }
     }
+    shell.run(cargo("doc --quiet --no-deps").env("RUSTDOCFLAGS", "-Dwarnings"))?;
     // Hiding an item from the reference does not keep users from it.
     let hidden = shell.read(Command::new("git").args(["grep", "--count", r"^ *#\[doc(hidden)", "*.rs"]))?;
     ensure!(hidden == "src/lib.rs:1\n", "only `ccl::internal` may be hidden, but so are items of:\n{hidden}");

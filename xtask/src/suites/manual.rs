@@ -1,43 +1,44 @@
-//! The commands of the docs that no other test runs. `manual/claims.rs` says which.
+//! What the docs and the examples tell a reader to run.
 
-use crate::components::{fabrics::DEBIAN_MPI, network_tools, peers, python};
-use crate::manual::{Group, Length, run};
-use crate::{Component, Suite, suite::Skipped};
-use anyhow::ensure;
-
-const FOR_BENCHMARKS: &[&Component] = &[
-    &DEBIAN_MPI,
-    &network_tools::COMPONENT,
-    &peers::ONECCL,
-    &peers::OPEN_MPI,
-    &peers::MPICH,
-    &python::TOOLS,
-    &python::NEWEST_PYTORCH,
-];
+use crate::components::{c_tools, fabrics, kernel_compilers, pocl, python};
+use crate::manual::{self, Page, typed};
+use crate::{Suite, cargo};
 
 pub const SUITE: Suite = Suite {
     name: "manual",
-    about: "the commands of the README and docs/command.md on a release build, and the candle example",
-    needs: &[&DEBIAN_MPI],
+    about: "every example of the README and the docs",
+    needs: &[
+        &c_tools::COMPONENT,
+        &fabrics::DEBIAN_LIBFABRIC,
+        &fabrics::DEBIAN_MPI,
+        &kernel_compilers::COMPONENT,
+        &pocl::COMPONENT,
+        &python::TOOLS,
+        &python::OLDEST_PYTORCH,
+        &python::NEWEST_PYTORCH,
+    ],
     minutes: 40,
-    run: |shell| run(shell, Group::Everyday, Length::Short),
+    run: |shell| manual::run(shell, &manual::all_paths()?),
 };
 
-pub const BENCHMARKS: Suite = Suite {
-    name: "benchmarks",
-    about: "every benchmark of the docs still runs, in a short form whose figures mean nothing",
-    needs: FOR_BENCHMARKS,
-    minutes: 40,
-    run: |shell| run(shell, Group::Benchmarks, Length::Short),
+pub const FIRST_COMMAND: Suite = Suite {
+    name: "first-command",
+    about: "the README's first command, on a release build",
+    needs: &[],
+    minutes: 30,
+    run: |shell| shell.run(&mut typed(Page::read("README.md")?.line("cargo run")?)),
 };
 
-pub const BENCHMARKS_IN_FULL: Suite = Suite {
-    name: "benchmarks-in-full",
-    about: "the same as the docs give them, with TEST_IN_FULL=1",
-    needs: FOR_BENCHMARKS,
-    minutes: 180,
+pub const CANDLE: Suite = Suite {
+    name: "candle",
+    about: "that the model of examples/candle learns on two ranks",
+    needs: &[],
+    minutes: 30,
     run: |shell| {
-        ensure!(std::env::var_os("TEST_IN_FULL").is_some(), Skipped("it runs only with TEST_IN_FULL=1"));
-        run(shell, Group::Benchmarks, Length::Full)
+        let mut build = cargo("build --quiet --manifest-path examples/candle/Cargo.toml --target-dir");
+        shell.run(build.arg(crate::target_dir()))?;
+        let folder = crate::install::build_debug(shell)?;
+        let line = "./ccl run -n 2 ./candle-data-parallel | grep 'step 300  loss 0.00'";
+        shell.run(typed(line).current_dir(folder))
     },
 };

@@ -1,8 +1,9 @@
 //! A file for each suite. They run in the order of [`ALL`].
 
+mod benchmarks;
 mod c_api;
 mod fabrics;
-mod gpu;
+pub(crate) mod gpu;
 mod host_kernels;
 mod hosts;
 mod installing;
@@ -11,7 +12,7 @@ mod level_zero;
 mod lint;
 mod manual;
 mod package;
-mod python;
+pub(crate) mod python;
 mod scale;
 mod starting;
 mod sycl;
@@ -33,7 +34,7 @@ pub const ALL: &[&crate::Suite] = &[
     &level_zero::HARDWARE,
     &host_kernels::SUITE,
     &instructions::SUITE,
-    &manual::SUITE,
+    &manual::FIRST_COMMAND,
     &gpu::KERNELS,
     &gpu::OPENCL,
     &gpu::CUDA_TEST_DRIVER,
@@ -48,7 +49,8 @@ pub const ALL: &[&crate::Suite] = &[
     &python::NEWEST,
     &python::FRAMEWORKS,
     &gpu::NETWORKS,
+    &manual::SUITE,
+    &manual::CANDLE,
     &installing::SUITE,
-    &manual::BENCHMARKS,
-    &manual::BENCHMARKS_IN_FULL,
+    &benchmarks::SUITE,
 ];

@@ -1,4 +1,4 @@
-use crate::{Shell, Suite, cargo, root, target_dir};
+use crate::{Shell, Suite, cargo, install, root};
 use anyhow::{Context, Result, ensure};
 use std::{collections::BTreeSet, env, fs, process::Command};
 
@@ -36,9 +36,7 @@ fn sources_are_packaged(shell: &Shell) -> Result<()> {
         ensure!(list.lines().any(|file| file == "LICENSE"), "{name} has no licence");
         packaged.extend(list.lines().flat_map(|file| root().join(folder).join(file).canonicalize()));
     }
-    // The build of `cargo xtask install --debug`, which other suites share.
-    shell.run(&mut cargo("build --quiet -p ccl-c-api -p ccl-rs --lib --bins"))?;
-    let rule = fs::read_to_string(target_dir().join("debug/ccl.d"))?;
+    let rule = fs::read_to_string(install::build_debug(shell)?.join("ccl.d"))?;
     let words = shlex::split(&rule).filter(|words| words.len() > 1).context("ccl.d names no source")?;
     for source in &words[1..] {
         ensure!(packaged.contains(&root().join(source).canonicalize()?), "{source} is in no package");

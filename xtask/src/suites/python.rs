@@ -49,7 +49,7 @@ fn frameworks(shell: &Shell) -> Result<()> {
 }
 
 /// The folder into which this run has installed a debug wheel for that Python. One for PyTorch is as a release's.
-fn site(shell: &Shell, python: &Component) -> Result<&'static PathBuf> {
+pub fn site(shell: &Shell, python: &Component) -> Result<&'static PathBuf> {
     static SITES: [OnceLock<PathBuf>; 2] = [OnceLock::new(), OnceLock::new()];
     let (known, name, pytorches) = match python.name == TOOLS.name {
         true => (&SITES[0], "python/site", &[][..]),
