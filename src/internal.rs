@@ -5,7 +5,6 @@
 use crate::options::Precedence;
 use crate::{Communicator, Options, Result, UniqueId};
 use ccl_core::{Settings, comm::Comm};
-use ccl_transport::bootstrap;
 
 pub use crate::lengths::{Span, apart, in_place, used_buffers};
 
@@ -44,11 +43,6 @@ pub fn devices(comm: &Communicator) -> &ccl_gpu::Engine {
 /// Like [`Options::set`], unless the variable is set already.
 pub fn set_default(options: Options, variable: &str, value: &str) -> Options {
     options.with(variable, value, Precedence::Default)
-}
-
-/// For oneCCL's `ip_port`: meets at `host:port`, where rank 0 listens.
-pub fn join_address(options: &Options, address: &str, rank: usize, size: usize) -> Result<Communicator> {
-    options.join(|settings| bootstrap::from_address(address, rank, size, settings))
 }
 
 /// For oneCCL's key-value store: sets a value where `id` was made, or gives it, empty if there is none.

@@ -1,5 +1,6 @@
 //! Gives a [`Call`] its buffers, checking their lengths. The typed calls and the Python package both use it.
 
+use crate::plain_data::{PlainData, data_type};
 use crate::raw::{Call, Collective, Collective::*};
 use crate::{Element, Op, Result};
 use ccl_core::comm::{Comm, extent};
@@ -59,18 +60,18 @@ impl Span {
 
 /// A call whose buffers are still to come.
 #[inline]
-pub fn bare<'a, T: Element>(collective: Collective) -> Call<'a> {
-    const { assert!(T::TYPE.size() == size_of::<T>(), "Element::TYPE has another size than the type") };
-    Call::new(collective, ptr::null(), ptr::null_mut(), 0, T::TYPE)
+pub fn bare<'a, T: PlainData>(collective: Collective) -> Call<'a> {
+    Call::new(collective, ptr::null(), ptr::null_mut(), 0, data_type::<T>())
 }
 
 #[inline]
 pub fn reduction<'a, T: Element>(collective: Collective, op: Op) -> Call<'a> {
-    bare::<T>(collective).with_op(op)
+    const { assert!(T::TYPE.size() == size_of::<T>(), "Element::TYPE has another size than the type") };
+    Call::new(collective, ptr::null(), ptr::null_mut(), 0, T::TYPE).with_op(op)
 }
 
 #[inline]
-pub fn transfer<'a, T: Element>(collective: Collective, peer: usize, tag: u64) -> Call<'a> {
+pub fn transfer<'a, T: PlainData>(collective: Collective, peer: usize, tag: u64) -> Call<'a> {
     let mut call = bare::<T>(collective).with_root(peer);
     call.tag = tag;
     call

@@ -13,7 +13,7 @@
 //! ```
 //!
 //! Calls come in three forms. Blocking ones borrow their buffers. Those that begin with `start_` own a
-//! `Vec` and give a [`Request`]. Those on a [`Scope`] borrow without blocking, alone or as a group.
+//! `Vec` and give a [`Request`], to wait for or to `.await`. Those on a [`Scope`] borrow without blocking, alone or as a group.
 //!
 //! A [`Window`] is memory that the ranks of a host read and write directly.
 #![warn(missing_docs)]
@@ -25,6 +25,7 @@ pub mod device;
 pub mod internal;
 mod lengths;
 mod options;
+mod plain_data;
 pub mod raw;
 mod request;
 mod scope;
@@ -36,6 +37,7 @@ pub use ccl_core::{CustomOp, DataType, Element, Error, ErrorKind, F8E4M3, F8E5M2
 pub use communicator::{Communicator, Shrunk};
 pub use half::{bf16, f16};
 pub use options::{Options, init, local};
+pub use plain_data::PlainData;
 pub use request::Request;
 pub use scope::Scope;
 pub use unique_id::UniqueId;

@@ -46,6 +46,18 @@ impl Communicator {
         Options::new().join_unique_id(id, rank, size)
     }
 
+    /// Meets the other ranks at `address`, which is `host:port`. Rank 0 listens there, so the host must be its own.
+    /// Between hosts, all ranks need the same `CCL_JOB_KEY` or a shared home folder.
+    ///
+    /// ```no_run
+    /// # let rank = 0;
+    /// let comm = ccl::Communicator::from_address("node0:29500", rank, 2)?;
+    /// # Ok::<(), ccl::Error>(())
+    /// ```
+    pub fn from_address(address: &str, rank: usize, size: usize) -> Result<Self> {
+        Options::new().join_address(address, rank, size)
+    }
+
     /// Meets the other ranks through `store`, which is not used afterwards.
     pub fn from_store(store: Arc<dyn Store>, rank: usize, size: usize) -> Result<Self> {
         Options::new().join_store(store, rank, size)
@@ -114,12 +126,19 @@ impl Options {
 
     /// As [`ccl::init`](init).
     pub fn init(&self) -> Result<Communicator> {
-        ccl_transport::join::join_launcher(self.settings()?).map(Communicator::new)
+        let settings = self.settings()?;
+        let member = ccl_transport::join::join_launcher(settings.clone());
+        member.map(Communicator::new).inspect_err(|_| settings.warn())
     }
 
     /// As [`Communicator::from_unique_id`].
     pub fn join_unique_id(&self, id: &UniqueId, rank: usize, size: usize) -> Result<Communicator> {
         self.join(|settings| bootstrap::from_unique_id(&id.0, rank, size, settings))
+    }
+
+    /// As [`Communicator::from_address`].
+    pub fn join_address(&self, address: &str, rank: usize, size: usize) -> Result<Communicator> {
+        self.join(|settings| bootstrap::from_address(address, rank, size, settings))
     }
 
     /// As [`Communicator::from_store`].
@@ -173,7 +192,8 @@ impl Options {
         meet: impl FnOnce(&Settings) -> Result<Box<dyn Rendezvous>>,
     ) -> Result<Communicator> {
         let settings = self.settings()?;
-        ccl_transport::join::join(meet(&settings)?, settings).map(Communicator::new)
+        let rendezvous = meet(&settings).inspect_err(|_| settings.warn())?;
+        ccl_transport::join::join(rendezvous, settings).map(Communicator::new)
     }
 
     fn settings(&self) -> Result<Arc<Settings>> {

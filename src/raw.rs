@@ -4,7 +4,7 @@ use crate::{Communicator, Error, Result};
 use ccl_core::{ErrorExt, comm, signature::Purpose};
 use std::{mem::take, sync::Arc};
 
-pub use ccl_core::{Call, Collective};
+pub use ccl_core::{Call, Collective, comm::RequestFuture};
 pub use ccl_gpu::{On, RawQueue};
 
 impl Communicator {
@@ -46,7 +46,7 @@ impl Communicator {
     }
 }
 
-/// A running call. Dropping it does not stop the call.
+/// A running call, which can also be awaited. Dropping it does not stop the call.
 #[derive(Clone)]
 pub struct Request(pub(crate) comm::Request);
 
@@ -59,6 +59,15 @@ impl Request {
     /// Waits for the call to end. For a receive, gives the rank that sent.
     pub fn wait(&self) -> Result<Option<usize>> {
         self.0.wait()
+    }
+}
+
+impl IntoFuture for Request {
+    type Output = Result<Option<usize>>;
+    type IntoFuture = RequestFuture;
+
+    fn into_future(self) -> RequestFuture {
+        self.0.into_future()
     }
 }
 

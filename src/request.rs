@@ -1,8 +1,11 @@
 //! A non-blocking call that owns its buffer.
 
-use crate::raw::Call;
+use crate::plain_data::Validation;
+use crate::raw::{Call, RequestFuture};
 use crate::{Communicator, Result};
 use ccl_core::{comm, error};
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
 
 /// A running call. It advances in the background, and holds its buffer `B` until it has ended.
 ///
@@ -18,19 +21,43 @@ use ccl_core::{comm, error};
 /// })?;
 /// # Ok::<(), ccl::Error>(())
 /// ```
+///
+/// It is also a future, for any executor. The task sleeps until the call has ended, and a thread of the library
+/// then wakes it. The call starts when the request is made, not when it is first polled.
+///
+/// ```
+/// async fn average(comm: &ccl::Communicator, gradients: Vec<f32>) -> ccl::Result<Vec<f32>> {
+///     comm.start_allreduce(gradients, ccl::Op::Avg).await
+/// }
+/// ```
 #[must_use = "errors, a bad argument too, come from the request"]
 pub struct Request<B: Send + 'static> {
     running: Result<comm::Request>,
-    buffer: Option<B>,
+    /// Set by the first poll.
+    future: Option<RequestFuture>,
+    held: Option<Held<B>>,
+}
+
+/// The validation comes first, so that it is dropped while the buffer is there.
+struct Held<B> {
+    validation: Option<Validation>,
+    buffer: B,
 }
 
 impl<B: Send + 'static> Request<B> {
     /// # Safety
     /// If `bound` is `Ok`, `buffer` keeps the call's memory valid wherever it is moved.
-    pub(crate) unsafe fn start(comm: &Communicator, call: &Call, bound: Result<()>, buffer: B) -> Self {
+    pub(crate) unsafe fn start(
+        comm: &Communicator,
+        call: &Call,
+        bound: Result<()>,
+        validation: Option<Validation>,
+        buffer: B,
+    ) -> Self {
+        let held = Some(Held { validation, buffer });
         let bound = bound.map_err(|error| comm.refuse(call.collective, error));
         // SAFETY: the buffer is kept until the call has ended, even if this is dropped.
-        Self { running: bound.and_then(|()| unsafe { comm.core().start(call) }), buffer: Some(buffer) }
+        Self { running: bound.and_then(|()| unsafe { comm.core().start(call) }), future: None, held }
     }
 
     /// Whether the call has ended, so that [`wait`](Self::wait) returns at once. It does not block.
@@ -41,14 +68,35 @@ impl<B: Send + 'static> Request<B> {
     /// Waits for the call to end.
     pub fn wait(mut self) -> Result<B> {
         self.running.as_ref().map_err(Clone::clone)?.wait()?;
-        self.buffer.take().ok_or_else(|| error!(InvalidUsage, "the request has been waited for"))
+        self.take_buffer()
+    }
+
+    /// Only once the call has succeeded.
+    fn take_buffer(&mut self) -> Result<B> {
+        let held = self.held.take().ok_or_else(|| error!(InvalidUsage, "the request has been waited for"))?;
+        held.validation.map_or(Ok(()), Validation::check).map(|()| held.buffer)
+    }
+}
+
+// The call uses the buffer's elements, which stay where they are, and never the request itself.
+impl<B: Send + 'static> Unpin for Request<B> {}
+
+impl<B: Send + 'static> Future for Request<B> {
+    type Output = Result<B>;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context) -> Poll<Result<B>> {
+        let this = self.get_mut();
+        let running = this.running.as_ref().map_err(Clone::clone)?;
+        let future = this.future.get_or_insert_with(|| running.clone().into_future());
+        ready!(Pin::new(future).poll(context))?;
+        Poll::Ready(this.take_buffer())
     }
 }
 
 impl<B: Send + 'static> Drop for Request<B> {
     fn drop(&mut self) {
-        if let (Ok(running), Some(buffer)) = (&self.running, self.buffer.take()) {
-            running.keep(Box::new(buffer));
+        if let (Ok(running), Some(held)) = (&self.running, self.held.take()) {
+            running.keep(Box::new(held));
         }
     }
 }

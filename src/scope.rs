@@ -1,5 +1,6 @@
 //! Non-blocking calls on borrowed buffers.
 
+use crate::plain_data::Validation;
 use crate::raw::{self, Call};
 use crate::{Communicator, Result};
 use std::{cell::Cell, cell::RefCell, marker::PhantomData};
@@ -12,6 +13,8 @@ pub struct Scope<'comm, 'env> {
     running: RefCell<Vec<Result<raw::Request>>>,
     /// Set while the library starts calls whose requests are not in `running` yet.
     is_starting: Cell<bool>,
+    /// Dropped only once no call runs.
+    validations: RefCell<Vec<Validation>>,
     /// Invariant, so that no buffer which ends sooner can be passed.
     env: PhantomData<&'env mut &'env ()>,
 }
@@ -57,7 +60,14 @@ impl Communicator {
 
 impl<'comm> Scope<'comm, '_> {
     fn new(comm: &'comm Communicator, group: Option<RefCell<raw::Group>>) -> Self {
-        Self { comm, group, running: RefCell::default(), is_starting: Cell::new(false), env: PhantomData }
+        Self {
+            comm,
+            group,
+            running: RefCell::default(),
+            is_starting: Cell::new(false),
+            validations: RefCell::default(),
+            env: PhantomData,
+        }
     }
 
     fn run<R>(mut self, body: impl FnOnce(&Self) -> Result<R>) -> Result<R> {
@@ -69,7 +79,15 @@ impl<'comm> Scope<'comm, '_> {
         let wait = |request: &Result<raw::Request>| request.as_ref().map_err(Clone::clone)?.wait().map(drop);
         let ended = self.running.get_mut().iter().map(wait).fold(Ok(()), Result::and);
         self.running.get_mut().clear();
-        value.and_then(|value| ended.map(|()| value))
+        let value = value?;
+        ended?;
+        self.validations.take().into_iter().try_for_each(Validation::check).map(|()| value)
+    }
+
+    /// Checks a buffer when all calls have ended.
+    #[inline]
+    pub(crate) fn validate(&self, validation: Option<Validation>) {
+        self.validations.borrow_mut().extend(validation);
     }
 
     fn start<T>(&self, start: impl FnOnce(&mut Vec<Result<raw::Request>>) -> T) -> T {

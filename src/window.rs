@@ -1,8 +1,9 @@
 //! Memory that the ranks of a host map from each other.
 
 use crate::lengths::Span;
+use crate::plain_data::{data_type, validated};
 use crate::raw::Call;
-use crate::{Communicator, Element, Result};
+use crate::{Communicator, PlainData, Result};
 use ccl_core::{comm, error, signature::Purpose};
 use std::ops::{Bound, RangeBounds};
 use std::{fmt, marker::PhantomData, ptr::NonNull};
@@ -35,14 +36,13 @@ pub struct Window<T> {
 impl Communicator {
     /// Collective: gives each rank a window of `len` elements, all zero. Ranks have to agree on `len` and `T`.
     /// It counts as two calls.
-    pub fn window<T: Element>(&self, len: usize) -> Result<Window<T>> {
-        const { assert!(T::TYPE.size() == size_of::<T>(), "Element::TYPE has another size than the type") };
-        const { assert!(size_of::<T>() > 0 && align_of::<T>() <= 4096, "no window holds such elements") };
-        Ok(Window { inner: self.member.window(len, T::TYPE)?, element: PhantomData })
+    pub fn window<T: PlainData>(&self, len: usize) -> Result<Window<T>> {
+        const { assert!(align_of::<T>() <= 4096, "no window holds such elements") };
+        Ok(Window { inner: self.member.window(len, data_type::<T>())?, element: PhantomData })
     }
 }
 
-impl<T: Element> Window<T> {
+impl<T: PlainData> Window<T> {
     /// The number of elements in each rank's part.
     pub fn len(&self) -> usize {
         self.inner.count()
@@ -66,8 +66,13 @@ impl<T: Element> Window<T> {
 
     /// Fills `target` from the part of `peer`, which may be this rank, from element `offset`.
     pub fn get(&self, target: &mut [T], peer: usize, offset: usize) -> Result<()> {
-        // SAFETY: the slice has that many elements, and any bits are a `T`.
-        unsafe { self.inner.get(target.as_mut_ptr().cast(), target.len(), peer, offset) }
+        let target = Span::from(target);
+        // SAFETY: the slice has that many elements, and is borrowed until they are validated.
+        unsafe {
+            validated::<T, _>(&self.inner.comm, target, || {
+                self.inner.get(target.start, target.len, peer, offset)
+            })
+        }
     }
 
     /// Lets one [`wait`](Self::wait) of `peer` end. That rank then sees all that this thread wrote before.
@@ -132,7 +137,7 @@ pub(crate) fn within(range: impl RangeBounds<usize>, len: usize) -> Result<std::
     Ok(start..end)
 }
 
-impl<T: Element> fmt::Debug for Window<T> {
+impl<T: PlainData> fmt::Debug for Window<T> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.debug_struct("Window").field("len", &self.len()).field("peers", &self.peers()).finish()
     }

@@ -125,7 +125,7 @@ pub struct F8E4M3(pub u8);
 #[repr(transparent)]
 pub struct F8E5M2(pub u8);
 
-/// A Rust type that buffers can hold. Your own plain types can be one, as [`DataType::Opaque`].
+/// A Rust type that can be reduced. Your own plain types can be one, as [`DataType::Opaque`].
 pub trait Element: Pod + Send + Sync {
     /// Its size must be that of `Self`, or calls do not compile.
     const TYPE: DataType;
@@ -139,3 +139,7 @@ macro_rules! elements {
 
 elements!(i8 => I8, u8 => U8, i16 => I16, u16 => U16, i32 => I32, u32 => U32, i64 => I64, u64 => U64);
 elements!(f16 => F16, bf16 => BF16, f32 => F32, f64 => F64, F8E4M3 => F8E4M3, F8E5M2 => F8E5M2);
+#[cfg(target_pointer_width = "64")]
+elements!(isize => I64, usize => U64);
+#[cfg(target_pointer_width = "32")]
+elements!(isize => I32, usize => U32);

@@ -33,6 +33,7 @@ pub mod thread;
 pub mod topology;
 pub mod trace;
 pub mod transport;
+pub mod warnings;
 pub mod window;
 
 pub use call::{Call, Collective};

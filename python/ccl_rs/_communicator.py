@@ -41,7 +41,7 @@ class Communicator(Calls[int | None]):
 
     def __init__(self, native: _native.Communicator) -> None:
         if not isinstance(native, _native.Communicator):
-            raise TypeError("a Communicator comes from init, from_mpi, from_unique_id or from_store")
+            raise TypeError("a Communicator comes from init, or from a method such as from_unique_id")
         super().__init__(native)
         self._started, self._is_closed = Started(native), False
 
@@ -51,6 +51,13 @@ class Communicator(Calls[int | None]):
     ) -> Self:
         """Meets the other ranks at what `unique_id` gave one process. Newcomers join a `grow` this way."""
         return cls(_options(timeout, settings).join_unique_id(bytes(id), rank, size))
+
+    @classmethod
+    def from_address(
+        cls, address: str, rank: int, size: int, *, timeout: float | None = None, settings: Settings = None
+    ) -> Self:
+        """Meets the other ranks at `address`, which is "host:port". Rank 0 listens there."""
+        return cls(_options(timeout, settings).join_address(address, rank, size))
 
     @classmethod
     def from_store(

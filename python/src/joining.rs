@@ -50,6 +50,10 @@ impl Options {
         self.join(py, || self.inner.join_unique_id(&UniqueId::from_bytes(id)?, rank, size))
     }
 
+    fn join_address(&self, py: Python, address: &str, rank: usize, size: usize) -> PyResult<Communicator> {
+        self.join(py, || self.inner.join_address(address, rank, size))
+    }
+
     fn join_store(&self, py: Python, store: Py<PyAny>, rank: usize, size: usize) -> PyResult<Communicator> {
         let store = Arc::new(Store(store));
         self.join(py, || self.inner.join_store(store.clone(), rank, size))

@@ -19,7 +19,7 @@ mod window;
 
 use crate::lengths::Span;
 use crate::raw::{self, Call, On, RawQueue};
-use crate::{Communicator, Element, Result};
+use crate::{Communicator, PlainData, Result, plain_data};
 use ccl_core::error;
 use ccl_gpu::{Memory, MemoryKind, Place};
 use std::collections::VecDeque;
@@ -71,7 +71,7 @@ pub struct Buffer<T> {
     element: PhantomData<T>,
 }
 
-impl<T: Element> Buffer<T> {
+impl<T: PlainData> Buffer<T> {
     /// The number of elements.
     pub fn len(&self) -> usize {
         self.len
@@ -137,20 +137,20 @@ impl Queue {
     }
 
     /// A new buffer of `len` elements, whose values are whatever the memory held.
-    pub fn allocate<T: Element>(&self, len: usize) -> Result<Buffer<T>> {
+    pub fn allocate<T: PlainData>(&self, len: usize) -> Result<Buffer<T>> {
         let memory =
             self.device.0.allocate(MemoryKind::Device, len.saturating_mul(size_of::<T>()).max(1))?.into();
         Ok(Buffer { memory, start: 0, len, device: self.device.clone(), element: PhantomData })
     }
 
     /// A new buffer that holds `elements`. It waits for the queue.
-    pub fn upload<T: Element>(&mut self, elements: &[T]) -> Result<Buffer<T>> {
+    pub fn upload<T: PlainData>(&mut self, elements: &[T]) -> Result<Buffer<T>> {
         let mut buffer = self.allocate(elements.len())?;
         self.write(&mut buffer, elements).map(|()| buffer)
     }
 
     /// Replaces all of `buffer`. It waits for the queue.
-    pub fn write<T: Element>(&mut self, buffer: &mut Buffer<T>, elements: &[T]) -> Result<()> {
+    pub fn write<T: PlainData>(&mut self, buffer: &mut Buffer<T>, elements: &[T]) -> Result<()> {
         if elements.len() != buffer.len {
             return Err(error!(
                 InvalidArgument,
@@ -163,12 +163,13 @@ impl Queue {
     }
 
     /// The elements of `buffer`, after [`finish`](Self::finish).
-    pub fn download<T: Element>(&mut self, buffer: &Buffer<T>) -> Result<Vec<T>> {
-        let mut elements = vec![T::zeroed(); buffer.len];
-        self.copy(buffer, buffer.place(), Place::Host(elements.as_mut_ptr().cast())).map(|()| elements)
+    pub fn download<T: PlainData>(&mut self, buffer: &Buffer<T>) -> Result<Vec<T>> {
+        let mut elements = vec![<T::Bits as bytemuck::Zeroable>::zeroed(); buffer.len];
+        self.copy(buffer, buffer.place(), Place::Host(elements.as_mut_ptr().cast()))?;
+        plain_data::from_bits(elements)
     }
 
-    fn copy<T: Element>(&mut self, buffer: &Buffer<T>, from: Place, to: Place) -> Result<()> {
+    fn copy<T: PlainData>(&mut self, buffer: &Buffer<T>, from: Place, to: Place) -> Result<()> {
         self.check(buffer)?;
         self.finish()?;
         if !buffer.is_empty() {
@@ -237,7 +238,7 @@ impl Communicator {
 
 impl Calls<'_> {
     /// `buffers` is the input and the output, or one that is both.
-    pub(crate) fn add<T: Element>(
+    pub(crate) fn add<T: PlainData>(
         &mut self,
         mut call: Call,
         bound: Result<()>,

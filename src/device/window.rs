@@ -2,7 +2,7 @@
 
 use super::{Buffer, Calls, Device};
 use crate::raw::{self, On};
-use crate::{Element, Result};
+use crate::{PlainData, Result, plain_data::data_type};
 use ccl_core::error;
 use ccl_gpu::{Memory, OneSided};
 use std::{fmt, marker::PhantomData, sync::Arc};
@@ -16,7 +16,7 @@ pub struct Window<T> {
     element: PhantomData<T>,
 }
 
-impl<T: Element> Window<T> {
+impl<T: PlainData> Window<T> {
     /// The ranks whose parts this one reaches, itself included.
     pub fn peers(&self) -> Vec<usize> {
         self.inner.peers()
@@ -46,16 +46,14 @@ impl<T> fmt::Debug for Window<T> {
 impl Calls<'_> {
     /// Collective: gives each rank a window of `len` elements on the queue's device, all zero. It waits for the
     /// other ranks, which have to agree on `len` and `T`.
-    pub fn window<T: Element>(&mut self, len: usize) -> Result<Window<T>> {
-        const { assert!(T::TYPE.size() == size_of::<T>(), "Element::TYPE has another size than the type") };
-        const { assert!(size_of::<T>() > 0, "no window holds such elements") };
+    pub fn window<T: PlainData>(&mut self, len: usize) -> Result<Window<T>> {
         // SAFETY: the queue is borrowed.
-        let inner = unsafe { self.comm.devices.window(len, T::TYPE, &On::new(self.queue.raw())) }?;
+        let inner = unsafe { self.comm.devices.window(len, data_type::<T>(), &On::new(self.queue.raw())) }?;
         Ok(Window { inner, device: self.queue.device.clone(), element: PhantomData })
     }
 
     /// Copies `source` into the part of `peer`, which may be this rank, from element `offset`.
-    pub fn put<T: Element>(
+    pub fn put<T: PlainData>(
         &mut self,
         window: &Window<T>,
         source: &Buffer<T>,
@@ -66,7 +64,7 @@ impl Calls<'_> {
     }
 
     /// Fills `target` from the part of `peer`, which may be this rank, from element `offset`.
-    pub fn get<T: Element>(
+    pub fn get<T: PlainData>(
         &mut self,
         window: &Window<T>,
         target: &mut Buffer<T>,
@@ -86,7 +84,12 @@ impl Calls<'_> {
         self.one_sided(window, OneSided::Wait { peer }, Vec::new())
     }
 
-    fn copy<T: Element>(&mut self, window: &Window<T>, source: &Buffer<T>, target: &Buffer<T>) -> Result<()> {
+    fn copy<T: PlainData>(
+        &mut self,
+        window: &Window<T>,
+        source: &Buffer<T>,
+        target: &Buffer<T>,
+    ) -> Result<()> {
         self.queue.check(source).and(self.queue.check(target))?;
         let (from, to, bytes) = (source.place(), target.place(), source.len * size_of::<T>());
         if from.address().abs_diff(to.address()) < bytes as u64 {

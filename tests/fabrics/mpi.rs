@@ -100,6 +100,9 @@ fn below_thread_multiple_no_thread_of_ours_calls_mpi() {
             std::thread::yield_now();
         }
         assert!(request.wait().unwrap().iter().all(|&sum| sum == 2));
+        std::thread::sleep(Duration::from_millis(100 * comm.rank() as u64));
+        let (sums, _) = test_support::block_on(comm.start_allreduce(vec![1u32; 300_007], Op::Sum));
+        assert!(sums.unwrap().iter().all(|&sum| sum == 2));
         check_every_call(&comm);
         comm.close().unwrap();
         assert!(program.call("calls", 1) > 0);

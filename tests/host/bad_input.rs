@@ -109,22 +109,6 @@ fn every_name_of_oneccl_is_accepted() {
 }
 
 #[test]
-fn an_unknown_variable_warns_once_and_those_of_oneccl_do_not() {
-    if test_support::rank().is_some() {
-        return drop([ccl::init().unwrap(), ccl::init().unwrap()]);
-    }
-    let variables = [
-        ("CCL_ALREDUCE", "ring"),
-        ("CCL_ZE_ENABLE", "0"),
-        ("CCL_PROCESS_LAUNCHER", "none"),
-        ("CCL_ROOT", "/opt"),
-    ];
-    let mut ranks = test_support::start_ranks(1, |_, command| _ = command.envs(variables));
-    let warning = "ccl warning: CCL_ALREDUCE is not a setting and is ignored; the nearest is CCL_ALLREDUCE\n";
-    assert_eq!(ranks.remove(0).finish().success().stderr, warning);
-}
-
-#[test]
 fn a_group_that_fails_starts_none_of_its_calls_and_counts_them() {
     ranks(options(), 2, |comm| {
         let (mut sum, mut got, other) = ([1u8], [0u8], 1 - comm.rank());

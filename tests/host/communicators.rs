@@ -118,3 +118,18 @@ fn ten_thousand_are_alive_at_once_without_a_descriptor_each() {
         }
     });
 }
+
+#[test]
+fn ranks_meet_at_an_address() {
+    let address = format!("127.0.0.1:{}", test_support::free_port());
+    let join = |rank| {
+        let comm = options().join_address(&address, rank, 2)?;
+        comm.start_allgather(vec![rank; 2]).wait()
+    };
+    std::thread::scope(|scope| {
+        let other = scope.spawn(|| join(1));
+        assert_eq!([join(0).unwrap(), other.join().unwrap().unwrap()], [[0, 1]; 2]);
+    });
+    let error = ccl::Communicator::from_address("127.0.0.1", 0, 2).unwrap_err();
+    assert!(error.to_string().contains("port"), "{error}");
+}

@@ -1,6 +1,7 @@
 //! Healthy jobs on one host, through the public API.
 
 mod arithmetic;
+mod awaiting;
 mod bad_input;
 mod channels;
 #[path = "../collective_check/mod.rs"]
@@ -9,8 +10,10 @@ mod communicators;
 mod embedding;
 mod logging;
 mod nonblocking;
+mod plain_data;
 mod point_to_point;
 mod properties;
+mod settings;
 mod shapes;
 mod windows;
 

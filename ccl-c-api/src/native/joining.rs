@@ -229,12 +229,8 @@ pub unsafe extern "C" fn ccl_rs_init_with_address(
 ) -> ccl_rs_status {
     join("ccl_rs_init_with_address", options, comm, |options| {
         // SAFETY: it is a C string.
-        internal::join_address(
-            &options,
-            &unsafe { text(address, "address") }?,
-            natural(rank, "rank")?,
-            natural(size, "size")?,
-        )
+        let address = unsafe { text(address, "address") }?;
+        options.join_address(&address, natural(rank, "rank")?, natural(size, "size")?)
     })
 }
 

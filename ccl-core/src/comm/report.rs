@@ -2,8 +2,10 @@
 
 use super::{Comm, LANES, diagnosis};
 use crate::sync::Mutex;
-use crate::{flight_recorder::Snapshot, fork::PerProcess, membership::Liveness};
+use crate::{flight_recorder::Snapshot, fork::PerProcess, membership::Identity, membership::Liveness};
+use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
+use std::fmt;
 use std::sync::{Arc, Weak};
 
 const CALLS_SHOWN: usize = 6;
@@ -29,66 +31,127 @@ pub fn live() -> Vec<Arc<Comm>> {
     LIVE.get().lock().values().filter_map(Weak::upgrade).collect()
 }
 
-/// A line for each, each after a line break.
-pub(super) fn last_calls(flight_recorder: &Snapshot) -> String {
-    let calls =
-        flight_recorder.calls[flight_recorder.calls.len().saturating_sub(CALLS_SHOWN)..].iter().map(|call| {
-            let state = if call.number > flight_recorder.completed { " (not completed)" } else { "" };
-            format!("\n    call #{}: {}{state}", call.number, call.signature)
-        });
-    calls
-        .chain(
-            flight_recorder
-                .transfer
-                .map(|(call, tag)| format!("\n    last send or receive: {}", call.with_tag(tag))),
-        )
-        .collect()
+fn calls(flight_recorder: &Snapshot) -> Vec<String> {
+    let shown = &flight_recorder.calls[flight_recorder.calls.len().saturating_sub(CALLS_SHOWN)..];
+    let collectives = shown.iter().map(|call| {
+        let state = if call.number > flight_recorder.completed { " (not completed)" } else { "" };
+        format!("call #{}: {}{state}", call.number, call.signature)
+    });
+    let transfer =
+        flight_recorder.transfer.map(|(call, tag)| format!("last send or receive: {}", call.with_tag(tag)));
+    collectives.chain(transfer).collect()
 }
 
-/// What this process's communicators are doing, and who waits for whom.
-pub fn report() -> String {
+/// A line for each, each after a line break.
+pub(super) fn last_calls(flight_recorder: &Snapshot) -> String {
+    calls(flight_recorder).iter().map(|call| format!("\n    {call}")).collect()
+}
+
+/// What a process's communicators are doing, and who waits for whom.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Report {
+    /// Those that wait or have failed come first.
+    pub communicators: Vec<CommReport>,
+    pub omitted: usize,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct CommReport {
+    pub id: u64,
+    pub rank: usize,
+    pub size: usize,
+    pub last_calls: Vec<String>,
+    /// The ranks of this host.
+    pub ranks: Vec<RankReport>,
+    pub failure: Option<String>,
+    pub verdicts: Vec<Verdict>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct RankReport {
+    pub rank: usize,
+    pub identity: Identity,
+    pub is_alive: bool,
+    pub waits_for: Option<usize>,
+    /// As in "waits for rank 0 in call #2".
+    pub state: String,
+}
+
+/// The rank at the end of a chain of waits.
+#[derive(Serialize, Deserialize)]
+pub struct Verdict {
+    pub rank: usize,
+    pub text: String,
+}
+
+/// Of this process.
+pub fn report() -> Report {
     let comms = live();
     let is_busy = |comm: &&Arc<Comm>| {
         let flight_recorder = comm.flight_recorder().snapshot();
         flight_recorder.completed < flight_recorder.started || comm.has_pending() || comm.check().is_err()
     };
     let (busy, idle): (Vec<_>, Vec<_>) = comms.iter().partition(is_busy);
-    let mut parts: Vec<_> =
-        busy.iter().chain(idle.iter().take(IDLE_SHOWN)).map(|comm| describe(comm)).collect();
-    match idle.len().checked_sub(IDLE_SHOWN) {
-        Some(more @ 1..) => parts.push(format!("{more} more communicators are idle")),
-        _ if comms.is_empty() => parts.push("this process has no communicator".into()),
-        _ => {}
+    let shown = busy.iter().chain(idle.iter().take(IDLE_SHOWN));
+    Report {
+        communicators: shown.map(|comm| describe(comm)).collect(),
+        omitted: idle.len().saturating_sub(IDLE_SHOWN),
     }
-    parts.join("\n\n")
 }
 
-fn describe(comm: &Comm) -> String {
+fn describe(comm: &Comm) -> CommReport {
     let ours = comm.flight_recorder().snapshot();
-    let mut lines = vec![format!(
-        "communicator {:016x}, rank {} of {}{}",
-        comm.id,
-        comm.rank,
-        comm.size(),
-        last_calls(&ours)
-    )];
-    let mut verdicts: Vec<_> =
-        comm.check().err().map(|error| format!("failed: {error}")).into_iter().collect();
+    let failure = comm.check().err().map(|error| error.to_string());
+    let (mut ranks, mut verdicts) = (Vec::new(), Vec::new());
     for &rank in comm.topology.neighbours(comm.rank) {
-        let (seen, who) = (comm.membership.observe(rank), comm.membership.identity(rank));
+        let seen = comm.membership.observe(rank);
         let flight_recorder = seen.flight_recorder.unwrap_or_default();
-        let gone = if seen.liveness == Liveness::Alive { "" } else { "is gone; it " };
-        lines.push(format!("  rank {rank} ({who}) {gone}{}", flight_recorder.whereabouts()));
+        ranks.push(RankReport {
+            rank,
+            identity: comm.membership.identity(rank),
+            is_alive: seen.liveness == Liveness::Alive,
+            waits_for: flight_recorder.waiting_for.into_iter().flatten().next(),
+            state: flight_recorder.whereabouts().to_string(),
+        });
         for (lane, peer) in
             LANES.into_iter().zip(flight_recorder.waiting_for).filter(|(_, peer)| peer.is_some())
         {
-            let waits_for_us =
-                peer == Some(comm.rank) && ours.waiting_for == [None; 2] && verdicts.is_empty();
-            if rank == comm.rank || waits_for_us {
-                verdicts.push(format!("verdict: {}", diagnosis::find_missing(comm, lane, peer).1));
+            let is_unexplained = ours.waiting_for == [None; 2] && failure.is_none() && verdicts.is_empty();
+            if rank == comm.rank || peer == Some(comm.rank) && is_unexplained {
+                let (rank, text) = diagnosis::find_missing(comm, lane, peer);
+                verdicts.push(Verdict { rank, text });
             }
         }
     }
-    lines.extend(verdicts.iter().map(|verdict| format!("  {verdict}")));
-    lines.join("\n")
+    let last_calls = calls(&ours);
+    CommReport { id: comm.id, rank: comm.rank, size: comm.size(), last_calls, ranks, failure, verdicts }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let mut parts: Vec<_> = self.communicators.iter().map(ToString::to_string).collect();
+        if self.omitted > 0 {
+            parts.push(format!("{} more communicators are not shown", self.omitted));
+        }
+        if parts.is_empty() {
+            parts.push("there is no communicator: the ranks have not met yet, or have left".into());
+        }
+        f.write_str(&parts.join("\n\n"))
+    }
+}
+
+impl fmt::Display for CommReport {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "communicator {:016x}, rank {} of {}", self.id, self.rank, self.size)?;
+        for call in &self.last_calls {
+            write!(f, "\n    {call}")?;
+        }
+        for RankReport { rank, identity, is_alive, state, .. } in &self.ranks {
+            write!(f, "\n  rank {rank} ({identity}) {}{state}", if *is_alive { "" } else { "is gone; it " })?;
+        }
+        if let Some(error) = &self.failure {
+            write!(f, "\n  failed: {error}")?;
+        }
+        self.verdicts.iter().try_for_each(|verdict| write!(f, "\n  verdict: {}", verdict.text))
+    }
 }

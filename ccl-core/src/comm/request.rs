@@ -68,6 +68,22 @@ impl Request {
         self.0.as_ref().map_or(Ok(None), Running::wait)
     }
 
+    /// As [`test`](Self::test), for a future that will then sleep. `Stuck` means that the progress thread does the
+    /// rest. Otherwise some communicator advances only on its callers' threads, so the future has to be polled again.
+    pub(super) fn advance_for_future(&self) -> Result<PollStatus> {
+        let Some(running) = &self.0 else { return Ok(PollStatus::Stuck) };
+        let status = running.advance();
+        if running.result().is_some() {
+            return Ok(PollStatus::Stuck);
+        }
+        running.comm.check_reentry()?;
+        if running.comm.callers_only {
+            return Ok(status.max(PollStatus::Polling));
+        }
+        progress::wake();
+        Ok(progress::help())
+    }
+
     /// Drops `value` when the call has ended, on the thread that ends it and maybe under the communicator's locks.
     pub fn keep(&self, value: Box<dyn Send>) {
         let Some(running) = &self.0 else { return };
@@ -83,16 +99,23 @@ impl Running {
         self.outcome.result.get().cloned().or_else(|| self.comm.check_owned().err().map(Err))
     }
 
-    fn test(&self) -> Option<Result<Option<usize>>> {
+    /// Gives `Moved` if it achieved something.
+    fn advance(&self) -> PollStatus {
+        let mut status = PollStatus::Stuck;
         for _ in 0..POLLS_IN_A_TEST {
             if self.result().is_some() {
                 break;
             }
             if self.comm.drive(self.lane) != PollStatus::Moved {
-                progress::help();
-                break;
+                return status.max(progress::help());
             }
+            status = PollStatus::Moved;
         }
+        status
+    }
+
+    fn test(&self) -> Option<Result<Option<usize>>> {
+        self.advance();
         self.result()
     }
 

@@ -9,7 +9,7 @@ pub use rules::Rules;
 pub use table::{DevicePath, Multirail, Network, OnDeviceError, Settings};
 pub use tuning::{Tuning, TuningRule};
 
-use crate::{Collective::*, Result, algorithms::Method, error, log};
+use crate::{Collective::*, Result, Topology, algorithms::Method, error, warnings};
 use serde::{Deserialize, Serialize};
 use std::{collections::BTreeMap, sync::Arc, sync::OnceLock};
 
@@ -75,15 +75,30 @@ impl Settings {
         static GLOBAL: OnceLock<Result<Arc<Settings>>> = OnceLock::new();
         let read = || {
             let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
-            let settings =
-                Self::new(std::env::vars_os().map(|(name, value)| (text(name), text(value))).collect())?;
-            settings
-                .unknown_names()
-                .chain(settings.irreproducible())
-                .for_each(|warning| log!(Warn, "{warning}"));
-            Ok(Arc::new(settings))
+            let variables = std::env::vars_os().map(|(name, value)| (text(name), text(value)));
+            Self::new(variables.collect()).map(Arc::new)
         };
         GLOBAL.get_or_init(read).as_ref().map_err(Clone::clone)
+    }
+
+    /// Warns of variables that are ignored, or that undo each other.
+    pub fn warn(&self) {
+        self.unknown_names().chain(self.irreproducible()).for_each(warnings::warn_once);
+    }
+
+    /// Warns if the tuning file was measured on other jobs than this. Only a process's first job with that file
+    /// counts, since a framework goes on to make groups of many shapes.
+    pub fn warn_of_unused_tuning(&self, topology: &Topology) {
+        let Some(path) = self.environment.get("CCL_TUNING_FILE").filter(|_| topology.size() > 1) else {
+            return;
+        };
+        if warnings::is_new(&format!("{:?}", self.tuning))
+            && let Some(fault) = self.tuning.lacks_shape(topology)
+        {
+            warnings::warn_once(format!(
+                "CCL_TUNING_FILE={path} {fault}; run `ccl tune` in a job like this one"
+            ));
+        }
     }
 
     /// The settings that all ranks must agree on and that differ from their defaults, by name.

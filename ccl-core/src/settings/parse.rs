@@ -27,13 +27,17 @@ pub fn bytes(text: &str) -> Parsed<usize> {
     size.ok().and_then(|size| size.try_into().ok()).ok_or_else(|| "a size such as 512, 64K or 4MiB".into())
 }
 
-/// Seconds, where 0 means never.
-pub fn seconds(text: &str) -> Parsed<Option<Duration>> {
-    let number = text.trim_end_matches(['s', 'S']).trim_end().parse().ok();
-    let duration = number.and_then(|number| Duration::try_from_secs_f64(number).ok());
-    duration
-        .map(|time| Some(time).filter(|time| !time.is_zero()))
-        .ok_or_else(|| "seconds, or 0 for never".into())
+/// Seconds, or a time with units such as `500ms`, `5m` or `1h 30m`. Zero means never.
+pub fn duration(text: &str) -> Parsed<Option<Duration>> {
+    // In lower case, since `M` would be a month.
+    let text = text.trim().to_lowercase();
+    let duration = match text.trim_end_matches('s').trim_end().parse() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        Err(_) if text == "never" => Some(Duration::ZERO),
+        Err(_) => humantime::parse_duration(&text).ok(),
+    };
+    let duration = duration.ok_or("seconds, a time such as 500ms, 5m or 1h30m, or 0 for never")?;
+    Ok(Some(duration).filter(|duration| !duration.is_zero()))
 }
 
 pub fn number(text: &str, allowed: RangeInclusive<usize>) -> Parsed<usize> {

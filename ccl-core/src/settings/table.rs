@@ -69,10 +69,10 @@ macro_rules! settings {
 settings! {
     /// What goes to stderr, unless the program takes the lines: error, warn, info or debug.
     log_level: Level = "CCL_LOG_LEVEL", "warn", parse::level;
-    /// Seconds to wait for a live rank, at start-up or in a call, before failing; 0 is never.
-    timeout: Option<Duration> = "CCL_TIMEOUT", "1800", parse::seconds;
-    /// Seconds to wait for a live rank before warning; 0 is never.
-    warn_after: Option<Duration> = "CCL_WARN_AFTER", "60", parse::seconds;
+    /// How long to wait for a live rank, at start-up or in a call, before failing; 0 is never.
+    timeout: Option<Duration> = "CCL_TIMEOUT", "1800", parse::duration;
+    /// How long to wait for a live rank before warning; 0 is never.
+    warn_after: Option<Duration> = "CCL_WARN_AFTER", "60", parse::duration;
     /// Whether something starts dead ranks again, as `ccl run --replace` does. After a death `init` and
     /// `repair` then wait for the new process, where they would fail.
     replace_ranks: bool = "CCL_REPLACE_RANKS", "0", parse::switch;
@@ -155,8 +155,8 @@ settings! {
     /// The secret that connections must prove, where no launcher or unique id brings one. The default is the
     /// uid on one host, and the file ~/.ccl-rs.key between hosts; none lets anyone join.
     job_key: Option<String> = "CCL_JOB_KEY", "", parse::text;
-    /// Seconds of silence after which another host counts as gone; 0 is never.
-    heartbeat_timeout: Option<Duration> = "CCL_HEARTBEAT_TIMEOUT", "20", parse::seconds;
+    /// How long another host may be silent before it counts as gone; 0 is never.
+    heartbeat_timeout: Option<Duration> = "CCL_HEARTBEAT_TIMEOUT", "20", parse::duration;
     /// The NICs that ofi stripes over: none (the nearest only), local (all near the rank) or global (all).
     multirail: Multirail = "CCL_MNIC", "none", |text| {
         parse::choice(text, &[("none", Multirail::None), ("local", Multirail::Local), ("global", Multirail::Global)])

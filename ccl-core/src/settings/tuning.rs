@@ -4,7 +4,7 @@ use super::parse::{self, Parsed};
 use super::rules::{byte_range, named};
 use crate::algorithms::{Method, serving};
 use crate::{Collective, Topology};
-use std::{fmt, fs::File, io::Read, ops::RangeInclusive};
+use std::{collections::BTreeSet, fmt, fs::File, io::Read, ops::RangeInclusive};
 
 const MAGIC: &str = "ccl-tuning";
 const VERSION: &str = "1";
@@ -65,6 +65,22 @@ impl Tuning {
         has_heading
             .then_some(Self(rules))
             .ok_or_else(|| format!("this does not begin with `{MAGIC} {VERSION}`"))
+    }
+
+    /// Says so if no rule is for these numbers of ranks and hosts, and which there are.
+    pub(super) fn lacks_shape(&self, topology: &Topology) -> Option<String> {
+        let shapes: BTreeSet<_> = self.0.iter().map(|rule| (rule.ranks, rule.hosts)).collect();
+        let shape = (topology.size(), topology.hosts().len());
+        if shapes.contains(&shape) {
+            return None;
+        }
+        let describe = |&(ranks, hosts): &(usize, usize)| {
+            format!("{ranks} ranks on {hosts} host{}", if hosts == 1 { "" } else { "s" })
+        };
+        let others: Vec<_> = shapes.iter().map(describe).collect();
+        let others =
+            if others.is_empty() { String::new() } else { format!(", only for {}", others.join(" and ")) };
+        Some(format!("has no rule for {}{others}", describe(&shape)))
     }
 
     pub(crate) fn find(&self, collective: Collective, bytes: usize, topology: &Topology) -> Option<Method> {

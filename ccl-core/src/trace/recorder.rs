@@ -109,7 +109,10 @@ impl Recorder {
         let mut writer = Writer { file: None, path, time: 0, comms: 0, ranges: 0, shapes, scratch };
         match fs::create_dir_all(folder).and_then(|()| TraceFile::create(&writer.path)) {
             Ok(file) => writer.file = Some(file),
-            Err(cause) => writer.give_up(&cause),
+            Err(cause) => crate::warnings::warn_once(format!(
+                "CCL_TRACE: cannot write into {}: {cause}; the job goes on untraced wherever that is so",
+                folder.display()
+            )),
         }
         let Identity { host, pid } = Identity::own();
         let (clock, unix_time) = (&clock_name(&host), clock::read(ClockId::Realtime));

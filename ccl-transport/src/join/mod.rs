@@ -29,6 +29,7 @@ use ccl_core::{
     ErrorExt, ErrorKind, Result, Settings,
     comm::{self, Comm},
     error, log,
+    warnings::JobWarnings,
 };
 use cores::Cores;
 use job::Job;
@@ -129,6 +130,8 @@ fn meet(
     deadline: StartupDeadline,
 ) -> Result<Member> {
     let (rank, size) = (rendezvous.rank(), rendezvous.size());
+    let warnings = JobWarnings::hold(rank);
+    settings.warn();
     let mut startup = Startup { rendezvous, deadline };
     let rank_infos = startup.share(RankInfo::new(&settings, origin))?;
     rank_info::check_agreement(&rank_infos)?;
@@ -153,7 +156,11 @@ fn meet(
     let member = job.build(id, (0..size).collect(), rank, &mut startup.deadline, &check_root);
     let connect = |member: &Member| member.wait_for_monitors(&mut startup.deadline, &|| Ok(()));
     let outcome = member.as_ref().map_err(Clone::clone).and_then(connect);
-    startup.share_outcome(&outcome)?;
+    if let Ok(member) = &member {
+        job.settings.warn_of_unused_tuning(&member.comm.topology);
+    }
+    let keys = startup.share(outcome.map(|()| warnings.keys()))?;
+    warnings.print(keys);
     let mut member = member?;
     member.newcomers = newcomers;
     if spans_hosts && job.rank_infos.iter().any(|rank_info| rank_info.is_traced) {

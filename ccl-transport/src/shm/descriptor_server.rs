@@ -3,6 +3,7 @@
 
 use super::{mapping::memory_file, process::Process};
 use crate::socket::{Poller, RETRY, Reserve, Uninherited, is_same_user, random, wait};
+use ccl_core::comm::Report;
 use ccl_core::sync::{Condvar, Mutex};
 use ccl_core::{Error, ErrorExt, Result, error, fork::PerProcess, log, thread};
 use rustix::event::{PollFd, PollFlags};
@@ -17,6 +18,7 @@ use std::sync::{Arc, Weak, mpsc};
 use std::time::Duration;
 
 const NAME_PREFIX: &str = "ccl-rs.fd-server.";
+const VERSION: &str = env!("CARGO_PKG_VERSION");
 const MAX_ANSWER: usize = 128 << 10;
 const ON_WAIT_INTERVAL: Duration = Duration::from_millis(20);
 
@@ -34,6 +36,10 @@ enum Question {
         id: u64,
         rank: usize,
     },
+    /// [`Question::Report`] as data, which only the same version of the library can read.
+    Details {
+        version: String,
+    },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -43,6 +49,7 @@ enum Answer {
     Memory,
     NotYet,
     Failed(Error),
+    Details(Report),
 }
 
 struct Offer {
@@ -155,8 +162,11 @@ impl DescriptorServer {
     fn answer(&self, caller: &Uninherited, question: Question) -> bool {
         let (id, rank) = match question {
             Question::Report => {
-                let report = ccl_core::comm::report().chars().take(MAX_ANSWER / 2).collect();
+                let report = ccl_core::comm::report().to_string().chars().take(MAX_ANSWER / 2).collect();
                 return send_message(caller, &Answer::Report(report), None);
+            }
+            Question::Details { version } => {
+                return version == VERSION && send_message(caller, &Answer::Details(short_report()), None);
             }
             Question::ProcessPage => return send_message(caller, &Answer::Memory, Some(self.page.as_fd())),
             Question::Segment { id, rank } => (id, rank),
@@ -255,6 +265,14 @@ impl DescriptorServerAddress {
         }
     }
 
+    /// The same as data. `None` if the process has another version of the library, or does not answer.
+    pub fn details(self, on_wait: OnWait) -> Result<Option<Report>> {
+        match self.ask(&Question::Details { version: VERSION.into() }, on_wait)? {
+            Some((Answer::Details(report), _)) => Ok(Some(report)),
+            _ => Ok(None),
+        }
+    }
+
     /// Waits for the process to offer a communicator's memory. `on_wait` has to notice if it dies.
     pub fn fetch_segment(self, id: u64, rank: usize, on_wait: OnWait) -> Result<OwnedFd> {
         let mut pause = Duration::from_micros(10);
@@ -282,7 +300,14 @@ impl DescriptorServerAddress {
         if connected.is_err() || !is_same_user(&socket) || !send_message(&socket, question, None) {
             return Ok(None);
         }
-        let mut bytes = vec![0; if matches!(question, Question::Report) { MAX_ANSWER } else { 4096 }];
+        let mut bytes = vec![
+            0;
+            if matches!(question, Question::Report | Question::Details { .. }) {
+                MAX_ANSWER
+            } else {
+                4096
+            }
+        ];
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut extras = RecvAncillaryBuffer::new(&mut space);
         let received = loop {
@@ -302,6 +327,18 @@ impl DescriptorServerAddress {
         });
         Ok(postcard::from_bytes(&bytes[..received.bytes]).ok().map(|answer| (answer, descriptor)))
     }
+}
+
+/// As much of this process's report as fits into an answer.
+fn short_report() -> Report {
+    let mut report = ccl_core::comm::report();
+    let (count, mut bytes) = (report.communicators.len(), 0);
+    report.communicators.retain(|comm| {
+        bytes += postcard::to_stdvec(comm).map_or(0, |encoded| encoded.len());
+        bytes < MAX_ANSWER - 64
+    });
+    report.omitted += count - report.communicators.len();
+    report
 }
 
 fn new_socket() -> rustix::io::Result<OwnedFd> {

@@ -55,5 +55,5 @@ pub fn size(text: &str) -> Result<usize, String> {
 }
 
 pub fn seconds(text: &str) -> Result<Duration, &'static str> {
-    parse::seconds(text.trim()).ok().flatten().ok_or("it takes seconds, more than 0")
+    parse::duration(text).ok().flatten().ok_or("it takes seconds, or a time such as 500ms or 5m, more than 0")
 }

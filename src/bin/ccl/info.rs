@@ -9,6 +9,7 @@ pub struct Args {}
 
 pub fn run(_: Args) -> Outcome {
     let settings = Settings::global()?;
+    settings.warn();
     let mut out = std::io::stdout().lock();
     writeln!(out, "ccl-rs {}", env!("CARGO_PKG_VERSION"))?;
     writeln!(out, "CPU features: {}", kernel::cpu_features().join(" "))?;

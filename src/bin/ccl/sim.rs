@@ -111,6 +111,7 @@ impl Args {
 pub fn run(args: Args) -> Outcome {
     let (collective, topology, model, settings) =
         (args.collective, args.topology()?, args.model(), Settings::global()?);
+    settings.warn();
     let counts = args.sweep.counts(collective, topology.size())?;
     let choice = |&count: &usize| {
         choose(collective, Problem::of_f32(collective, count, &topology).bytes, &topology, settings).method()

@@ -1,6 +1,7 @@
 //! What tests of every crate share. A helper that cannot do its job panics, which fails the test.
 
 mod components;
+mod executor;
 mod fabrics;
 mod forbid;
 mod hosts;
@@ -10,6 +11,7 @@ mod process;
 mod ranks;
 
 pub use components::{INSTALLED_MARKER, cache_dir, component, example};
+pub use executor::block_on;
 pub use fabrics::{Libfabric, Mpi};
 pub use forbid::forbid;
 pub use hosts::Hosts;
