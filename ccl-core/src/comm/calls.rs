@@ -193,14 +193,15 @@ impl Comm {
         is_traced: bool,
     ) -> Result<Request> {
         self.check_reentry()?;
-        self.validate(call).map_err(|error| error.within(call.collective))?;
+        let checked = self.validate(call).and_then(|_| self.is_on_device(call));
+        let is_on_device = checked.map_err(|error| error.within(call.collective))?;
         let (request, outcome) = Request::new(self.clone(), Lane::PointToPoint);
         if let Some(tracer) = self.tracer.as_ref().filter(|_| is_traced) {
             outcome.traced_as.store(tracer.post(self, call), Relaxed);
         }
         self.pending(Lane::PointToPoint).pending.fetch_add(1, SeqCst);
         // SAFETY: the caller lends the buffer until the request ends.
-        unsafe { self.point_to_point.lock().post(self, call, ring, outcome) };
+        unsafe { self.point_to_point.lock().post(self, call, ring, is_on_device, outcome) };
         Ok(request)
     }
 }

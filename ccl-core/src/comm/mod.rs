@@ -4,6 +4,7 @@ mod batch;
 mod cache;
 mod calls;
 mod collectives;
+mod device_memory;
 mod diagnosis;
 mod ending;
 mod future;
@@ -38,7 +39,7 @@ use crate::executor::{Executor, WorkerPool};
 use crate::flight_recorder::{FlightRecorder, Lane};
 use crate::sync::Mutex;
 use crate::trace::RankContext;
-use crate::transport::Transport;
+use crate::transport::{DeviceNetwork, Transport};
 use crate::{
     Collective, Deadline, Error, Result, Settings, Topology, error, eventcount::EventCount, fork::Generation,
     membership::Membership,
@@ -102,6 +103,7 @@ pub struct Comm {
     /// Collectives that wait for their turn. It is apart from the lock, which a large call holds for long.
     submitted: SegQueue<Queued>,
     point_to_point: Mutex<PointToPoint>,
+    device_network: Option<Arc<dyn DeviceNetwork>>,
     progress_hooks: progress_hook::ProgressHooks,
     pending_queues: [Pending; 2],
     /// Whether the progress thread knows of this communicator.
@@ -130,6 +132,7 @@ impl Comm {
             Executor::new(parts.collectives, spins).with_channels(parts.further_channels, parts.worker_pool);
         let comm = Arc::new(Self {
             collectives: Mutex::new(Collectives::new(executor)),
+            device_network: parts.point_to_point.device_network(),
             point_to_point: Mutex::new(PointToPoint::new(parts.point_to_point)),
             id,
             rank,

@@ -61,6 +61,8 @@ pub struct BoundStep {
     pub is_copy: bool,
     /// It moves one stretch to or from one peer, and is large enough for that to skip staging.
     pub may_go_direct: bool,
+    /// Its stretch is device memory.
+    pub must_go_direct: bool,
     pub streams: bool,
 }
 

@@ -77,7 +77,8 @@ impl DirectMove {
         let (from, to) = (step.sources[0], step.destinations[0]);
         let (message, local) = if step.sends { (to, from) } else { (from, to) };
         let data = areas[local.area as usize].wrapping_add(local.offset);
-        transport.prefers_direct(message.peer, message.bytes).then_some(Self { message, data })
+        let is_direct = step.must_go_direct || transport.prefers_direct(message.peer, message.bytes);
+        is_direct.then_some(Self { message, data })
     }
 
     fn memory(&self) -> Memory {

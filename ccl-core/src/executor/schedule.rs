@@ -175,7 +175,16 @@ impl Schedule {
             }
             step.count = len;
             step.may_go_direct = len >= MIN_DIRECT_BYTES;
+            step.must_go_direct = false;
             step.streams = step.receives && bytes >= STREAMING_BYTES;
+        }
+    }
+
+    /// Has every step of a send or a receive go direct.
+    pub(super) fn forbid_staging(&mut self) {
+        for step in self.bound_steps.iter_mut().flatten().flatten() {
+            step.may_go_direct = true;
+            step.must_go_direct = true;
         }
     }
 
@@ -263,6 +272,7 @@ impl Schedule {
         });
         Some(BoundStep {
             may_go_direct: is_plain_move && sources[0].bytes >= MIN_DIRECT_BYTES,
+            must_go_direct: false,
             streams: self.streams && step.destinations.contains(&Place::Output),
             salt: if pairwise { self.pair_bytes(step) as u64 } else { 0 },
             count: first.count,

@@ -30,6 +30,11 @@ impl Stream {
         self.schedule.rebind_transfer(peer, bytes, message_bytes);
         self.cursor = Cursor::new(Buffers { input: data, output: data, stamp });
     }
+
+    /// Until the next `bind`, the executor does not touch the bytes itself, however few they are.
+    pub fn forbid_staging(&mut self) {
+        self.schedule.forbid_staging();
+    }
 }
 
 impl Executor {

@@ -3,7 +3,7 @@
 
 use super::{format::Record, now, recorder::Recorder};
 use crate::Result;
-use crate::transport::{Buffers, Delivery, FastPath, Message, Token, Transport};
+use crate::transport::{Buffers, Delivery, DeviceNetwork, FastPath, Message, Token, Transport};
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
@@ -166,6 +166,10 @@ unsafe impl Transport for Metered {
 
     fn prefers_direct(&self, peer: usize, len: usize) -> bool {
         self.inner.prefers_direct(peer, len)
+    }
+
+    fn device_network(&self) -> Option<Arc<dyn DeviceNetwork>> {
+        self.inner.device_network()
     }
 
     unsafe fn post_send(

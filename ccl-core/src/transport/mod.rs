@@ -1,11 +1,13 @@
 //! How bytes reach other ranks. A transport knows no collective and no data type, and never blocks.
 
+mod device;
 pub mod fast_path;
 
+pub use device::{DeviceInterface, DeviceMemory, DeviceNetwork, DeviceRegistration};
 pub use fast_path::{Buffers, FastPath};
 
 use crate::{Result, error};
-use std::ptr::NonNull;
+use std::{ptr::NonNull, sync::Arc};
 
 /// Messages that any transport takes for one peer before that peer has released the first.
 /// The plan checker proves every algorithm free of deadlock at this depth.
@@ -120,6 +122,11 @@ pub unsafe trait Transport: Send {
     #[inline]
     fn prefers_direct(&self, _peer: usize, _len: usize) -> bool {
         false
+    }
+
+    /// What lets the calls below take device memory, for peers on other hosts.
+    fn device_network(&self) -> Option<Arc<dyn DeviceNetwork>> {
+        None
     }
 
     /// Starts to send the next message from the caller's memory, or gives `None` while the queue is full.

@@ -1,7 +1,7 @@
 //! The transport of a rank that has neighbours in shared memory and others across a network.
 
 use crate::{net::NetTransport, shm::Shm};
-use ccl_core::transport::{Delivery, Message, Token, Transport};
+use ccl_core::transport::{Delivery, DeviceNetwork, Message, Token, Transport};
 use ccl_core::{Result, Topology};
 use std::{ptr::NonNull, sync::Arc};
 
@@ -74,6 +74,10 @@ unsafe impl Transport for Mixed {
 
     fn prefers_direct(&self, peer: usize, len: usize) -> bool {
         !self.is_near(peer) && self.far.prefers_direct(peer, len)
+    }
+
+    fn device_network(&self) -> Option<Arc<dyn DeviceNetwork>> {
+        self.far.device_network()
     }
 
     unsafe fn post_send(

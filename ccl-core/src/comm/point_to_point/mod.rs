@@ -54,9 +54,17 @@ impl PointToPoint {
 
     /// # Safety
     /// The call is valid, and its buffer stays so until `outcome` is set.
-    pub unsafe fn post(&mut self, comm: &Comm, call: &Call, ring: Option<Arc<Ring>>, outcome: Arc<Outcome>) {
+    pub unsafe fn post(
+        &mut self,
+        comm: &Comm,
+        call: &Call,
+        ring: Option<Arc<Ring>>,
+        is_on_device: bool,
+        outcome: Arc<Outcome>,
+    ) {
         self.clock += 1;
-        let transfer = Transfer::new(call, ring, self.clock, outcome);
+        let mut transfer = Transfer::new(call, ring, self.clock, outcome);
+        transfer.is_on_device = is_on_device;
         comm.flight_recorder().note_transfer(transfer.signature, call.tag);
         let posted = match (call.collective == Collective::Send, call.root == comm.rank) {
             (true, true) => self.send_to_self(comm, transfer),

@@ -3,6 +3,7 @@
 use super::protocol::{Body, Header, protocol_error};
 use super::{PointToPoint, Transfer};
 use crate::{Call, ErrorExt, Result, comm::Comm, error, flight_recorder::Lane};
+use std::ptr::NonNull;
 
 impl PointToPoint {
     pub(super) fn send_to_self(&mut self, comm: &Comm, send: Transfer) -> Result<()> {
@@ -63,7 +64,7 @@ impl PointToPoint {
                 let text = format!("{name} is {sent} on rank {source} but {wanted} on rank {rank}");
                 Err(error!(Mismatch, "recv with tag {tag}: {text}").blaming(source))
             }
-            (None, Body::Eager(data)) => fill(&receive, source, data.as_ref()),
+            (None, Body::Eager(data)) => fill(comm, &receive, source, data.as_ref()),
             (None, Body::Rts(number)) => {
                 let state = self.peers.entry(source).or_default();
                 state.cts_to_send.push_back(number);
@@ -80,13 +81,19 @@ impl PointToPoint {
 }
 
 /// Gives a receive its whole message.
-fn fill(receive: &Transfer, source: usize, data: &[u8]) -> Result<()> {
+fn fill(comm: &Comm, receive: &Transfer, source: usize, data: &[u8]) -> Result<()> {
     if data.len() != receive.bytes {
         return Err(protocol_error(source));
     }
     if receive.ring.as_ref().is_some_and(|ring| ring.bytes < data.len()) {
         let error = error!(Unsupported, "a large receive on a device from this very rank has to name it");
         return Err(error.blaming(source));
+    }
+    if receive.is_on_device
+        && let Some((network, to)) = comm.device_network.as_ref().zip(NonNull::new(receive.data))
+    {
+        // SAFETY: the buffer is registered, and has that length.
+        return unsafe { network.copy_to_device(data, to) }.map_err(|error| error.blaming(comm.rank));
     }
     // SAFETY: promised to `post`. A send to this rank may come from the very buffer.
     unsafe { std::ptr::copy(data.as_ptr(), receive.data, data.len()) };

@@ -51,7 +51,7 @@ impl PeerState {
             return Ok(sent && self.cts_to_send.pop_front().is_some());
         }
         let Some(send) = self.unsent.front() else { return Ok(false) };
-        let is_eager = send.bytes <= MAX_EAGER_BYTES.min(max_bytes - HEADER_BYTES);
+        let is_eager = !send.is_on_device && send.bytes <= MAX_EAGER_BYTES.min(max_bytes - HEADER_BYTES);
         let (kind, len) = if is_eager { (Kind::Eager, send.bytes) } else { (Kind::Rts, 0) };
         let (stamp, header) = (kind.stamp(send.number), bytemuck::bytes_of(&send.header));
         // SAFETY: promised to `post`.

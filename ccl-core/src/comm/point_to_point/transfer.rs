@@ -15,6 +15,8 @@ pub struct Transfer {
     pub peer: usize,
     pub data: *mut u8,
     pub bytes: usize,
+    /// Only the network can touch the data.
+    pub is_on_device: bool,
     moved: usize,
     pub ring: Option<Arc<Ring>>,
     /// What moves the next so many bytes.
@@ -36,6 +38,7 @@ impl Transfer {
             peer: call.root,
             data: if call.collective == Collective::Send { call.input.cast_mut() } else { call.output },
             bytes: call.count * call.dtype.size(),
+            is_on_device: false,
             moved: 0,
             ring,
             segment: None,
@@ -90,6 +93,9 @@ impl DataPath {
                 let Some((data, len)) = transfer.next_segment(message_bytes) else { return Ok(Some(false)) };
                 let mut stream = spare.pop().map_or_else(|| Stream::new(direction).map(Box::new), Ok)?;
                 stream.bind(transfer.peer, data, len, message_bytes, Kind::Data.stamp(transfer.number));
+                if transfer.is_on_device {
+                    stream.forbid_staging();
+                }
                 transfer.segment.insert((stream, len))
             }
         };
