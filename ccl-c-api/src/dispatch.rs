@@ -1,8 +1,8 @@
-//! The way of a call from either C face: run at once, started, or kept for the end of the thread's group.
+//! The way of a call from any C face: run at once, started, or kept for the end of the thread's group.
 
 use crate::{
+    comm_state::State,
     handles::{OwnerRef, Ref, Table},
-    oneccl_state::State,
 };
 use ccl::{
     Communicator, Error, Result,
@@ -24,7 +24,7 @@ use std::{
 /// What a communicator's handle stands for.
 pub struct Comm {
     pub communicator: Communicator,
-    pub oneccl: State,
+    pub state: State,
 }
 
 /// What a request's handle stands for. It is empty until the group that holds its call has ended.
@@ -43,8 +43,8 @@ pub fn handle<T>(pointer: *const T) -> u64 {
     pointer.addr() as u64
 }
 
-pub fn adopt<T>(communicator: Communicator, oneccl: State) -> Result<*mut T> {
-    COMMS.insert(Comm { communicator, oneccl }).map(pointer)
+pub fn adopt<T>(communicator: Communicator, state: State) -> Result<*mut T> {
+    COMMS.insert(Comm { communicator, state }).map(pointer)
 }
 
 /// Who sees a grouped call end.

@@ -6,11 +6,12 @@
 
 mod arguments;
 mod boundary;
+mod comm_state;
 mod dispatch;
 mod handles;
 mod native;
 mod oneccl;
-mod oneccl_state;
 mod status;
 mod sycl;
 mod threads;
+mod translation;

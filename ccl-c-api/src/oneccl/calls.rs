@@ -1,14 +1,14 @@
 //! Collectives, sends, receives and groups.
 
-use super::{
-    attempt, data_type, device, known_type, onecclComm_t, onecclResult_t,
-    operators::{built_in, set_operator},
-    unasked,
-};
+use super::{FACE, attempt, device, onecclComm_t, onecclResult_t, unasked};
 use crate::{
     arguments::{array, natural},
     dispatch::{self, COMMS, Comm, handle},
     sycl,
+    translation::{
+        calls::{Data, SUM, translate},
+        operators::built_in,
+    },
 };
 use ccl::{
     Result,
@@ -19,11 +19,6 @@ use std::{
     mem::ManuallyDrop,
     ptr,
 };
-
-const SUM: c_int = 0;
-
-/// What every call has: its input, output, count and type.
-struct Data(*const u8, *mut u8, usize, c_int);
 
 /// `complete` adds what is particular to the collective. The buffers are valid, by the C caller's promise.
 #[inline(always)]
@@ -48,7 +43,7 @@ fn submit_with_op<'a>(
         if stream.is_null()
             && !sycl::is_in_use()
             && let Some(comm) = dispatch::borrow(handle(comm))
-            && let Some(dtype) = known_type(datatype)
+            && let Some(dtype) = FACE.known_type(datatype)
             && let Some(op) = built_in(op)
         {
             // A built-in operator has nothing to drop, and without a destructor the call can stay in registers.
@@ -79,20 +74,18 @@ fn submit_in_general<'a>(
 fn translate_and_submit<'a>(
     collective: Collective,
     (comm, stream): (onecclComm_t, *mut c_void),
-    Data(input, output, count, datatype): Data,
+    data: Data,
     op: c_int,
     complete: &dyn Fn(&Comm, &mut Call<'a>) -> Result<()>,
 ) -> Result<()> {
     let comm = COMMS.claim(handle(comm))?;
-    let refuse = |error| dispatch::refuse(&comm, collective, error);
-    let mut call = Call::new(collective, input, output, count, data_type(datatype).map_err(refuse)?);
-    let factor_at = set_operator(&comm.oneccl, op, &mut call).map_err(refuse)?;
-    complete(&comm, &mut call).map_err(refuse)?;
+    let (call, factor_at) = translate(FACE, &comm, collective, data, op, complete)?;
     if !stream.is_null() || factor_at.is_some() {
         // SAFETY: the C caller lends the buffers until the queue has passed the call.
         return unsafe { device::enqueue(&comm, &call, stream, factor_at) };
     }
-    sycl::check_on_host([input, output]).map_err(refuse)?;
+    sycl::check_on_host([call.input, call.output])
+        .map_err(|error| dispatch::refuse(&comm, collective, error))?;
     // SAFETY: the C caller lends the buffers until the call, or its group, has ended.
     unsafe { dispatch::run(&comm, &call) }
 }

@@ -1,15 +1,15 @@
 //! A communicator's life. No field of `onecclConfig_t` has a meaning here, so none is read: real callers pass
 //! one that is zeroed or not initialised.
 
-use super::{attempt, device, onecclComm_t, onecclResult_t};
+use super::{FACE, attempt, device, onecclComm_t, onecclResult_t};
 use crate::{
-    arguments::{array, natural, non_null, required},
-    dispatch::{COMMS, adopt, handle, refuse},
-    oneccl_state::State,
+    arguments::{natural, non_null, required},
+    comm_state::State,
+    dispatch::{COMMS, adopt, handle},
     sycl,
+    translation::communicator::{devices, options, split_arguments},
 };
-use ccl::{Options, Result, UniqueId, internal, raw::Collective};
-use ccl_core::error;
+use ccl::{Result, UniqueId, internal};
 use ccl_core::sync::Mutex;
 use std::{
     collections::BTreeSet,
@@ -17,18 +17,11 @@ use std::{
     ptr,
 };
 
-const SPLIT_NOCOLOR: c_int = -1;
-
 /// An abort frees the communicator, yet some callers destroy it afterwards. That is allowed once.
 static ABORTED: Mutex<BTreeSet<u64>> = Mutex::new(BTreeSet::new());
 
 #[repr(C)]
 struct onecclUniqueId([u8; 4096]);
-
-/// Servers idle in a broadcast for hours.
-fn options() -> Options {
-    internal::set_default(Options::new(), "CCL_TIMEOUT", "0")
-}
 
 fn join(comm: Option<&mut onecclComm_t>, size: usize, id: &onecclUniqueId, rank: c_int) -> Result<()> {
     let comm = required(comm, "comm")?;
@@ -74,17 +67,17 @@ extern "C" fn onecclCommInitRankConfig(
 unsafe extern "C" fn onecclCommInitAll(
     comms: *mut onecclComm_t,
     size: c_int,
-    devices: *const c_int,
+    list: *const c_int,
 ) -> onecclResult_t {
     attempt("onecclCommInitAll", || {
         let (comms, size) = (non_null(comms, "comm")?, natural(size, "ndev")?);
         // SAFETY: a list has an entry for each rank.
-        let devices = unsafe { array(devices, if devices.is_null() { 0 } else { size }, "devlist") }?;
-        devices
-            .iter()
-            .try_for_each(|&device| natural(device, "an entry of devlist").and_then(sycl::check_device))?;
+        let device_of = unsafe { devices(list, size) }?;
+        if !list.is_null() {
+            (0..size).try_for_each(|rank| sycl::check_device(device_of(rank)))?;
+        }
         for (rank, communicator) in options().local(size, Ok)?.into_iter().enumerate() {
-            let device = devices.get(rank).copied().unwrap_or(rank as c_int);
+            let device = device_of(rank) as c_int;
             let comm = adopt(communicator, State { device, single_process: true, ..State::default() })?;
             // SAFETY: `comms` has room for each rank.
             unsafe { comms.add(rank).write(comm) };
@@ -103,19 +96,10 @@ extern "C" fn onecclCommSplit(
 ) -> onecclResult_t {
     attempt("onecclCommSplit", || {
         let comm = COMMS.get(handle(comm))?;
-        let arguments = required(part, "newcomm").and_then(|part| match color {
-            SPLIT_NOCOLOR => Ok((part, None)),
-            0.. => Ok((part, Some(color as u64))),
-            _ => Err(error!(
-                InvalidArgument,
-                "color is {color}, but must be ONECCL_SPLIT_NOCOLOR or not negative"
-            )),
-        });
-        let (part, color) =
-            arguments.inspect_err(|error| drop(refuse(&comm, Collective::Allgather, error.clone())))?;
+        let (part, color) = split_arguments(FACE, &comm, part, color)?;
         *part = ptr::null_mut();
         if let Some(communicator) = comm.communicator.split(color, key.into())? {
-            let State { device, single_process, .. } = comm.oneccl;
+            let State { device, single_process, .. } = comm.state;
             *part = adopt(communicator, State { device, single_process, ..State::default() })?;
         }
         Ok(())
@@ -126,7 +110,7 @@ extern "C" fn onecclCommSplit(
 extern "C" fn onecclCommFinalize(comm: onecclComm_t) -> onecclResult_t {
     attempt("onecclCommFinalize", || {
         let comm = COMMS.get(handle(comm))?;
-        if comm.oneccl.single_process {
+        if comm.state.single_process {
             comm.communicator.check()
         } else {
             internal::finalize(&comm.communicator)
@@ -179,7 +163,7 @@ extern "C" fn onecclCommUserRank(comm: onecclComm_t, rank: Option<&mut c_int>) -
 #[unsafe(no_mangle)]
 extern "C" fn onecclCommDevice(comm: onecclComm_t, device: Option<&mut c_int>) -> onecclResult_t {
     attempt("onecclCommDevice", || {
-        *required(device, "device")? = COMMS.get(handle(comm))?.oneccl.device;
+        *required(device, "device")? = COMMS.get(handle(comm))?.state.device;
         Ok(())
     })
 }

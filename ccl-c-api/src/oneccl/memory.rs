@@ -13,7 +13,6 @@ use std::{
     collections::BTreeMap,
     ffi::c_void,
     ptr::{self, NonNull},
-    sync::atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
 const CACHE_LINE: usize = 64;
@@ -67,23 +66,14 @@ extern "C" fn onecclCommRegister(
     _bytes: usize,
     registration: Option<&mut usize>,
 ) -> onecclResult_t {
-    static NEXT: AtomicUsize = AtomicUsize::new(1);
     attempt("onecclCommRegister", || {
         let (comm, registration) = (COMMS.get(handle(comm))?, required(registration, "handle")?);
-        required(buffer, "buff")?;
-        *registration = NEXT.fetch_add(1, Relaxed);
-        comm.oneccl.registrations.lock().insert(*registration);
+        *registration = comm.state.registrations.add(required(buffer, "buff")?.addr().get());
         Ok(())
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn onecclCommDeregister(comm: onecclComm_t, registration: usize) -> onecclResult_t {
-    attempt("onecclCommDeregister", || {
-        let comm = COMMS.get(handle(comm))?;
-        if registration == 0 || comm.oneccl.registrations.lock().remove(&registration) {
-            return Ok(());
-        }
-        Err(error!(InvalidArgument, "handle {registration:#x} is not registered with this communicator"))
-    })
+    attempt("onecclCommDeregister", || COMMS.get(handle(comm))?.state.registrations.remove(registration))
 }

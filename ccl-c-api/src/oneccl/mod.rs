@@ -12,12 +12,15 @@ use crate::{
     boundary::{self, Logging},
     dispatch::{COMMS, handle},
     status::ccl_rs_status::*,
+    translation::Face,
 };
-use ccl::{DataType, Result};
-use ccl_core::error;
+use ccl::Result;
 use std::ffi::{CStr, c_char, c_int, c_void};
 
 type onecclComm_t = *mut c_void;
+
+/// It has no fp8.
+const FACE: Face = Face { prefix: "oneccl", types: 10 };
 
 /// The version of oneCCL whose ABI this is: 2022.2.0.
 const VERSION: c_int = 20220200;
@@ -65,17 +68,6 @@ fn attempt(function: &str, body: impl FnOnce() -> Result<()>) -> onecclResult_t 
         CCL_RS_UNSUPPORTED => onecclResult_t::NotImplemented,
         CCL_RS_INTERNAL_ERROR => onecclResult_t::InternalError,
     }
-}
-
-#[inline(always)]
-fn known_type(datatype: c_int) -> Option<DataType> {
-    use DataType::*;
-    [I8, U8, I32, U32, I64, U64, F16, F32, F64, BF16].get(datatype as usize).copied()
-}
-
-fn data_type(datatype: c_int) -> Result<DataType> {
-    known_type(datatype)
-        .ok_or_else(|| error!(InvalidArgument, "datatype is {datatype}, which is no onecclDataType_t"))
 }
 
 #[unsafe(no_mangle)]

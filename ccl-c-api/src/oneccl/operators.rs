@@ -1,78 +1,15 @@
-//! Built-in operators, and the pre-multiplied sums that callers make.
+//! The pre-multiplied sums that callers make.
 
-use super::{attempt, data_type, onecclComm_t, onecclResult_t};
+use super::{FACE, attempt, onecclComm_t, onecclResult_t};
 use crate::{
     arguments::required,
     dispatch::{COMMS, handle},
-    oneccl_state::{PreMulSum, State},
+    translation::operators,
 };
-use ccl::{DataType, Op, Result, bf16, f16, raw::Call};
-use ccl_core::error;
 use std::{
     ffi::{c_int, c_void},
     ptr::NonNull,
-    sync::atomic::{AtomicU32, Ordering::Relaxed},
 };
-
-const SCALAR_DEVICE: c_int = 0;
-const SCALAR_HOST_IMMEDIATE: c_int = 1;
-/// Above `onecclNumOps`, and above the small numbers that a wrong enum is likely to be.
-const FIRST_MADE: u32 = 1 << 10;
-
-#[inline(always)]
-pub fn built_in(op: c_int) -> Option<Op> {
-    Some(match op {
-        0 => Op::Sum,
-        1 => Op::Prod,
-        2 => Op::Max,
-        3 => Op::Min,
-        4 => Op::Avg,
-        _ => return None,
-    })
-}
-
-/// Gives the address of a factor that is in device memory.
-pub fn set_operator(state: &State, op: c_int, call: &mut Call) -> Result<Option<usize>> {
-    let factor_at;
-    (call.op, factor_at) = match built_in(op) {
-        Some(op) => (op, None),
-        None => made(state, op, call.dtype).map(|made| (Op::PreMulSum(made.factor), made.factor_at))?,
-    };
-    Ok(factor_at)
-}
-
-fn made(state: &State, op: c_int, dtype: DataType) -> Result<PreMulSum> {
-    let made = *state.operators.lock().get(&op).ok_or_else(|| unknown(op))?;
-    if made.dtype != dtype {
-        return Err(error!(InvalidArgument, "redop {op} was made for {}, not {dtype}", made.dtype));
-    }
-    Ok(made)
-}
-
-fn unknown(op: c_int) -> ccl::Error {
-    error!(InvalidArgument, "redop {op} was not made on this communicator, or has been destroyed")
-}
-
-/// # Safety
-/// `scalar` is one element of `dtype` in host memory.
-unsafe fn read_factor(scalar: NonNull<c_void>, dtype: DataType) -> Result<f64> {
-    let mut bytes = [0; 8];
-    // SAFETY: by the caller's promise; no type of this face is wider than 8 bytes.
-    unsafe { scalar.cast::<u8>().as_ptr().copy_to(bytes.as_mut_ptr(), dtype.size()) };
-    let bits = u64::from_le_bytes(bytes);
-    let whole: i128 = match dtype {
-        DataType::F16 => return Ok(f16::from_bits(bits as u16).into()),
-        DataType::BF16 => return Ok(bf16::from_bits(bits as u16).into()),
-        DataType::F32 => return Ok(f32::from_bits(bits as u32).into()),
-        DataType::F64 => return Ok(f64::from_bits(bits)),
-        // Products wrap, so the sign that a narrower type's top bit stands for makes no difference.
-        _ => (bits as i64).into(),
-    };
-    if whole as f64 as i128 != whole {
-        return Err(error!(InvalidArgument, "the scalar {whole} has more than 53 significant bits"));
-    }
-    Ok(whole as f64)
-}
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn onecclRedOpCreatePreMulSum(
@@ -82,35 +19,15 @@ unsafe extern "C" fn onecclRedOpCreatePreMulSum(
     residence: c_int,
     comm: onecclComm_t,
 ) -> onecclResult_t {
-    static MADE: AtomicU32 = AtomicU32::new(0);
     attempt("onecclRedOpCreatePreMulSum", || {
-        let (op, scalar, dtype) = (required(op, "redop")?, required(scalar, "scalar")?, data_type(datatype)?);
-        let comm = COMMS.get(handle(comm))?;
-        let (factor, factor_at) = match residence {
-            // SAFETY: the C caller passes one element.
-            SCALAR_HOST_IMMEDIATE => (unsafe { read_factor(scalar, dtype) }?, None),
-            SCALAR_DEVICE => (1.0, Some(scalar.addr().get())),
-            _ => {
-                return Err(error!(
-                    InvalidArgument,
-                    "residence is {residence}, which is no onecclScalarResidence_t"
-                ));
-            }
-        };
-        let mut operators = comm.oneccl.operators.lock();
-        // A number comes round again after 2^30 operators.
-        let mut numbers =
-            std::iter::repeat_with(|| (FIRST_MADE + MADE.fetch_add(1, Relaxed) % (1 << 30)) as c_int);
-        *op = numbers.find(|number| !operators.contains_key(number)).unwrap_or_default();
-        operators.insert(*op, PreMulSum { dtype, factor, factor_at });
+        let (op, comm) = (required(op, "redop")?, COMMS.get(handle(comm))?);
+        // SAFETY: the C caller passes one element.
+        *op = unsafe { operators::create(FACE, &comm.state, scalar, datatype, residence) }?;
         Ok(())
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn onecclRedOpDestroy(op: c_int, comm: onecclComm_t) -> onecclResult_t {
-    attempt("onecclRedOpDestroy", || {
-        let comm = COMMS.get(handle(comm))?;
-        comm.oneccl.operators.lock().remove(&op).map(drop).ok_or_else(|| unknown(op))
-    })
+    attempt("onecclRedOpDestroy", || operators::destroy(&COMMS.get(handle(comm))?.state, op))
 }
