@@ -1,6 +1,6 @@
 //! A communicator's life: making others from it, and ending it. `options.rs` makes the first.
 
-use crate::{Result, UniqueId};
+use crate::{Result, UniqueId, Wire};
 use ccl_core::{Call, comm::Comm, signature::Purpose};
 use ccl_transport::join::{self, Member};
 use std::{fmt, sync::Arc, time::Duration};
@@ -61,6 +61,16 @@ impl Communicator {
     /// their rank here. A rank without a color gets none.
     pub fn split(&self, color: Option<u64>, key: i64) -> Result<Option<Self>> {
         Ok(self.member.split(color, key)?.map(Self::new))
+    }
+
+    /// What sums of floats send between hosts. It starts as `CCL_WIRE`, or after a split as the parent's.
+    pub fn wire(&self) -> Wire {
+        self.core().wire()
+    }
+
+    /// Collective: changes [`wire`](Self::wire) for the calls that follow. Ranks that give different formats get an error.
+    pub fn set_wire(&self, wire: Wire) -> Result<()> {
+        self.core().set_wire(wire)
     }
 
     /// Collective: a communicator of the same ranks, whose calls are independent of this one's.

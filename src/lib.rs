@@ -33,7 +33,7 @@ mod unique_id;
 mod window;
 
 pub use ccl_core::trace::Range;
-pub use ccl_core::{CustomOp, DataType, Element, Error, ErrorKind, F8E4M3, F8E5M2, Op, Result, Store};
+pub use ccl_core::{CustomOp, DataType, Element, Error, ErrorKind, F8E4M3, F8E5M2, Op, Result, Store, Wire};
 pub use communicator::{Communicator, Shrunk};
 pub use half::{bf16, f16};
 pub use options::{Options, init, local};

@@ -5,7 +5,7 @@
 mod rig;
 
 use ccl::raw::Collective::{Allreduce, ReduceScatter};
-use ccl::{DataType, Op};
+use ccl::{DataType, Op, Wire};
 use rig::{Case, Rig, noise};
 use test_support::{Hosts, Libfabric, Mpi, in_loopback_namespace, in_ranks, rank, start_ranks};
 
@@ -16,6 +16,21 @@ fn every_kind_of_call() {
     for (collective, count) in [(Allreduce, 5), (Allreduce, 300_007), (ReduceScatter, 70_001)] {
         for op in [Op::Avg, Op::PreMulSum(0.3 + rig.comm.rank() as f64)] {
             rig.check(&Case { dtype: DataType::BF16, op, in_place: true, ..Case::new(collective, count) });
+        }
+    }
+
+    if std::env::var_os("CCL_REPRODUCIBLE").is_none() && rig::backend() == ccl::device::Backend::OpenCl {
+        for wire in [Wire::Int8, Wire::Bf16] {
+            rig.comm.set_wire(wire).unwrap();
+            for (collective, count) in [(Allreduce, 300_007), (ReduceScatter, 7001)] {
+                rig.check(&Case::new(collective, count));
+                rig.check(&Case {
+                    dtype: DataType::BF16,
+                    op: Op::Avg,
+                    in_place: true,
+                    ..Case::new(collective, count)
+                });
+            }
         }
     }
 

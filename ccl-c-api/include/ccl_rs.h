@@ -362,6 +362,14 @@ enum ccl_rs_status ccl_rs_comm_duplicate(struct ccl_rs_comm *comm, struct ccl_rs
 // How long calls wait for a live rank before they fail. 0 is for ever.
 enum ccl_rs_status ccl_rs_comm_set_timeout(struct ccl_rs_comm *comm, double seconds);
 
+// Collective: what later sums of floats send between hosts, "exact", "bf16" or "int8", in place of CCL_WIRE. Ranks that
+// give different formats get an error. comm may also be an onecclComm_t or an ncclComm_t of this library.
+//
+// # Safety
+// wire ends with a zero byte.
+enum ccl_rs_status ccl_rs_comm_set_wire(struct ccl_rs_comm *comm,
+                                        const char *wire);
+
 // For a wrapper whose callers may never ask how a call on a device has ended. A call that fails then holds its queue
 // until ccl_rs_comm_check or ccl_rs_comm_abort has been called, as CCL_ON_DEVICE_ERROR describes.
 enum ccl_rs_status ccl_rs_comm_set_unattended(struct ccl_rs_comm *comm);

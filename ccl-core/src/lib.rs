@@ -35,6 +35,8 @@ pub mod trace;
 pub mod transport;
 pub mod warnings;
 pub mod window;
+#[warn(missing_docs)]
+mod wire;
 
 pub use call::{Call, Collective};
 pub use deadline::Deadline;
@@ -44,3 +46,4 @@ pub use op::{CustomOp, Op, op_code};
 pub use settings::Settings;
 pub use store::Store;
 pub use topology::Topology;
+pub use wire::Wire;

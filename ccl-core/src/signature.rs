@@ -19,11 +19,12 @@ pub enum Purpose {
     /// The collectives that make a window. A receive stands for a wait on one.
     Window,
     Grow,
+    SetWire,
 }
 
-const PURPOSES: [Purpose; 8] = {
+const PURPOSES: [Purpose; 9] = {
     use Purpose::*;
-    [Plain, Refused, Fused, Device, Split, Close, Window, Grow]
+    [Plain, Refused, Fused, Device, Split, Close, Window, Grow, SetWire]
 };
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -109,6 +110,7 @@ impl Signature {
             Purpose::Close => "close",
             Purpose::Window => "window",
             Purpose::Grow => "grow",
+            Purpose::SetWire => "set_wire",
             _ => self.collective().name(),
         }
     }
@@ -163,7 +165,7 @@ impl fmt::Display for Signature {
         f.write_str(self.name())?;
         match (self.purpose(), collective) {
             (Purpose::Refused, _) => return f.write_str(" (refused)"),
-            (Purpose::Split | Purpose::Close | Purpose::Window | Purpose::Grow, _)
+            (Purpose::Split | Purpose::Close | Purpose::Window | Purpose::Grow | Purpose::SetWire, _)
             | (_, Collective::Barrier) => {
                 return Ok(());
             }

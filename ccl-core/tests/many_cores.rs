@@ -18,7 +18,7 @@ fn simulate_on(machine: Machine, ranks: usize, collective: Collective, bytes: us
     let topology = machine.place(Topology::new(vec![0; ranks]));
     let settings = Settings::new(Default::default()).unwrap();
     let problem = Problem::of_f32(collective, bytes / 4, &topology);
-    let choice = choose(collective, problem.bytes, &topology, &settings);
+    let choice = choose(problem, &settings);
     let outcome =
         Simulator::new(collective, &topology, Model::REFERENCE, machine).run(choice, bytes / 4).unwrap();
     println!("{collective} of {bytes} on {ranks} by {}: {outcome:?}", choice.method());

@@ -2,7 +2,7 @@
 
 use ccl_core::algorithms::{Algorithm, KNOMIAL, ONE_SHOT, Participant, RING, TWO_SHOT, serving};
 use ccl_core::plan::{Place, Plan, check::prove};
-use ccl_core::selection::{Method, choose};
+use ccl_core::selection::{Method, Problem, choose};
 use ccl_core::topology::{Level, Locality};
 use ccl_core::{Collective, Collective::*, Settings, Topology};
 use rand::{Rng, SeedableRng, rngs::SmallRng, seq::SliceRandom};
@@ -132,7 +132,8 @@ fn defaults_on_one_host_reduce_in_rank_order() {
     let settings = Settings::new(Default::default()).unwrap();
     for (size, shift) in (1..=70).flat_map(|size| (0..34).map(move |shift| (size, shift))) {
         for collective in [Allreduce, Reduce, ReduceScatter] {
-            let chosen = choose(collective, 1 << shift, &one_host(size), &settings).algorithm;
+            let chosen =
+                choose(Problem::of_bytes(collective, 1 << shift, &one_host(size)), &settings).algorithm;
             assert!(
                 chosen.in_rank_order && chosen.serves(collective),
                 "{collective}, {size} ranks: {chosen:?}"

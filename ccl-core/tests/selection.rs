@@ -4,7 +4,7 @@ use ccl_core::algorithms::Participant;
 use ccl_core::executor::Schedule;
 use ccl_core::selection::{Method, Model, Problem, Tuning, choose, estimate, parts};
 use ccl_core::sim::Machine;
-use ccl_core::{Call, Collective, Collective::*, DataType, Op, Settings, Topology, sim};
+use ccl_core::{Call, Collective, Collective::*, DataType, Op, Settings, Topology, Wire, sim};
 use std::collections::BTreeSet;
 
 const PLANNED: [Collective; 8] =
@@ -42,7 +42,7 @@ fn the_default_is_within_a_quarter_of_the_best() {
             for (size, &count) in counts.iter().enumerate() {
                 let problem = Problem::of_f32(collective, count, &topology);
                 let rows = || methods.iter().zip(&outcomes).map(|(&method, row)| (method, row[size].seconds));
-                let default = choose(collective, problem.bytes, &topology, &defaults).method();
+                let default = choose(problem, &defaults).method();
                 let chosen = rows().find(|row| row.0 == default).unwrap();
                 let best = rows().min_by(|left, right| left.1.total_cmp(&right.1)).unwrap();
                 assert!(
@@ -77,7 +77,7 @@ fn plans_and_peers_grow_slower_than_the_ranks() {
                 {
                     let call =
                         Call::new(collective, std::ptr::null(), std::ptr::null_mut(), count, DataType::F32);
-                    let choice = choose(collective, count * 4, &topology, &settings);
+                    let choice = choose(Problem::of_bytes(collective, count * 4, &topology), &settings);
                     let steps = Schedule::new(&call, choice, &topology, rank).unwrap().plan.steps;
                     let peers: BTreeSet<_> =
                         steps.iter().flat_map(|step| step.senders().chain(step.receivers())).collect();
@@ -94,7 +94,7 @@ fn plans_and_peers_grow_slower_than_the_ranks() {
 fn every_rank_carries_a_share_between_uneven_hosts() {
     let topology = Topology::new([0, 1, 0, 2, 1, 0, 0, 2, 1]);
     for collective in [Allreduce, Reduce, Broadcast, Allgather, ReduceScatter] {
-        let choice = choose(collective, 16 << 20, &topology, &settings(&[]));
+        let choice = choose(Problem::of_bytes(collective, 16 << 20, &topology), &settings(&[]));
         for rank in 0..topology.size() {
             let participant = Participant { between: choice.between, ..Participant::new(&topology, rank, 0) };
             let steps = choice.algorithm.plan(collective, participant).unwrap().steps;
@@ -112,9 +112,43 @@ fn wide_partials_fit_where_hosts_have_many_ranks() {
     let topology = spread(8, 2048);
     let call =
         Call::new(ReduceScatter, std::ptr::null(), std::ptr::null_mut(), 1, DataType::I64).with_op(Op::Avg);
-    let choice = choose(ReduceScatter, 8, &topology, &settings(&[("CCL_REDUCE_SCATTER", "leaders")]));
+    let choice = choose(
+        Problem::of_bytes(ReduceScatter, 8, &topology),
+        &settings(&[("CCL_REDUCE_SCATTER", "leaders")]),
+    );
     let shape = Schedule::new(&call, choice, &topology, 1).unwrap().plan.shape;
     assert!(shape.widest_local * 16 <= topology.local_message_bytes());
+}
+
+#[test]
+fn narrow_floats_go_by_an_algorithm_that_sends_no_partial_sums() {
+    let topology = spread(16, 16);
+    for (collective, least) in [(Allreduce, 1.875), (ReduceScatter, 0.9375)] {
+        for bytes in [2 << 20, 16 << 20, 1 << 30] {
+            let count = bytes / 2 / parts(collective, 16);
+            let call = Call::new(collective, std::ptr::null(), std::ptr::null_mut(), count, DataType::BF16);
+            let choice = choose(Problem::new(&call, &topology, Wire::Exact), &settings(&[]));
+            let schedule = Schedule::new(&call, choice, &topology, 3).unwrap();
+            let steps = schedule.plan.in_order(schedule.chunking.chunks);
+            let operands = steps.flat_map(|(step, chunk)| schedule.bind(step, chunk).unwrap().destinations);
+            let sent: usize = operands.filter(|to| to.is_message()).map(|to| to.bytes).sum();
+            let sent = sent as f64 / bytes as f64;
+            assert!(sent < 1.001 * least, "{collective} of {bytes} sends {sent} by {}", choice.method());
+        }
+    }
+}
+
+#[test]
+fn a_narrow_wire_passes_over_a_tuned_algorithm_that_cannot_use_it() {
+    let (topology, mut tuned) = (spread(4, 4), settings(&[]));
+    tuned.tuning = Tuning::parse("ccl-tuning 1\nallreduce 4 4 0-max recursive_doubling").unwrap();
+    let wire = |count, settings: &Settings| {
+        let call = Call::new(Allreduce, std::ptr::null(), std::ptr::null_mut(), count, DataType::F32);
+        choose(Problem::new(&call, &topology, Wire::Int8), settings).wire
+    };
+    assert_eq!([wire(1024, &tuned), wire(1025, &tuned)], [Wire::Exact, Wire::Int8]);
+    assert_eq!(wire(1025, &settings(&[("CCL_ALLREDUCE", "one_shot")])), Wire::Exact);
+    assert!(Settings::new([("CCL_WIRE", "bf16"), ("CCL_REPRODUCIBLE", "1")].into_iter().collect()).is_err());
 }
 
 #[test]
@@ -124,7 +158,7 @@ fn reproducible_choices_keep_the_order_at_every_size() {
         for (collective, shift) in
             (0..32).flat_map(|shift| [Allreduce, Reduce, ReduceScatter].map(|it| (it, shift)))
         {
-            let method = choose(collective, 1 << shift, &topology, &settings).method();
+            let method = choose(Problem::of_bytes(collective, 1 << shift, &topology), &settings).method();
             assert!(method.is_reproducible(collective, &topology), "{collective} by {method}");
         }
     }
@@ -133,7 +167,9 @@ fn reproducible_choices_keep_the_order_at_every_size() {
 #[test]
 fn scaleout_forces_the_phase_between_hosts() {
     let chosen = |collective, variables: &[(&str, &str)], hosts| {
-        choose(collective, 1 << 22, &spread(hosts, 8), &settings(variables)).method().to_string()
+        choose(Problem::of_bytes(collective, 1 << 22, &spread(hosts, 8)), &settings(variables))
+            .method()
+            .to_string()
     };
     let scaleout = [("CCL_ALLREDUCE_SCALEOUT", "ring:0-1K; Double-Tree:1025-max")];
     assert_eq!(chosen(Allreduce, &scaleout, 4), "hierarchical/double_tree");
@@ -153,7 +189,7 @@ fn a_tuning_file_holds_for_its_shape_and_yields_to_what_is_forced_or_promised() 
     let chosen = |bytes, hosts, variables: &[(&str, &str)]| {
         let mut settings = settings(variables);
         settings.tuning = Tuning::parse(saved).unwrap();
-        choose(Allreduce, bytes, &spread(hosts, 8), &settings).method().to_string()
+        choose(Problem::of_bytes(Allreduce, bytes, &spread(hosts, 8)), &settings).method().to_string()
     };
     assert_eq!([chosen(4096, 4, &[]), chosen(64, 4, &[])], ["leaders/ring", "star"]);
     assert_eq!(chosen(8, 4, &[("CCL_ALLREDUCE", "binomial")]), "binomial");

@@ -139,6 +139,10 @@ class Communicator(Calls[int | None]):
         """Collective: a communicator of the same ranks, whose calls are independent of this one's."""
         return Communicator(self._native.duplicate())
 
+    def set_wire(self, wire: str) -> None:
+        """Collective: what later sums of floats send between hosts, "exact", "bf16" or "int8"."""
+        self._native.set_wire(wire)
+
     def shrink(self) -> "Shrunk":
         """Makes a working communicator of the ranks that also call this. This one fails, if it has not."""
         native, survivors, last_call = self._native.shrink()

@@ -176,6 +176,14 @@ impl Communicator {
         Ok(Self::new(self.without_gil(py, || self.inner()?.duplicate())?))
     }
 
+    fn set_wire(&self, py: Python, wire: &str) -> PyResult<()> {
+        self.without_gil(py, || {
+            let inner = self.inner()?;
+            let refuse = |error: &ccl::Error| drop(inner.refuse(raw::Collective::Allgather, error.clone()));
+            inner.set_wire(wire.parse().inspect_err(refuse)?)
+        })
+    }
+
     fn shrink(&self, py: Python) -> PyResult<(Self, Vec<usize>, u64)> {
         let shrunk = self.without_gil(py, || self.inner()?.shrink())?;
         Ok((Self::new(shrunk.communicator), shrunk.survivors, shrunk.last_call))

@@ -10,10 +10,10 @@ use rand::{Rng, SeedableRng, rngs::SmallRng};
 use test_support::{Finished, Hosts, in_loopback_namespace, this_test};
 
 /// Hosts of 3, 2 and 1 ranks, so that two of them have owners who share several stripes.
-const UNEVEN: [usize; 6] = [0, 1, 0, 2, 1, 0];
+pub const UNEVEN: [usize; 6] = [0, 1, 0, 2, 1, 0];
 
 /// Runs `body` in the ranks of a job that has `variables` set.
-fn job(places: &[usize], variables: &[(&str, &str)], body: impl FnOnce(&Communicator)) {
+pub fn job(places: &[usize], variables: &[(&str, &str)], body: impl FnOnce(&Communicator)) {
     if test_support::rank().is_some() {
         let comm = ccl::init().unwrap();
         body(&comm);
@@ -52,7 +52,7 @@ fn every_method_gives_right_values() {
 }
 
 /// What this rank's host has sent to the others, packet headers included.
-fn bytes_sent() -> f64 {
+pub fn bytes_sent() -> f64 {
     let table = std::fs::read_to_string("/proc/self/net/dev").unwrap();
     table.split_once("eth0:").unwrap().1.split_whitespace().nth(8).unwrap().parse().unwrap()
 }

@@ -6,6 +6,7 @@ mod commands;
 mod hosts;
 mod manual;
 mod model;
+mod wire;
 
 use serde_json::Value;
 use std::process::Command;

@@ -2,12 +2,16 @@
 
 use super::{attempt, ccl_rs_comm, ccl_rs_status};
 use crate::{
-    arguments::required,
+    arguments::{required, text},
     dispatch::{COMMS, adopt, handle, refuse},
 };
 use ccl::{Communicator, Result, raw::Collective};
 use ccl_core::error;
-use std::{ffi::c_int, ptr, time::Duration};
+use std::{
+    ffi::{c_char, c_int},
+    ptr,
+    time::Duration,
+};
 
 /// The color of a rank that wants no part of a split.
 pub const CCL_RS_NO_COLOR: i64 = -1;
@@ -91,6 +95,22 @@ pub extern "C" fn ccl_rs_comm_set_timeout(comm: *mut ccl_rs_comm, seconds: f64) 
         let timeout = Duration::try_from_secs_f64(seconds).ok().filter(|_| seconds > 0.0);
         COMMS.get(handle(comm))?.communicator.set_timeout(timeout);
         Ok(())
+    })
+}
+
+/// Collective: what later sums of floats send between hosts, "exact", "bf16" or "int8", in place of CCL_WIRE. Ranks that
+/// give different formats get an error. comm may also be an onecclComm_t or an ncclComm_t of this library.
+///
+/// # Safety
+/// wire ends with a zero byte.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ccl_rs_comm_set_wire(comm: *mut ccl_rs_comm, wire: *const c_char) -> ccl_rs_status {
+    attempt("ccl_rs_comm_set_wire", || {
+        let comm = COMMS.get(handle(comm))?;
+        // SAFETY: by the caller's promise.
+        let wire = unsafe { text(wire, "wire") }.and_then(|name| name.parse());
+        comm.communicator
+            .set_wire(wire.inspect_err(|error| drop(refuse(&comm, Collective::Allgather, error.clone())))?)
     })
 }
 

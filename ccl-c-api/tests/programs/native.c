@@ -164,6 +164,8 @@ static void store_and_split(void) {
         CHECK(number == 2);
         OK(ccl_rs_comm_close(part));
     }
+    OK(ccl_rs_comm_set_wire(comm, "Int8"));
+    CHECK(ccl_rs_comm_set_wire(comm, NULL) == CCL_RS_INVALID_ARGUMENT);
     OK(ccl_rs_comm_duplicate(comm, &copy));
     OK(ccl_rs_comm_destroy(comm));
     OK(ccl_rs_comm_size(copy, &number));

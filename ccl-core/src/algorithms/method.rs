@@ -1,6 +1,6 @@
 //! An algorithm, together with what it runs between hosts if it has two levels.
 
-use super::{Algorithm, HIERARCHICAL, RABENSEIFNER, RECURSIVE_DOUBLING, serving};
+use super::{Algorithm, HIERARCHICAL, ONE_SHOT, RABENSEIFNER, RECURSIVE_DOUBLING, serving};
 use crate::{Collective, Topology};
 use std::fmt;
 
@@ -37,6 +37,11 @@ impl Method {
     /// The flat algorithm that carries the data between hosts.
     pub(crate) fn carrier(self) -> &'static Algorithm {
         self.between.unwrap_or(self.algorithm)
+    }
+
+    /// Whether every rank or host computes the whole result for itself.
+    pub(crate) fn reduces_redundantly(self, collective: Collective) -> bool {
+        collective == Collective::Allreduce && [&ONE_SHOT, &RECURSIVE_DOUBLING].contains(&self.carrier())
     }
 
     /// Whether a flat algorithm reduces every element in the tree that reproducible reductions use between hosts.

@@ -157,7 +157,7 @@ impl Task for Fused {
                     copy_one(member.input, place, bytes, false)
                 });
                 let packed = self.packed.as_mut_ptr();
-                self.run.insert(session.prepare(&self.batch.call(packed, packed))?)
+                self.run.insert(session.prepare(&self.batch.call(packed, packed), Purpose::Fused)?)
             }
         };
         // SAFETY: `packed` is not touched until the call is done.

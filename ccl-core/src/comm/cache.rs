@@ -4,22 +4,20 @@ use super::{Comm, Extent, extent};
 use crate::executor::Schedule;
 use crate::selection::{self, Choice, Problem};
 use crate::signature::{Purpose, Signature};
-use crate::{Call, Collective, Op, Result, error};
+use crate::{Call, Collective, Op, Result, Wire, error};
 use std::sync::Arc;
 
 /// Each call has one place in the cache, so a hit is one comparison.
 const CACHED_SCHEDULES: usize = 64;
 
-pub(super) fn choose(comm: &Comm, call: &Call) -> Choice {
-    let count = match call.collective {
-        Collective::Allgatherv => call.output_counts.iter().sum::<usize>() / comm.size(),
-        Collective::Alltoallv => 0,
-        _ => call.count,
-    };
-    let (collective, bytes, topology) = (call.collective, count * call.dtype.size(), &*comm.topology);
-    match *comm.trial.lock() {
-        Some((tried, method)) if tried == collective => Problem { collective, bytes, topology }.by(method),
-        _ => selection::choose(collective, bytes, topology, &comm.settings),
+impl Comm {
+    /// How a valid call runs.
+    pub fn choose(&self, call: &Call, wire: Wire) -> Choice {
+        let problem = Problem::new(call, &self.topology, wire);
+        match *self.trial.lock() {
+            Some((tried, method)) if tried == call.collective => problem.by(method),
+            _ => selection::choose(problem, &self.settings),
+        }
     }
 }
 
@@ -92,7 +90,10 @@ fn refresh<'a>(
         Some(cached) => cached,
         none => {
             let extent = extent(call, comm.rank, comm.size())?;
-            let schedule = Arc::new(comm.compile(call)?);
+            // The calls of a batch are small, and must not share their scales.
+            let wire = if purpose == Purpose::Fused { Wire::Exact } else { comm.wire() };
+            let call = &call.clone().with_op(comm.guard_operator(&call.op));
+            let schedule = Arc::new(Schedule::new(call, comm.choose(call, wire), &comm.topology, comm.rank)?);
             none.insert(Box::new(Cached { key, hash: key.signature.hash(), extent, schedule }))
         }
     })

@@ -1,9 +1,8 @@
 //! The ways in which a call enters a communicator.
 
-use super::cache::{self, Key};
+use super::cache::Key;
 use super::collectives::{Collectives, Queued};
 use super::{Comm, Extent, Request, Ring, Task, extent, task};
-use crate::executor::Schedule;
 use crate::flight_recorder::Lane;
 use crate::signature::{Purpose, Signature};
 use crate::sync::MutexGuard;
@@ -159,13 +158,7 @@ impl Comm {
 
     /// The algorithm that a valid collective would run.
     pub fn algorithm(&self, call: &Call) -> &'static str {
-        cache::choose(self, call).algorithm.name
-    }
-
-    /// What a valid collective would run on the host.
-    pub fn compile(&self, call: &Call) -> Result<Schedule> {
-        let call = &call.clone().with_op(self.guard_operator(&call.op));
-        Schedule::new(call, cache::choose(self, call), &self.topology, self.rank)
+        self.choose(call, self.wire()).algorithm.name
     }
 
     /// Queues a send or receive, which the caller or a progress hook's thread has to drive.

@@ -16,6 +16,10 @@ impl Comm {
     /// For `ccl tune`: runs a collective by this method until the next is tried. All ranks call it between calls.
     pub fn try_method(&self, collective: Collective, method: Method) {
         *self.trial.lock() = Some((collective, method));
+        self.forget_schedules();
+    }
+
+    pub(super) fn forget_schedules(&self) {
         self.collectives.lock().schedules = Schedules::EMPTY;
     }
 }

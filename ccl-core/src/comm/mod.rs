@@ -22,6 +22,7 @@ mod task;
 mod tracer;
 mod validate;
 mod waiter;
+mod wire_format;
 
 pub use future::RequestFuture;
 pub use group::Group;
@@ -50,7 +51,7 @@ use pending::Pending;
 use point_to_point::PointToPoint;
 use sleep::PollStatus;
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::*};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering::*};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -95,6 +96,7 @@ pub struct Comm {
     pub tracer: Option<Tracer>,
     /// In milliseconds; 0 is never.
     timeout: AtomicU64,
+    wire: AtomicU8,
     refusals: AtomicU64,
     failure: OnceLock<Error>,
     /// What runs in place of selection's choice.
@@ -137,6 +139,7 @@ impl Comm {
             id,
             rank,
             topology,
+            wire: AtomicU8::new(settings.wire as u8),
             settings,
             membership,
             flight_recorder,

@@ -51,8 +51,8 @@ impl Run {
 
 impl Session<'_> {
     /// `call` must be valid.
-    pub fn prepare(&mut self, call: &Call) -> Result<Run> {
-        let schedule = self.schedules.get(self.comm, call, Key::new(call, Purpose::Plain))?.schedule.clone();
+    pub fn prepare(&mut self, call: &Call, purpose: Purpose) -> Result<Run> {
+        let schedule = self.schedules.get(self.comm, call, Key::new(call, purpose))?.schedule.clone();
         Ok(Run::new(schedule, Cursor::new(Buffers::of(call, self.stamp))))
     }
 
@@ -117,7 +117,7 @@ impl Task for HostCall {
     fn advance(&mut self, session: &mut Session) -> Result<Progress> {
         let run = match &mut self.run {
             Some(run) => run,
-            none => none.insert(session.prepare(&self.call.get())?),
+            none => none.insert(session.prepare(&self.call.get(), Purpose::Plain)?),
         };
         // SAFETY: promised to `new`.
         unsafe { session.advance(run) }

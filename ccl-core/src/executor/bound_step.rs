@@ -1,6 +1,6 @@
 //! A plan's step with its blocks resolved to byte offsets.
 
-use crate::kernel::Form;
+use crate::kernel::{Codec, Form};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Area {
@@ -40,6 +40,15 @@ pub struct Stretch {
     pub offsets: Vec<usize>,
 }
 
+/// What a narrow wire format does to a step.
+#[derive(Clone, Debug)]
+pub struct Narrowed {
+    /// For each source, and then each destination.
+    pub(super) codecs: Vec<Option<Codec>>,
+    /// What the result passes through before it goes anywhere.
+    pub(super) rounding: Option<Codec>,
+}
+
 #[derive(Clone, Debug)]
 pub struct BoundStep {
     pub sources: Vec<Operand>,
@@ -53,6 +62,7 @@ pub struct BoundStep {
     pub count: usize,
     /// Most steps have no more stretches than that.
     pub further: Vec<Stretch>,
+    pub narrowed: Option<Box<Narrowed>>,
     /// Added to the stamp: a pair's whole length, where the digest cannot hold it.
     pub salt: u64,
     pub result: Form,

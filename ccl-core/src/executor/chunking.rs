@@ -3,7 +3,7 @@
 use crate::algorithms::Participant;
 use crate::plan::{MAX_CHUNK_BYTES, Place, Plan, Step};
 use crate::topology::{LOCAL_MESSAGE_BYTES, MAX_PAIRED_RANKS};
-use crate::{Call, Collective::*, Result, Topology, error, selection::Choice};
+use crate::{Call, Collective::*, Result, Topology, Wire, error, kernel::Codec, selection::Choice};
 use std::ops::Range;
 
 pub(super) const CACHE_LINE: usize = 64;
@@ -92,9 +92,9 @@ impl Chunking {
         };
 
         let scaled = matches!(call.op, crate::Op::PreMulSum(_));
-        let wire_width = if reduces && (shape.sends_partials || scaled) { partial_width } else { width };
+        let message_width = if reduces && (shape.sends_partials || scaled) { partial_width } else { width };
         let fitting =
-            |bytes: usize, blocks: usize| bytes.min(choice.message_bytes) / (blocks.max(1) * wire_width);
+            |bytes: usize, blocks: usize| bytes.min(choice.message_bytes) / (blocks.max(1) * message_width);
         let has_long_slots =
             shape.needs_few_slots && topology.is_one_host() && topology.size() > MAX_PAIRED_RANKS;
         let local_bytes = match topology.device_message_bytes {
@@ -114,7 +114,8 @@ impl Chunking {
                 "{name} cannot fit {} of {size} ranks into a message", call.dtype
             ));
         }
-        let grain = (CACHE_LINE / width).clamp(1, max_block);
+        let grain = if choice.wire == Wire::Exact { CACHE_LINE / width } else { Codec::BLOCK };
+        let grain = grain.clamp(1, max_block);
         let longest = [&input, &output].map(|parts| match parts {
             Parts::Whole(count) => count.div_ceil(shape.blocks),
             Parts::Own => 0,

@@ -10,7 +10,7 @@ const MAX_BYTES: usize = 16 << 10;
 /// `None` if the steps have another shape.
 pub(super) fn compile(steps: &[BoundStep], reduction: Option<&Reduction>) -> Option<FastPath> {
     let max_bytes = steps.iter().flat_map(|step| &step.sources).map(|from| from.bytes).max()?;
-    if max_bytes > MAX_BYTES || steps.iter().any(|step| !step.further.is_empty()) {
+    if max_bytes > MAX_BYTES || steps.iter().any(|step| !step.further.is_empty() || step.narrowed.is_some()) {
         return None;
     }
     let is_sending = |step: &&BoundStep| step.is_copy && step.sources[0].area == Area::Input;

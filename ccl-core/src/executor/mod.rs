@@ -5,12 +5,14 @@ mod channels;
 mod chunking;
 mod fast_path;
 mod in_flight;
+mod narrowing;
 pub mod schedule;
 mod stream;
 mod work;
 mod worker_pool;
 
 pub use chunking::Chunking;
+pub use narrowing::NarrowedMessage;
 pub use schedule::Schedule;
 pub use stream::Stream;
 pub use worker_pool::WorkerPool;

@@ -4,8 +4,9 @@ pub use super::bound_step::{Area, BoundStep, Operand, Stretch};
 
 use super::chunking::{CACHE_LINE, Chunking, Parts, measure};
 use super::fast_path;
+use super::narrowing::{Encoder, Narrowing};
 use crate::algorithms::Algorithm;
-use crate::kernel::{Form, Reduction};
+use crate::kernel::{Codec, Form, Reduction};
 use crate::plan::{Place, Plan, Step, Value};
 use crate::topology::MAX_PAIRED_RANKS;
 use crate::transport::FastPath;
@@ -43,6 +44,8 @@ pub struct Schedule {
     pub chunking: Chunking,
     collective: Collective,
     pub(super) reduction: Option<Reduction>,
+    narrowing: Option<Box<Narrowing>>,
+    rank: usize,
     /// For all chunks but the last, and for the last. Ragged calls of several chunks have none, and bind each
     /// step as it comes.
     pub(super) bound_steps: Option<[Vec<BoundStep>; 2]>,
@@ -66,6 +69,22 @@ pub struct Schedule {
 impl Schedule {
     /// `call` must be valid.
     pub fn new(call: &Call, choice: Choice, topology: &Topology, rank: usize) -> Result<Self> {
+        Self::encoded_by(Encoder::Step, call, choice, topology, rank)
+    }
+
+    /// The same for steps that know nothing of a narrow wire. Whoever carries their messages applies each
+    /// [`NarrowedMessage`](super::NarrowedMessage), also to those that a rank sends to itself.
+    pub fn for_device(call: &Call, choice: Choice, topology: &Topology, rank: usize) -> Result<Self> {
+        Self::encoded_by(Encoder::Proxy, call, choice, topology, rank)
+    }
+
+    fn encoded_by(
+        encoder: Encoder,
+        call: &Call,
+        choice: Choice,
+        topology: &Topology,
+        rank: usize,
+    ) -> Result<Self> {
         let (collective, algorithm) = (call.collective, choice.algorithm);
         let reduction = collective
             .reduces()
@@ -74,6 +93,8 @@ impl Schedule {
         let partial_width = reduction.as_ref().map_or(1, |reduction| reduction.width(Form::Partial));
         let (chunking, mut plan, participant) =
             Chunking::with_plan(call, choice, topology, rank, partial_width)?;
+        let narrowing = Narrowing::new(call, choice.wire, encoder).map(Box::new);
+        narrowing.iter().for_each(|narrowing| narrowing.adapt(&mut plan, rank));
         if chunking.chunks == 1 {
             plan.steps.sort_by_key(|step| step.stage);
             plan.steps.iter_mut().for_each(|step| step.stage = 0);
@@ -100,6 +121,8 @@ impl Schedule {
             chunking,
             collective,
             reduction,
+            narrowing,
+            rank,
             bound_steps: None,
             fast_path: None,
             depth,
@@ -270,7 +293,8 @@ impl Schedule {
         let lendable = lendable.map(|place| {
             if is_copy && place == step.sources[0].place { sources[0] } else { destinations[0] }
         });
-        Some(BoundStep {
+        let mut bound = BoundStep {
+            narrowed: None,
             may_go_direct: is_plain_move && sources[0].bytes >= MIN_DIRECT_BYTES,
             must_go_direct: false,
             streams: self.streams && step.destinations.contains(&Place::Output),
@@ -285,7 +309,11 @@ impl Schedule {
             receives,
             sends,
             is_copy,
-        })
+        };
+        if let Some(narrowing) = &self.narrowing {
+            narrowing.apply(&mut bound, |peer| peer == self.rank || !is_local(peer));
+        }
+        Some(bound)
     }
 
     /// Joins a step's blocks where they follow each other in all of `values`.
@@ -309,7 +337,8 @@ impl Schedule {
                     .iter()
                     .zip(values)
                     .map(|(offset, value)| offset + last.count * self.width(value.form));
-                ends.eq(offsets.clone())
+                // The two ends of a message may join other blocks, but have to cut it alike for the codec.
+                (self.narrowing.is_none() || last.count % Codec::BLOCK == 0) && ends.eq(offsets.clone())
             });
             match continued {
                 Some(last) => last.count += count,

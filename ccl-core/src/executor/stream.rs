@@ -4,7 +4,7 @@ use super::{Cursor, Executor, InFlight, Progress, Schedule};
 use crate::algorithms::DIRECT;
 use crate::selection::Choice;
 use crate::transport::Buffers;
-use crate::{Call, Collective, DataType, Result, Topology};
+use crate::{Call, Collective, DataType, Result, Topology, Wire};
 use std::{mem::swap, ptr};
 
 /// It is bound anew for each use, which allocates nothing.
@@ -20,7 +20,15 @@ impl Stream {
         // Two chunks of one byte, so that the schedule has a full and a last step to bind.
         let call = Call::new(direction, ptr::null(), ptr::null_mut(), 2, DataType::U8);
         let (algorithm, between) = (&DIRECT, &DIRECT);
-        let choice = Choice { algorithm, message_bytes: 1, chunk_bytes: 1, between, pieces: 1, owners: 1 };
+        let choice = Choice {
+            algorithm,
+            message_bytes: 1,
+            chunk_bytes: 1,
+            between,
+            pieces: 1,
+            owners: 1,
+            wire: Wire::Exact,
+        };
         let schedule = Schedule::new(&call, choice, &Topology::new([0, 0]), 0)?;
         Ok(Self { schedule, cursor: Cursor::new(Buffers::of(&call, 0)), in_flight: None })
     }

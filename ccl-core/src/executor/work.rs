@@ -1,5 +1,6 @@
 //! The copying or reducing of one step, once its addresses are known.
 
+use super::narrowing;
 use super::schedule::{BoundStep, Schedule};
 use crate::Result;
 use crate::kernel::{self, Source, StandardFloatMode};
@@ -23,6 +24,9 @@ impl Work<'_> {
     pub unsafe fn run(self, sources: &mut [Source], destinations: &mut [*mut u8]) -> Result<()> {
         // SAFETY: by the caller's promise.
         unsafe {
+            if let (Some(narrowed), Some(reduction)) = (&self.step.narrowed, &self.schedule.reduction) {
+                return narrowing::run((self.step, narrowed), reduction, sources, destinations);
+            }
             self.run_stretch(sources, destinations, self.step.count)?;
             if self.step.further.is_empty() { Ok(()) } else { self.run_further(sources, destinations) }
         }

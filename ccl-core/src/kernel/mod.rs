@@ -3,6 +3,7 @@
 //! `number` defines the arithmetic. Any reduction can run as a few simple loops over a block in the cache
 //! (`staged`). Sums and averages of the common floats instead take one pass through registers (`fused`).
 
+mod codec;
 mod copy;
 mod custom;
 mod float_mode;
@@ -19,6 +20,7 @@ mod stages;
 #[cfg(test)]
 mod tests;
 
+pub use codec::Codec;
 pub use copy::{copy, copy_one, fetch, fetch_one};
 pub use float_mode::StandardFloatMode;
 pub use isa::{cpu_features, instruction_set};

@@ -166,6 +166,8 @@ macro_rules! stages {
     };
 }
 
+pub(super) use stages;
+
 stages! {
     widen<F: Format> = convert_each(F::widen);
     narrow<F: Format> = convert_each(F::narrow);
@@ -181,7 +183,7 @@ stages! {
 }
 
 #[inline(always)]
-unsafe fn convert_each<A: Copy, B: Copy>(
+pub(super) unsafe fn convert_each<A: Copy, B: Copy>(
     output: *mut u8,
     input: *const u8,
     count: usize,

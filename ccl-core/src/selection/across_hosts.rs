@@ -2,7 +2,7 @@
 
 use super::profile::{is_direct, profile};
 use super::{Choice, Method, Problem, estimate::estimate};
-use crate::algorithms::{Algorithm, HIERARCHICAL, LEADERS, ONE_SHOT, RECURSIVE_DOUBLING};
+use crate::algorithms::{Algorithm, HIERARCHICAL, LEADERS, ONE_SHOT};
 use crate::{Collective::*, Settings};
 
 /// Among more than a few, a socket for every peer has to pay for itself, and among very many it never does.
@@ -14,9 +14,10 @@ const MAX_DIRECT_PARTICIPANTS: usize = 128;
 const MAX_REDUCED_BY_ALL: usize = 1 << 20;
 
 pub(super) fn choose(problem: Problem, settings: &Settings) -> Choice {
-    let Problem { collective, bytes, topology } = problem;
-    let keeps_promise =
-        |method: &Method| !settings.reproducible || method.is_reproducible(collective, topology);
+    let Problem { collective, bytes, topology, .. } = problem;
+    let keeps_promise = |&method: &Method| {
+        problem.keeps_wire(method) && (!settings.reproducible || method.is_reproducible(collective, topology))
+    };
     let (forced, between) =
         (settings.forced_algorithm(collective, bytes), settings.forced_between_hosts(collective, bytes));
     let levels = match forced {
@@ -54,10 +55,10 @@ pub(super) fn choose(problem: Problem, settings: &Settings) -> Choice {
 /// What a flat algorithm's estimate is multiplied by, or `None` if it is not to be the default.
 fn handicap(
     Problem { collective, bytes, .. }: Problem,
-    flat: &Algorithm,
+    flat: &'static Algorithm,
     participants: usize,
 ) -> Option<f64> {
-    let reduces_everything = collective == Allreduce && (flat == &ONE_SHOT || flat == &RECURSIVE_DOUBLING);
+    let reduces_everything = Method::flat(flat).reduces_redundantly(collective);
     if profile(collective, flat, participants).is_none() || reduces_everything && bytes > MAX_REDUCED_BY_ALL {
         return None;
     }

@@ -4,10 +4,10 @@
 
 use super::profile::{Profile, is_direct, profile};
 use super::{Choice, Method, Problem};
-use crate::Collective::*;
 use crate::algorithms::{BINOMIAL, HIERARCHICAL, ONE_SHOT, planned_as};
 use crate::plan::MAX_CHUNK_BYTES;
 use crate::transport::REMOTE_DEPTH;
+use crate::{Collective::*, Wire};
 
 /// Below this, a stripe costs more in messages than it gains in overlap.
 const MIN_STRIPE_BYTES: f64 = (64 << 10) as f64;
@@ -54,6 +54,8 @@ struct Pipeline {
     has_root: bool,
     /// How many times a chunk's data crosses a host's link for each time that it crosses a participant's.
     crowding: f64,
+    /// The bytes on a link for each byte of the call's type.
+    width: f64,
     stripes: f64,
     /// Within a host, for the busiest rank: messages for each piece, and chunks read and written.
     local_calls: f64,
@@ -62,7 +64,7 @@ struct Pipeline {
 }
 
 impl Pipeline {
-    fn new(Problem { collective, topology, .. }: Problem, method: Method) -> Self {
+    fn new(Problem { collective, topology, widths, .. }: Problem, method: Method) -> Self {
         let (ranks, hosts) = (topology.ranks_per_host()[1] as f64, topology.hosts().len());
         let participants = if method.between.is_some() { hosts } else { topology.size() };
         // The others are estimated only to size their chunks, for which any exchange will do.
@@ -96,6 +98,7 @@ impl Pipeline {
             flat,
             has_root: collective.has_root(),
             crowding,
+            width: widths.mean(collective, method, participants),
             stripes,
             local_calls,
             local_data,
@@ -109,7 +112,8 @@ impl Pipeline {
 
     fn seconds(&self, bytes: f64, chunk: f64) -> f64 {
         let (Self { flat, .. }, model) = (self, Model::REFERENCE);
-        let (wire, memory) = (chunk * self.crowding / model.bandwidth, chunk / model.memory_bandwidth);
+        let wire = chunk * self.width * self.crowding / model.bandwidth;
+        let memory = chunk / model.memory_bandwidth;
         let local =
             self.local_calls * self.pieces(chunk) as f64 * model.local_overhead + self.local_data * memory;
         // What crosses a link is read and written at both ends.
@@ -179,6 +183,7 @@ pub fn estimate(problem: Problem, method: Method) -> (f64, Choice) {
         between: method.between.unwrap_or(&ONE_SHOT),
         pieces: pipeline.pieces(best.1),
         owners: problem.topology.size(),
+        wire: if problem.keeps_wire(method) { problem.wire } else { Wire::Exact },
     };
     (best.0, choice)
 }

@@ -4,6 +4,7 @@ mod across_hosts;
 mod estimate;
 mod one_host;
 mod profile;
+mod widths;
 
 pub use crate::algorithms::Method;
 pub use crate::settings::{Tuning, TuningRule};
@@ -11,7 +12,11 @@ pub use estimate::{Model, estimate};
 
 use crate::Collective::{self, *};
 use crate::algorithms::*;
-use crate::{Settings, Topology};
+use crate::{Call, DataType, Op, Settings, Topology, Wire};
+use widths::Widths;
+
+/// Latency decides the time of such a call, and it often carries a loss or a count, which must not be rounded.
+const MAX_ALWAYS_EXACT_BYTES: usize = 4 << 10;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Choice {
@@ -24,6 +29,7 @@ pub struct Choice {
     pub between: &'static Algorithm,
     pub pieces: usize,
     pub owners: usize,
+    pub wire: Wire,
 }
 
 impl Choice {
@@ -35,22 +41,52 @@ impl Choice {
     }
 }
 
-/// What selection knows of a call. `bytes` is as for [`choose`].
+/// What selection knows of a call.
 #[derive(Clone, Copy)]
 pub struct Problem<'a> {
     pub collective: Collective,
+    /// The call's count times the size of its type: for allgatherv the mean, and for alltoallv, whose counts differ
+    /// by rank, 0.
     pub bytes: usize,
     pub topology: &'a Topology,
+    /// `Exact` unless a narrow format applies to the call.
+    wire: Wire,
+    widths: Widths,
 }
 
 impl<'a> Problem<'a> {
-    /// The calls that `ccl sim` and `ccl tune` make, where all ranks have the same count.
-    pub fn of_f32(collective: Collective, count: usize, topology: &'a Topology) -> Self {
-        Self {
-            collective,
-            bytes: if collective == Alltoallv { 0 } else { count * size_of::<f32>() },
-            topology,
+    /// A valid call, on a communicator that has this `wire`.
+    pub fn new(call: &Call, topology: &'a Topology, wire: Wire) -> Self {
+        let count = match call.collective {
+            Allgatherv => call.output_counts.iter().sum::<usize>() / topology.size(),
+            _ => call.count,
+        };
+        let problem = Self::of_bytes(call.collective, count * call.dtype.size(), topology);
+        if topology.is_one_host() {
+            return problem;
         }
+        let is_sum = call.collective.reduces() && matches!(call.op, Op::Sum | Op::Avg | Op::PreMulSum(_));
+        let fits_wire = call.dtype.is_float() && call.dtype != DataType::F64;
+        let narrows = is_sum && fits_wire && problem.whole_bytes() > MAX_ALWAYS_EXACT_BYTES;
+        let wire = if narrows { wire } else { Wire::Exact };
+        Self { wire, widths: Widths::new(call, wire), ..problem }
+    }
+
+    /// An exact call whose values are equally wide in all forms.
+    pub fn of_bytes(collective: Collective, bytes: usize, topology: &'a Topology) -> Self {
+        let bytes = if collective == Alltoallv { 0 } else { bytes };
+        Self { collective, bytes, topology, wire: Wire::Exact, widths: Widths::EQUAL }
+    }
+
+    /// The calls that `ccl sim` makes, where all ranks have the same count.
+    pub fn of_f32(collective: Collective, count: usize, topology: &'a Topology) -> Self {
+        Self::of_bytes(collective, count * size_of::<f32>(), topology)
+    }
+
+    /// Whether `method` can run with the call's wire format. Where several ranks compute one result, each would take
+    /// its own part unrounded, and get other bits.
+    fn keeps_wire(self, method: Method) -> bool {
+        self.wire == Wire::Exact || !method.reduces_redundantly(self.collective)
     }
 
     /// How a method runs, whoever chose it.
@@ -72,10 +108,8 @@ pub fn parts(collective: Collective, ranks: usize) -> usize {
     if matches!(collective, Allreduce | Reduce | Broadcast | Barrier | Send | Recv) { 1 } else { ranks }
 }
 
-/// `bytes` is the call's count times the size of its type: for allgatherv the mean, and for alltoallv, whose
-/// counts differ by rank, 0.
-pub fn choose(collective: Collective, bytes: usize, topology: &Topology, settings: &Settings) -> Choice {
-    let problem = Problem { collective, bytes, topology };
+pub fn choose(problem: Problem, settings: &Settings) -> Choice {
+    let Problem { collective, bytes, topology, .. } = problem;
     if !topology.is_one_host() {
         return across_hosts::choose(problem, settings);
     }

@@ -20,7 +20,7 @@ pub fn default(problem: Problem) -> &'static Algorithm {
 }
 
 fn with_shortest_path(problem: Problem) -> &'static Algorithm {
-    let Problem { collective, bytes, topology } = problem;
+    let Problem { collective, bytes, topology, .. } = problem;
     let size = topology.size();
     let is_few = size <= FEW_RANKS;
     let fits_one_piece = bytes.saturating_mul(size) <= PIECE_BYTES;
@@ -59,7 +59,7 @@ fn with_least_work(problem: Problem) -> Option<&'static Algorithm> {
 }
 
 /// How an algorithm runs, whoever chose it.
-pub fn choice(Problem { collective, bytes, topology }: Problem, algorithm: &'static Algorithm) -> Choice {
+pub fn choice(Problem { collective, bytes, topology, .. }: Problem, algorithm: &'static Algorithm) -> Choice {
     let size = topology.size();
     let message_bytes = match collective {
         // Pieces let the two ends of a one-way stream work side by side.
@@ -74,5 +74,13 @@ pub fn choice(Problem { collective, bytes, topology }: Problem, algorithm: &'sta
         _ => size,
     };
     let owners = owners.clamp(1, size);
-    Choice { algorithm, message_bytes, chunk_bytes: usize::MAX, between: &ONE_SHOT, pieces: 1, owners }
+    Choice {
+        algorithm,
+        message_bytes,
+        chunk_bytes: usize::MAX,
+        between: &ONE_SHOT,
+        pieces: 1,
+        owners,
+        wire: crate::Wire::Exact,
+    }
 }

@@ -9,7 +9,7 @@ pub use rules::Rules;
 pub use table::{DevicePath, Multirail, Network, OnDeviceError, Settings};
 pub use tuning::{Tuning, TuningRule};
 
-use crate::{Collective::*, Result, Topology, algorithms::Method, error, warnings};
+use crate::{Collective::*, Result, Topology, Wire, algorithms::Method, error, warnings};
 use serde::{Deserialize, Serialize};
 use std::{collections::BTreeMap, sync::Arc, sync::OnceLock};
 
@@ -99,6 +99,18 @@ impl Settings {
                 "CCL_TUNING_FILE={path} {fault}; run `ccl tune` in a job like this one"
             ));
         }
+    }
+
+    /// Refuses settings that rule each other out.
+    fn checked(self) -> Result<Self> {
+        if self.reproducible && self.wire != Wire::Exact {
+            let wire = self.wire;
+            return Err(error!(
+                Setting,
+                "CCL_WIRE={wire} is not allowed with CCL_REPRODUCIBLE=1: its rounding depends on the size of a call"
+            ));
+        }
+        Ok(self)
     }
 
     /// The settings that all ranks must agree on and that differ from their defaults, by name.

@@ -2,7 +2,7 @@
 
 use super::{Environment, Rules, Tuning, Variable, parse};
 use crate::Collective::{self, *};
-use crate::{Result, algorithms::Algorithm, log::Level};
+use crate::{Result, Wire, algorithms::Algorithm, log::Level, wire::WIRES};
 use std::{ops::RangeInclusive, time::Duration};
 
 /// What carries data between hosts.
@@ -48,7 +48,7 @@ macro_rules! settings {
 
         impl Settings {
             pub fn new(environment: Environment) -> Result<Self> {
-                Ok(Self { $($field: environment.read($name, $default, $parse)?,)* environment })
+                Self { $($field: environment.read($name, $default, $parse)?,)* environment }.checked()
             }
 
             /// What the variable of this name was read as.
@@ -169,6 +169,8 @@ settings! {
     mpi_library: Option<String> = "CCL_MPI_LIBRARY_PATH", "", parse::text;
     /// Whether an element's bits are independent of the buffer's size and its place in it across hosts too.
     reproducible: bool = "CCL_REPRODUCIBLE", "0", parse::switch;
+    /// What sums of floats send between hosts: exact, or the narrower bf16 or int8, which round.
+    wire: Wire = "CCL_WIRE", "exact", |text| parse::choice(text, &WIRES);
     /// A file from `ccl tune` that chooses the algorithms.
     tuning: Tuning = "CCL_TUNING_FILE", "", Tuning::load;
     /// How device buffers reach the ranks of one host: slices treats processes that share a GPU as if each had
@@ -234,6 +236,7 @@ pub(super) fn is_shared(name: &str) -> bool {
             "REPLACE_RANKS",
             "REPRODUCIBLE",
             "TUNING_FILE",
+            "WIRE",
         ]
         .contains(&topic)
 }

@@ -123,7 +123,11 @@ pub fn compare(
 /// Seconds that no algorithm can beat: one message's delay, and then what must pass through the busiest link or,
 /// on one host, be written by one rank.
 pub fn lower_bound(collective: Collective, topology: &Topology, model: Model, count: usize) -> f64 {
-    let problem = Problem { collective, bytes: count * DataType::F32.size(), topology };
+    let problem = Problem::of_bytes(
+        if collective == Alltoallv { Alltoall } else { collective },
+        count * DataType::F32.size(),
+        topology,
+    );
     let (whole, part) = (problem.whole_bytes() as f64, problem.bytes as f64);
     let (ranks, hosts) = (topology.size() as f64, topology.hosts().len() as f64);
     if topology.is_one_host() {

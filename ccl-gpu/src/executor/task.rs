@@ -62,13 +62,8 @@ impl Turn {
                     all.resize(session.comm.size(), T::zeroed());
                     let (input, output) = ((&raw const value).cast(), all.as_mut_ptr().cast());
                     session.stamp ^= GATHER_SALT;
-                    let run = session.prepare(&Call::new(
-                        Collective::Allgather,
-                        input,
-                        output,
-                        size_of::<T>(),
-                        DataType::U8,
-                    ));
+                    let call = Call::new(Collective::Allgather, input, output, size_of::<T>(), DataType::U8);
+                    let run = session.prepare(&call, ccl_core::signature::Purpose::Plain);
                     session.stamp ^= GATHER_SALT;
                     none.insert(run?)
                 }

@@ -17,6 +17,7 @@ impl Member {
         let id = mix(mix(comm.id, comm.completed()?), mine[1]);
         let make = |_| {
             let mut member = self.among(id, &members, &|| comm.check())?;
+            member.comm.adopt_wire(comm.wire());
             member.is_split |= !members.iter().copied().eq(0..comm.size());
             member.wait_for_monitors(
                 &mut StartupDeadline::new(comm.rank, comm.timeout(), &comm.settings),

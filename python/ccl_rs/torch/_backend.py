@@ -40,6 +40,19 @@ def backends_of(group: dist.ProcessGroup) -> dict[str, Backend]:
     return {device: backend for device, backend in backends.items() if backend.name() == NAME}
 
 
+def set_wire(wire: str, group: dist.ProcessGroup | None = None) -> None:
+    """Collective: what the group's later sums of floats send between hosts, "exact", "bf16" or "int8"."""
+    chosen = dist.distributed_c10d._get_default_group() if group is None else group
+    # As with PyTorch's own collectives, ranks outside the group may make the call.
+    if not isinstance(chosen, dist.ProcessGroup):
+        return
+    devices = sorted(backends_of(chosen))
+    if not devices:
+        raise ValueError(f'set_wire needs a group whose backend is "{NAME}"')
+    # The devices of a group share one backend of ours.
+    torch.ops.ccl._set_wire(chosen.boxed(), torch.device(devices[0]), wire)
+
+
 class _Checked(type):
     def __instancecheck__(cls, instance: Any) -> bool:
         if isinstance(instance, dist.ProcessGroup):

@@ -202,3 +202,18 @@ def test_a_dropped_request_keeps_its_array_until_it_ends():
         assert comm.rank == 1 or alive() is None
 
     ccl_rs.local(2, body)
+
+
+def test_a_narrow_wire_rounds_sums_between_hosts():
+    def body(comm):
+        means = []
+        for wire in [" BF16", "exact"]:
+            comm.set_wire(wire)
+            comm.allreduce(values := np.full(5000, 1 + 2**-12, np.float32), op="avg")
+            means.append(set(values.tolist()))
+        with pytest.raises(ccl_rs.Error, match="must be exact, bf16 or int8"):
+            comm.set_wire("int4")
+        return means
+
+    apart = {"CCL_ATL_SHM": 0, "CCL_ATL_TRANSPORT": "tcp"}
+    assert ccl_rs.local(2, body, settings=apart) == [[{1.0}, {1 + 2**-12}]] * 2

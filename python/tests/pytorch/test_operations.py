@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ReduceOp
 from torch.distributed.distributed_c10d import _coalescing_manager
+from ccl_rs.torch import set_wire
 from torch_ranks import on_each_device, on_ranks, same
 
 pytestmark = [on_each_device, pytest.mark.filterwarnings("ignore::FutureWarning")]
@@ -349,3 +350,14 @@ def test_the_package_takes_tensors_too(rank, device):
         for dtype in torch.int16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2:
             comm.allreduce(tensor := torch.full([3], rank + 1.0).to(dtype))
             same(tensor.float(), torch.full([3], 3.0))
+
+
+@on_ranks(CCL_ATL_SHM="0", CCL_ATL_TRANSPORT="tcp")
+def test_each_group_has_its_own_wire_format(rank):
+    narrow, fine = dist.new_group(), 1 + 2**-12
+    set_wire("int8", narrow)
+    for group, mean in [(narrow, 1.0), (None, fine)]:
+        dist.all_reduce(values := torch.full([5000], fine), dist.ReduceOp.AVG, group)
+        same(values, torch.full([5000], mean))
+    with pytest.raises(RuntimeError, match="wire is bf16 on rank 0 but exact on rank 1"):
+        set_wire(["bf16", "exact"][rank], narrow)

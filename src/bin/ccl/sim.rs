@@ -113,9 +113,7 @@ pub fn run(args: Args) -> Outcome {
         (args.collective, args.topology()?, args.model(), Settings::global()?);
     settings.warn();
     let counts = args.sweep.counts(collective, topology.size())?;
-    let choice = |&count: &usize| {
-        choose(collective, Problem::of_f32(collective, count, &topology).bytes, &topology, settings).method()
-    };
+    let choice = |&count: &usize| choose(Problem::of_f32(collective, count, &topology), settings).method();
     let (chosen, mut methods) =
         (counts.iter().map(choice).collect::<Vec<_>>(), Method::all(collective, &topology));
     // Two levels can be forced where they are no different from one.

@@ -119,7 +119,7 @@ impl Tuner<'_> {
         for count in counts {
             let (case, bytes) =
                 (case(collective, count, ranks)?, Problem::of_f32(collective, count, topology).bytes);
-            let default = choose(collective, bytes, topology, &self.defaults).method();
+            let default = choose(Problem::of_bytes(collective, bytes, topology), &self.defaults).method();
             let Winner { method, time, usual } = self.fastest(collective, &case, default, &methods)?;
             let last = (bytes as f64 * reach) as usize;
             let bytes =

@@ -5,5 +5,9 @@ pub const SUITE: Suite = Suite {
     about: "algorithms of two levels on uneven hosts: values, bits, bytes between hosts, tuning and the model",
     needs: &[&network_tools::COMPONENT],
     minutes: 15,
-    run: |shell| network_tools::need_taps().and_then(|()| shell.ignored_tests("scale", "hosts::")),
+    run: |shell| {
+        network_tools::need_taps()?;
+        shell.ignored_tests("scale", "hosts::")?;
+        shell.ignored_tests("scale", "wire::")
+    },
 };

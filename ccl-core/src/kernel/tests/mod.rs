@@ -1,6 +1,7 @@
 //! What the kernels' tests share: buffers with guards, hard values, and a call that checks its own footprint.
 
 mod agreement;
+mod codec;
 mod formats;
 mod promises;
 

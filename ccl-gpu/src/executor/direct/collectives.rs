@@ -207,15 +207,11 @@ impl Collectives {
             Choice {
                 message_bytes: usize::MAX,
                 owners: comm.size(),
-                ..Problem { collective, bytes, topology }.by(method)
+                ..Problem::of_bytes(collective, bytes, topology).by(method)
             }
         } else {
-            selection::choose(
-                collective,
-                bytes,
-                if follows_host { &comm.topology } else { topology },
-                &comm.settings,
-            )
+            let topology = if follows_host { &comm.topology } else { topology };
+            selection::choose(Problem::new(call, topology, ccl_core::Wire::Exact), &comm.settings)
         };
         let channels = self.channels_for(&choice);
         if is_ours_to_choose && collective != Alltoallv {

@@ -11,7 +11,7 @@ use crate::kernel::{Combine, Source};
 use crate::{Command, Place, opencl::OPERANDS};
 use ccl_core::comm::Session;
 use ccl_core::executor::schedule::{Area, BoundStep, Operand};
-use ccl_core::executor::{Progress, Schedule};
+use ccl_core::executor::{NarrowedMessage, Progress, Schedule};
 use ccl_core::kernel::{self as host, Form};
 use ccl_core::{Op, Result};
 use std::collections::VecDeque;
@@ -20,13 +20,51 @@ use std::ops::ControlFlow::{self, Break, Continue};
 /// How many steps of any size a call can have under way.
 const STEPS_IN_FLIGHT: usize = 32;
 
+#[derive(Clone)]
+struct Message {
+    peer: usize,
+    /// In the ring.
+    bytes: usize,
+    narrowed: Option<NarrowedMessage>,
+}
+
+impl Message {
+    fn wire_bytes(&self) -> usize {
+        self.narrowed.as_ref().map_or(self.bytes, NarrowedMessage::bytes)
+    }
+
+    /// # Safety
+    /// `from` holds the message, and `to` has room for it as it travels.
+    unsafe fn write(&self, from: *const u8, to: *mut u8) {
+        // SAFETY: by the caller's promise.
+        unsafe {
+            match &self.narrowed {
+                Some(narrowed) => narrowed.encode(from, to),
+                None => host::copy(from, &[to], self.bytes, false),
+            }
+        }
+    }
+
+    /// # Safety
+    /// `from` holds the message as it travels, and `to` has room for it.
+    unsafe fn read(&self, from: *const u8, to: *mut u8) {
+        // SAFETY: by the caller's promise.
+        unsafe {
+            match &self.narrowed {
+                Some(narrowed) => narrowed.decode(from, to),
+                None => host::copy(from, &[to], self.bytes, false),
+            }
+        }
+    }
+}
+
 /// A step that has been submitted, and still has its stretch of the ring.
 struct Flight {
     submission: u64,
     /// Whether what it sends has to come from the device first.
     downloads: bool,
     message: Place,
-    sends: VecDeque<Operand>,
+    sends: VecDeque<Message>,
     salt: u64,
     /// The count of ring bytes taken, up to its end.
     end: usize,
@@ -39,6 +77,8 @@ struct Pipeline<'a> {
     needs: Needs,
     blocked: &'a mut BlockedQueue,
     flights: VecDeque<Flight>,
+    /// What this rank has sent to itself, to have it rounded as a narrow wire rounds it for the others.
+    to_itself: Option<Vec<u8>>,
     /// Bytes of the ring that were ever taken, and given back.
     taken: usize,
     freed: usize,
@@ -80,8 +120,17 @@ pub async fn run(
     blocked: &mut BlockedQueue,
 ) -> Result<()> {
     let needs = Needs::of(schedule);
-    let mut pipeline =
-        Pipeline { call, schedule, staging, needs, blocked, flights: VecDeque::new(), taken: 0, freed: 0 };
+    let mut pipeline = Pipeline {
+        call,
+        schedule,
+        staging,
+        needs,
+        blocked,
+        flights: VecDeque::new(),
+        to_itself: None,
+        taken: 0,
+        freed: 0,
+    };
     for (step, chunk) in schedule.plan.in_order(schedule.chunking.chunks) {
         if let Some(step) = schedule.bind(step, chunk) {
             pipeline.step(turn, &step, chunk).await?;
@@ -101,16 +150,24 @@ impl Pipeline<'_> {
     fn send_and_retire(&mut self, session: &mut Session) -> Result<Option<Progress>> {
         let (transport, mut blocked) = (&mut session.executor.transport, None);
         'sending: for flight in &mut self.flights {
-            while let Some(&Operand { peer, bytes, .. }) = flight.sends.front() {
+            while let Some(message) = flight.sends.front() {
                 if flight.downloads && !self.blocked.has_finished(flight.submission)? {
                     break 'sending;
+                }
+                let (peer, bytes, data) =
+                    (message.peer, message.wire_bytes(), flight.message.address() as *const u8);
+                if peer == session.comm.rank {
+                    // SAFETY: both have room for the message, and the device is not writing it.
+                    unsafe { message.write(data, self.to_itself.insert(vec![0; bytes]).as_mut_ptr()) };
+                    flight.sends.pop_front();
+                    continue;
                 }
                 let Some(room) = transport.reserve(peer, bytes)? else {
                     blocked = Some(Progress::Waiting(peer));
                     break 'sending;
                 };
                 // SAFETY: both have that many bytes, and the device is not writing the message.
-                unsafe { host::copy(flight.message.address() as *const u8, &[room.as_ptr()], bytes, false) };
+                unsafe { message.write(data, room.as_ptr()) };
                 transport.commit(peer, bytes, session.stamp.wrapping_add(flight.salt))?;
                 flight.sends.pop_front();
                 session.executor.steps_done += 1;
@@ -148,11 +205,20 @@ impl Pipeline<'_> {
     fn receive(
         &mut self,
         session: &mut Session,
-        &Operand { peer, bytes, .. }: &Operand,
+        expected: &Message,
         salt: u64,
         into: Place,
     ) -> Result<ControlFlow<(), Progress>> {
         let sending = self.send_and_retire(session)?;
+        let (peer, bytes, into) = (expected.peer, expected.wire_bytes(), into.address() as *mut u8);
+        if peer == session.comm.rank {
+            let Some(message) = self.to_itself.take() else {
+                return Ok(Continue(sending.unwrap_or(Progress::Paused)));
+            };
+            // SAFETY: the step before sent these blocks, and no flight has this stretch of the ring.
+            unsafe { expected.read(message.as_ptr(), into) };
+            return Ok(Break(()));
+        }
         let transport = &mut session.executor.transport;
         let Some(message) = transport.peek(peer)? else {
             return Ok(Continue(sending.unwrap_or(Progress::Waiting(peer))));
@@ -162,13 +228,24 @@ impl Pipeline<'_> {
             return Ok(Continue(Progress::Refused(peer)));
         }
         // SAFETY: both have that many bytes, and no flight has this stretch of the ring.
-        unsafe { host::copy(message.data.as_ptr(), &[into.address() as *mut u8], bytes, false) };
+        unsafe { expected.read(message.data.as_ptr(), into) };
         transport.release(peer).map(Break)
     }
 
     async fn step(&mut self, turn: &Turn, step: &BoundStep, chunk: usize) -> Result<()> {
-        let [receives, sends] = [&step.sources, &step.destinations]
-            .map(|all| all.iter().copied().filter(Operand::is_message).collect::<Vec<_>>());
+        let [receives, sends] =
+            [(0, &step.sources), (step.sources.len(), &step.destinations)].map(|(first, all)| {
+                let message = |(index, &Operand { peer, bytes, .. })| Message {
+                    peer,
+                    bytes,
+                    narrowed: NarrowedMessage::of(step, index),
+                };
+                (first..)
+                    .zip(all)
+                    .filter(|(_, operand)| operand.is_message())
+                    .map(message)
+                    .collect::<Vec<_>>()
+            });
         // All sends of a step are alike, and a plain move passes on the very message that came.
         let passes_on = step.is_copy && !receives.is_empty();
         let messages = receives.iter().chain(sends.first().filter(|_| !passes_on));
@@ -197,7 +274,7 @@ impl Pipeline<'_> {
         };
         let mut commands = Vec::new();
         if !step.is_copy {
-            let upload = |(message, &at): (&Operand, &usize)| {
+            let upload = |(message, &at): (&Message, &usize)| {
                 Command::copy(pinned.at(at), device.at(at), message.bytes)
             };
             commands.extend(receives.iter().zip(&offsets).filter_map(upload));

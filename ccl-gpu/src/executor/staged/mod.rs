@@ -15,6 +15,7 @@ use crate::StagedDevice;
 use blocked::{BlockedQueue, Outputs, Side};
 use ccl_core::Result;
 use ccl_core::comm::{Comm, Request};
+use ccl_core::executor::Schedule;
 use staging::{Needs, Staging};
 use std::sync::Arc;
 
@@ -81,7 +82,9 @@ impl Staged {
         call: DeviceCall,
         mut timed: Option<Pending>,
     ) -> Result<(Request, &'static str)> {
-        let schedule = self.comm.compile(&call.arguments())?;
+        let (comm, arguments) = (&self.comm, call.arguments());
+        let choice = comm.choose(&arguments, comm.wire());
+        let schedule = Schedule::for_device(&arguments, choice, &comm.topology, comm.rank)?;
         let staging = self.staging(Needs::of(&schedule))?;
         let (signature, algorithm) = (call.signature(), schedule.algorithm.name);
         let match_id = call.arguments().match_id.to_owned();

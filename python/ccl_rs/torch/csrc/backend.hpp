@@ -253,6 +253,12 @@ class Backend : public c10d::Backend {
     return status == CCL_RS_TIMEOUT ? c10d::ErrorType::TIMEOUT : c10d::ErrorType::COMM_ERROR;
   }
 
+  void set_wire(const std::string& wire) {
+    const auto comm = group()->comm;
+    WithoutGil without_gil;
+    comm->check(ccl_rs_comm_set_wire(comm->handle, wire.c_str()));
+  }
+
   void check_device_calls() { group()->check_device_calls(); }
 
   void abort() override {

@@ -28,6 +28,10 @@ void check_device_calls(const c10::intrusive_ptr<c10d::ProcessGroup>& group) {
   dynamic_cast<Backend&>(*group->getBackend(at::kCUDA)).check_device_calls();
 }
 
+void set_wire(const c10::intrusive_ptr<c10d::ProcessGroup>& group, c10::Device device, std::string wire) {
+  dynamic_cast<Backend&>(*group->getBackend(device.type())).set_wire(wire);
+}
+
 int64_t timeout_ms(const c10::intrusive_ptr<c10d::ProcessGroup>& carrier) {
   return carrier->getBackend(at::kCPU)->getBackendOptions()->timeout.count();
 }
@@ -59,6 +63,7 @@ void implement_operators(torch::Library& library) {
 
 TORCH_LIBRARY_FRAGMENT(ccl, library) {
   library.def("_create_backend", create_backend);
+  library.def("_set_wire", set_wire);
   library.def("_timeout_ms", timeout_ms);
   library.def("_check_device_calls", check_device_calls);
 }

@@ -137,7 +137,13 @@ impl Trial<'_> {
 
     fn values(&self, round: u64) -> Values {
         let salt = (self.case.count as u64) << 2 | u64::from(self.in_place) << 1 | round;
-        Values { dtype: self.case.dtype, op: self.case.op.clone(), ranks: self.case.ranks, salt }
+        Values {
+            dtype: self.case.dtype,
+            op: self.case.op.clone(),
+            ranks: self.case.ranks,
+            wire: self.comm.wire(),
+            salt,
+        }
     }
 
     /// Poisons the output with bytes that are no right value of any type, and writes the input.

@@ -3,11 +3,14 @@
 //! Values are whole numbers, so small that every partial result is exact in the element's type: all algorithms
 //! must then give the same bits.
 
-use crate::{DataType, Op};
+use crate::{DataType, Op, Wire};
 use half::{bf16, f16};
 
 /// A block repeats after this many elements. No chunk or slot size is a multiple of this prime.
 const PERIOD: usize = 4093;
+
+/// A narrow wire carries whole numbers up to here unchanged.
+const MAX_EXACT_ON_ANY_WIRE: u64 = 126;
 
 #[derive(Clone, Copy)]
 pub enum Content {
@@ -22,33 +25,47 @@ pub struct Values {
     /// `None` where data only moves.
     pub op: Option<Op>,
     pub ranks: usize,
+    pub wire: Wire,
     /// Differs from call to call, so that an earlier call's result is a wrong one.
     pub salt: u64,
 }
 
 impl Values {
     pub fn fill(&self, block: &mut [u8], content: Content) {
-        let period = self.period(content, block.len());
+        let period = self.period(content, block.len(), 0.0);
         block.chunks_mut(period.len()).for_each(|chunk| chunk.copy_from_slice(&period[..chunk.len()]));
     }
 
     /// How many elements of `block` are not as they should be.
     pub fn count_wrong(&self, block: &[u8], content: Content) -> usize {
-        let (period, width) = (self.period(content, block.len()), self.dtype.size());
+        // An average is no whole number, so the wire rounds it once. The sum that it comes from is exact.
+        let is_rounded =
+            self.is_narrowed() && matches!((&self.op, content), (Some(Op::Avg), Content::Reduced { .. }));
+        let slack = if is_rounded { 1.0 / self.ranks as f64 } else { 0.0 };
+        let least = self.period(content, block.len(), -slack);
+        let most = if is_rounded { self.period(content, block.len(), slack) } else { least.clone() };
+        let width = self.dtype.size();
+        // The bits of numbers that are not negative are ordered as the numbers are.
+        let is_below = |one: &[u8], other: &[u8]| one.iter().rev().lt(other.iter().rev());
         let wrong_in = |chunk: &[u8]| {
-            chunk.chunks(width).zip(period.chunks(width)).filter(|(got, right)| got != right).count()
+            let elements = chunk.chunks(width).zip(least.chunks(width).zip(most.chunks(width)));
+            elements.filter(|(got, (least, most))| is_below(got, least) || is_below(most, got)).count()
         };
-        block.chunks(period.len()).filter(|chunk| !period.starts_with(chunk)).map(wrong_in).sum()
+        block.chunks(least.len()).filter(|chunk| !least.starts_with(chunk)).map(wrong_in).sum()
     }
 
-    fn period(&self, content: Content, block_bytes: usize) -> Vec<u8> {
+    fn is_narrowed(&self) -> bool {
+        self.wire != Wire::Exact && self.dtype.is_float() && self.dtype != DataType::F64
+    }
+
+    fn period(&self, content: Content, block_bytes: usize, shift: f64) -> Vec<u8> {
         let (mut bytes, width) = (Vec::new(), self.dtype.size());
         for index in 0..(block_bytes / width).clamp(1, PERIOD) {
             let value = match content {
                 Content::Input { rank, block } => self.input(rank, block, index) as f64,
                 Content::Reduced { block } => self.reduced(block, index),
             };
-            bytes.extend(&encode(value, self.dtype).to_le_bytes()[..width]);
+            bytes.extend(&encode(value + shift, self.dtype).to_le_bytes()[..width]);
         }
         bytes
     }
@@ -57,6 +74,7 @@ impl Values {
         let random =
             [rank, block, index].iter().fold(mix(self.salt), |state, &word| mix(state ^ word as u64));
         let (limit, turn) = (exact_up_to(self.dtype), (rank + index) % self.ranks);
+        let limit = if self.is_narrowed() { limit.min(MAX_EXACT_ON_ANY_WIRE) } else { limit };
         match self.op {
             // Where not all ranks fit into one exact sum, they take turns from element to element.
             Some(Op::Sum | Op::Avg) => {
@@ -129,7 +147,7 @@ mod tests {
 
     #[test]
     fn each_planted_fault_is_counted() {
-        let values = Values { dtype: DataType::F32, op: Some(Op::Sum), ranks: 3, salt: 1 };
+        let values = Values { dtype: DataType::F32, op: Some(Op::Sum), ranks: 3, wire: Wire::Exact, salt: 1 };
         let (content, mut block) = (Content::Reduced { block: 0 }, vec![0; 4 * 10_000]);
         values.fill(&mut block, content);
         assert_eq!(values.count_wrong(&block, content), 0);
