@@ -14,6 +14,9 @@ use std::{
     process::Command,
 };
 
+/// Gives the library's dependencies the features that they have in the tests, so that nothing is built twice.
+pub(crate) const AS_FOR_TESTS: &str = "--package=test-support";
+
 const OUR_PREFIX: &str = "ccl_rs_";
 const ONECCL_PREFIX: &str = "oneccl";
 
@@ -45,7 +48,11 @@ impl Profile {
     fn build(self, shell: &Shell, targets: &str) -> Result<PathBuf> {
         let (name, folder) = (self.name(), if self == Self::Release { "release" } else { "debug" });
         // Both packages are always selected, so that their dependencies are built once.
-        shell.run(&mut cargo(&format!("build --quiet --profile {name} -p ccl-c-api -p ccl-rs {targets}")))?;
+        let mut build = cargo(&format!("build --quiet --profile {name} -p ccl-c-api -p ccl-rs {targets}"));
+        if self == Self::Debug {
+            build.arg(AS_FOR_TESTS);
+        }
+        shell.run(&mut build)?;
         Ok(target_dir().join(folder))
     }
 }

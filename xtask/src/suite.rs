@@ -4,6 +4,9 @@ use crate::{Component, Shell};
 use anyhow::Result;
 use std::{fmt, process::ExitCode, time::Instant};
 
+/// Many tests of these suites wait for a timeout, so on few cores more of them run at once than there are cores.
+const MOSTLY_WAITING: [&str; 5] = ["workspace", "hosts", "scale", "starting", "ofi"];
+
 pub struct Suite {
     pub name: &'static str,
     pub about: &'static str,
@@ -39,6 +42,10 @@ impl Suite {
         }
         let mut shell = Shell::new(self.minutes);
         self.needs.iter().for_each(|component| shell.export(component.variable(), component.dir()));
+        if MOSTLY_WAITING.contains(&self.name) && std::env::var_os("RUST_TEST_THREADS").is_none() {
+            let cores = std::thread::available_parallelism().map_or(1, usize::from);
+            shell.export("RUST_TEST_THREADS".to_owned(), cores.max(4).to_string());
+        }
         match std::panic::catch_unwind(|| (self.run)(&shell)) {
             Ok(Ok(())) => (Verdict::Passed, String::new()),
             Ok(Err(failure)) if failure.is::<Skipped>() => (Verdict::Skipped, failure.to_string()),

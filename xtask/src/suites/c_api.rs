@@ -26,7 +26,7 @@ pub const SUITE: Suite = Suite {
             fs::remove_dir_all(&moved)?;
         }
         fs::rename(installed, moved)?;
-        shell.run(&mut cargo("build --quiet -p cuda-test-driver"))?;
+        super::gpu::cuda_test_driver(shell)?;
         let on_level_zero = level_zero::test_driver(shell)?.join("\n");
         shell.run(
             cargo("test --workspace --test installed -- --ignored")

@@ -62,7 +62,7 @@ const ONE_QUEUE: (&str, &str) = ("CUDA_DEVICE_MAX_CONNECTIONS", "1");
 
 /// Builds it, and gives the folder in which it is `libcuda.so.1`.
 pub fn cuda_test_driver(shell: &Shell) -> Result<String> {
-    shell.run(&mut cargo("build --quiet -p cuda-test-driver"))?;
+    shell.run(cargo("build --quiet -p cuda-test-driver").arg(crate::install::AS_FOR_TESTS))?;
     let folder = target_dir().join("cuda-test-driver");
     fs::create_dir_all(&folder)?;
     fs::copy(target_dir().join("debug/libcuda_test_driver.so"), folder.join("libcuda.so.1"))?;

@@ -14,11 +14,9 @@ const PROGRAM: &str = "fn main() -> ccl::Result<()> {
 }";
 
 /// The builds share their dependencies, and optimise nothing.
-const QUICKLY: [(&str, &str); 3] = [
-    ("CARGO_INCREMENTAL", "false"),
-    ("CARGO_PROFILE_DEV_DEBUG", "false"),
-    ("MATURIN_PEP517_ARGS", "--profile dev"),
-];
+const QUICKLY: [(&str, &str); 2] = [("CARGO_INCREMENTAL", "false"), ("CARGO_PROFILE_DEV_DEBUG", "false")];
+const UNOPTIMISED: &str =
+    "--config profile.dev.package.ccl-core.opt-level=0 --config profile.dev.package.snow.opt-level=0";
 
 pub const SUITE: Suite = Suite {
     name: "installing",
@@ -60,6 +58,7 @@ impl User<'_> {
     fn types(&self, line: &str, folder: &Path) -> Result<String> {
         let mut command = typed(line);
         command.current_dir(folder).envs(QUICKLY).env_remove("PYTHONPATH");
+        command.env("MATURIN_PEP517_ARGS", format!("--profile dev {UNOPTIMISED}"));
         command.env("CARGO_INSTALL_ROOT", self.home).env("CARGO_TARGET_DIR", self.home.join("target"));
         self.shell.read(command.env("PATH", format!("{}/bin:{}", self.home.display(), env::var("PATH")?)))
     }
@@ -69,8 +68,7 @@ impl User<'_> {
     }
 
     fn install_for_rust(&self) -> Result<()> {
-        let unoptimised = "--debug --config profile.dev.package.ccl-core.opt-level=0";
-        self.types(&format!("{} {unoptimised}", self.reads("cargo install")?), self.home)?;
+        self.types(&format!("{} --debug {UNOPTIMISED}", self.reads("cargo install")?), self.home)?;
         self.types("ccl bench -e 1K --iters 10", self.home)?;
 
         let project = self.home.join("user");

@@ -1,3 +1,4 @@
+use super::manual::CANDLE_MANIFEST;
 use crate::{Shell, Suite, cargo, components, cycles, root, target_dir};
 use anyhow::{Result, ensure};
 use std::process::Command;
@@ -40,8 +41,13 @@ pub const PYTHON: Suite = Suite {
 fn rust(shell: &Shell) -> Result<()> {
     for manifest in files(shell, &["*Cargo.toml"])? {
         if std::fs::read_to_string(root().join(&manifest))?.lines().any(|line| line == "[workspace]") {
+            let is_candle = manifest == CANDLE_MANIFEST;
             let manifest = ["--manifest-path", &manifest];
             shell.run(cargo("fmt --all --check").args(manifest))?;
+            // Its own suite runs clippy as part of the build, which saves a pass over its many dependencies.
+            if is_candle {
+                continue;
+            }
             let mut clippy = cargo("clippy --quiet --workspace --all-targets");
             shell.run(
                 clippy.args(manifest).arg("--target-dir").arg(target_dir()).args(["--", "-D", "warnings"]),

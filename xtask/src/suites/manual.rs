@@ -2,7 +2,9 @@
 
 use crate::components::{c_tools, fabrics, kernel_compilers, pocl, python};
 use crate::manual::{self, Page, typed};
-use crate::{Suite, cargo};
+use crate::{Suite, cargo, install, target_dir};
+
+pub const CANDLE_MANIFEST: &str = "examples/candle/Cargo.toml";
 
 pub const SUITE: Suite = Suite {
     name: "manual",
@@ -31,13 +33,14 @@ pub const FIRST_COMMAND: Suite = Suite {
 
 pub const CANDLE: Suite = Suite {
     name: "candle",
-    about: "that the model of examples/candle learns on two ranks",
+    about: "that examples/candle passes clippy, and that its model learns on two ranks",
     needs: &[],
     minutes: 30,
     run: |shell| {
-        let mut build = cargo("build --quiet --manifest-path examples/candle/Cargo.toml --target-dir");
-        shell.run(build.arg(crate::target_dir()))?;
-        let folder = crate::install::build_debug(shell)?;
+        let mut build = cargo(&format!("rustc --quiet --manifest-path {CANDLE_MANIFEST} --target-dir"));
+        build.arg(target_dir()).args(["--", "-D", "warnings"]);
+        shell.run(build.env("RUSTC_WORKSPACE_WRAPPER", "clippy-driver"))?;
+        let folder = install::build_debug(shell)?;
         let line = "./ccl run -n 2 ./candle-data-parallel | grep 'step 300  loss 0.00'";
         shell.run(typed(line).current_dir(folder))
     },
