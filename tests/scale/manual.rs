@@ -11,7 +11,7 @@ fn the_table_of_supported_calls_is_the_registry() {
     let mut table =
         row("algorithm", COLLECTIVES.map(|collective| collective.name())) + &row("---", [":-:"; 11]);
     for algorithm in REGISTRY {
-        let cells = COLLECTIVES.map(|collective| if algorithm.serves(collective) { "yes" } else { "" });
+        let cells = COLLECTIVES.map(|collective| if algorithm.serves(collective) { "✓" } else { "" });
         table += &row(&format!("`{}`", algorithm.name), cells);
     }
     let page = std::fs::read_to_string(PAGE).unwrap();

@@ -48,7 +48,9 @@ pub fn build(libraries: &[Library], networks: &[Network]) -> Result<()> {
                 (source("c_api.c"), &["-lccl"])
             }
             Library::CclRust => {
-                shell.run(&mut cargo("build --quiet --release --package peers-rust-driver"))?;
+                // With the installed tree's packages selected too, it shares that build of the library.
+                let packages = "-p peers-rust-driver -p ccl-c-api -p ccl-rs";
+                shell.run(&mut cargo(&format!("build --quiet --release {packages} --lib")))?;
                 (target_dir().join("release/libpeers_rust_driver.so"), &[])
             }
             Library::Oneccl => (source("oneccl.cpp"), &["-std=c++17", "-lccl", "-lmpi"]),

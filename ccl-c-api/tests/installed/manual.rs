@@ -18,6 +18,6 @@ fn expect_every_function(page: &str, prefix: &str) {
 
 #[test]
 fn the_pages_name_every_function() {
-    expect_every_function(&page("c.md"), "ccl_rs_");
+    expect_every_function(&(page("c.md") + &page("windows.md")), "ccl_rs_");
     expect_every_function(&page("from-oneccl.md"), "oneccl");
 }

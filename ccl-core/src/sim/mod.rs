@@ -1,4 +1,4 @@
-//! Runs the real plans of all ranks on a virtual clock. docs/algorithms.md has the model.
+//! Runs the real plans of all ranks on a virtual clock. docs/contributing/architecture.md has the model.
 
 mod clock;
 mod machine;

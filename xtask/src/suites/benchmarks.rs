@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 
 pub const SUITE: Suite = Suite {
     name: "benchmarks",
-    about: "the commands of docs/performance.md in a short form, or as written with TEST_IN_FULL=1",
+    about: "every benchmark, in a short form; with TEST_IN_FULL=1, those of docs/performance.md as written",
     needs: &[
         &fabrics::DEBIAN_MPI,
         &network_tools::COMPONENT,
@@ -21,6 +21,17 @@ pub const SUITE: Suite = Suite {
     run,
 };
 
+/// Short forms of the benchmarks whose figures the page leaves out.
+const OTHERS: [&str; 7] = [
+    "cargo bench --quiet --workspace --profile test --bench kernels",
+    "cargo test --quiet --workspace --bench network_faults -- abort death",
+    "TEST_TRIALS=1 cargo test --quiet --workspace --bench recovery",
+    "cargo peers --quick -s 1K --contestants ccl-rust,limit",
+    "cargo xtask bench-pytorch --debug overhead --share 0",
+    "cargo xtask bench-pytorch --debug inference --share 0 --peer dist",
+    "cargo xtask bench-pytorch --debug steps ddp --model tiny --steps 2",
+];
+
 fn run(shell: &Shell) -> Result<()> {
     let page = Page::read("docs/performance.md")?;
     let lines = page.blocks.iter().flat_map(|block| block.text.lines()).map(without_comment);
@@ -31,7 +42,7 @@ fn run(shell: &Shell) -> Result<()> {
     for line in lines {
         shell.run(&mut typed(&if in_full { line.to_owned() } else { shortened(line) }))?;
     }
-    Ok(())
+    OTHERS.iter().try_for_each(|line| shell.run(&mut typed(line)))
 }
 
 /// A form that takes the same path on builds that other suites have made. Its figures mean nothing.
