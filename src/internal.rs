@@ -25,6 +25,12 @@ pub fn finalize(comm: &Communicator) -> Result<()> {
     comm.finalize()
 }
 
+/// For NCCL's shrink: a communicator of `members`, in rising order, who alone call this. `comm` may have failed.
+/// `repetition` counts the earlier calls with the same members.
+pub fn subset(comm: &Communicator, members: &[usize], repetition: u64) -> Result<Communicator> {
+    comm.member.subset(members, repetition).map(Communicator::new)
+}
+
 /// Drops `value` when the call of `request` has ended, on whichever thread ends it.
 pub fn keep(request: &crate::raw::Request, value: Box<dyn Send>) {
     request.0.keep(value);

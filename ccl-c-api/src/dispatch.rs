@@ -226,6 +226,17 @@ pub fn refuse(comm: &Ref<Comm>, collective: Collective, error: Error) -> Error {
     refused.unwrap_or_else(|error| error)
 }
 
+/// Keeps the calls of this thread's open group from starting, if it has one.
+#[cfg(feature = "nccl")]
+pub fn fail_group(error: &Error) {
+    if in_group() {
+        let _ = with_group(|group| {
+            group.calls.fail(error.clone());
+            Ok(())
+        });
+    }
+}
+
 impl OpenGroup {
     fn hold(&mut self, comm: &Ref<Comm>) -> Result<()> {
         if let Entry::Vacant(place) = self.comms.entry(comm.handle()) {

@@ -16,13 +16,15 @@ pub mod program;
 mod streams;
 
 pub use backend::{Backend, RawQueue};
+pub use cuda::current::{current_cuda_device, record_cuda_event};
 pub use device::{
     Command, Device, DeviceInfo, Execution, HostEvent, KernelDevice, Mark, Queue, SideQueue, StagedDevice,
     StreamBlock,
 };
 pub use discovery::{adopt, open};
 pub use executor::{
-    ERROR_TIMEOUT, Engine, ForeignQueue, Group, On, OneSided, Reducer, Window, end_process, on_foreign,
+    ERROR_TIMEOUT, Engine, ForeignQueue, Group, On, OneSided, Reducer, Window, end_process, free_left_over,
+    on_foreign, with_factor_at,
 };
 pub use memory::{Allocation, Handle, Memory, MemoryKind, Place};
 pub use streams::Streams;

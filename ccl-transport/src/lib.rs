@@ -10,3 +10,5 @@ mod process;
 pub mod shm;
 pub mod socket;
 pub mod tcp;
+
+pub use process::own_folder;

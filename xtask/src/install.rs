@@ -3,7 +3,7 @@
 //! Cargo makes one static library. It is reduced to a single object, from which come libccl_rs.so and
 //! libccl_rs.a, whose only global symbols start with `ccl_rs_`. libccl.so.2 only forwards to the first.
 
-use crate::{Shell, cargo, mpi_plugins, root, sycl_plugin, target_dir};
+use crate::{Shell, cargo, mpi_plugins, nccl, root, sycl_plugin, target_dir};
 use anyhow::{Context, Result};
 use std::{
     collections::BTreeSet,
@@ -66,6 +66,7 @@ pub(crate) fn build_debug(shell: &Shell) -> Result<PathBuf> {
 pub fn everything(shell: &Shell, prefix: &Path, profile: Profile) -> Result<()> {
     let prefix = &std::path::absolute(prefix)?;
     libraries(shell, prefix, profile)?;
+    nccl::build(shell, &prefix.join("lib"), profile, None)?;
     let command = profile.build(shell, "--lib --bins")?.join("ccl");
     replace(&prefix.join("bin/ccl"), |new| shell.run(Command::new("strip").arg(command).arg("-o").arg(new)))?;
     if profile == Profile::Release {
@@ -84,11 +85,25 @@ pub fn everything(shell: &Shell, prefix: &Path, profile: Profile) -> Result<()> 
     Ok(())
 }
 
+/// Builds the one static library that Cargo makes.
+pub(crate) fn archive(shell: &Shell, profile: Profile) -> Result<PathBuf> {
+    Ok(profile.build(shell, "--lib")?.join("libccl_c_api.a"))
+}
+
+/// The global functions of a static library.
+pub(crate) fn functions(shell: &Shell, archive: &Path) -> Result<BTreeSet<String>> {
+    // readelf, as nm would hand the bitcode in Rust's objects to a plug-in of another LLVM.
+    let symbols = shell.read(Command::new("readelf").args(["--syms", "--wide"]).arg(archive))?;
+    let defined =
+        symbols.lines().filter(|line| line.contains(" FUNC    GLOBAL DEFAULT ") && !line.contains(" UND "));
+    Ok(defined.filter_map(|line| line.rsplit(' ').next()).map(str::to_owned).collect())
+}
+
 /// Only `include/` and the libraries in `lib/`.
 pub fn libraries(shell: &Shell, prefix: &Path, profile: Profile) -> Result<()> {
     let (prefix, lib) = (std::path::absolute(prefix)?, std::path::absolute(prefix.join("lib"))?);
     copy_texts(&root().join("ccl-c-api/include"), &prefix.join("include"), &|text| text)?;
-    let archive = profile.build(shell, "--lib")?.join("libccl_c_api.a");
+    let archive = archive(shell, profile)?;
     let scratch = tempfile::tempdir_in(target_dir())?;
     let tool = |line: &str| {
         let mut words = line.split_whitespace();
@@ -97,11 +112,8 @@ pub fn libraries(shell: &Shell, prefix: &Path, profile: Profile) -> Result<()> {
         command
     };
 
-    // readelf, as nm would hand the bitcode in Rust's objects to a plug-in of another LLVM.
-    let symbols = shell.read(tool("readelf --syms --wide").arg(&archive))?;
-    let defined =
-        symbols.lines().filter(|line| line.contains(" FUNC    GLOBAL DEFAULT ") && !line.contains(" UND "));
-    let names = defined.filter_map(|line| line.rsplit(' ').next());
+    let functions = functions(shell, &archive)?;
+    let names = functions.iter().map(String::as_str);
     let exports: BTreeSet<_> =
         names.filter(|name| name.starts_with(OUR_PREFIX) || name.starts_with(ONECCL_PREFIX)).collect();
     let [table, forwarders] = forwarders(&exports);

@@ -7,6 +7,7 @@ pub mod install;
 pub mod kernels;
 pub mod manual;
 pub mod mpi_plugins;
+pub mod nccl;
 pub mod shell;
 mod suite;
 pub mod suites;

@@ -32,6 +32,13 @@ enum Task {
         /// The folder of the program or library that holds ccl-rs
         folder: std::path::PathBuf,
     },
+    /// Build libnccl.so.2 alone, and print its path
+    Nccl {
+        /// The folder in which ccl-rs/libnccl.so.2 is made
+        folder: std::path::PathBuf,
+        #[command(flatten)]
+        build: Build,
+    },
     /// Build the Python wheel, and print its path
     Wheel {
         #[command(flatten)]
@@ -91,6 +98,9 @@ fn main() -> Result<ExitCode> {
                 "no mpi.h was found: put an MPI's mpicc in PATH or in MPICC"
             );
             plugins.iter().for_each(|plugin| println!("{}", plugin.display()));
+        }
+        Task::Nccl { folder, build } => {
+            println!("{}", xtask::nccl::build(&Shell::new(60), &folder, build.profile(), None)?.display());
         }
         Task::Wheel { build } => {
             let wheel = xtask::wheel::build(&Shell::new(45), build.profile(), xtask::wheel::PYTORCHES)?;

@@ -1,7 +1,9 @@
 //! Builds the Python wheel. Zig links it, so that it runs on an older glibc than this machine's.
 
 use crate::components::python::{NEWEST_PYTORCH, OLDEST_PYTORCH, TOOLS};
-use crate::{Component, Shell, install::Profile, mpi_plugins, root, shell::without_package, target_dir};
+use crate::{
+    Component, Shell, install::Profile, mpi_plugins, nccl, root, shell::without_package, target_dir,
+};
 use anyhow::{Context, Result, ensure};
 use std::{
     env, fs,
@@ -21,12 +23,11 @@ pub const PYTORCHES: &[&Component] = &[&OLDEST_PYTORCH, &NEWEST_PYTORCH];
 pub fn build(shell: &Shell, profile: Profile, pytorches: &[&Component]) -> Result<PathBuf> {
     let tools = TOOLS.ensure()?.join("bin");
     let backends = torch_backends(shell, profile, pytorches)?;
-    let profile = profile.name();
     fs::create_dir_all(target_dir())?;
     // The plug-ins pass through the package's sources, where another build would remove them.
     let turn = fs::File::create(target_dir().join("wheels.lock"))?;
     turn.lock()?;
-    let folder = target_dir().join("wheels").join(profile);
+    let folder = target_dir().join("wheels").join(profile.name());
     empty(&folder)?;
     // maturin finds Zig through the first Python in PATH.
     let maturin = target_dir().join("wheels/maturin");
@@ -43,6 +44,7 @@ pub fn build(shell: &Shell, profile: Profile, pytorches: &[&Component]) -> Resul
 
     let package = root().join("python/ccl_rs");
     let mut plugins = mpi_plugins::build_with(shell, &package, Some(&linker))?;
+    plugins.push(nccl::build(shell, &package, profile, Some(&linker))?);
     for backend in backends {
         let copy = package.join("torch").join(backend.file_name().context("the backend has no name")?);
         fs::copy(&backend, &copy)?;
@@ -51,7 +53,7 @@ pub fn build(shell: &Shell, profile: Profile, pytorches: &[&Component]) -> Resul
     let platform = format!("manylinux_{}", GLIBC.replace('.', "_"));
     let mut command = Command::new(maturin);
     command
-        .args(["build", "--quiet", "--compatibility", &platform, "--profile", profile, "--out"])
+        .args(["build", "--quiet", "--compatibility", &platform, "--profile", profile.name(), "--out"])
         .arg(&folder);
     // Only the last link decides on glibc's versions. With `--zig`, every dependency would be built again.
     let built =

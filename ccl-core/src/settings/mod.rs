@@ -72,11 +72,18 @@ impl<N: AsRef<str>, V: AsRef<str>> FromIterator<(N, V)> for Environment {
 impl Settings {
     /// The settings of this process.
     pub fn global() -> Result<&'static Arc<Self>> {
+        Self::global_with(|_| ())
+    }
+
+    /// As [`global`](Self::global). If this is the first use, `edit` changes our copy of the environment.
+    pub fn global_with(edit: fn(&mut Environment)) -> Result<&'static Arc<Self>> {
         static GLOBAL: OnceLock<Result<Arc<Settings>>> = OnceLock::new();
         let read = || {
             let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
             let variables = std::env::vars_os().map(|(name, value)| (text(name), text(value)));
-            Self::new(variables.collect()).map(Arc::new)
+            let mut environment = variables.collect();
+            edit(&mut environment);
+            Self::new(environment).map(Arc::new)
         };
         GLOBAL.get_or_init(read).as_ref().map_err(Clone::clone)
     }

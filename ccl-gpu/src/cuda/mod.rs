@@ -1,6 +1,7 @@
 //! CUDA, through its driver API alone.
 
 mod api;
+pub mod current;
 mod event;
 mod graph;
 mod memory;

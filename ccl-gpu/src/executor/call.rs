@@ -88,9 +88,13 @@ impl On {
 
 /// With `factor_at`, a pre-multiplied sum reads its factor, one element, from that device address once the queue
 /// has come to the call.
+pub fn with_factor_at(on: On, factor_at: Option<usize>) -> On {
+    On { factor_at: factor_at.map(|address| Place::Pointer(address as u64)), ..on }
+}
+
+/// `factor_at` is as for [`with_factor_at`].
 pub fn on_foreign(queue: Arc<dyn ForeignQueue>, factor_at: Option<usize>) -> On {
-    let factor_at = factor_at.map(|address| Place::Pointer(address as u64));
-    On { factor_at, ..On::queue(CallerQueue::Foreign(queue)) }
+    with_factor_at(On::queue(CallerQueue::Foreign(queue)), factor_at)
 }
 
 impl fmt::Debug for On {

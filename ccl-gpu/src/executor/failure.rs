@@ -36,6 +36,8 @@ pub struct Policy {
     has_holding_calls: AtomicBool,
     has_watchdog: AtomicBool,
     is_released: AtomicBool,
+    /// Whether the program has the error, and keeps the queues held on purpose.
+    is_taken: AtomicBool,
     holders: Mutex<Vec<Weak<dyn Holder>>>,
 }
 
@@ -47,6 +49,7 @@ impl Policy {
             has_holding_calls: AtomicBool::new(false),
             has_watchdog: AtomicBool::new(false),
             is_released: AtomicBool::new(false),
+            is_taken: AtomicBool::new(false),
             holders: Mutex::default(),
         })
     }
@@ -74,6 +77,14 @@ impl Policy {
         self.is_released.load(SeqCst)
     }
 
+    pub fn set_taken(&self) {
+        self.is_taken.store(true, SeqCst);
+    }
+
+    pub fn is_taken(&self) -> bool {
+        self.is_taken.load(SeqCst)
+    }
+
     /// The program has been given the communicator's error.
     pub fn release(&self) {
         self.is_released.store(true, SeqCst);
@@ -94,7 +105,7 @@ impl Policy {
 
     fn end_process_if_held(&self, error: &Error) {
         let mut held_for = Duration::ZERO;
-        while !self.is_released() {
+        while !self.is_released() && !self.is_taken() {
             let holders: Vec<_> = self.holders.lock().iter().filter_map(Weak::upgrade).collect();
             if holders.is_empty() {
                 return;

@@ -14,7 +14,7 @@ mod timing;
 mod transfer;
 mod window;
 
-pub use call::{ForeignQueue, On, on_foreign};
+pub use call::{ForeignQueue, On, on_foreign, with_factor_at};
 pub use direct::{OneSided, Window};
 pub use failure::{ERROR_TIMEOUT, end_process};
 pub use group::Group;
@@ -42,7 +42,8 @@ const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 /// for the device, so it is left to the next communicator that comes to a device or is dropped.
 static LEFT_OVER: PerProcess<Mutex<Vec<DeviceState>>> = PerProcess::new();
 
-fn free_left_over() {
+/// It may wait for the whole device.
+pub fn free_left_over() {
     let unused: Vec<_> = LEFT_OVER.get().lock().extract_if(.., DeviceState::can_be_freed).collect();
     drop(unused);
 }
@@ -219,6 +220,18 @@ impl Engine {
         Ok(request)
     }
 
+    /// Collective: does now what the first call would, so that no call on `on`'s device waits for a peer on the host.
+    ///
+    /// # Safety
+    /// The queue is valid.
+    pub unsafe fn connect(&self, on: &On) -> Result<()> {
+        let mut state = self.state.lock();
+        // SAFETY: by the caller's promise.
+        let call = unsafe { self.check(&mut state, &Call::barrier(), on) };
+        let call = call.map_err(|error| fail(&self.comm, "set-up", error))?;
+        block_on(state.set_up(&self.comm, &[&call]), || self.comm.abort("was interrupted"))
+    }
+
     unsafe fn check_and_start(&self, call: &Call, on: &On) -> Result<Request> {
         let mut state = self.state.lock();
         // SAFETY: by the caller's promise.
@@ -263,6 +276,32 @@ impl Engine {
         }
     }
 
+    /// The program has been given the error and will [`release`](Self::release) the queues itself, so its process goes on.
+    pub fn take_error(&self) {
+        if self.comm.check_owned().is_ok() && self.comm.check().is_err() {
+            self.policy.set_taken();
+        }
+    }
+
+    pub fn is_error_taken(&self) -> bool {
+        self.policy.is_taken()
+    }
+
+    /// No call holds its queue any more, whether it has failed already or does so later.
+    pub fn release(&self) {
+        if self.comm.check_owned().is_ok() {
+            self.policy.release();
+        }
+    }
+
+    /// Whether no call or replay is being started, queued or held. It does not wait.
+    pub fn is_idle(&self) -> bool {
+        let Some(mut state) = self.state.try_lock().filter(|_| self.comm.check_owned().is_ok()) else {
+            return false;
+        };
+        state.direct().is_none_or(|direct| direct.is_idle())
+    }
+
     /// How the last collective runs: the name of its algorithm, or `shared_device`.
     pub fn last_algorithm(&self) -> &'static str {
         self.state.lock().devices.last().map_or("", |state| state.algorithm)
@@ -289,13 +328,21 @@ impl Engine {
 
     /// Gives all device memory back, before the communicator is left. Calls that do not end soon are aborted.
     pub fn close(&self) {
+        if self.retire() {
+            free_left_over();
+        }
+    }
+
+    /// As [`close`](Self::close), but leaves the memory to [`free_left_over`]. Says whether there is any.
+    pub fn retire(&self) -> bool {
         if self.comm.check_owned().is_err() {
             // The drivers' threads and locks are the parent's.
-            return std::mem::forget(self.state.try_lock().map(|mut state| std::mem::take(&mut *state)));
+            std::mem::forget(self.state.try_lock().map(|mut state| std::mem::take(&mut *state)));
+            return false;
         }
         let mut state = std::mem::take(&mut *self.state.lock());
         if state.devices.is_empty() {
-            return;
+            return false;
         }
         let has_ended =
             |requests: &VecDeque<Request>| requests.iter().all(|request| request.test().is_some());
@@ -313,7 +360,7 @@ impl Engine {
         state.collect_times();
         wait_for(CLOSE_TIMEOUT, || is_idle(&mut state));
         LEFT_OVER.get().lock().append(&mut state.devices);
-        free_left_over();
+        true
     }
 }
 

@@ -33,6 +33,18 @@ impl Member {
         Ok(made)
     }
 
+    /// The communicator of `members`, in rising order, who alone call this. It makes no call on this communicator,
+    /// which may have failed. `repetition` tells the communicators of the same members apart.
+    pub fn subset(&self, members: &[usize], repetition: u64) -> Result<Self> {
+        let comm = &self.comm;
+        comm.check_owned()?;
+        let id = members.iter().fold(mix(comm.id.swap_bytes(), repetition), |id, &rank| mix(id, rank as u64));
+        let member = self.among(id, members, &|| Ok(()))?;
+        let mut deadline = StartupDeadline::new(comm.rank, comm.timeout(), &comm.settings);
+        member.wait_for_monitors(&mut deadline, &|| Ok(()))?;
+        Ok(member)
+    }
+
     /// The communicator of `members`, which are ranks of this one and include this rank.
     pub(super) fn among(&self, id: u64, members: &[usize], on_wait: &dyn Fn() -> Result<()>) -> Result<Self> {
         let (comm, ranks) = (&self.comm, members.iter().map(|&rank| self.ranks[rank]).collect::<Arc<[_]>>());

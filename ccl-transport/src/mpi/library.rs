@@ -1,7 +1,7 @@
 //! Finds the libmpi that belongs to the program or its launcher, and the plug-in for that one's ABI.
 
 use super::abi;
-use crate::process::ancestors;
+use crate::process::{ancestors, own_folder};
 use ccl_core::{Result, Settings, error};
 use libc::{RTLD_GLOBAL, RTLD_LAZY, RTLD_LOCAL, RTLD_NODELETE, RTLD_NOLOAD, RTLD_NOW};
 use libloading::os::unix::Library;
@@ -9,7 +9,7 @@ use std::{
     ffi::{CStr, CString, OsStr, c_int, c_void},
     fs,
     os::unix::ffi::OsStrExt,
-    path::{Path, PathBuf},
+    path::PathBuf,
 };
 
 /// The names by which to load a library. One that is loaded already may have any.
@@ -179,23 +179,6 @@ fn abi_of(libmpi: &Library, title: &str) -> Option<&'static str> {
         _ if has(libmpi, c"ompi_mpi_comm_world") => Some("openmpi"),
         _ => ["MPICH", "Intel(R) MPI", "MVAPICH"].iter().any(|name| title.contains(name)).then_some("mpich"),
     }
-}
-
-/// The folder of the library or program that holds this code.
-fn own_folder() -> Option<PathBuf> {
-    // SAFETY: `Dl_info` is plain data. After a success its name is a string that lasts while we are loaded.
-    let (name, is_program) = unsafe {
-        let (mut ours, mut program): (libc::Dl_info, libc::Dl_info) = std::mem::zeroed();
-        if libc::dladdr(own_folder as *const _, &mut ours) == 0 || ours.dli_fname.is_null() {
-            return None;
-        }
-        libc::dladdr(libc::getauxval(libc::AT_PHDR) as *const _, &mut program);
-        (CStr::from_ptr(ours.dli_fname), ours.dli_fbase == program.dli_fbase)
-    };
-    // For the program, the loader only knows the word that it was called by.
-    let file =
-        if is_program { Path::new("/proc/self/exe") } else { OsStr::from_bytes(name.to_bytes()).as_ref() };
-    Some(file.canonicalize().ok()?.parent()?.to_owned())
 }
 
 /// Loads libmpi and its plug-in for good, and gives the library's title with the plug-in's table.

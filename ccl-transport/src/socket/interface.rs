@@ -32,7 +32,7 @@ pub fn interfaces() -> Result<Vec<Interface>> {
 /// The addresses that `choice`, the value of `variable`, selects: at least one, in the order given.
 ///
 /// It lists, with commas between, names (`eth0`), prefixes (`eth`), addresses and subnets (`10.1.0.0/16`).
-/// One with `^` in front is excluded.
+/// One with `^` in front is excluded, and one with `=` in front is never a prefix.
 pub fn choose_interfaces(variable: &str, choice: &str) -> Result<Vec<Interface>> {
     let all = interfaces()?;
     let chosen = select(&all, choice);
@@ -56,6 +56,8 @@ fn select(all: &[Interface], choice: &str) -> Vec<Interface> {
     let matches = |pattern: &str, interface: &Interface| {
         if let Ok(subnet) = pattern.parse().or_else(|_| pattern.parse::<IpAddr>().map(IpNet::from)) {
             subnet.contains(&interface.ip)
+        } else if let Some(name) = pattern.strip_prefix('=') {
+            interface.name == name
         } else if all.iter().any(|other| other.name == pattern) {
             // eth1 is not eth10.
             interface.name == pattern
@@ -92,6 +94,8 @@ mod tests {
             ("2001:db8::/32,127.0.0.1", "ib0 lo"),
             ("^eth,^lo", "ib0"),
             ("eth,^192.0.2.0/24", "eth10"),
+            ("=eth,=ib0", "ib0"),
+            ("eth1*,^=eth1", "eth10"),
             ("wlan", ""),
         ] {
             let chosen: Vec<_> = select(&all, choice).into_iter().map(|interface| interface.name).collect();

@@ -1,6 +1,7 @@
 //! `ccl run`: starts a job's ranks on this host, and stays until the last has ended.
 
 mod bind;
+mod nccl;
 mod rank;
 mod signals;
 
@@ -39,6 +40,9 @@ pub struct Args {
     /// Start a rank again when it fails, up to N times in the whole job; implies --keep-going
     #[arg(long, value_name = "N", default_value_t = 0)]
     replace: u32,
+    /// Run a program that uses NCCL on ccl-rs instead
+    #[arg(long)]
+    nccl: bool,
     /// The program that every rank runs, and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -46,14 +50,15 @@ pub struct Args {
 
 impl Args {
     pub fn new(ranks: usize, command: Vec<OsString>) -> Self {
-        Self { ranks: ranks as u32, bind: Bind::Auto, keep_going: false, replace: 0, command }
+        Self { ranks: ranks as u32, bind: Bind::Auto, keep_going: false, replace: 0, nccl: false, command }
     }
 }
 
 /// Runs copies of the command as one job, and returns the exit code of the first that fails and is not replaced.
-pub fn run(Args { ranks, bind, keep_going, replace, command }: Args) -> Outcome {
+pub fn run(Args { ranks, bind, keep_going, replace, nccl, command }: Args) -> Outcome {
     let size = ranks as usize;
     let (program, arguments) = command.split_first().ok_or("there is no program to run")?;
+    let preload = if nccl { nccl::variables()? } else { Vec::new() };
     // Each rank costs three descriptors here, and is given the limit that it would have had.
     let files = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
@@ -72,6 +77,7 @@ pub fn run(Args { ranks, bind, keep_going, replace, command }: Args) -> Outcome 
         command.args(arguments).stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() });
         command.env("LOCAL_RANK", rank.to_string()).env("LOCAL_WORLD_SIZE", size.to_string());
         command.env("MASTER_ADDR", "127.0.0.1").env("MASTER_PORT", port.to_string());
+        command.envs(preload.iter().cloned());
         root.set_variables(&mut command, rank, size);
         Rank::start(rank, command, shares.get(rank), signals.former_mask(), files).inspect_err(|cause| {
             say(format_args!("cannot start {} as rank {rank}: {cause}", program.display()))
