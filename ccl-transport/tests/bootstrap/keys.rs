@@ -3,6 +3,7 @@
 use crate::{assert_error, meet, plain, together, until_deadline};
 use ccl_core::{ErrorKind, error};
 use rustix::process::{Uid, geteuid};
+use std::io::{Read, Write};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use test_support::in_loopback_namespace;
 
@@ -62,5 +63,26 @@ fn a_rank_without_proof_is_refused_and_rank_0_says_so() {
                 plain(0, 2, &[("HOME", own.path().to_str().unwrap())]).unwrap().exchange(&[], &mut on_wait);
             assert_error(outcome, ErrorKind::Timeout, &["refused a caller from 127.0.0.1", "CCL_JOB_KEY"]);
         });
+    });
+}
+
+/// As when a program joins twice, or a job is started again.
+#[test]
+fn a_rank_that_is_greeted_by_the_last_jobs_root_makes_no_key_file() {
+    in_loopback_namespace(|| {
+        let home = tempfile::tempdir().unwrap();
+        let join = |rank| meet(plain(rank, 2, &[("HOME", home.path().to_str().unwrap())])).unwrap();
+        let last_root = std::net::TcpListener::bind(format!("127.0.0.1:{}", crate::PORT)).unwrap();
+        std::thread::scope(|scope| {
+            scope.spawn(|| join(1));
+            let (mut caller, _) = last_root.accept().unwrap();
+            drop(last_root);
+            caller.write_all(b"ccl-rs!\n0123456789abcdef").unwrap();
+            let _ = caller.read_to_end(&mut Vec::new());
+            drop(caller);
+            std::thread::sleep(std::time::Duration::from_millis(100));
+            join(0);
+        });
+        assert_eq!(home.path().read_dir().unwrap().count(), 0);
     });
 }

@@ -253,13 +253,16 @@ impl Master {
             if let Some(socket) = self.dial_locally(credential, waiter)? {
                 return Ok(Found::Root(socket));
             }
-            // A root that greets us over TCP has its Unix socket too. A job on one host never needs the key file.
-            match self.dial(addresses, credential.without_key_file(), give_up, waiter)? {
-                Found::OtherKey(_) => {}
-                found => return Ok(found),
-            }
-            if let Some(socket) = self.dial_locally(credential, waiter)? {
-                return Ok(Found::Root(socket));
+            // A root that greets us over TCP has its Unix socket too, so a job on one host never needs the key file.
+            // But the first to greet may be the last job's root, which is gone a moment later.
+            for _ in 0..2 {
+                match self.dial(addresses, credential.without_key_file(), give_up, waiter)? {
+                    Found::OtherKey(_) => {}
+                    found => return Ok(found),
+                }
+                if let Some(socket) = self.dial_locally(credential, waiter)? {
+                    return Ok(Found::Root(socket));
+                }
             }
         }
         self.dial(addresses, credential.clone(), give_up, waiter)
