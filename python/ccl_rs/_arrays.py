@@ -4,7 +4,7 @@ import math
 import sys
 from typing import Any
 
-from ._errors import invalid
+from ._errors import Error, invalid
 from ._native import Element, Span
 
 LEGACY_STREAM = 1  # cudaStreamLegacy: the array protocols do not allow 0
@@ -33,6 +33,24 @@ def span(array: Any, stream: int | None, queue: Any) -> Span:
     """A CUDA array goes on `stream` if there is one, and a pyopencl array on `queue`."""
     if is_opencl(array):
         return _opencl(array, queue)
+    try:
+        return _export(_plain_tensor(array), stream)
+    except Error:
+        raise
+    except (BufferError, RuntimeError, ValueError) as refusal:
+        raise invalid(f"the {type(array).__name__} does not give out its memory: {refusal}") from refusal
+
+
+def _plain_tensor(array: Any) -> Any:
+    """Of PyTorch's tensors, takes the memory without its gradient, as `torch.distributed` does."""
+    if not hasattr(array, "is_neg"):
+        return array
+    if array.is_neg() or array.is_conj():
+        raise invalid("the tensor is a negated or conjugated view; pass a copy, as from clone")
+    return array.detach() if array.requires_grad else array
+
+
+def _export(array: Any, stream: int | None) -> Span:
     cuda = _cuda_interface(array)
     if cuda is not None and cuda.get("stream") is not None and stream is None:
         return _interface(array, cuda).on_stream(cuda["stream"])

@@ -30,3 +30,34 @@ def test_a_request_keeps_the_memory_of_a_tensor_that_is_given_other_memory(how):
             assert bool((tensor == 2).all())
 
     forked(lambda _: ccl_rs.local(2, body))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_parameters_and_other_tensors_that_need_gradients_are_arrays(dtype):
+    def body(comm):
+        weight = torch.nn.Parameter(torch.full((2, 3), comm.rank + 1, dtype=dtype))
+        loss, total = weight.sum(), torch.zeros((), dtype=dtype, requires_grad=True)
+        comm.allreduce(loss, out=total)
+        comm.start.broadcast(weight, 1).wait()
+        assert total == 18 and weight.tolist() == [[2] * 3] * 2 and weight.requires_grad and weight.is_leaf
+
+    forked(lambda _: ccl_rs.local(2, body))
+
+
+UNUSABLE = {
+    "sparse": lambda: torch.eye(2).to_sparse(),
+    "meta": lambda: torch.ones(2, device="meta"),
+    "conjugated": lambda: torch.ones(2, dtype=torch.complex64).conj(),
+    "negated": lambda: torch.ones(1, dtype=torch.complex64).conj().imag,
+    "uninitialised": torch.nn.UninitializedParameter,
+}
+
+
+@pytest.mark.parametrize("kind", UNUSABLE)
+def test_a_tensor_without_plain_memory_is_refused_like_any_bad_argument(kind):
+    def body(comm):
+        with pytest.raises(ccl_rs.InvalidArgumentError):
+            comm.allreduce(UNUSABLE[kind]())
+        comm.barrier()
+
+    forked(lambda _: ccl_rs.local(2, body))
