@@ -1,4 +1,4 @@
-//! `ccl bench` and `ccl info`, run as a user runs them.
+//! `ccl bench`, `ccl info` and `ccl doctor`, run as a user runs them.
 
 use serde_json::Value;
 use std::process::Command;
@@ -40,6 +40,7 @@ fn json_has_a_line_for_each_size() {
         }
         assert_eq!(["ranks", "iters", "wrong"].map(|field| number(row, field)), [2.0, 3.0, 0.0]);
         assert_close(number(row, "algbw"), number(row, "bytes") / number(row, "time_us") / 1e3);
+        assert!(0.0 < number(row, "median_us") && number(row, "median_us") <= number(row, "p99_us"));
         assert!(number(row, "fastest_us") <= number(row, "slowest_us"));
     }
 }
@@ -54,7 +55,9 @@ fn the_table_has_the_columns_of_nccl_tests() {
         .collect();
     assert_eq!(rows.len(), 2, "{output}");
     assert_eq!(rows[0][..5], ["1024", "512", "f16", "max", "-1"]);
-    assert_eq!((rows[1][8], rows[1][12], rows[1].len()), ("0", "0", 16));
+    assert_eq!((rows[1][8], rows[1][12], rows[1].len()), ("0", "0", 18));
+    assert!(rows[0][15].starts_with(char::is_alphabetic), "the algorithm keeps its column: {output}");
+    assert!(rows[0][16..].iter().all(|time| time.parse::<f64>().unwrap() > 0.0), "{output}");
     assert!(output.contains("# Out of bounds values : 0 OK"), "{output}");
 }
 
@@ -100,8 +103,38 @@ fn it_reports_the_algorithm_that_ran() {
 }
 
 #[test]
+fn each_listed_collective_runs_by_each_listed_algorithm_that_it_has() {
+    let ran = |flags: &str| {
+        let rows = json(&format!("CCL_ALLREDUCE=star CCL bench -np 3 -b 96 -e 96 --iters 1 {flags}"));
+        rows.iter()
+            .map(|row| format!("{} {}", row["collective"], row["algorithm"]).replace('"', ""))
+            .collect::<Vec<_>>()
+    };
+    assert_eq!(
+        ran("--collective allreduce,alltoall --algorithm Ring,bruck,one_shot"),
+        ["allreduce ring", "allreduce one_shot", "alltoall bruck", "alltoall one_shot"]
+    );
+    let topology = ccl_core::Topology::new([0; 3]);
+    let all = ccl_core::selection::Method::all(ccl::raw::Collective::Allgather, &topology);
+    let mut expected: Vec<_> = all.iter().map(|method| format!("allgather {method}")).collect();
+    expected.push("sendrecv direct".into());
+    assert_eq!(ran("--collective allgather,sendrecv --algorithm all"), expected);
+    assert_eq!(ran("--collective all --min-busbw 1e-9").len(), 12);
+    assert_eq!(ran("--pairs --algorithm ring"), ["allreduce ring"; 3]);
+}
+
+#[test]
+fn a_job_that_starts_its_own_ranks_warns_once() {
+    for command in ["bench -n 3 -e 8 --iters 1", "run -n 2 CCL bench -e 8 --iters 1 --algorithm ring", "info"]
+    {
+        let warnings = ccl(&format!("CCL_TIMEOTU=5m CCL {command}")).success().stderr;
+        assert!(warnings.lines().count() == 1 && warnings.contains("CCL_TIMEOTU"), "{command}: {warnings}");
+    }
+}
+
+#[test]
 fn a_duration_is_filled_with_calls() {
-    let row = &json("CCL bench -b 1K -e 1K --duration 0.4")[0];
+    let row = &json("CCL bench -b 1K -e 1K --duration 400ms")[0];
     assert!(number(row, "iters") * number(row, "slowest_us") >= 0.199e6, "half is for in place: {row}");
 }
 
@@ -140,6 +173,12 @@ fn bad_arguments_are_named() {
         ("--iters 0", "iters"),
         ("--duration 0", "more than 0"),
         ("--collective allreduse", "known are allreduce"),
+        ("--algorithm spiral", "ring"),
+        ("--collective allreduce,gather --algorithm bruck", "--algorithm bruck is not known"),
+        ("-b 8 -e 128M -f 2 -g 8", "`-n 8 --device cuda`"),
+        ("-c 1", "always checked"),
+        ("--check=0", "always checked"),
+        ("all_gather", "--collective"),
         ("-d f128", "known are i8"),
         ("-o xor", "xor"),
         ("--collective reduce -r 2", "--root is 2"),
@@ -159,5 +198,31 @@ fn info_gives_each_setting_with_its_source_but_no_secret() {
     assert!(has_line("CCL_JOB_KEY (hidden) environment") && !output.contains("hunter2"), "{output}");
     assert!(output.contains("CPU features:"), "{output}");
     assert!(ccl_core::Settings::variables().iter().all(|variable| output.contains(variable.name)));
+    let object = &json("CCL_TIMEOUT=5m CCL_JOB_KEY=hunter2 CCL info")[0];
+    assert_eq!(object["version"], env!("CARGO_PKG_VERSION"));
+    assert_eq!(
+        object["settings"]["CCL_TIMEOUT"],
+        serde_json::json!({"value": "5m", "source": "environment"})
+    );
+    assert!(object["settings"]["CCL_TRACE"]["value"].is_null() && !object.to_string().contains("hunter2"));
     ccl("CCL_TIMEOUT=soon CCL info").failure(&["CCL_TIMEOUT=soon", "seconds"]);
+}
+
+#[test]
+fn doctor_gives_its_findings_as_one_object() {
+    let doctor = |line: &str| {
+        let mut command = Command::new("env");
+        command.args(line.split(' ').map(|word| if word == "CCL" { CCL } else { word }));
+        let end = run(test_support::loopback_only(command.args(["doctor", "--json"])));
+        let object: Value = serde_json::from_str(&end.stdout).unwrap_or_else(|_| panic!("{end}"));
+        assert_eq!(object["ok"], end.status.success());
+        object["findings"].as_array().unwrap().clone()
+    };
+    let problem = &doctor("CCL_TIMEOUT=soon CCL")[0];
+    assert!(
+        problem["status"] == "problem" && problem["topic"] == "settings" && problem["remedy"].is_string()
+    );
+    let findings = doctor("CCL run -n 2 CCL");
+    let reach = findings.iter().find(|finding| finding["topic"] == "reach").unwrap();
+    assert!(reach["status"] == "ok" && reach["ranks"] == serde_json::json!([0, 1]), "{reach}");
 }

@@ -36,7 +36,7 @@ pub enum ErrorKind {
 }
 
 /// A failure, with its cause in words and the rank to look at, if there is one.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 #[error("{}", .0.message)]
 pub struct Error(Arc<Details>);
 
@@ -45,6 +45,13 @@ struct Details {
     kind: ErrorKind,
     rank: Option<usize>,
     message: String,
+}
+
+/// This is what `unwrap` and a `main` that returns an error print, so it is meant to be read.
+impl std::fmt::Debug for Error {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "{:?}: {}", self.0.kind, self.0.message)
+    }
 }
 
 impl Error {

@@ -201,7 +201,7 @@ fn a_tuning_file_holds_for_its_shape_and_yields_to_what_is_forced_or_promised() 
 #[test]
 fn a_bad_tuning_file_says_what_is_wrong() {
     let fault = |text: &str| Tuning::parse(text).unwrap_err();
-    assert!(fault("").contains("does not begin") && fault("ccl-tuning 2").contains("version 2"));
+    assert!(fault("").contains("does not begin") && fault("ccl-tuning 3").contains("version 3"));
     assert!(Tuning::load("/dev/zero").unwrap_err().contains("larger than 1 MiB"));
     for (line, complaint) in [
         ("allreduce 2 4", "line 3, a rule needs"),

@@ -64,9 +64,46 @@ fn doctor_reads_a_stuck_job_from_any_of_its_ranks() {
             assert!(Instant::now() < deadline, "{report}");
         }
     }
-    doctor(std::os::unix::process::parent_id()).failure(&["has made no communicator"]);
+    let bystander = Process::spawn(Command::new("sleep").arg("300"));
+    doctor(bystander.id()).failure(&["has made no communicator", "these processes use the library"]);
+    doctor(u32::MAX).failure(&["there is no process"]);
     ranks[0].signal(libc::SIGSTOP);
     doctor(ranks[0].id()).failure(&["does not answer", "another rank"]);
+}
+
+#[test]
+fn doctor_reads_a_stuck_job_from_its_launcher() {
+    if rank().is_some() {
+        return drop(stuck_ring(&[]));
+    }
+    let (ccl, test) = (env!("CARGO_BIN_EXE_ccl"), test_support::this_test());
+    let mut launcher = Command::new(ccl);
+    // The ranks are grandchildren, as under a wrapper script.
+    launcher.args(["run", "-n", "4", "sh", "-c", r#"TEST_RANK=$RANK "$0" "$@"; exit"#]);
+    let job = Process::spawn(launcher.arg(test.get_program()).args(test.get_args()));
+    let doctor = |flags: &[&str]| run(Command::new(ccl).args(["doctor", &job.id().to_string()]).args(flags));
+    let deadline = Instant::now() + test_support::DEADLINE;
+    let comm = loop {
+        let end = doctor(&["--json"]);
+        let report: serde_json::Value = serde_json::from_str(&end.stdout).unwrap_or_default();
+        let comm = &report["communicators"][0];
+        let is_stuck = |rank: usize| comm["ranks"][rank]["state"].to_string().contains("in call #2");
+        if [0, 1, 3].into_iter().all(is_stuck)
+            && comm["verdicts"].as_array().is_some_and(|all| all.len() == 1)
+        {
+            assert_eq!(report["communicators"].as_array().unwrap().len(), 1);
+            break comm.clone();
+        }
+        assert!(Instant::now() < deadline, "{end}");
+        std::thread::sleep(Duration::from_millis(50));
+    };
+    assert!(comm["verdicts"][0]["rank"] == 2 && comm["ranks"][2]["waits_for"].is_null(), "{comm}");
+
+    let stopped = rustix::process::Pid::from_raw(comm["ranks"][2]["pid"].as_i64().unwrap() as i32).unwrap();
+    rustix::process::kill_process(stopped, Signal::STOP).unwrap();
+    let text = doctor(&[]).success().stdout;
+    assert_eq!(text.matches("communicator ").count(), 1, "{text}");
+    assert!(text.contains(MISSING) && text.contains(&format!("process {stopped} does not answer")), "{text}");
 }
 
 #[test]

@@ -70,8 +70,9 @@ fn numbers_of_one_size_are_still_told_apart() {
         0 => comm.allgather(&mut [0f32; 2]),
         _ => comm.allgather(&mut [0i32; 2]),
     };
-    let error = options().local(2, body).unwrap_err().to_string();
-    assert!(error.contains("f32") && error.contains("i32"), "{error}");
+    let error = options().local(2, body).unwrap_err();
+    // As a `main` that returns it would print it.
+    assert_eq!(format!("{error:?}"), "Mismatch: allgather #1: type is f32 on rank 0 but i32 on rank 1");
 }
 
 #[test]

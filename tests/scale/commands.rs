@@ -76,6 +76,34 @@ fn tune_writes_a_file_that_a_job_follows() {
 }
 
 #[test]
+fn tune_gives_each_type_its_rules_and_a_call_follows_those_of_its_type() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("ccl-tuning.txt");
+    let mut tune = ccl("tune -np 3 -d bf16,i64 --collective allreduce,gather -b 3K -e 3K --duration 1ms");
+    let printed = run(tune.current_dir(&folder)).success().stdout;
+    assert!(printed.contains("# Wrote 3 rules for 3 ranks on 1 host to ccl-tuning.txt; "), "{printed}");
+    let text = std::fs::read_to_string(&file).unwrap();
+    let subjects =
+        text.lines().filter(|line| !line.starts_with('#')).map(|line| line.split(' ').next().unwrap());
+    assert!(subjects.eq(["ccl-tuning", "allreduce:bf16", "allreduce:i64", "gather"]), "{text}");
+    assert!(text.starts_with("ccl-tuning 2\n"), "{text}");
+
+    // As when a file of version 1 is joined to it.
+    let more = "allreduce:BFloat16 1 3 0-max star\nccl-tuning 1\nallreduce 1 3 0-max two_shot\n";
+    std::fs::write(&file, text + more).unwrap();
+    let bench = |dtype| {
+        run(ccl(&format!("bench -n 3 -d {dtype} -b 3K -e 3K --iters 1 --json")).env("CCL_TUNING_FILE", &file))
+    };
+    assert_eq!(
+        ["bf16", "f16"].map(|dtype| json_lines(bench(dtype))[0]["algorithm"].clone()),
+        ["star", "two_shot"]
+    );
+
+    std::fs::write(&file, "ccl-tuning 2\ngather:f32 1 3 0-max ring").unwrap();
+    bench("f32").failure(&["line 2", "have no type"]);
+}
+
+#[test]
 fn forcing_another_order_under_reproducible_warns() {
     let warnings =
         |name, value| run(ccl("info").env("CCL_REPRODUCIBLE", "1").env(name, value)).success().stderr;

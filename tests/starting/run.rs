@@ -6,7 +6,11 @@ use rustix::{
     thread::sched_getaffinity,
 };
 use std::{
+    fs::File,
+    io::Read,
+    os::fd::FromRawFd,
     process::Command,
+    ptr::{null, null_mut},
     time::{Duration, Instant},
 };
 use test_support::{DEADLINE, Process, loopback_only, run};
@@ -154,10 +158,73 @@ fn ranks_share_the_cpus_if_there_are_enough() {
 }
 
 #[test]
+fn the_number_of_ranks_is_taken_as_other_launchers_take_it() {
+    for options in ["-np 2", "-np2", "--np=2", "--bind none -l -np 2", "--nproc_per_node 2", "--ntasks=2"] {
+        let job = run(ccl_run(options).args(["echo", "-np", "3"])).success();
+        assert_eq!(job.stdout.matches("-np 3\n").count(), 2, "{job}");
+    }
+}
+
+#[test]
+fn labelled_lines_stay_whole_and_in_their_stream() {
+    let text = "printf 'one '; sleep 0.1; echo $RANK; echo oops >&2; seq 20000; printf unfinished";
+    let job = run(&mut script("-n 2 --label", text)).success();
+    for rank in 0..2 {
+        let label = format!("[{rank}] ");
+        let lines: Vec<_> = job.stdout.lines().filter_map(|line| line.strip_prefix(&label)).collect();
+        let numbers = (1..=20000).map(|number| number.to_string());
+        assert!([format!("one {rank}")].into_iter().chain(numbers).chain(["unfinished".into()]).eq(lines));
+    }
+    assert_eq!(job.stdout.lines().count(), 2 * 20002);
+    assert_eq!(sorted_lines(&job.stderr), ["[0] oops", "[1] oops"]);
+}
+
+#[test]
+fn each_rank_has_a_log_that_its_replacement_goes_on_with() {
+    let folder = tempfile::tempdir().unwrap();
+    let log = |rank| std::fs::read_to_string(folder.path().join(format!("logs/rank-{rank}.log"))).unwrap();
+    let text = "[ $RANK = 1 ] && mkdir tried 2> /dev/null && { echo last words >&2; exit 3; }
+        [ $RANK = 1 ] && mkdir replaced; until [ -e replaced ]; do sleep 0.05; done; echo rank $RANK";
+    let job = run(script("-n 2 --replace 1 --log-dir logs", text).current_dir(&folder)).success();
+    assert_eq!([log(0), log(1)], ["rank 0\n", "last words\nrank 1\n"]);
+    assert_eq!(sorted_lines(&job.stdout), ["rank 0", "rank 1"]);
+    assert!(job.stderr.starts_with("last words\nccl run: rank 1 (pid "), "{job}");
+
+    run(script("-n 2 --log-dir logs", "echo again").current_dir(&folder)).success();
+    assert_eq!(log(1), "again\n");
+    run(&mut ccl_run("-n 2 --log-dir /dev/null/logs true"))
+        .failure(&["cannot write /dev/null/logs/rank-0.log"]);
+}
+
+#[test]
+fn labelled_output_ends_with_its_reader_and_waits_for_no_background_child() {
+    let pipeline = r#""$0" run -n 2 -l yes | head -1; "$0" run -n 1 -l sh -c 'sleep 1000 & echo done'"#;
+    let job = run(Command::new("sh").args(["-c", pipeline, env!("CARGO_BIN_EXE_ccl")])).success();
+    assert!(job.stdout.ends_with("] y\n[0] done\n"), "{job}");
+}
+
+#[test]
+fn labelled_ranks_keep_their_terminal_and_their_prompts_show() {
+    let (mut reader, mut writer) = (0, 0);
+    // SAFETY: the call fills the two numbers, which are then owned.
+    let (mut screen, terminal) = unsafe {
+        assert_eq!(libc::openpty(&mut reader, &mut writer, null_mut(), null(), null()), 0);
+        (File::from_raw_fd(reader), File::from_raw_fd(writer))
+    };
+    let text = "[ -t 1 ] && printf 'name? ' || echo 'no terminal? '; sleep 100";
+    let _job = Process::start(script("-n 1 -l", text).stdout(terminal)).unwrap();
+    let mut shown = [0; 10];
+    screen.read_exact(&mut shown).unwrap();
+    assert_eq!(&shown, b"[0] name? ");
+}
+
+#[test]
 fn bad_command_lines_are_explained() {
     run(&mut ccl_run("-n 0 true")).failure(&["0 is not in 1..=4096"]);
     run(&mut ccl_run("-n 2")).failure(&["PROGRAM"]);
     run(&mut ccl_run("-n 2 --keep-gong true")).failure(&["--keep-going"]);
+    run(&mut ccl_run("-n 2 --hostfile hosts true")).failure(&["across hosts, use mpirun"]);
+    run(ccl_run("-n 2 allreduce.py").current_dir("examples/python")).failure(&["try `python allreduce.py`"]);
     let job = run(&mut ccl_run("-n 2 ./no-such-program")).failure(&["./no-such-program", "No such file"]);
     assert_eq!(job.status.code(), Some(127));
 }

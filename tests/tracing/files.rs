@@ -39,6 +39,32 @@ fn assert_warns(dir: &TempDir, warnings: &[&str]) {
 }
 
 #[test]
+fn the_outputs_go_where_they_are_asked_to_and_the_summary_can_be_json() {
+    let (dir, elsewhere) = (fixture("straggler"), tempfile::tempdir().unwrap());
+    let trace = |flags: &[&str]| {
+        let mut command = Command::new(CCL);
+        run(command.arg("trace").args(flags).env("CCL_TRACE", dir.path()).current_dir(&elsewhere)).success()
+    };
+    let summary: Value =
+        serde_json::from_str(&trace(&["--json", "-o", "new/folder", "-o", "one.html"]).stdout).unwrap();
+    assert_eq!(
+        summary["files"],
+        serde_json::json!(["new/folder/report.html", "new/folder/trace.json", "one.html"])
+    );
+    assert!(chrome(&elsewhere.path().join("new/folder"))["traceEvents"].is_array());
+    assert_has(&fs::read_to_string(elsewhere.path().join("one.html")).unwrap(), &["rank 3 came last"]);
+    assert_eq!(dir.path().read_dir().unwrap().count(), 4);
+
+    let job = &summary["jobs"][0];
+    assert!(job["slow_ranks"] == serde_json::json!([3]) && job["stop"].is_null(), "{job}");
+    assert!(job["ranks"][3]["calls"] == 38 && job["ranges"][0]["name"] == "step", "{job}");
+    assert_eq!((number(&job["ranks"][3]["cost_us"]) / 1e3).round(), 185.0);
+
+    trace(&["-o", dir.path().join("mine.json").to_str().unwrap()]);
+    assert_eq!(trace(&[]).stderr, "");
+}
+
+#[test]
 fn version_1_opens() {
     let dir = fixture("straggler");
     for _with_its_outputs_there in [false, true] {

@@ -14,7 +14,7 @@ fn verdict(dir: TempDir) -> String {
 fn assert_names_only(dir: TempDir, rank: usize, calls: &str) {
     let verdict = verdict(dir);
     assert!(verdict.starts_with(&format!("rank {rank} came last to ")) && verdict.lines().count() == 1);
-    assert_has(&verdict, &[&format!("% of {calls}, and cost the others ")]);
+    assert_has(&verdict, &[&format!("% of {calls}"), ", and cost the others "]);
 }
 
 #[test]
@@ -89,4 +89,21 @@ fn a_slow_sender_is_named() {
         })
     });
     assert_names_only(dir, 1, "its sends and receives");
+}
+
+#[test]
+fn the_headline_begins_with_the_figure_of_the_table() {
+    let dir = record(2, |comm| {
+        train(comm, 12, |_| comm.rank() == 1)?;
+        (0..6).try_for_each(|_| {
+            sleep(Duration::from_millis(if comm.rank() == 0 { 15 } else { 0 }));
+            comm.barrier()
+        })
+    });
+    let summary = ccl_trace(dir.path()).success().stdout;
+    let row = summary.lines().find(|line| line.starts_with("1 ")).unwrap();
+    let came_last = row.split_whitespace().find(|cell| cell.ends_with('%')).unwrap();
+    assert_has(&summary, &[&format!("Verdict: rank 1 came last to {came_last} of ")]);
+    let allreduces = summary.lines().next().unwrap().split(", and cost").next().unwrap();
+    assert!(allreduces.contains(" of all calls (") || allreduces.ends_with("of allreduces"), "{summary}");
 }

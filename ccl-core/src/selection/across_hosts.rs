@@ -27,8 +27,10 @@ pub(super) fn choose(problem: Problem, settings: &Settings) -> Choice {
         None => vec![None],
     };
     let is_free = forced.is_none() && between.is_none();
-    if let Some(tuned) =
-        settings.tuning.find(collective, bytes, topology).filter(|tuned| is_free && keeps_promise(tuned))
+    if let Some(tuned) = settings
+        .tuning
+        .find(collective, problem.dtype, bytes, topology)
+        .filter(|tuned| is_free && keeps_promise(tuned))
     {
         return problem.by(tuned);
     }

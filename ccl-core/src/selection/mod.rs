@@ -49,6 +49,8 @@ pub struct Problem<'a> {
     /// by rank, 0.
     pub bytes: usize,
     pub topology: &'a Topology,
+    /// `None` for a call of no type in particular.
+    pub dtype: Option<DataType>,
     /// `Exact` unless a narrow format applies to the call.
     wire: Wire,
     widths: Widths,
@@ -61,7 +63,8 @@ impl<'a> Problem<'a> {
             Allgatherv => call.output_counts.iter().sum::<usize>() / topology.size(),
             _ => call.count,
         };
-        let problem = Self::of_bytes(call.collective, count * call.dtype.size(), topology);
+        let untyped = Self::of_bytes(call.collective, count * call.dtype.size(), topology);
+        let problem = Self { dtype: Some(call.dtype), ..untyped };
         if topology.is_one_host() {
             return problem;
         }
@@ -75,7 +78,7 @@ impl<'a> Problem<'a> {
     /// An exact call whose values are equally wide in all forms.
     pub fn of_bytes(collective: Collective, bytes: usize, topology: &'a Topology) -> Self {
         let bytes = if collective == Alltoallv { 0 } else { bytes };
-        Self { collective, bytes, topology, wire: Wire::Exact, widths: Widths::EQUAL }
+        Self { collective, bytes, topology, dtype: None, wire: Wire::Exact, widths: Widths::EQUAL }
     }
 
     /// The calls that `ccl sim` makes, where all ranks have the same count.
@@ -85,7 +88,7 @@ impl<'a> Problem<'a> {
 
     /// Whether `method` can run with the call's wire format. Where several ranks compute one result, each would take
     /// its own part unrounded, and get other bits.
-    fn keeps_wire(self, method: Method) -> bool {
+    pub fn keeps_wire(self, method: Method) -> bool {
         self.wire == Wire::Exact || !method.reduces_redundantly(self.collective)
     }
 
@@ -115,5 +118,7 @@ pub fn choose(problem: Problem, settings: &Settings) -> Choice {
     }
     let forced = settings.forced_algorithm(collective, bytes).map(Method::flat);
     let default = || Method::flat(one_host::default(problem));
-    problem.by(forced.or_else(|| settings.tuning.find(collective, bytes, topology)).unwrap_or_else(default))
+    problem.by(forced
+        .or_else(|| settings.tuning.find(collective, problem.dtype, bytes, topology))
+        .unwrap_or_else(default))
 }

@@ -3,31 +3,34 @@
 use super::parse::{self, Parsed};
 use super::rules::{byte_range, named};
 use crate::algorithms::{Method, serving};
-use crate::{Collective, Topology};
+use crate::{Collective, DataType, Topology};
 use std::{collections::BTreeSet, fmt, fs::File, io::Read, ops::RangeInclusive};
 
 const MAGIC: &str = "ccl-tuning";
-const VERSION: &str = "1";
+/// Version 2 has rules for one type.
+const VERSIONS: [&str; 2] = ["1", "2"];
 const MAX_FILE: usize = 1 << 20;
 
 /// One line: the method for some sizes of one collective, on communicators of one shape.
 #[derive(Clone, Debug, PartialEq)]
 pub struct TuningRule {
     pub collective: Collective,
+    /// `None` for every type.
+    pub dtype: Option<DataType>,
     pub hosts: usize,
     pub ranks: usize,
     pub bytes: RangeInclusive<usize>,
     pub method: Method,
 }
 
-/// Where rules overlap, the later one holds.
+/// A rule for the call's type goes before one for every type. Otherwise, where rules overlap, the later one holds.
 #[derive(Clone, Default, PartialEq)]
 pub struct Tuning(Vec<TuningRule>);
 
 impl Tuning {
-    /// What a file begins with.
-    pub fn heading() -> String {
-        format!("{MAGIC} {VERSION}\n# collective   hosts ranks  bytes                  algorithm")
+    /// A file's first line, with the oldest version that can hold its rules.
+    pub fn heading(has_types: bool) -> String {
+        format!("{MAGIC} {}", VERSIONS[usize::from(has_types)])
     }
 
     /// An empty path stands for no file.
@@ -53,9 +56,12 @@ impl Tuning {
             match words[..] {
                 [] => {}
                 // Files that were joined have several.
-                [MAGIC, VERSION] => has_heading = true,
+                [MAGIC, version] if VERSIONS.contains(&version) => has_heading = true,
                 [MAGIC, other] => {
-                    return Err(format!("this has version {other}, and this library reads {VERSION}"));
+                    return Err(format!(
+                        "this has version {other}, and this library reads {}",
+                        VERSIONS.join(" and ")
+                    ));
                 }
                 _ if !has_heading => break,
                 _ => rules
@@ -64,7 +70,7 @@ impl Tuning {
         }
         has_heading
             .then_some(Self(rules))
-            .ok_or_else(|| format!("this does not begin with `{MAGIC} {VERSION}`"))
+            .ok_or_else(|| format!("this does not begin with `{}`", Self::heading(false)))
     }
 
     /// Says so if no rule is for these numbers of ranks and hosts, and which there are.
@@ -83,23 +89,46 @@ impl Tuning {
         Some(format!("has no rule for {}{others}", describe(&shape)))
     }
 
-    pub(crate) fn find(&self, collective: Collective, bytes: usize, topology: &Topology) -> Option<Method> {
+    pub(crate) fn find(
+        &self,
+        collective: Collective,
+        dtype: Option<DataType>,
+        bytes: usize,
+        topology: &Topology,
+    ) -> Option<Method> {
         let shape = (collective, topology.hosts().len(), topology.size());
         let fits = |rule: &&TuningRule| {
             (rule.collective, rule.hosts, rule.ranks) == shape && rule.bytes.contains(&bytes)
         };
-        self.0.iter().rev().find(fits).map(|rule| rule.method)
+        let last_for = |dtype| self.0.iter().rev().filter(fits).find(|rule| rule.dtype == dtype);
+        last_for(dtype).or_else(|| last_for(None)).map(|rule| rule.method)
     }
 }
 
 impl TuningRule {
+    /// A comment that names the columns.
+    pub const COLUMNS: &str = "# collective          hosts ranks  bytes                  algorithm";
+
+    /// `allreduce`, or `allreduce:bf16`.
+    pub fn subject(&self) -> String {
+        self.dtype.map_or(self.collective.to_string(), |dtype| format!("{}:{dtype}", self.collective))
+    }
+
     fn parse(words: &[&str]) -> Result<Self, String> {
         let [collective, hosts, ranks, bytes @ .., method] = words else {
             return Err(
                 "a rule needs a collective, hosts, ranks, a range of bytes and an algorithm".to_owned()
             );
         };
+        let (collective, dtype) = match collective.split_once(':') {
+            Some((collective, dtype)) => (collective, Some(dtype)),
+            None => (*collective, None),
+        };
         let collective: Collective = collective.parse().map_err(|error| format!("{error}"))?;
+        let dtype = dtype.map(str::parse::<DataType>).transpose().map_err(|error| format!("{error}"))?;
+        if dtype.is_some() && !collective.reduces() {
+            return Err(format!("{collective} only moves bytes, so its rules have no type"));
+        }
         let ranks = parse::number(ranks, 1..=u32::MAX as usize)
             .map_err(|allowed| format!("ranks takes {allowed}"))?;
         let hosts = parse::number(hosts, 1..=ranks).map_err(|allowed| format!("hosts takes {allowed}"))?;
@@ -119,17 +148,18 @@ impl TuningRule {
         if hosts == 1 && collective.reduces() && !method.algorithm.in_rank_order {
             return Err(format!("{method} would change the bits of {collective} on one host"));
         }
-        Ok(Self { collective, hosts, ranks, bytes, method })
+        Ok(Self { collective, dtype, hosts, ranks, bytes, method })
     }
 }
 
 impl fmt::Display for TuningRule {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Self { collective, hosts, ranks, bytes, method } = self;
+        let Self { hosts, ranks, bytes, method, .. } = self;
         let last = if *bytes.end() == usize::MAX { "max".to_owned() } else { bytes.end().to_string() };
         write!(
             f,
-            "{collective:<14} {hosts:>5} {ranks:>5}  {:<22} {method}",
+            "{:<21} {hosts:>5} {ranks:>5}  {:<22} {method}",
+            self.subject(),
             format!("{}-{last}", bytes.start())
         )
     }

@@ -241,20 +241,17 @@ impl DescriptorServerAddress {
         SocketAddrUnix::new_abstract_name(format!("{NAME_PREFIX}{}.{:x}", self.pid, self.nonce).as_bytes())
     }
 
-    /// Finds the descriptor server of a process in this network namespace.
-    pub fn of_process(pid: u32) -> Result<Self> {
+    /// The descriptor servers in this network namespace, by rising pid.
+    pub fn all() -> Result<Vec<Self>> {
         let sockets = std::fs::read("/proc/net/unix").map_err(Error::system("list Unix sockets"))?;
-        let (sockets, prefix) = (String::from_utf8_lossy(&sockets), format!("@{NAME_PREFIX}{pid}."));
-        let nonce = sockets
-            .split_whitespace()
-            .find_map(|word| u64::from_str_radix(word.strip_prefix(&prefix)?, 16).ok());
-        let absent = || {
-            error!(
-                InvalidArgument,
-                "process {pid} does not exist, has made no communicator, or is in another network namespace"
-            )
+        let parse = |word: &str| {
+            let (pid, nonce) = word.strip_prefix('@')?.strip_prefix(NAME_PREFIX)?.split_once('.')?;
+            Some((pid.parse().ok()?, u64::from_str_radix(nonce, 16).ok()?))
         };
-        Ok(Self { pid, nonce: nonce.ok_or_else(absent)? })
+        // A server's connections are listed under its name too.
+        let found: BTreeSet<_> =
+            String::from_utf8_lossy(&sockets).split_whitespace().filter_map(parse).collect();
+        Ok(found.into_iter().map(|(pid, nonce)| Self { pid, nonce }).collect())
     }
 
     /// The process's flight records, in words.

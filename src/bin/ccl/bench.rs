@@ -5,6 +5,7 @@ pub(super) mod memory;
 mod on_device;
 mod pairs;
 mod report;
+mod selection;
 pub(super) mod timing;
 mod values;
 
@@ -14,6 +15,7 @@ use crate::{Communicator, DataType, Op, Result, device::Backend};
 use case::{Case, Operation};
 use ccl_core::error;
 use memory::Memory;
+use selection::Table;
 use std::{ffi::OsString, time::Duration};
 use timing::{Iterations, Row};
 
@@ -21,9 +23,13 @@ use timing::{Iterations, Row};
 pub struct Args {
     #[command(flatten)]
     ranks: flags::Ranks,
-    /// allreduce, reduce, broadcast, allgather(v), reduce_scatter, alltoall(v), gather, scatter, barrier or sendrecv
-    #[arg(long, value_name = "NAME", default_value = "allreduce")]
-    collective: Operation,
+    /// allreduce, reduce, broadcast, allgather(v), reduce_scatter, alltoall(v), gather, scatter, barrier, sendrecv
+    /// or all; several are separated by commas
+    #[arg(long, value_name = "NAMES", value_delimiter = ',', default_value = "allreduce", value_parser = selection::operations)]
+    collective: Vec<std::vec::Vec<Operation>>,
+    /// Force an algorithm such as ring, or each of several, or all [default: the library's choice]
+    #[arg(long, value_name = "NAMES", value_delimiter = ',', alias = "algo")]
+    algorithm: Vec<String>,
     /// The first size, counting the larger buffer [default: 8]
     #[arg(short = 'b', long, value_name = "SIZE", value_parser = size)]
     minbytes: Option<usize>,
@@ -52,8 +58,8 @@ pub struct Args {
     /// Calls before the timed ones [default: a fifth as many]
     #[arg(short, long, value_name = "N", alias = "warmup_iters")]
     warmup: Option<u64>,
-    /// Time calls for this long in all, shared evenly among the sizes
-    #[arg(long, value_name = "SECONDS", conflicts_with = "iters", value_parser = seconds)]
+    /// Time calls for this long in all, such as 30s or 5m, shared evenly among the rows
+    #[arg(long, value_name = "TIME", conflicts_with = "iters", value_parser = seconds)]
     duration: Option<Duration>,
     /// Time each pair of ranks by itself, and name slow ranks, hosts and links
     #[arg(long)]
@@ -77,19 +83,22 @@ fn bandwidth(text: &str) -> Result<f64, &'static str> {
 
 /// `command_line` starts this very benchmark again.
 pub fn run(args: Args, command_line: &[OsString]) -> Outcome {
-    let sizes = args.sizes()?;
     let advice = "for nccl-tests' -n, the number of timed calls, use --iters";
-    let Some(ranks) = args.ranks.to_start(Some(advice))? else { return take_part(&args, &sizes) };
+    let Some(ranks) = args.ranks.to_start(Some(advice))? else { return take_part(&args) };
     args.check(ranks)?;
     args.device.map(Backend::devices).transpose()?;
-    memory::check_room(args.case(sizes[sizes.len() - 1], ranks).room(), ranks)?;
+    memory::check_room(args.room(ranks)?, ranks)?;
     flags::start_ranks(ranks, command_line)
 }
 
 impl Args {
+    fn operations(&self) -> Vec<Operation> {
+        self.collective.concat()
+    }
+
     /// At least one.
-    fn sizes(&self) -> Result<Vec<usize>> {
-        if self.collective == Operation::BARRIER {
+    fn sizes(&self, operation: Operation) -> Result<Vec<usize>> {
+        if operation == Operation::BARRIER {
             return Ok(vec![0]);
         }
         let usual_last = if self.pairs { 8 << 20 } else { 256 << 20 };
@@ -115,74 +124,105 @@ impl Args {
                 ranks - 1
             ));
         }
-        let op = self.case(0, ranks).op;
-        op.map_or(Ok(()), |op| ccl_core::kernel::Reduction::new(self.datatype, &op, ranks).map(drop))
+        selection::check(&self.operations(), &self.algorithm)?;
+        if self.operations().iter().any(|operation| operation.collective().reduces()) {
+            ccl_core::kernel::Reduction::new(self.datatype, &self.op, ranks)?;
+        }
+        Ok(())
     }
 
-    fn case(&self, bytes: usize, ranks: usize) -> Case {
-        Case::new(
-            self.collective,
-            bytes,
-            self.datatype,
-            &self.op,
-            self.root,
-            if self.pairs { 2 } else { ranks },
-        )
+    fn case(&self, operation: Operation, bytes: usize, ranks: usize) -> Case {
+        Case::new(operation, bytes, self.datatype, &self.op, self.root, if self.pairs { 2 } else { ranks })
     }
 
-    /// For one of `rows` measurements.
-    fn iterations(&self, case: &Case, rows: usize) -> Iterations {
-        let calls = self.iters.unwrap_or(((64 << 20) / case.bytes().max(1)).clamp(5, 1000) as u64);
-        let duration = self.duration.map(|all| all.div_f64(rows as f64));
-        Iterations { warmup: self.warmup.unwrap_or(calls.div_ceil(5)), calls, duration }
+    /// The memory that a rank needs for the largest case.
+    fn room(&self, ranks: usize) -> Result<usize> {
+        self.operations().into_iter().try_fold(0, |most, operation| {
+            let largest = self.sizes(operation)?.pop().unwrap_or(0);
+            Ok(self.case(operation, largest, ranks).room().max(most))
+        })
     }
 }
 
-fn take_part(args: &Args, sizes: &[usize]) -> Outcome {
+/// One rank's run of all tables.
+struct Bench<'a> {
+    args: &'a Args,
+    memory: Box<dyn Memory>,
+    report: report::Report,
+    /// The share of `--duration` that each table has.
+    table_duration: Option<Duration>,
+}
+
+fn take_part(args: &Args) -> Outcome {
     let comm = crate::init()?;
     args.check(comm.size())?;
-    let largest = args.case(sizes[sizes.len() - 1], comm.size());
-    let mut memory = match args.device {
-        Some(backend) => Box::new(on_device::OnDevice::new(backend, largest.room(), &comm)?),
-        None => memory::allocate(largest.room(), &comm)?,
+    let room = args.room(comm.size())?;
+    let memory = match args.device {
+        Some(backend) => Box::new(on_device::OnDevice::new(backend, room, &comm)?),
+        None => memory::allocate(room, &comm)?,
     };
-    let mut report = report::Report::new(&comm, args.json);
-    let rows = if args.pairs {
-        pairs::measure(&comm, &largest, memory.as_mut(), args, &mut report)?
-    } else {
-        sweep(&comm, sizes, memory.as_mut(), args, &mut report)?
-    };
+    let tables = selection::tables(&args.operations(), &args.algorithm, &comm.core().topology);
+    let table_duration = args.duration.map(|all| all.div_f64(tables.len() as f64));
+    let mut bench = Bench { args, memory, report: report::Report::new(&comm, args.json), table_duration };
 
+    let mut has_failed = false;
+    for table in &tables {
+        let forced = table.options().map(|options| options.init()).transpose()?;
+        let rows = bench.measure(forced.as_ref().unwrap_or(&comm), table.operation)?;
+        forced.map(Communicator::close).transpose()?;
+        // Among other collectives, a barrier is not held to a bandwidth.
+        let min_busbw = args.min_busbw.filter(|_| table.operation != Operation::BARRIER || tables.len() == 1);
+        let Some(failure) = judge(&rows, args.pairs, min_busbw) else { continue };
+        has_failed = true;
+        // Before any rank exits, since a launcher then ends the rest.
+        if comm.rank() == 0 {
+            let Table { operation, algorithm } = table;
+            let algorithm = algorithm.as_ref().map_or(String::new(), |name| format!(" by {name}"));
+            eprintln!("ccl: {}{algorithm}: {failure}", operation.name());
+        }
+    }
+    comm.close()?;
+    Ok(has_failed.into())
+}
+
+/// Why a table fails the run, if it does.
+fn judge(rows: &[Row], are_pairs: bool, min_busbw: Option<f64>) -> Option<String> {
     let wrong: usize = rows.iter().map(Row::wrong).sum();
-    let judged = if args.pairs { &rows } else { &rows[rows.len() - 1..] };
+    let judged = if are_pairs { rows } else { &rows[rows.len() - 1..] };
     let lowest = judged.iter().map(|row| row.apart.busbw).fold(f64::INFINITY, f64::min);
-    let failure = match args.min_busbw {
+    match min_busbw {
         _ if wrong > 0 => Some(format!("{wrong} elements were wrong")),
         Some(least) if lowest < least => {
             Some(format!("the bus bandwidth is {lowest:.3} GB/s, below --min-busbw {least}"))
         }
         _ => None,
-    };
-    // Before any rank exits, since a launcher then ends the rest.
-    failure.iter().filter(|_| comm.rank() == 0).for_each(|failure| eprintln!("ccl: {failure}"));
-    comm.close()?;
-    Ok(failure.is_some().into())
+    }
 }
 
-fn sweep(
-    comm: &Communicator,
-    sizes: &[usize],
-    memory: &mut dyn Memory,
-    args: &Args,
-    report: &mut report::Report,
-) -> Outcome<Vec<Row>> {
-    let mut rows = Vec::new();
-    for &bytes in sizes {
-        let case = args.case(bytes, comm.size());
-        let row = timing::measure(comm, &case, memory, args.iterations(&case, sizes.len()))?;
-        report.size(&case, &row, rows.is_empty())?;
-        rows.push(row);
+impl Bench<'_> {
+    /// For one of a table's `rows` measurements.
+    fn iterations(&self, case: &Case, rows: usize) -> Iterations {
+        let calls = self.args.iters.unwrap_or(((64 << 20) / case.bytes().max(1)).clamp(5, 1000) as u64);
+        let duration = self.table_duration.map(|table| table.div_f64(rows as f64));
+        let warmup = self.args.warmup.unwrap_or(calls.div_ceil(5));
+        Iterations { warmup, calls, duration, with_percentiles: true }
     }
-    report.totals(&rows)?;
-    Ok(rows)
+
+    fn measure(&mut self, comm: &Communicator, operation: Operation) -> Outcome<Vec<Row>> {
+        let sizes = self.args.sizes(operation)?;
+        if self.args.pairs {
+            let case = self.args.case(operation, sizes[0], comm.size());
+            return pairs::measure(comm, &case, self);
+        }
+        let mut rows = Vec::new();
+        for &bytes in &sizes {
+            let case = self.args.case(operation, bytes, comm.size());
+            let iterations = self.iterations(&case, sizes.len());
+            let row = timing::measure(comm, &case, self.memory.as_mut(), iterations)?;
+            self.report.size(&case, &row, rows.is_empty())?;
+            rows.push(row);
+        }
+        self.report.totals(&rows)?;
+        Ok(rows)
+    }
 }

@@ -3,14 +3,17 @@
 mod bench;
 mod doctor;
 mod flags;
+mod habits;
 mod info;
 mod run;
 mod sim;
 mod sweep;
 mod trace;
 mod tune;
+mod words;
 
-use clap::Parser;
+use clap::error::{ContextKind, ContextValue};
+use clap::{CommandFactory, Parser};
 use std::ffi::OsString;
 
 /// A subcommand's exit code, or a failure to print.
@@ -27,7 +30,7 @@ enum Subcommand {
     Tune(tune::Args),
     /// Run every algorithm's plans on a virtual cluster, and compare them with the lower bound
     Sim(sim::Args),
-    /// Show the version, the CPU's features, and every setting with its value and source
+    /// Show the version, the CPU's features, the devices, and every setting with its value and source
     Info(info::Args),
     /// Find out why a job is stuck or does not start
     Doctor(doctor::Args),
@@ -38,10 +41,15 @@ enum Subcommand {
 /// Runs the command with `arguments` and returns its exit code.
 ///
 /// `program` is the command line that starts this command again, for subcommands that are their own ranks.
-pub fn main(program: &[OsString], arguments: Vec<OsString>) -> u8 {
+pub fn main(program: &[OsString], mut arguments: Vec<OsString>) -> u8 {
+    habits::rewrite_np(&Subcommand::command(), &mut arguments);
     let subcommand = match Subcommand::try_parse_from(["ccl".into()].into_iter().chain(arguments.clone())) {
         Ok(subcommand) => subcommand,
-        Err(usage) => {
+        Err(mut usage) => {
+            if let Some(tip) = habits::tip(&arguments, &usage) {
+                usage.remove(ContextKind::SuggestedArg);
+                usage.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![tip.into()]));
+            }
             let _ = usage.print();
             return usage.exit_code() as u8;
         }

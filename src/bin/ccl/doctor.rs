@@ -9,11 +9,17 @@ use super::Outcome;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A rank of a running job of yours on this host: show its flight record, and who waits for whom.
+    /// A rank on this host, or what started the ranks, such as ccl run, torchrun or mpirun: show who waits for whom.
     /// Without it, check this host, and under a launcher whether every rank reaches every other
     pid: Option<u32>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
 }
 
-pub fn run(args: Args) -> Outcome {
-    args.pid.map_or_else(findings::run, process::examine)
+pub fn run(Args { pid, json }: Args) -> Outcome {
+    match pid {
+        Some(pid) => process::examine(pid, json),
+        None => findings::run(json),
+    }
 }

@@ -9,7 +9,7 @@ use std::{ffi::OsString, ops::RangeInclusive, time::Duration};
 #[derive(clap::Args)]
 pub struct Ranks {
     /// How many ranks to start on this host [default: 2; under a launcher, its job]
-    #[arg(short = 'n', long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=run::MAX_RANKS))]
+    #[arg(short = 'n', long, aliases = run::RANKS_ALIASES, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=run::MAX_RANKS))]
     ranks: Option<u32>,
     /// What [`start_ranks`] adds to the command line
     #[arg(long, hide = true)]

@@ -1,7 +1,9 @@
 //! `ccl run`: starts a job's ranks on this host, and stays until the last has ended.
 
 mod bind;
+mod lines;
 mod nccl;
+mod output;
 mod rank;
 mod signals;
 
@@ -9,17 +11,21 @@ use super::Outcome;
 use bind::Bind;
 use ccl_core::{Error, ErrorExt, Settings};
 use ccl_transport::{bootstrap::LauncherRoot, socket};
+use output::Output;
 use rank::{End, Rank};
 use rustix::process::{Resource, Rlimit, Signal, getpid, getrlimit, kill_process, setrlimit};
 use signals::Signals;
 use std::{
     ffi::OsString,
-    io::{self, ErrorKind, Write},
+    io::{self, ErrorKind},
+    path::Path,
     process::{Command, Stdio},
     time::{Duration, Instant},
 };
 
 pub const MAX_RANKS: i64 = 4096;
+/// What `mpirun`, `srun` and `torchrun` call `-n`.
+pub const RANKS_ALIASES: [&str; 4] = ["np", "ntasks", "nproc-per-node", "nproc_per_node"];
 /// After a failure, how long the other ranks have to report it themselves, and then to act on `SIGTERM`.
 const GRACE: [(Duration, Signal); 2] =
     [(Duration::from_secs(1), Signal::TERM), (Duration::from_secs(5), Signal::KILL)];
@@ -28,8 +34,8 @@ const DOUBLE_INTERRUPT: Duration = Duration::from_millis(200);
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// How many ranks to start
-    #[arg(short = 'n', long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=MAX_RANKS))]
+    /// How many ranks to start; -np is the same
+    #[arg(short = 'n', long, aliases = RANKS_ALIASES, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=MAX_RANKS))]
     ranks: u32,
     /// Which CPUs each rank may use
     #[arg(long, value_enum, ignore_case = true, default_value_t)]
@@ -43,6 +49,8 @@ pub struct Args {
     /// Run a program that uses NCCL on ccl-rs instead
     #[arg(long)]
     nccl: bool,
+    #[command(flatten)]
+    output: output::Options,
     /// The program that every rank runs, and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -50,21 +58,35 @@ pub struct Args {
 
 impl Args {
     pub fn new(ranks: usize, command: Vec<OsString>) -> Self {
-        Self { ranks: ranks as u32, bind: Bind::Auto, keep_going: false, replace: 0, nccl: false, command }
+        Self {
+            ranks: ranks as u32,
+            bind: Bind::Auto,
+            keep_going: false,
+            replace: 0,
+            nccl: false,
+            output: Default::default(),
+            command,
+        }
     }
 }
 
 /// Runs copies of the command as one job, and returns the exit code of the first that fails and is not replaced.
-pub fn run(Args { ranks, bind, keep_going, replace, nccl, command }: Args) -> Outcome {
+pub fn run(Args { ranks, bind, keep_going, replace, nccl, output, command }: Args) -> Outcome {
     let size = ranks as usize;
     let (program, arguments) = command.split_first().ok_or("there is no program to run")?;
     let preload = if nccl { nccl::variables()? } else { Vec::new() };
-    // Each rank costs three descriptors here, and is given the limit that it would have had.
+    // Each rank costs up to six descriptors here, and is given the limit that it would have had.
     let files = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
+    // Dropped last: it may wait for a slow reader, and signals should then end this process again.
+    let forwarder;
     let signals = Signals::catch().map_err(Error::system("catch signals"))?;
+    // Its thread inherits the blocked signals.
+    forwarder = Output::new(output, size)?;
+    let output = &forwarder;
     let mut job = Job {
         root: LauncherRoot::new(Settings::global()?, replace > 0)?,
+        output,
         ranks: Vec::new(),
         replacements_left: replace,
         failure: None,
@@ -79,8 +101,12 @@ pub fn run(Args { ranks, bind, keep_going, replace, nccl, command }: Args) -> Ou
         command.env("MASTER_ADDR", "127.0.0.1").env("MASTER_PORT", port.to_string());
         command.envs(preload.iter().cloned());
         root.set_variables(&mut command, rank, size);
-        Rank::start(rank, command, shares.get(rank), signals.former_mask(), files).inspect_err(|cause| {
-            say(format_args!("cannot start {} as rank {rank}: {cause}", program.display()))
+        let started = output
+            .attach(rank, &mut command)
+            .and_then(|()| Rank::start(rank, command, shares.get(rank), signals.former_mask(), files));
+        started.inspect_err(|cause| {
+            let advice = advice_on_starting(program.as_ref(), cause);
+            output.say(format_args!("cannot start {} as rank {rank}: {cause}{advice}", program.display()))
         })
     };
     for rank in 0..size {
@@ -96,8 +122,9 @@ pub fn run(Args { ranks, bind, keep_going, replace, nccl, command }: Args) -> Ou
 /// Starts a rank's process.
 type Start<'a> = &'a dyn Fn(usize, &LauncherRoot) -> io::Result<Rank>;
 
-struct Job {
+struct Job<'a> {
     root: LauncherRoot,
+    output: &'a Output,
     ranks: Vec<Rank>,
     replacements_left: u32,
     /// The one that decides the exit code.
@@ -106,7 +133,7 @@ struct Job {
     ending: Option<(Instant, usize)>,
 }
 
-impl Job {
+impl Job<'_> {
     fn supervise(&mut self, signals: &Signals, keep_going: bool, start: Start) {
         let mut interrupted: Option<Instant> = None;
         self.root.wake_on(signals);
@@ -157,7 +184,7 @@ impl Job {
             if end.code() == 0 || ended_by_us {
                 continue;
             }
-            say(format_args!("rank {} (pid {}) {end}", end.rank, end.pid));
+            self.output.say(format_args!("rank {} (pid {}) {end}", end.rank, end.pid));
             match self.failure {
                 None => self.ranks.iter_mut().for_each(Rank::note_if_dying),
                 // Survivors can notice a death, and exit, before the kernel has freed the victim's memory.
@@ -172,7 +199,7 @@ impl Job {
     fn replace(&mut self, end: End, start: Start) -> bool {
         let Some(left) = self.replacements_left.checked_sub(1) else { return false };
         self.replacements_left = left;
-        say(format_args!(
+        self.output.say(format_args!(
             "rank {} (pid {}) {end}, and is started again ({left} more allowed)",
             end.rank, end.pid
         ));
@@ -194,7 +221,15 @@ impl Job {
     }
 }
 
-fn say(text: std::fmt::Arguments) {
-    // One write keeps the line whole among the ranks' own.
-    let _ = io::stderr().write_all(format!("ccl run: {text}\n").as_bytes());
+/// For those who name a script as they would to `torchrun`, or a file of this folder as they would to `mpirun`.
+fn advice_on_starting(program: &Path, cause: &io::Error) -> String {
+    let name = program.display();
+    match cause.kind() {
+        _ if !program.is_file() => String::new(),
+        _ if program.extension().is_some_and(|extension| extension == "py") => {
+            format!("; try `python {name}`")
+        }
+        ErrorKind::NotFound if program.components().count() == 1 => format!("; try `./{name}`"),
+        _ => String::new(),
+    }
 }

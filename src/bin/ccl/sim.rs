@@ -112,7 +112,7 @@ pub fn run(args: Args) -> Outcome {
     let (collective, topology, model, settings) =
         (args.collective, args.topology()?, args.model(), Settings::global()?);
     settings.warn();
-    let counts = args.sweep.counts(collective, topology.size())?;
+    let counts = args.sweep.counts(collective, crate::DataType::F32, topology.size())?;
     let choice = |&count: &usize| choose(Problem::of_f32(collective, count, &topology), settings).method();
     let (chosen, mut methods) =
         (counts.iter().map(choice).collect::<Vec<_>>(), Method::all(collective, &topology));

@@ -1,7 +1,8 @@
 //! The sizes that `ccl sim` and `ccl tune` go through.
 
+use super::bench::case::Operation;
 use super::flags::{self, size};
-use crate::{Result, raw::Collective};
+use crate::{DataType, Result, raw::Collective};
 use ccl_core::{error, selection::parts};
 
 const MAX_BYTES: usize = 1 << 40;
@@ -20,8 +21,8 @@ pub struct Sweep {
 }
 
 impl Sweep {
-    /// The counts of f32 for those sizes, rising: at least one, and at least 1 unless it is a barrier's.
-    pub fn counts(&self, collective: Collective, ranks: usize) -> Result<Vec<usize>> {
+    /// The counts for those sizes, rising: at least one, and at least 1 unless it is a barrier's.
+    pub fn counts(&self, collective: Collective, dtype: DataType, ranks: usize) -> Result<Vec<usize>> {
         let (first, last) = flags::sizes(self.minbytes, self.maxbytes, 128 << 20)?.into_inner();
         if last > MAX_BYTES {
             return Err(error!(InvalidArgument, "a size is at most 1 TiB, not {last} bytes"));
@@ -31,7 +32,7 @@ impl Sweep {
         }
         let sizes =
             std::iter::successors(Some(first), |bytes| bytes.max(&1).checked_mul(self.stepfactor as usize));
-        let count = |bytes: usize| (bytes / size_of::<f32>() / parts(collective, ranks)).max(1);
+        let count = |bytes: usize| (bytes / dtype.size() / parts(collective, ranks)).max(1);
         let mut counts: Vec<_> = sizes.take_while(|&bytes| bytes <= last).map(count).collect();
         counts.dedup();
         Ok(counts)
@@ -44,4 +45,13 @@ pub fn collective(text: &str) -> Result<Collective, String> {
         Ok(call) if call.is_point_to_point() => Err(format!("{call} has no algorithms to choose from")),
         parsed => parsed.map_err(|error| error.to_string()),
     }
+}
+
+/// One collective, or `all`.
+pub fn collectives(text: &str) -> Result<Vec<Collective>, String> {
+    if text.trim().eq_ignore_ascii_case("all") {
+        let all = Operation::all().into_iter().map(Operation::collective);
+        return Ok(all.filter(|collective| !collective.is_point_to_point()).collect());
+    }
+    collective(text).map(|collective| vec![collective])
 }

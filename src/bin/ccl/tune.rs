@@ -1,17 +1,19 @@
 //! `ccl tune`: times every algorithm in a real job, and writes the fastest to a file for `CCL_TUNING_FILE`.
 
+mod report;
+
 use super::bench::{case::Case, memory, memory::Memory, timing};
 use super::{Outcome, flags, sweep};
 use crate::raw::Collective::{self, *};
 use crate::{Communicator, DataType, Op, Result};
 use ccl_core::selection::{Method, Problem, Tuning, TuningRule, choose, parts};
 use ccl_core::{Settings, error};
-use std::{ffi::OsString, fs, io::Write, path::PathBuf, time::Duration};
+use report::Measurement;
+use std::io::{self, Write};
+use std::{ffi::OsString, fs, path::Path, path::PathBuf, time::Duration};
 
 /// The default stays unless another takes at most this share of its time, twice. A smaller gain may be noise.
 const CLEAR_GAIN: f64 = 0.95;
-
-const EVERY_COLLECTIVE: &str = "allreduce,reduce,broadcast,allgather,allgatherv,reduce_scatter,alltoall,alltoallv,gather,scatter,barrier";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -20,13 +22,17 @@ pub struct Args {
     /// The file that rank 0 writes
     #[arg(short, long, value_name = "FILE", default_value = "ccl-tuning.txt")]
     output: PathBuf,
-    /// The collectives, separated by commas [default: all]
-    #[arg(long, value_name = "NAMES", value_delimiter = ',', value_parser = sweep::collective, default_value = EVERY_COLLECTIVE, hide_default_value = true)]
-    collective: Vec<Collective>,
+    /// The collectives, separated by commas
+    #[arg(long, value_name = "NAMES", value_delimiter = ',', value_parser = sweep::collectives, default_value = "all")]
+    collective: Vec<std::vec::Vec<Collective>>,
+    /// Time reductions of each of these types, such as bf16,f32, and give each rules of its own
+    /// [default: time f32, and use its rules for every type]
+    #[arg(short, long, value_name = "TYPES", value_delimiter = ',', alias = "dtype")]
+    datatype: Vec<DataType>,
     #[command(flatten)]
     sweep: sweep::Sweep,
     /// How long to time one algorithm at one size
-    #[arg(long, value_name = "SECONDS", default_value = "0.05", value_parser = flags::seconds)]
+    #[arg(long, value_name = "TIME", default_value = "50ms", value_parser = flags::seconds)]
     duration: Duration,
 }
 
@@ -34,36 +40,78 @@ pub struct Args {
 pub fn run(args: Args, command_line: &[OsString]) -> Outcome {
     let Some(ranks) = args.ranks.to_start(None)? else { return take_part(&args) };
     memory::check_room(args.room(ranks)?, ranks)?;
+    check_writable(&args.output)?;
     flags::start_ranks(ranks, command_line)
 }
 
-fn case(collective: Collective, count: usize, ranks: usize) -> Result<Case> {
-    let bytes = count * size_of::<f32>() * parts(collective, ranks);
-    Ok(Case::new(collective.name().parse()?, bytes, DataType::F32, &Op::Sum, 0, ranks))
+/// The calls that one series of rules is for.
+#[derive(Clone, Copy)]
+struct Subject {
+    collective: Collective,
+    /// `None` for every type.
+    dtype: Option<DataType>,
+}
+
+impl Subject {
+    fn timed_type(self) -> DataType {
+        self.dtype.unwrap_or(DataType::F32)
+    }
+
+    fn case(self, count: usize, ranks: usize) -> Result<Case> {
+        let bytes = count * self.timed_type().size() * parts(self.collective, ranks);
+        Ok(Case::new(self.collective.name().parse()?, bytes, self.timed_type(), &Op::Sum, 0, ranks))
+    }
 }
 
 impl Args {
+    /// A collective that only moves bytes is as fast for one type as for another.
+    fn subjects(&self) -> Vec<Subject> {
+        let mut subjects = Vec::new();
+        for collective in self.collective.concat() {
+            if collective.reduces() && !self.datatype.is_empty() {
+                subjects
+                    .extend(self.datatype.iter().map(|&dtype| Subject { collective, dtype: Some(dtype) }));
+            } else {
+                subjects.push(Subject { collective, dtype: None });
+            }
+        }
+        subjects
+    }
+
     /// Ranks agree on no size of an alltoallv, so one choice has to serve them all.
-    fn counts(&self, collective: Collective, ranks: usize) -> Result<Vec<usize>> {
-        let counts = self.sweep.counts(collective, ranks)?;
-        Ok(if collective == Alltoallv { vec![counts[counts.len() * 2 / 3]] } else { counts })
+    fn counts(&self, subject: Subject, ranks: usize) -> Result<Vec<usize>> {
+        let counts = self.sweep.counts(subject.collective, subject.timed_type(), ranks)?;
+        Ok(if subject.collective == Alltoallv { vec![counts[counts.len() * 2 / 3]] } else { counts })
     }
 
     /// The memory that a rank needs for the largest case.
     fn room(&self, ranks: usize) -> Result<usize> {
-        self.collective.iter().try_fold(0, |most, &collective| {
-            let count = self.counts(collective, ranks)?.pop().unwrap_or(0);
-            Ok(case(collective, count, ranks)?.room().max(most))
+        self.subjects().into_iter().try_fold(0, |most, subject| {
+            let count = self.counts(subject, ranks)?.pop().unwrap_or(0);
+            Ok(subject.case(count, ranks)?.room().max(most))
         })
     }
 }
 
+fn unwritable(path: &Path, cause: io::Error) -> String {
+    format!("cannot write {}: {cause}", path.display())
+}
+
+/// Fails before the measuring, and leaves things as they are until its end.
+fn check_writable(path: &Path) -> Result<(), String> {
+    let checked = match fs::File::create_new(path) {
+        Ok(_) => fs::remove_file(path),
+        Err(_) => fs::File::options().create(true).append(true).open(path).map(drop),
+    };
+    checked.map_err(|cause| unwritable(path, cause))
+}
+
 fn take_part(args: &Args) -> Outcome {
     let comm = crate::init()?;
-    let unwritable = |cause| format!("cannot write {}: {cause}", args.output.display());
+    let mut out: Box<dyn Write> = Box::new(io::sink());
     if comm.rank() == 0 {
-        // Fails before the measuring, and leaves an earlier file as it is until the end.
-        fs::File::options().create(true).append(true).open(&args.output).map_err(unwritable)?;
+        check_writable(&args.output)?;
+        out = Box::new(io::stdout());
     }
     let settings = &comm.core().settings;
     let reproducible = [("CCL_REPRODUCIBLE", if settings.reproducible { "1" } else { "0" })];
@@ -71,18 +119,23 @@ fn take_part(args: &Args) -> Outcome {
     let mut tuner =
         Tuner { comm: &comm, args, defaults, memory: memory::allocate(args.room(comm.size())?, &comm)? };
 
-    let mut text = format!("{}\n# Measured over {}.\n", Tuning::heading(), comm.member.transports());
-    for &collective in &args.collective {
-        let lines = tuner.tune(collective)?;
-        if comm.rank() == 0 {
-            std::io::stdout().write_all(lines.as_bytes())?;
-        }
-        text += &lines;
+    let has_types = args.subjects().iter().any(|subject| subject.dtype.is_some());
+    let mut text = format!("# Measured over {}.\n{}\n", comm.member.transports(), TuningRule::COLUMNS);
+    write!(out, "{text}")?;
+    let mut measurements = Vec::new();
+    for subject in args.subjects() {
+        tuner.tune(subject, &mut |measurement| {
+            let line = format!("{measurement}\n");
+            measurements.push(measurement);
+            text += &line;
+            out.write_all(line.as_bytes())
+        })?;
     }
     if comm.rank() == 0 {
-        fs::write(&args.output, text).map_err(unwritable)?;
-        writeln!(std::io::stdout(), "# To use these, set CCL_TUNING_FILE={}", args.output.display())?;
+        let text = format!("{}\n{text}", Tuning::heading(has_types));
+        fs::write(&args.output, text).map_err(|cause| unwritable(&args.output, cause))?;
     }
+    write!(out, "{}", report::summary(&measurements, &args.output))?;
     comm.close()?;
     Ok(0)
 }
@@ -95,75 +148,77 @@ struct Tuner<'a> {
     memory: Box<dyn Memory>,
 }
 
-struct Winner {
+/// A method, and its microseconds a call.
+#[derive(Clone, Copy)]
+struct Timed {
     method: Method,
-    /// In microseconds: its own time, and the default's.
-    time: f64,
-    usual: f64,
+    us: f64,
 }
 
 impl Tuner<'_> {
-    /// A line for each size. All ranks see the same times, and so take the same turns.
-    fn tune(&mut self, collective: Collective) -> Result<String> {
+    /// Finds a rule for each size. All ranks see the same times, and so take the same turns.
+    fn tune(
+        &mut self,
+        subject: Subject,
+        found: &mut dyn FnMut(Measurement) -> io::Result<()>,
+    ) -> Outcome<()> {
+        let Subject { collective, dtype } = subject;
         let topology = &*self.comm.core().topology;
         let (hosts, ranks) = (topology.hosts().len(), topology.size());
-        let mut methods = Method::all(collective, topology);
-        if self.defaults.reproducible || topology.is_one_host() {
-            methods.retain(|method| method.is_reproducible(collective, topology));
-        }
-        let (counts, mut lines) = (self.args.counts(collective, ranks)?, String::new());
+        let counts = self.args.counts(subject, ranks)?;
         // A size speaks for those that are nearer to it, by ratio, than to the next.
         let reach = f64::from(self.args.sweep.stepfactor).sqrt();
-        let mut from =
-            if counts[0] <= 2 { 0 } else { ((counts[0] * size_of::<f32>()) as f64 / reach) as usize };
+        let first_bytes = counts[0] * subject.timed_type().size();
+        let mut from = if first_bytes <= 8 { 0 } else { (first_bytes as f64 / reach) as usize };
         for count in counts {
-            let (case, bytes) =
-                (case(collective, count, ranks)?, Problem::of_f32(collective, count, topology).bytes);
-            let default = choose(Problem::of_bytes(collective, bytes, topology), &self.defaults).method();
-            let Winner { method, time, usual } = self.fastest(collective, &case, default, &methods)?;
-            let last = (bytes as f64 * reach) as usize;
-            let bytes =
-                if bytes == 0 { 0..=usize::MAX } else { std::mem::replace(&mut from, last + 1)..=last };
-            let rule = TuningRule { collective, hosts, ranks, bytes, method }.to_string();
-            let gain = if method == default {
-                "the default".to_owned()
-            } else {
-                format!("{default} takes {usual:.1}")
-            };
-            lines += &format!("{rule:<82} # {time:.1} us; {gain}\n");
+            let case = subject.case(count, ranks)?;
+            let call = &case.calls(0, self.memory.base(), &case.buffers(0, false))[0];
+            let problem = Problem::new(call, topology, self.comm.core().wire());
+            let keeps_bits = self.defaults.reproducible || topology.is_one_host();
+            let mut methods = Method::all(collective, topology);
+            methods.retain(|&it| {
+                problem.keeps_wire(it) && (!keeps_bits || it.is_reproducible(collective, topology))
+            });
+
+            let default = choose(problem, &self.defaults).method();
+            let (best, default) = self.fastest(&case, default, &methods)?;
+            let last = if problem.bytes == 0 { usize::MAX } else { (problem.bytes as f64 * reach) as usize };
+            let bytes = if problem.bytes == 0 { 0..=last } else { from..=last };
+            from = last.saturating_add(1);
+            let rule = TuningRule { collective, dtype, hosts, ranks, bytes, method: best.method };
+            found(Measurement { rule, bytes: case.bytes(), us: best.us, default })?;
         }
-        Ok(lines)
+        Ok(())
     }
 
-    fn fastest(
-        &mut self,
-        collective: Collective,
-        case: &Case,
-        default: Method,
-        methods: &[Method],
-    ) -> Result<Winner> {
-        let usual = self.time(collective, case, default)?;
-        let mut best = (default, usual * CLEAR_GAIN);
+    /// Gives the winner, and the default.
+    fn fastest(&mut self, case: &Case, default: Method, methods: &[Method]) -> Result<(Timed, Timed)> {
+        let usual = self.time(case, default)?;
+        let mut best = usual;
         for &method in methods.iter().filter(|&&method| method != default) {
-            let time = self.time(collective, case, method)?;
-            best = if time < best.1 { (method, time) } else { best };
+            let timed = self.time(case, method)?;
+            if timed.us < best.us.min(usual.us * CLEAR_GAIN) {
+                best = timed;
+            }
         }
-        if best.0 == default {
-            return Ok(Winner { method: default, time: usual, usual });
+        if best.method == default {
+            return Ok((usual, usual));
         }
-        let (usual, time) = (self.time(collective, case, default)?, self.time(collective, case, best.0)?);
-        let (method, time) = if time < usual * CLEAR_GAIN { (best.0, time) } else { (default, usual) };
-        Ok(Winner { method, time, usual })
+        let usual = self.time(case, default)?;
+        let best = self.time(case, best.method)?;
+        Ok((if best.us < usual.us * CLEAR_GAIN { best } else { usual }, usual))
     }
 
-    /// Microseconds a call on the slowest rank, in place and out of place alike.
-    fn time(&mut self, collective: Collective, case: &Case, method: Method) -> Result<f64> {
+    /// On the slowest rank, in place and out of place alike.
+    fn time(&mut self, case: &Case, method: Method) -> Result<Timed> {
+        let (collective, duration) = (case.operation.collective(), Some(self.args.duration));
         self.comm.core().try_method(collective, method);
-        let iterations = timing::Iterations { warmup: 1, calls: 1, duration: Some(self.args.duration) };
+        let iterations = timing::Iterations { warmup: 1, calls: 1, duration, with_percentiles: false };
         let row = timing::measure(self.comm, case, self.memory.as_mut(), iterations)?;
         if row.wrong() > 0 {
             return Err(error!(System, "{} elements of {collective} by {method} were wrong", row.wrong()));
         }
-        Ok(f64::midpoint(row.apart.slowest.us, row.in_place.as_ref().unwrap_or(&row.apart).slowest.us))
+        let in_place = row.in_place.as_ref().unwrap_or(&row.apart);
+        Ok(Timed { method, us: f64::midpoint(row.apart.slowest.us, in_place.slowest.us) })
     }
 }

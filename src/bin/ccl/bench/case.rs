@@ -15,6 +15,16 @@ pub struct Operation(Collective);
 impl Operation {
     pub const BARRIER: Self = Self(Barrier);
 
+    pub fn all() -> Vec<Self> {
+        let collectives =
+            [Allreduce, Reduce, Broadcast, Allgather, Allgatherv, ReduceScatter, Alltoall, Alltoallv];
+        collectives.into_iter().chain([Gather, Scatter, Barrier, Send]).map(Self).collect()
+    }
+
+    pub fn collective(self) -> Collective {
+        self.0
+    }
+
     pub fn name(self) -> &'static str {
         if self.0 == Send { "sendrecv" } else { self.0.name() }
     }

@@ -1,10 +1,8 @@
 //! `--pairs`: every two ranks by themselves, to find what holds a cluster back.
 
 use super::{
-    Args, Outcome,
+    Bench, Outcome,
     case::Case,
-    memory::Memory,
-    report::Report,
     timing::{self, Row},
 };
 use crate::Communicator;
@@ -15,19 +13,15 @@ const SLOW: f64 = 2.0;
 
 type Pair = [usize; 2];
 
-pub fn measure(
-    comm: &Communicator,
-    case: &Case,
-    memory: &mut dyn Memory,
-    args: &Args,
-    report: &mut Report,
-) -> Outcome<Vec<Row>> {
+pub(super) fn measure(comm: &Communicator, case: &Case, bench: &mut Bench) -> Outcome<Vec<Row>> {
     let (rank, rounds) = (comm.rank(), rounds(comm.size()));
+    let iterations = bench.iterations(case, rounds);
+    let Bench { memory, report, .. } = bench;
     let mut mine = Vec::new();
     for round in 0..rounds {
         let other = partner(rank, round, comm.size());
         if let Some((two, other)) = comm.split(other.map(|other| other.min(rank) as u64), 0)?.zip(other) {
-            let row = timing::measure(&two, case, memory, args.iterations(case, rounds))?;
+            let row = timing::measure(&two, case, memory.as_mut(), iterations)?;
             mine.extend((rank < other).then_some(([rank, other], row)));
             two.close()?;
         }

@@ -2,7 +2,7 @@
 
 use super::{
     case::Case,
-    timing::{Row, Timing},
+    timing::{Percentiles, Row, Timing},
 };
 use crate::Communicator;
 use serde_json::{Value, json};
@@ -12,6 +12,7 @@ use std::io::{self, Write};
 pub struct Report {
     out: Box<dyn Write>,
     json: bool,
+    has_table: bool,
     /// Each rank's host.
     pub hosts: Vec<String>,
 }
@@ -26,7 +27,12 @@ impl Report {
         let distinct = names.iter().collect::<HashSet<_>>().len() == names.len();
         let name =
             |host: usize| if distinct { names[host].clone() } else { format!("{}#{host}", names[host]) };
-        Self { out, json, hosts: (0..comm.size()).map(|rank| name(topology.host_of(rank))).collect() }
+        Self {
+            out,
+            json,
+            has_table: false,
+            hosts: (0..comm.size()).map(|rank| name(topology.host_of(rank))).collect(),
+        }
     }
 
     /// A line of the table that is no row. JSON leaves it out.
@@ -37,6 +43,9 @@ impl Report {
     pub fn title(&mut self, case: &Case, transport: &str, device: &str) -> io::Result<()> {
         let (ranks, hosts) = (self.hosts.len(), self.hosts.iter().collect::<HashSet<_>>().len());
         let (name, version) = (case.operation.name(), env!("CARGO_PKG_VERSION"));
+        if std::mem::replace(&mut self.has_table, true) {
+            self.comment(format_args!(""))?;
+        }
         self.comment(format_args!(
             "ccl-rs {version}  {name}  ranks {ranks}  hosts {hosts}  transport {transport}  device {device}"
         ))
@@ -49,11 +58,17 @@ impl Report {
         if first {
             self.title(case, &row.transport, &row.device)?;
             let (names, units) = ("     time   algbw   busbw #wrong", "     (us)  (GB/s)  (GB/s)       ");
-            self.comment(format_args!("{:42}{:^33}{:^33}    rank:us", "", "out-of-place", "in-place"))?;
             self.comment(format_args!(
-                "     size       count    type  redop root {names} {names}    fastest    slowest  algorithm"
+                "{:42}{:^33}{:^33}{:^22}{:21}one call",
+                "", "out-of-place", "in-place", "rank:us", ""
             ))?;
-            self.comment(format_args!("      (B)  (elements) {:20}{units} {}", "", units.trim_end()))?;
+            self.comment(format_args!(
+                "     size       count    type  redop root {names} {names}    fastest    slowest  algorithm             median       p99"
+            ))?;
+            self.comment(format_args!(
+                "      (B)  (elements) {:20}{units} {units}{:48}(us)      (us)",
+                "", ""
+            ))?;
         }
         let op = case.op.as_ref().map_or("none".to_owned(), ToString::to_string);
         let root = case.root.map_or(-1, |root| root as isize);
@@ -61,7 +76,13 @@ impl Report {
             .map(|time| format!("{}:{}", time.rank, microseconds(time.us)));
         let [apart, in_place] = [Some(&row.apart), row.in_place.as_ref()].map(columns);
         write!(self.out, "{:>11} {:>11} {:>7} {op:>6} {root:>4} ", case.bytes(), case.count, case.dtype)?;
-        writeln!(self.out, "{apart} {in_place} {fastest:>10} {slowest:>10}  {}", row.algorithm)
+        let Percentiles { median_us, p99_us } = row.percentiles.unwrap_or_default();
+        let [median, p99] = [median_us, p99_us].map(microseconds);
+        writeln!(
+            self.out,
+            "{apart} {in_place} {fastest:>10} {slowest:>10}  {:<18} {median:>9} {p99:>9}",
+            row.algorithm
+        )
     }
 
     pub fn totals(&mut self, rows: &[Row]) -> io::Result<()> {
@@ -146,6 +167,8 @@ fn object(case: &Case, row: &Row) -> Value {
         "device": row.device,
         "iters": calls,
         "time_us": time_us,
+        "median_us": row.percentiles.map(|it| it.median_us),
+        "p99_us": row.percentiles.map(|it| it.p99_us),
         "algbw": algbw,
         "busbw": busbw,
         "in_place_time_us": row.in_place.as_ref().map(|timing| timing.time_us),

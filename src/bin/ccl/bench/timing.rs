@@ -5,12 +5,16 @@ use crate::{Communicator, Op, Result};
 use serde::{Deserialize, Serialize};
 use std::time::{Duration, Instant};
 
+/// The most calls that are timed one by one.
+const MAX_SAMPLES: u64 = 100_000;
+
 #[derive(Clone, Copy)]
 pub struct Iterations {
     pub warmup: u64,
     pub calls: u64,
     /// In place of `calls`.
     pub duration: Option<Duration>,
+    pub with_percentiles: bool,
 }
 
 /// One case, as all its ranks know it.
@@ -21,6 +25,16 @@ pub struct Row {
     pub device: String,
     pub apart: Timing,
     pub in_place: Option<Timing>,
+    pub percentiles: Option<Percentiles>,
+}
+
+/// Of single calls out of place.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Percentiles {
+    /// The mean over the ranks.
+    pub median_us: f64,
+    /// The highest of any rank, since one rank's noise holds all up.
+    pub p99_us: f64,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -60,6 +74,10 @@ pub fn measure(
     }
     let mut time = |in_place| Trial { comm, case, memory, in_place }.time(iterations);
     let (apart, in_place) = (time(false)?, case.can_run_in_place().then(|| time(true)).transpose()?);
+    let samples = if iterations.duration.is_some() { apart.calls.div_ceil(4) } else { apart.calls };
+    let mut trial = Trial { comm, case, memory, in_place: false };
+    let percentiles =
+        iterations.with_percentiles.then(|| trial.sample(samples.min(MAX_SAMPLES))).transpose()?;
     let calls = case.calls(comm.rank(), memory.base(), &case.buffers(comm.rank(), false));
     let algorithm = memory.algorithm(comm, &calls[0]).to_owned();
     Ok(Row {
@@ -68,6 +86,7 @@ pub fn measure(
         device: memory.name().to_owned(),
         apart,
         in_place,
+        percentiles,
     })
 }
 
@@ -120,6 +139,33 @@ impl Trial<'_> {
         Ok(start.elapsed())
     }
 
+    /// Times further calls one by one. Among those that give the mean, reading the clock would slow short calls,
+    /// and waiting for each call would leave a device idle.
+    fn sample(&mut self, count: u64) -> Result<Percentiles> {
+        self.prepare(0)?;
+        let rank = self.comm.rank();
+        let calls = self.case.calls(rank, self.memory.base(), &self.case.buffers(rank, self.in_place));
+        let mut times = vec![Duration::MAX; count as usize + 1];
+        self.comm.barrier()?;
+        let mut start = Instant::now();
+        for time in &mut times {
+            // SAFETY: as in `run`.
+            unsafe { self.memory.run(self.comm, &calls, 1) }?;
+            let end = Instant::now();
+            *time = end - start;
+            start = end;
+        }
+        // The first call also waits for the last rank to leave the barrier.
+        let times = &mut times[1..];
+        times.sort();
+        let mut all = vec![[0.0; 2]; self.comm.size()];
+        self.comm.allgather_into(&[[50, 99].map(|percent| percentile(times, percent))], &mut all)?;
+        Ok(Percentiles {
+            median_us: all.iter().map(|[median, _]| median).sum::<f64>() / all.len() as f64,
+            p99_us: all.iter().map(|&[_, p99]| p99).fold(0.0, f64::max),
+        })
+    }
+
     /// Runs growing batches, since the ranks have to agree on when to stop.
     fn run_for(&mut self, duration: Duration) -> Result<(u64, Duration)> {
         let (mut calls, mut elapsed, mut batch) = (0, Duration::ZERO, 1);
@@ -165,6 +211,11 @@ impl Trial<'_> {
     }
 }
 
+/// In microseconds, by the nearest-rank method.
+fn percentile(sorted: &[Duration], percent: usize) -> f64 {
+    sorted[(sorted.len() * percent).div_ceil(100) - 1].as_secs_f64() * 1e6
+}
+
 #[cfg(test)]
 mod tests {
     use super::{super::memory, *};
@@ -207,11 +258,27 @@ mod tests {
     }
 
     #[test]
+    fn rare_slow_calls_show_in_the_high_percentile_alone() {
+        let times =
+            |fast, slow| [vec![Duration::from_secs(1); fast], vec![Duration::from_secs(9); slow]].concat();
+        for (times, expected) in
+            [(times(98, 2), [1e6, 9e6]), (times(99, 1), [1e6, 1e6]), (times(4, 1), [1e6, 9e6])]
+        {
+            assert_eq!([50, 99].map(|percent| percentile(&times, percent)), expected);
+        }
+    }
+
+    #[test]
     fn every_rank_learns_of_an_element_lost_on_one() {
         let counts = crate::local(3, |comm| {
             let case = Case::new("allreduce".parse()?, 5000, DataType::U8, &Op::Sum, 0, 3);
             let mut memory = Lossy(memory::allocate(case.room(), &comm)?);
-            let row = measure(&comm, &case, &mut memory, Iterations { warmup: 1, calls: 2, duration: None })?;
+            let row = measure(
+                &comm,
+                &case,
+                &mut memory,
+                Iterations { warmup: 1, calls: 2, duration: None, with_percentiles: false },
+            )?;
             Ok((row.apart.wrong, row.wrong()))
         });
         assert_eq!(counts.unwrap(), [(2, 3); 3]);

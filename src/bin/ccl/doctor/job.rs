@@ -1,7 +1,7 @@
 //! Under a launcher: every rank's findings, and whether each rank reaches every other.
 
 use super::{
-    findings::{Finding, Verdict},
+    findings::{Finding, Ranks, Verdict},
     host,
 };
 use ccl_core::{Deadline, Error, ErrorExt, Result, Settings, error};
@@ -111,12 +111,12 @@ fn merge(all: Vec<Vec<Finding>>, hosts: &[String]) -> impl Iterator<Item = Findi
     }
     merged.sort_by_key(|(finding, _)| finding.verdict != Verdict::Fine);
     merged.into_iter().map(|(finding, ranks)| {
-        let who = match ranks[..] {
+        let words = match ranks[..] {
             _ if ranks.len() == hosts.len() => "all ranks".into(),
             [rank] => format!("rank {rank} on {}", hosts[rank]),
             _ => format!("ranks {}", list(&ranks)),
         };
-        Finding { topic: format!("{} ({who})", finding.topic), ..finding }
+        Finding { found_by: Some(Ranks { numbers: ranks, words }), ..finding }
     })
 }
 

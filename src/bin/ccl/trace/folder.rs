@@ -1,7 +1,7 @@
 //! Sorts a folder's files into jobs. Files belong to one job if a chain of communicators connects them.
 
 use super::job::{Communicator, Job, Names, Place, Rank};
-use super::{CHROME_FILE, PAGE_FILE, read, words};
+use super::{is_output, read, words};
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 use std::{fs, path::Path};
@@ -13,7 +13,7 @@ fn read_files(dir: &Path, names: &mut Names, warnings: &mut Vec<String>) -> Resu
     let entries = fs::read_dir(dir).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
     let mut paths: Vec<_> =
         entries.map_err(|cause| format!("cannot read the folder {}: {cause}", dir.display()))?;
-    paths.retain(|path| !path.ends_with(CHROME_FILE) && !path.ends_with(PAGE_FILE));
+    paths.retain(|path| !is_output(path));
     // A copy's name is usually the longer one.
     paths.sort_by_cached_key(|path| (path.as_os_str().len(), path.clone()));
     let (mut ranks, mut owners) = (Vec::<Rank>::new(), HashMap::new());

@@ -83,7 +83,8 @@ impl Findings {
         table(&["collective", "calls", "bytes", "time once all came", "bandwidth"], rows)
     }
 
-    pub fn range_table(&self) -> Table {
+    /// How often each range was entered and how long that took in all, the longest first.
+    pub fn range_totals(&self) -> Vec<(&str, (u64, f64))> {
         let mut totals = HashMap::<&str, (u64, f64)>::new();
         for (rank, range) in
             self.job.ranks.iter().flat_map(|rank| rank.ranges.iter().map(move |range| (rank, range)))
@@ -95,7 +96,11 @@ impl Findings {
         }
         let mut totals = Vec::from_iter(totals);
         totals.sort_by(|one, other| other.1.1.total_cmp(&one.1.1).then(one.0.cmp(other.0)));
-        let rows = totals.into_iter().take(MAX_RANGES).map(|(name, (count, time))| {
+        totals
+    }
+
+    pub fn range_table(&self) -> Table {
+        let rows = self.range_totals().into_iter().take(MAX_RANGES).map(|(name, (count, time))| {
             vec![name.chars().take(60).collect(), words::count(count), words::time(time / count as f64)]
         });
         table(&["longest ranges", "times", "mean"], rows)

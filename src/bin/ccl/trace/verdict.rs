@@ -46,12 +46,18 @@ pub fn lateness(job: &Job, analysis: &Analysis) -> Vec<String> {
         let totals = &analysis.ranks[rank];
         let (&collective, worst) =
             totals.lateness.iter().max_by(|one, other| one.1.cost.total_cmp(&other.1.cost))?;
-        let (share, cost) =
-            (words::percent(worst.last as f64, worst.calls as f64), totals.all_lateness().cost);
+        let all = totals.all_lateness();
+        let cost = all.cost;
+        let share = |lateness: &Lateness| words::percent(lateness.last as f64, lateness.calls as f64);
+        let costliest = format!("{} of {}", share(worst), plural(&analysis.collectives[collective].name));
+        // The first figure is the table's, which counts calls of every kind.
+        let how_often = match share(&all) {
+            overall if overall == share(worst) => costliest,
+            overall => format!("{overall} of all calls ({costliest})"),
+        };
         Some(format!(
-            "rank {} came last to {share} of {}, and cost the others {} each, {} of the run",
+            "rank {} came last to {how_often}, and cost the others {} each, {} of the run",
             job.ranks[rank].number,
-            plural(&analysis.collectives[collective].name),
             words::time(cost),
             words::percent(cost, job.duration as f64),
         ))
