@@ -1,34 +1,49 @@
-//! docs/settings.md is made from the table of settings. `UPDATE_DOCS=1` makes this test write it.
+//! The rows of docs/settings.md come from the table of settings. `UPDATE_DOCS=1` makes this test write them.
 
-use ccl_core::Settings;
+use ccl_core::settings::Variable;
+use ccl_core::{Collective, Settings};
 
-const INTRODUCTION: &str = "\
-<!-- Made by `UPDATE_DOCS=1 cargo test --test settings_reference`. -->
-# Settings
+/// The page has one passage for all of these.
+fn forces_an_algorithm(variable: &Variable) -> bool {
+    variable.name.trim_start_matches("CCL_").trim_end_matches("_SCALEOUT").parse::<Collective>().is_ok()
+}
 
-The library reads these environment variables once, at its first use. `ccl info` shows each with its value.
+fn row(variable: &Variable) -> String {
+    let default = if variable.default.is_empty() { String::new() } else { format!("`{}`", variable.default) };
+    let meaning = variable.meaning.replace('|', "\\|").replace('<', "\\<");
+    format!("| `{}` | {default} | {meaning} |", variable.name)
+}
 
-An empty variable counts as not set. A value that is not allowed is an error that names the variable and says what
-it takes. A `CCL_*` name that is not listed here gives one warning with the nearest known name, unless it is one of
-oneCCL's that means nothing here.
-
-| variable | default | meaning |
-|---|---|---|
-";
+fn name_in(line: &str) -> Option<&str> {
+    Some(line.strip_prefix("| `")?.split_once("` |")?.0).filter(|name| name.starts_with("CCL_"))
+}
 
 #[test]
 fn the_reference_is_current() {
-    let mut page = INTRODUCTION.to_owned();
-    for variable in Settings::variables() {
-        let default =
-            if variable.default.is_empty() { String::new() } else { format!("`{}`", variable.default) };
-        let meaning = variable.meaning.replace('|', "\\|").replace('<', "\\<");
-        page += &format!("| `{}` | {default} | {meaning} |\n", variable.name);
-    }
     let path = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/settings.md");
-    if std::env::var_os("UPDATE_DOCS").is_some() {
-        std::fs::write(path, &page).unwrap();
+    let page = std::fs::read_to_string(path).unwrap();
+    let variables: Vec<_> = Settings::variables().into_iter().filter(|it| !forces_an_algorithm(it)).collect();
+
+    let mut lines: Vec<_> = page.lines().map(str::to_owned).collect();
+    lines.retain(|line| name_in(line).is_none_or(|name| variables.iter().any(|it| it.name == name)));
+    let mut previous = 0;
+    for variable in &variables {
+        match lines.iter().position(|line| name_in(line) == Some(variable.name)) {
+            Some(found) => previous = found,
+            // A new variable follows the one before it in the table of settings.
+            None => {
+                previous += 1;
+                lines.insert(previous, String::new());
+            }
+        }
+        lines[previous] = row(variable);
     }
-    let current = std::fs::read_to_string(path).unwrap() == page;
-    assert!(current, "docs/settings.md is stale: run `UPDATE_DOCS=1 cargo test --test settings_reference`");
+    let current = lines.join("\n") + "\n";
+    if std::env::var_os("UPDATE_DOCS").is_some() {
+        return std::fs::write(path, current).unwrap();
+    }
+    assert!(
+        page == current,
+        "docs/settings.md is stale: run `UPDATE_DOCS=1 cargo test --test settings_reference`"
+    );
 }

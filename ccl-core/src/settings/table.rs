@@ -67,20 +67,18 @@ macro_rules! settings {
 }
 
 settings! {
-    /// What goes to stderr, unless the program takes the lines: error, warn, info or debug.
+    /// Which lines go to stderr: error, warn, info or debug.
     log_level: Level = "CCL_LOG_LEVEL", "warn", parse::level;
-    /// How long to wait for a live rank, at start-up or in a call, before failing; 0 is never.
+    /// How long a rank waits for a live one, at start-up or in a call, before it fails.
     timeout: Option<Duration> = "CCL_TIMEOUT", "1800", parse::duration;
-    /// How long to wait for a live rank before warning; 0 is never.
+    /// How long it waits before it warns.
     warn_after: Option<Duration> = "CCL_WARN_AFTER", "60", parse::duration;
-    /// Whether something starts dead ranks again, as `ccl run --replace` does. After a death `init` and
-    /// `repair` then wait for the new process, where they would fail.
+    /// Whether your launcher starts dead ranks again. If so, `init` and `repair` wait for the new process.
     replace_ranks: bool = "CCL_REPLACE_RANKS", "0", parse::switch;
-    /// Threads that share a large call's copying and reducing, the caller included. The default is the
-    /// rank's own cores, up to 16.
+    /// How many threads work on a large call, the caller included. The default is the rank's own cores, up to 16.
     worker_count: Option<usize> = "CCL_WORKER_COUNT", "auto",
         |text| parse::or_auto(text, |text| parse::number(text, 0..=256));
-    /// CPUs for those workers, such as 4-7, shared out in order among the host's ranks.
+    /// The CPUs for those threads, such as 4-7. A host's ranks share them out in order.
     worker_affinity: Option<Vec<usize>> = "CCL_WORKER_AFFINITY", "auto", |text| parse::or_auto(text, parse::cpus);
     /// The algorithm for allreduce, or a list by size in bytes such as one_shot:0-4K;ring:4097-max.
     allreduce: Rules = "CCL_ALLREDUCE", "auto", |text| Rules::parse(Allreduce, text);
@@ -134,30 +132,28 @@ settings! {
     barrier_scaleout: Rules = "CCL_BARRIER_SCALEOUT", "auto", |text| Rules::parse_flat(Barrier, text);
     /// Whether ranks on one host use shared memory.
     shared_memory: bool = "CCL_ATL_SHM", "1", parse::switch;
-    /// What carries data between hosts: tcp, ofi or mpi. The default is ofi where libfabric offers a real
-    /// fabric, else tcp.
+    /// What carries data between hosts: tcp, ofi (libfabric) or mpi. The default is ofi on an RDMA network, and tcp
+    /// elsewhere.
     network: Option<Network> = "CCL_ATL_TRANSPORT", "auto", |text| parse::or_auto(text, |text| {
         parse::choice(text, &[("tcp", Network::Tcp), ("ofi", Network::Ofi), ("mpi", Network::Mpi)])
     });
-    /// The interface for TCP, by name, prefix or subnet; several are separated by commas. The default is
-    /// the one that reaches the rendezvous.
+    /// The interfaces that TCP may use, as names, prefixes or subnets, such as ib,10.1.0.0/16.
     tcp_interface: Option<String> = "CCL_TCP_IFACE", "", parse::text;
     /// The ports that a rank may listen on, such as 40000-40099.
     tcp_ports: Option<RangeInclusive<usize>> = "CCL_TCP_PORT_RANGE", "auto",
         |text| parse::or_auto(text, |text| parse::range(text, 65535));
-    /// Over how many TCP connections a rank spreads its long messages, from 1 to 8. The default is 4, and 1 over loopback.
+    /// How many TCP connections share a long message, from 1 to 8. The default is 4, and 1 over loopback.
     tcp_streams: Option<usize> = "CCL_TCP_STREAMS", "auto",
         |text| parse::or_auto(text, |text| parse::number(text, 1..=8));
-    /// The interface on which a unique id is served, in the form of CCL_TCP_IFACE, which is the default.
+    /// The interface on which the maker of a unique id listens. The default is CCL_TCP_IFACE.
     store_interface: Option<String> = "CCL_KVS_IFACE", "", parse::text;
-    /// Whether all TCP traffic is encrypted and authenticated under the job's key. It rules out ofi and mpi.
+    /// Whether TCP traffic is encrypted and authenticated. It rules out ofi and mpi.
     encrypt: bool = "CCL_ENCRYPT", "0", parse::switch;
-    /// The secret that connections must prove, where no launcher or unique id brings one. The default is the
-    /// uid on one host, and the file ~/.ccl-rs.key between hosts; none lets anyone join.
+    /// A secret that ranks need to join the job. The value none lets anyone join.
     job_key: Option<String> = "CCL_JOB_KEY", "", parse::text;
     /// How long another host may be silent before it counts as gone; 0 is never.
     heartbeat_timeout: Option<Duration> = "CCL_HEARTBEAT_TIMEOUT", "20", parse::duration;
-    /// The NICs that ofi stripes over: none (the nearest only), local (all near the rank) or global (all).
+    /// Which NICs a rank uses over ofi: none (only the nearest), local (all near it) or global (all).
     multirail: Multirail = "CCL_MNIC", "none", |text| {
         parse::choice(text, &[("none", Multirail::None), ("local", Multirail::Local), ("global", Multirail::Global)])
     };
@@ -167,7 +163,7 @@ settings! {
     ofi_library: Option<String> = "CCL_OFI_LIBRARY_PATH", "", parse::text;
     /// The libmpi to load if the program has none. The default is the launcher's.
     mpi_library: Option<String> = "CCL_MPI_LIBRARY_PATH", "", parse::text;
-    /// Whether an element's bits are independent of the buffer's size and its place in it across hosts too.
+    /// Whether a reduction across hosts gives an element the same bits, whatever the buffer's size.
     reproducible: bool = "CCL_REPRODUCIBLE", "0", parse::switch;
     /// What sums of floats send between hosts: exact, or the narrower bf16 or int8, which round.
     wire: Wire = "CCL_WIRE", "exact", |text| parse::choice(text, &WIRES);
