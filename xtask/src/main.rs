@@ -48,7 +48,7 @@ enum Task {
     BenchPytorch {
         #[command(flatten)]
         build: Build,
-        /// all_reduce, inference, overhead or steps
+        /// all_reduce, inference, overhead, steps or wire
         script: String,
         #[arg(allow_hyphen_values = true)]
         arguments: Vec<String>,
