@@ -36,7 +36,9 @@ elif arguments.parallel == "fsdp2":
     for module in [*model.transformer.h, model]:
         fully_shard(module, mesh=mesh)
 
-optimizer = torch.optim.SGD(model.parameters(), lr=task.LEARNING_RATE)
+# A trained model diverges at the rate that suits a new one.
+rate = task.LEARNING_RATE if arguments.model in task.BUILT_IN else task.LEARNING_RATE / 10
+optimizer = torch.optim.SGD(model.parameters(), lr=rate)
 run = task.Run()
 for batch in data.split(task.BATCH):
     loss = model(batch[rank::size], labels=batch[rank::size]).loss

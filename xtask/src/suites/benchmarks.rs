@@ -22,7 +22,7 @@ pub const SUITE: Suite = Suite {
 };
 
 /// Short forms of the benchmarks whose figures the page leaves out.
-const OTHERS: [&str; 7] = [
+const OTHERS: [&str; 8] = [
     "cargo bench --quiet --workspace --profile test --bench kernels",
     "cargo test --quiet --workspace --bench network_faults -- abort death",
     "TEST_TRIALS=1 cargo test --quiet --workspace --bench recovery",
@@ -30,6 +30,7 @@ const OTHERS: [&str; 7] = [
     "cargo xtask bench-pytorch --debug overhead --share 0",
     "cargo xtask bench-pytorch --debug inference --share 0 --peer dist",
     "cargo xtask bench-pytorch --debug steps ddp --model tiny --steps 2",
+    "cargo xtask bench-pytorch --debug wire --model tiny --steps 2",
 ];
 
 fn run(shell: &Shell) -> Result<()> {
