@@ -194,6 +194,7 @@ fn info_gives_each_setting_with_its_source_but_no_secret() {
     let output = ccl("CCL_TIMEOUT=7 CCL_JOB_KEY=hunter2 CCL info").success().stdout;
     let has_line = |words: &str| output.lines().any(|line| line.split_whitespace().eq(words.split(' ')));
     assert!(has_line(concat!("ccl-rs ", env!("CARGO_PKG_VERSION"))), "{output}");
+    assert_eq!(ccl("CCL version").success().stdout, concat!("ccl ", env!("CARGO_PKG_VERSION"), "\n"));
     assert!(has_line("CCL_TIMEOUT 7 environment") && has_line("CCL_ATL_SHM 1 default"), "{output}");
     assert!(has_line("CCL_JOB_KEY (hidden) environment") && !output.contains("hunter2"), "{output}");
     assert!(output.contains("CPU features:"), "{output}");

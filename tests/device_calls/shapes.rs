@@ -179,3 +179,26 @@ fn sends_and_receives_without_a_tag_keep_their_order() {
         });
     }
 }
+
+#[test]
+#[ignore = "needs a device"]
+fn plain_data_moves_and_is_checked_on_its_way_to_the_host() {
+    in_ranks(2, DEFAULT, |rank| {
+        let Rig { queue, comm, .. } = &mut Rig::new(0);
+        let mut triples = queue.upload(&[[rank as u8; 3]; 2]).unwrap();
+        let mut flags = queue.upload(&[rank == 1; 2]).unwrap();
+        comm.on(queue).allgather(&mut triples).unwrap();
+        comm.on(queue).allgather(&mut flags).unwrap();
+        assert_eq!(queue.download(&triples).unwrap(), [[0; 3], [1; 3]]);
+        assert_eq!(queue.download(&flags).unwrap(), [false, true]);
+
+        if rank == 0 {
+            let mut bytes = queue.upload(&[1u8, 2]).unwrap();
+            comm.on(queue).broadcast(&mut bytes, 0).and_then(|()| queue.finish()).unwrap();
+        } else {
+            comm.on(queue).broadcast(&mut flags, 0).unwrap();
+            assert!(queue.download(&flags).unwrap_err().to_string().contains("not a valid bool"));
+        }
+        comm.barrier().unwrap();
+    });
+}

@@ -159,7 +159,9 @@ fn ranks_share_the_cpus_if_there_are_enough() {
 
 #[test]
 fn the_number_of_ranks_is_taken_as_other_launchers_take_it() {
-    for options in ["-np 2", "-np2", "--np=2", "--bind none -l -np 2", "--nproc_per_node 2", "--ntasks=2"] {
+    for options in
+        ["-np 2", "-np2", "--np=2", "--bind none -l -np 2", "--nproc_per_node 2", "-prepend-rank --ntasks=2"]
+    {
         let job = run(ccl_run(options).args(["echo", "-np", "3"])).success();
         assert_eq!(job.stdout.matches("-np 3\n").count(), 2, "{job}");
     }
@@ -223,7 +225,9 @@ fn bad_command_lines_are_explained() {
     run(&mut ccl_run("-n 0 true")).failure(&["0 is not in 1..=4096"]);
     run(&mut ccl_run("-n 2")).failure(&["PROGRAM"]);
     run(&mut ccl_run("-n 2 --keep-gong true")).failure(&["--keep-going"]);
-    run(&mut ccl_run("-n 2 --hostfile hosts true")).failure(&["across hosts, use mpirun"]);
+    run(&mut ccl_run("-n 2 -hostfile hosts true")).failure(&["across hosts, use mpirun"]);
+    run(&mut ccl_run("-n 2 -m package")).failure(&["python -m package"]);
+    run(&mut ccl_run("-n 2 NAME=value true")).failure(&["put `NAME=value` before"]);
     run(ccl_run("-n 2 allreduce.py").current_dir("examples/python")).failure(&["try `python allreduce.py`"]);
     let job = run(&mut ccl_run("-n 2 ./no-such-program")).failure(&["./no-such-program", "No such file"]);
     assert_eq!(job.status.code(), Some(127));

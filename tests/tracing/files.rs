@@ -62,6 +62,7 @@ fn the_outputs_go_where_they_are_asked_to_and_the_summary_can_be_json() {
 
     trace(&["-o", dir.path().join("mine.json").to_str().unwrap()]);
     assert_eq!(trace(&[]).stderr, "");
+    assert_has(&trace(&[file_of(&dir, 1).to_str().unwrap()]).stdout, &["4 ranks on 1 host"]);
 }
 
 #[test]

@@ -10,7 +10,7 @@ from pathlib import Path
 import ccl_rs
 import numpy as np
 import pytest
-from ranks import MPIRUN, run
+from ranks import MPIRUN, free_port, run
 
 PACKAGE = Path(ccl_rs.__file__).parent
 
@@ -81,3 +81,15 @@ def test_what_a_store_raises_is_raised():
 
     with pytest.raises(ConnectionError):
         ccl_rs.Communicator.from_store(Broken(), 1, 2)
+
+
+def test_ranks_meet_at_an_address():
+    address = f"127.0.0.1:{free_port()}"
+
+    def join(rank):
+        with ccl_rs.Communicator.from_address(address, rank, 2, timeout=120) as comm:
+            comm.allreduce(total := np.array([rank + 1]))
+        return total[0]
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(join, range(2))) == [3, 3]

@@ -24,7 +24,7 @@ type Outcome<T = u8> = Result<T, Box<dyn std::error::Error>>;
 enum Subcommand {
     /// Start the ranks of a job on this host
     Run(run::Args),
-    /// Time a collective and check its results
+    /// Time collectives and check their results
     Bench(bench::Args),
     /// Measure every algorithm in a job, and write the fastest to a file for CCL_TUNING_FILE
     Tune(tune::Args),
@@ -42,7 +42,7 @@ enum Subcommand {
 ///
 /// `program` is the command line that starts this command again, for subcommands that are their own ranks.
 pub fn main(program: &[OsString], mut arguments: Vec<OsString>) -> u8 {
-    habits::rewrite_np(&Subcommand::command(), &mut arguments);
+    habits::respell(&Subcommand::command(), &mut arguments);
     let subcommand = match Subcommand::try_parse_from(["ccl".into()].into_iter().chain(arguments.clone())) {
         Ok(subcommand) => subcommand,
         Err(mut usage) => {

@@ -4,7 +4,7 @@ use clap::error::{ContextKind, ErrorKind};
 use std::ffi::OsString;
 
 /// A subcommand, flags that it does not have, and what to do instead.
-const TIPS: [(&str, &str, &str); 14] = [
+const TIPS: &[(&str, &str, &str)] = &[
     (
         "bench",
         "-g --ngpus -t --nthreads",
@@ -24,16 +24,22 @@ const TIPS: [(&str, &str, &str); 14] = [
     ("bench tune sim", "", "name a collective with --collective"),
     (
         "run bench tune",
-        "-H --host --hosts --hostfile --machinefile --nnodes --nodes --node-rank --node_rank --rdzv-endpoint",
+        "-H --host --hosts --hostfile --machinefile --ppn --npernode --nnodes --nodes --node-rank --node_rank --rdzv-endpoint",
         "this command starts ranks on one host; across hosts, use mpirun, srun or torchrun",
     ),
-    ("run", "-x --env --export", "ranks get this shell's variables, as in `NAME=value ccl run ...`"),
+    ("run", "-x --env --genv --export", "ranks get this shell's variables, as in `NAME=value ccl run ...`"),
     (
         "run",
         "--bind-to --cpu-bind --map-by",
         "each rank gets an equal share of the cores, or with `--bind none` all",
     ),
     ("run", "--oversubscribe --allow-run-as-root --standalone", "that needs no flag here"),
+    ("run", "-m --module", "name the interpreter too, as in `ccl run -n 2 python -m package`"),
+    (
+        "tune",
+        "--device",
+        "tuning times host memory; to compare algorithms on GPUs, use `ccl bench --algorithm all`",
+    ),
     ("run", "--output-filename --output --tee --redirects", "use --log-dir DIR"),
     ("run", "--max-restarts --max_restarts", "--replace N starts failed ranks again"),
 ];
@@ -51,22 +57,32 @@ pub fn tip(arguments: &[OsString], error: &clap::Error) -> Option<&'static str> 
     TIPS.iter().find(fits).map(|(_, _, tip)| *tip)
 }
 
-/// Turns `mpirun`'s `-np` into `-n`, since clap takes it for `-n p`. A program's own arguments stay as they are.
-pub fn rewrite_np(command: &clap::Command, arguments: &mut [OsString]) {
-    let Some((name, flags)) = arguments.split_first_mut() else { return };
+/// `mpirun` writes long flags with one dash. clap would take `-np` for `-n p`, and `-hostfile` for `-h`, so this
+/// gives them a second. A program's own arguments stay as they are.
+pub fn respell(command: &clap::Command, arguments: &mut [OsString]) {
+    let Some((name, words)) = arguments.split_first_mut() else { return };
+    if name == "version" || name == "-v" {
+        *name = "--version".into();
+    }
     let Some(subcommand) = command.find_subcommand(name) else { return };
-    let takes_value = |word: &str| {
-        subcommand.get_arguments().filter(|flag| flag.get_action().takes_values()).any(|flag| {
+    let find = |word: &str| {
+        subcommand.get_arguments().find(|flag| {
             let mut longs = flag.get_all_aliases().into_iter().flatten().chain(flag.get_long());
-            let is_short = |short| word.chars().eq(['-', short]);
-            longs.any(|long| word.strip_prefix("--") == Some(long)) || flag.get_short().is_some_and(is_short)
+            longs.any(|long| word.strip_prefix("--") == Some(long))
+                || flag.get_short().is_some_and(|short| word.chars().eq(['-', short]))
         })
     };
-    let mut words = flags.iter_mut();
+    let has_tip = |word: &str| TIPS.iter().any(|(_, flags, _)| flags.split(' ').any(|flag| flag == word));
+    let mut words = words.iter_mut();
     while let Some(word) = words.next() {
         let Some(text) = word.to_str().filter(|text| text.starts_with('-') && *text != "--") else { return };
-        let text = text.strip_prefix("-np").map_or(text.to_owned(), |rest| format!("-n{rest}"));
-        if takes_value(&text) {
+        let long = format!("-{text}");
+        let text = match text.strip_prefix("-np") {
+            _ if find(&long).is_some() || has_tip(&long) => long,
+            Some(number) => format!("-n{number}"),
+            None => text.to_owned(),
+        };
+        if find(&text).is_some_and(|flag| flag.get_action().takes_values()) {
             words.next();
         }
         *word = text.into();

@@ -221,10 +221,11 @@ impl Job<'_> {
     }
 }
 
-/// For those who name a script as they would to `torchrun`, or a file of this folder as they would to `mpirun`.
+/// For those who name a program as they would to a shell, to `torchrun` or to `mpirun`.
 fn advice_on_starting(program: &Path, cause: &io::Error) -> String {
     let name = program.display();
     match cause.kind() {
+        ErrorKind::NotFound if name.to_string().contains('=') => format!("; put `{name}` before `ccl run`"),
         _ if !program.is_file() => String::new(),
         _ if program.extension().is_some_and(|extension| extension == "py") => {
             format!("; try `python {name}`")

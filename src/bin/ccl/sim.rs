@@ -17,7 +17,7 @@ pub struct Args {
     #[arg(long, value_name = "N", value_parser = units::participants)]
     hosts: Option<usize>,
     /// How many ranks in all, spread evenly over the hosts in order [default: one on each host, or 8]
-    #[arg(short = 'n', long, value_name = "N", value_parser = units::participants)]
+    #[arg(short = 'n', long, alias = "np", value_name = "N", value_parser = units::participants)]
     ranks: Option<usize>,
     /// In place of those two: the ranks on each host, such as 8,8,4
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = units::participants, conflicts_with_all = ["hosts", "ranks"])]

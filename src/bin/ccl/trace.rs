@@ -98,6 +98,8 @@ pub fn run(Args { dir, output, json }: Args) -> Outcome {
                 .into()
         }
     };
+    // One rank's file says little without the others'.
+    let dir = if dir.is_file() { dir.with_file_name(".").components().collect() } else { dir };
     let (mut names, mut warnings) = (Names::default(), Vec::new());
     let jobs = folder::read(&dir, &mut names, &mut warnings);
     warnings.iter().for_each(|warning| eprintln!("ccl warning: {}", words::printable(warning)));

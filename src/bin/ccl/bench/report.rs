@@ -37,7 +37,7 @@ impl Report {
 
     /// A line of the table that is no row. JSON leaves it out.
     pub fn comment(&mut self, text: std::fmt::Arguments) -> io::Result<()> {
-        if self.json { Ok(()) } else { writeln!(self.out, "# {text}") }
+        if self.json { Ok(()) } else { writeln!(self.out, "{}", format!("# {text}").trim_end()) }
     }
 
     pub fn title(&mut self, case: &Case, transport: &str, device: &str) -> io::Result<()> {

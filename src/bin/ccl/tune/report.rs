@@ -46,16 +46,17 @@ pub(super) fn summary(measurements: &[Measurement], file: &Path) -> String {
         let Some(best) = gains().max_by(|one, other| one.speedup().total_cmp(&other.speedup())) else {
             continue;
         };
-        lines.push(format!(
-            " {}: faster than the default at {} of {}, most of all at {}, where {} is {:.2} times as fast as {}",
-            best.rule.subject(),
-            gains().count(),
-            words::counted(series.len() as u64, "size"),
-            words::size(best.bytes as f64),
-            best.rule.method,
-            best.speedup(),
-            best.default.method,
-        ));
+        let sizes = match series.len() {
+            1 => String::new(),
+            all => format!(
+                " at {}; the default loses at {} of {all} sizes",
+                words::size(best.bytes as f64),
+                gains().count()
+            ),
+        };
+        let (subject, method, default) = (best.rule.subject(), best.rule.method, best.default.method);
+        lines
+            .push(format!(" {subject}: {method} is {:.2} times as fast as {default}{sizes}", best.speedup()));
     }
     let gains = measurements.iter().filter(|measurement| measurement.beats_default()).count();
     lines.push(format!(
@@ -95,8 +96,8 @@ fn the_summary_names_the_largest_gain() {
     let all = [measured(8, &ONE_SHOT, 6.0), measured(1024, &RING, 3.0), measured(4096, &RING, 4.0)];
     assert_eq!(
         summary(&all, "/a".as_ref()),
-        "#\n# allreduce:bf16: faster than the default at 2 of 3 sizes, most of all at 1 KiB, where ring is 2.00 times as \
-         fast as one_shot\n# Wrote 3 rules for 8 ranks on 2 hosts to /a; 2 of them differ from the defaults.\n\
+        "#\n# allreduce:bf16: ring is 2.00 times as fast as one_shot at 1 KiB; the default loses at 2 of 3 sizes\n\
+         # Wrote 3 rules for 8 ranks on 2 hosts to /a; 2 of them differ from the defaults.\n\
          # To use them, set CCL_TUNING_FILE=/a\n"
     );
     assert!(summary(&all[..1], "/a".as_ref()).ends_with("does not need the file.\n"));
