@@ -7,7 +7,8 @@ from ranks import ROOT, run
 
 
 def blocks(page, language):
-    found = re.findall(rf"^```{language}(?: [^\n]*)?\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.M | re.S)
+    text = (ROOT / "docs" / page).read_text()
+    found = re.findall(rf"^```{language}(?: [^\n]*)?\n(.*?)^```", text, re.M | re.S)
     assert found, f"{page} has no {language} block"
     return found
 

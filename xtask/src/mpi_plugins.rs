@@ -54,9 +54,29 @@ fn headers(shell: &Shell) -> BTreeMap<&'static str, Vec<PathBuf>> {
     found
 }
 
+/// Runs clippy in the folder of a plug-in's build, so that bindgen is built once for both.
+pub(crate) fn lint(shell: &Shell) -> Result<()> {
+    let (abi, includes) = headers(shell).pop_first().context("no mpi.h was found")?;
+    shell.run(cargo_for(shell, "clippy --all-targets", abi, &includes)?.args(["--", "-D", "warnings"]))
+}
+
 fn compile(shell: &Shell, abi: &str, includes: &[PathBuf], linker: Option<&Path>) -> Result<PathBuf> {
-    // Cargo does not notice a change of MPI, so each ABI has a folder. Any header of that ABI gives the same.
-    let target = target_dir().join("mpi").join(abi);
+    let mut command = cargo_for(shell, "rustc", abi, includes)?;
+    if let Some(linker) = linker {
+        command.args(["--", "-C", &format!("linker={}", linker.display())]);
+    }
+    shell.run(&mut command)?;
+    Ok(target_of(abi).join("release/libccl_mpi_plugin.so"))
+}
+
+/// Cargo does not notice a change of MPI, so each ABI has a folder. Any header of that ABI gives the same.
+fn target_of(abi: &str) -> PathBuf {
+    target_dir().join("mpi").join(abi)
+}
+
+/// A Cargo command on the plug-in for these headers.
+fn cargo_for(shell: &Shell, subcommand: &str, abi: &str, includes: &[PathBuf]) -> Result<Command> {
+    let target = target_of(abi);
     let mut others = ABIS.iter().map(|(other, _)| target.with_file_name(other));
     if let Some(other) = others.find(|other| other.exists()).filter(|_| !target.exists()) {
         // Most of the time goes to building bindgen, which is the same for all.
@@ -73,12 +93,9 @@ fn compile(shell: &Shell, abi: &str, includes: &[PathBuf], linker: Option<&Path>
         &package,
         format!("Name: {abi}\nDescription: headers\nVersion: 0\nCflags: {}\n", flags.join(" ")),
     )?;
-    let mut command = on_plugin("rustc", &target);
-    if let Some(linker) = linker {
-        command.args(["--", "-C", &format!("linker={}", linker.display())]);
-    }
-    shell.run(command.env("MPI_PKG_CONFIG", package))?;
-    Ok(target.join("release/libccl_mpi_plugin.so"))
+    let mut command = on_plugin(subcommand, &target);
+    command.env("MPI_PKG_CONFIG", package);
+    Ok(command)
 }
 
 fn on_plugin(subcommand: &str, target: &Path) -> Command {

@@ -6,9 +6,9 @@ import ccl_rs
 import pytest
 import torch
 import torch.distributed as dist
+from ccl_rs.torch import set_wire
 from torch.distributed import ReduceOp
 from torch.distributed.distributed_c10d import _coalescing_manager
-from ccl_rs.torch import set_wire
 from torch_ranks import on_each_device, on_ranks, same
 
 pytestmark = [on_each_device, pytest.mark.filterwarnings("ignore::FutureWarning")]

@@ -1,5 +1,5 @@
 use super::manual::CANDLE_MANIFEST;
-use crate::{Shell, Suite, cargo, components, cycles, root, target_dir};
+use crate::{Shell, Suite, cargo, components, cycles, install, mpi_plugins, root, target_dir};
 use anyhow::{Result, ensure};
 use std::process::Command;
 
@@ -41,24 +41,30 @@ pub const PYTHON: Suite = Suite {
 fn rust(shell: &Shell) -> Result<()> {
     for manifest in files(shell, &["*Cargo.toml"])? {
         if std::fs::read_to_string(root().join(&manifest))?.lines().any(|line| line == "[workspace]") {
-            let is_candle = manifest == CANDLE_MANIFEST;
-            let manifest = ["--manifest-path", &manifest];
-            shell.run(cargo("fmt --all --check").args(manifest))?;
-            // Its own suite runs clippy as part of the build, which saves a pass over its many dependencies.
-            if is_candle {
-                continue;
-            }
-            let mut clippy = cargo("clippy --quiet --workspace --all-targets");
-            shell.run(
-                clippy.args(manifest).arg("--target-dir").arg(target_dir()).args(["--", "-D", "warnings"]),
-            )?;
+            shell.run(cargo("fmt --all --check --manifest-path").arg(&manifest))?;
+            clippy(shell, &manifest)?;
         }
     }
-    shell.run(cargo("doc --quiet --no-deps").env("RUSTDOCFLAGS", "-Dwarnings"))?;
+    let mut reference = cargo("doc --quiet --no-deps --package ccl-rs");
+    shell.run(reference.arg(install::AS_FOR_TESTS).env("RUSTDOCFLAGS", "-Dwarnings"))?;
     // Hiding an item from the reference does not keep users from it.
     let hidden = shell.read(Command::new("git").args(["grep", "--count", r"^ *#\[doc(hidden)", "*.rs"]))?;
     ensure!(hidden == "src/lib.rs:1\n", "only `ccl::internal` may be hidden, but so are items of:\n{hidden}");
     Ok(())
+}
+
+fn clippy(shell: &Shell, manifest: &str) -> Result<()> {
+    match manifest {
+        // Its own suite runs clippy as part of the build, which saves a pass over its many dependencies.
+        CANDLE_MANIFEST => Ok(()),
+        "ccl-mpi-plugin/Cargo.toml" => mpi_plugins::lint(shell),
+        _ => {
+            let mut clippy = cargo("clippy --quiet --workspace --all-targets --manifest-path");
+            shell.run(
+                clippy.arg(manifest).arg("--target-dir").arg(target_dir()).args(["--", "-D", "warnings"]),
+            )
+        }
+    }
 }
 
 fn python(shell: &Shell) -> Result<()> {
