@@ -42,7 +42,7 @@ pub fn finish_queued(comm: &Communicator) -> Result<()> {
 }
 
 /// The communicator's device side.
-pub fn devices(comm: &Communicator) -> &ccl_gpu::Engine {
+pub fn devices(comm: &Communicator) -> &std::sync::Arc<ccl_gpu::Engine> {
     &comm.devices
 }
 

@@ -19,7 +19,7 @@ fn every_kind_of_call() {
         }
     }
 
-    if std::env::var_os("CCL_REPRODUCIBLE").is_none() && rig::backend() == ccl::device::Backend::OpenCl {
+    if std::env::var_os("CCL_REPRODUCIBLE").is_none() {
         for wire in [Wire::Int8, Wire::Bf16] {
             rig.comm.set_wire(wire).unwrap();
             for (collective, count) in [(Allreduce, 300_007), (ReduceScatter, 7001)] {

@@ -9,6 +9,7 @@ from collections.abc import Callable
 os.environ.update(
     NCCL_HOSTID=f"host-{os.environ['RANK']}",
     NCCL_SOCKET_IFNAME="lo",
+    GLOO_SOCKET_IFNAME="lo",
     NCCL_IB_DISABLE="1",
     OMP_NUM_THREADS="1",
 )
@@ -18,14 +19,18 @@ import torch.distributed as dist  # type: ignore[import-not-found, unused-ignore
 
 
 def timed(steps: int, step: Callable[[], object]) -> float:
+    """Microseconds a step: the median over repeats of the slowest rank's mean."""
     times = []
-    for _ in range(4):
+    for _ in range(7):
+        dist.barrier(host_group)
         start = time.perf_counter()
         for _ in range(steps):
             step()
         torch.cuda.synchronize()
         times.append((time.perf_counter() - start) * 1e6 / steps)
-    return statistics.median(times[1:])
+    slowest = torch.tensor(times)
+    dist.all_reduce(slowest, dist.ReduceOp.MAX, host_group)
+    return float(statistics.median(slowest.tolist()[2:]))
 
 
 def calls(size: int) -> dict[str, Callable[[], object]]:
@@ -42,6 +47,7 @@ def calls(size: int) -> dict[str, Callable[[], object]]:
 
 
 dist.init_process_group("nccl")
+host_group = dist.new_group(backend="gloo")
 small, medium = calls(1 << 10), calls(64 << 20)
 for name in small:
     times = timed(20, small[name]), timed(2, medium[name])

@@ -68,6 +68,9 @@ typedef enum ccl_rs_status {
 // Some ranks that make calls together.
 typedef struct ccl_rs_comm ccl_rs_comm;
 
+// Device memory on each rank that the devices of its host can read and write, on CUDA and Level Zero.
+typedef struct ccl_rs_device_window ccl_rs_device_window;
+
 // A call that was started and has not been seen to end.
 typedef struct ccl_rs_request ccl_rs_request;
 
@@ -391,6 +394,64 @@ enum ccl_rs_status ccl_rs_comm_close(struct ccl_rs_comm *comm);
 // Frees comm without waiting for any rank. If calls that it started are still running, that aborts it.
 // A program may also exit without it.
 enum ccl_rs_status ccl_rs_comm_destroy(struct ccl_rs_comm *comm);
+
+// Collective: gives each rank a part of so many bytes on the queue's device, all zero. Ranks have to agree on the
+// number. It blocks until the others have come, even inside a group.
+enum ccl_rs_status ccl_rs_device_window_create(struct ccl_rs_comm *comm,
+                                               size_t bytes,
+                                               const struct ccl_rs_queue *queue,
+                                               struct ccl_rs_device_window **window);
+
+// The same for memory of the caller's, which lies in one plain device allocation. Ranks may bring different sizes.
+// The memory stays allocated until all ranks have destroyed the window.
+enum ccl_rs_status ccl_rs_device_window_register(struct ccl_rs_comm *comm,
+                                                 void *part,
+                                                 size_t bytes,
+                                                 const struct ccl_rs_queue *queue,
+                                                 struct ccl_rs_device_window **window);
+
+// The address at which this rank's device sees the part of peer, which may be this rank. A peer that the device
+// cannot reach gives CCL_RS_UNSUPPORTED, here and in the calls below.
+enum ccl_rs_status ccl_rs_device_window_part(const struct ccl_rs_device_window *window,
+                                             int peer,
+                                             void **part);
+
+// Queues a copy from the device memory at source into the part of peer, at offset. This and the next three return
+// at once, even inside a group. A later failure comes from ccl_rs_comm_check and from the next call.
+enum ccl_rs_status ccl_rs_device_window_put(struct ccl_rs_device_window *window,
+                                            const void *source,
+                                            size_t bytes,
+                                            int peer,
+                                            size_t offset,
+                                            const struct ccl_rs_queue *queue);
+
+// Queues a copy from the part of peer, at offset, to the device memory at target.
+enum ccl_rs_status ccl_rs_device_window_get(struct ccl_rs_device_window *window,
+                                            void *target,
+                                            size_t bytes,
+                                            int peer,
+                                            size_t offset,
+                                            const struct ccl_rs_queue *queue);
+
+// Queues a signal, which lets one wait of peer end. That rank's queue then sees all that this one wrote before.
+enum ccl_rs_status ccl_rs_device_window_signal(struct ccl_rs_device_window *window,
+                                               int peer,
+                                               const struct ccl_rs_queue *queue);
+
+// Has the queue's later work wait for a signal from peer, and uses it up.
+enum ccl_rs_status ccl_rs_device_window_wait(struct ccl_rs_device_window *window,
+                                             int peer,
+                                             const struct ccl_rs_queue *queue);
+
+// Uses up a signal from peer if there is one: *done is then 1, and else 0. It blocks until the queue has done its
+// earlier work, but does not wait for peer. It cannot be captured in a graph.
+enum ccl_rs_status ccl_rs_device_window_test(struct ccl_rs_device_window *window,
+                                             int peer,
+                                             const struct ccl_rs_queue *queue,
+                                             int *done);
+
+// Gives the window up without waiting for any rank. Its queued calls keep what they need.
+enum ccl_rs_status ccl_rs_device_window_destroy(struct ccl_rs_device_window *window);
 
 // Joins the job of whatever launched this process. Without a launcher, that is a job of one rank.
 // Here and below, options may be NULL.

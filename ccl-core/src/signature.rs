@@ -115,9 +115,10 @@ impl Signature {
         }
     }
 
-    /// A send or receive with its tag, or a wait with its window's number, in words.
+    /// A send or receive with its tag, or a wait with its window's number, in words. A collective has only its name.
     pub fn with_tag(self, tag: u64) -> String {
         match self.purpose() {
+            _ if !self.collective().is_point_to_point() => self.name().to_owned(),
             Purpose::Window => format!("{self} on window #{tag}"),
             _ => format!("{self} with tag {tag}"),
         }

@@ -15,6 +15,12 @@ INLINE uint block_count(void) { return __nvvm_read_ptx_sreg_nctaid_x(); }
 INLINE void block_barrier(void) { __syncthreads(); }
 INLINE void system_fence(void) { __asm__ volatile("fence.acq_rel.sys;" ::: "memory"); }
 
+// Volatile accesses pass the caches by themselves.
+INLINE void flush_caches(void) {}
+
+// It does not fault, whatever the address.
+INLINE void prefetch_item(ulong address) { __asm__ volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
+
 INLINE ulong load_acquire(ulong address) {
     ulong value;
     __asm__ volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
@@ -44,6 +50,8 @@ INLINE uint block_index(void) { return get_group_id(0); }
 INLINE uint block_count(void) { return get_num_groups(0); }
 INLINE void block_barrier(void) { barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE); }
 INLINE void system_fence(void) { __spirv_MemoryBarrier(CROSS_DEVICE, ACQUIRE_RELEASE | GLOBAL_MEMORY); }
+INLINE void flush_caches(void) { system_fence(); }
+INLINE void prefetch_item(ulong address) {}
 
 // Not an atomic load, which becomes a read-modify-write that PCIe need not carry. The fence also keeps the next
 // poll from being served by a cache.

@@ -34,16 +34,17 @@ enum { OPERAND_KIND, OPERAND_BASE, OPERAND_STRIDE, OPERAND_OWN, OPERAND_THEIRS, 
 
 enum { INPUT, OUTPUT, BUFFER, SCRATCH, INPUT_OF, OUTPUT_OF, FIFO, RING, COUNTER };
 enum { IS_COPY = 1, IS_FINAL = 2, WAITS = 4, SIGNALS = 8 };
-enum { RESUMES = 1, SUSPENDS = 2, CONTINUES = 4, HOLDS = 8, ANNOUNCES = 16, IS_REPLAY = 32, FAILS = 64, IS_QUIET = 128 };
+enum { RESUMES = 1, SUSPENDS = 2, CONTINUES = 4, HOLDS = 8, ANNOUNCES = 16, IS_REPLAY = 32, FAILS = 64, IS_QUIET = 128,
+       TESTS = 256, HAS_PACKETS = 512 };
 
 // Offsets in one end of a FIFO, in a call's status, and in the host's words.
 enum { FIFO_FLAGS = 0, FIFO_LENGTHS = 32, FIFO_CREDIT = 64, FIFO_SENT = 128, FIFO_RECEIVED = 136 };
 enum { STATUS_FINISHED = 0, STATUS_FAILED = 8, STATUS_ENTERED = 16, STATUS_WAITING = 24, STATUS_REFUSED = 32,
-       STATUS_THEIR_LENGTH = 40, STATUS_OWN_LENGTH = 48, STATUS_STAMPS = 56, STATUS_REPLAYED = 64 };
+       STATUS_THEIR_LENGTH = 40, STATUS_OWN_LENGTH = 48, STATUS_STAMPS = 56, STATUS_REPLAYED = 64, STATUS_MISSED = 80 };
 enum { HOST_CANCELLED = 0, HOST_RELEASED = 8, HOST_HOLDING = 16 };
 
 // Where one rank works for all that share its GPU: each rank's entry on the device, and its flags on the host.
-enum { ENTRY_INPUT = 0, ENTRY_OUTPUT = 8, ENTRY_STAMP = 16, ENTRY_BYTES = 32 };
+enum { ENTRY_INPUT = 0, ENTRY_OUTPUT = 8, ENTRY_STAMP = 16 };
 enum { FLAG_READY = 0, FLAG_DONE = 8, FLAG_BUSY = 16, FLAGS_BYTES = 64 };
 #define IS_BOUNCED (1ul << 62)
 
@@ -54,8 +55,8 @@ enum { DONE = 0, BLOCKED = 1 << 10, FAILED = 1 << 20 };
 typedef struct {
     ulong program, mirror, words, id, cursors;
     ulong input, output, digest, arithmetic, factor, factor_at;
-    ulong status, counter, number, host, poisoned, doorbell, after, flags;
-    ulong entries, rank_flags, ranks, round, round_offset;
+    ulong status, counter, number, host, poisoned, doorbell, after, flags, polls;
+    ulong rank_flags, ranks, round, round_offset;
 } Launch;
 
 typedef struct {
@@ -64,13 +65,15 @@ typedef struct {
     ulong addresses[MAX_OPERANDS], partials[MAX_OPERANDS];
     uint numbers[MAX_OPERANDS];
     // Any thread may set these before a barrier.
-    uint awaited, has_failed;
+    uint awaited, has_failed, has_waited;
     uint total;
 } Shared;
 
 #define CONTEXT Launch launch, __local Shared *shared
 #define SHARED_HALF(address) (*(volatile __global uint *)(address))
 #define WORD(index) (launch.words <= CACHED_WORDS ? shared->program[index] : ((__global ulong *)launch.mirror)[index])
+#define ENTRY_OF(rank) WORD(launch.words - launch.ranks + (rank))
+#define OPERAND(index) (step + STEP_HEADER + (index) * OPERAND_WORDS)
 #define EACH_OF(i, n) LOOP for (uint i = thread_index(); i < (n); i += thread_count())
 
 INLINE uint low(ulong word) { return (uint)word; }
@@ -80,10 +83,12 @@ INLINE uint high(ulong word) { return word >> 32; }
 INLINE void load_program(CONTEXT) {
     __global ulong *mirror = (__global ulong *)launch.mirror;
     uint cached = launch.words <= CACHED_WORDS ? launch.words : 1;
+    ulong poisoned = SHARED_WORD(launch.poisoned);
     EACH_OF(word, cached) shared->program[word] = mirror[word];
     if (thread_index() == 0) {
         shared->awaited = 0;
-        shared->has_failed = launch.flags & FAILS || SHARED_WORD(launch.poisoned);
+        shared->has_waited = 0;
+        shared->has_failed = launch.flags & FAILS || poisoned;
     }
     block_barrier();
     if (shared->program[PROGRAM_ID] != launch.id) {
@@ -92,9 +97,6 @@ INLINE void load_program(CONTEXT) {
             if (word < cached) shared->program[word] = mirror[word];
         }
     }
-    // No buffer of another rank is touched unless all of them are in this very call.
-    EACH_OF(rank, launch.ranks)
-        if (rank > 0 && SHARED_WORD(launch.entries + rank * ENTRY_BYTES + ENTRY_STAMP) != launch.digest) shared->has_failed = 1;
     block_barrier();
 }
 
@@ -164,7 +166,7 @@ INLINE void resolve(CONTEXT, uint operand, uint index, bool receives, uint flags
     ulong base = base_of(launch, kind, WORD(operand + OPERAND_BASE));
     if (kind == INPUT_OF || kind == OUTPUT_OF) {
         // `base` is a rank. A bounce buffer holds one round, and the rank's own buffer all of them.
-        ulong entry = launch.entries + base * ENTRY_BYTES + (kind == INPUT_OF ? ENTRY_INPUT : ENTRY_OUTPUT);
+        ulong entry = ENTRY_OF(base) + (kind == INPUT_OF ? ENTRY_INPUT : ENTRY_OUTPUT);
         ulong start = base ? SHARED_WORD(entry) : kind == INPUT_OF ? launch.input : launch.output;
         if (start & IS_BOUNCED) base = start - IS_BOUNCED + WORD(operand + OPERAND_THEIRS);
         else base = start + launch.round_offset + WORD(operand + OPERAND_OWN);
@@ -195,7 +197,6 @@ INLINE void signal(CONTEXT, uint operand, uint number, bool receives, uint chann
 INLINE uint try_step(CONTEXT, ulong factor, uint step, uint channel, uint turn, ulong chunk, uint polls) {
     ulong counts = WORD(step + STEP_COUNTS);
     uint sources = counts & 0xFFFF, operands = sources + (counts >> 16 & 0xFFFF), flags = high(counts);
-#define OPERAND(index) (step + STEP_HEADER + (index) * OPERAND_WORDS)
 #define IS_SIGNALLED(index) (flags & SIGNALS && (WORD(OPERAND(index) + OPERAND_KIND) & 255) >= FIFO)
     EACH_OF(i, operands) resolve(launch, shared, OPERAND(i), i, i < sources, flags, channel, turn, chunk, polls);
     block_barrier();
@@ -242,9 +243,13 @@ INLINE uint run_sequence(CONTEXT, ulong factor, uint sequence, ulong *cursor, ui
 
 // Goes round the sequences, so that none waits for another, until all are done or the block has to leave.
 INLINE uint run_channel(CONTEXT) {
+    // No buffer of another rank is touched unless all of them are in this very call.
+    EACH_OF(rank, launch.ranks) if (rank > 0 && SHARED_WORD(ENTRY_OF(rank) + ENTRY_STAMP) != launch.digest) shared->has_failed = 1;
+    block_barrier();
     uint sequences = WORD(PROGRAM_SEQUENCES), outcome = shared->has_failed ? FAILED : BLOCKED;
-    bool suspends = launch.flags & SUSPENDS;
-    uint polls = sequences == 1 && !suspends ? POLLS : 1, passes = sequences == 1 || suspends ? 1 : PASSES;
+    bool suspends = launch.flags & (SUSPENDS | TESTS);
+    uint polls = suspends ? 1 + (uint)launch.polls / (sequences ? sequences : 1) : sequences == 1 ? POLLS : 1;
+    uint passes = sequences == 1 || suspends ? 1 : PASSES;
     ulong factor = own_factor(launch);
     __global ulong *cursors = (__global ulong *)launch.cursors + block_index() * sequences;
     block_barrier();
@@ -275,6 +280,8 @@ INLINE uint run_channel(CONTEXT) {
     return outcome;
 }
 
+#include "packets.cl"
+
 // A failed call must not pass for a result, so its outputs become all ones, which is a NaN in every format.
 INLINE void fill_outputs(CONTEXT) {
     ulong outputs = WORD(PROGRAM_OUTPUTS);
@@ -287,9 +294,9 @@ INLINE void fill_outputs(CONTEXT) {
 }
 
 // Lets the streams of the ranks that this one has worked for go on. After a failure their own hosts do that.
-INLINE void release_ranks(Launch launch) {
+INLINE void release_ranks(CONTEXT) {
     LOOP for (uint rank = 1; rank < launch.ranks && !(launch.flags & CONTINUES); rank++) {
-        SHARED_WORD(launch.entries + rank * ENTRY_BYTES + ENTRY_STAMP) = 0;
+        SHARED_WORD(ENTRY_OF(rank) + ENTRY_STAMP) = 0;
         SHARED_HALF(launch.rank_flags + rank * FLAGS_BYTES + FLAG_READY) = 0;
     }
     system_fence();
@@ -333,10 +340,14 @@ INLINE void leave(CONTEXT, uint outcome) {
     if (is_last && thread_index() == 0) {
         if (block_count() > 1) SHARED_HALF(launch.counter) = 0;
         if (shared->program[PROGRAM_ID] != launch.id) SHARED_WORD(launch.mirror) = launch.id;
-        if (launch.ranks && !has_failed) release_ranks(launch);
+        if (launch.ranks && !has_failed) release_ranks(launch, shared);
         if (launch.ranks && has_failed) SHARED_HALF(launch.rank_flags + FLAG_BUSY) = 0;
         // With nothing left to wait for, the stream may pass its next wait.
         if (launch.flags & SUSPENDS && (has_failed || total < BLOCKED)) SHARED_HALF(launch.doorbell) = 1;
+        if (launch.flags & TESTS && total >= BLOCKED) {
+            SHARED_WORD(launch.status + STATUS_MISSED) = 1;
+            system_fence();
+        }
         if (ends_call) tell_host(launch, has_failed);
         if (launch.ranks) SHARED_HALF(launch.rank_flags + FLAG_BUSY) = 0;
     }
@@ -358,10 +369,15 @@ INLINE void run_launch(CONTEXT) {
         if (thread_index() == 0) await_earlier_call(launch);
         return;
     }
+    if (launch.flags & HAS_PACKETS) prefetch_item(launch.input + thread_index() * ITEM);
     load_program(launch, shared);
     if (launch.flags & ANNOUNCES && block_index() == 0 && thread_index() == 0 && !shared->has_failed)
         SHARED_WORD(launch.status + STATUS_ENTERED) = launch.number;
-    leave(launch, shared, run_channel(launch, shared));
+    uint outcome = launch.flags & HAS_PACKETS ? run_packets(launch, shared) : run_channel(launch, shared);
+    // A small replay that has had nothing to report has nothing to clear up.
+    bool is_silent = launch.flags & HAS_PACKETS && launch.flags & IS_QUIET && !shared->has_waited;
+    if (is_silent && outcome == DONE && shared->program[PROGRAM_ID] == launch.id) return;
+    leave(launch, shared, outcome);
 }
 
 #ifndef HAS_ENTRY

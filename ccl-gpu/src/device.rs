@@ -7,6 +7,7 @@ use crate::kernel::{Combine, Format};
 use crate::program::Launch;
 use crate::{Allocation, Backend, Handle, Memory, MemoryKind, Place, RawQueue, Streams};
 use ccl_core::Result;
+use ccl_core::transport::{DeviceInterface, DeviceMemory};
 use std::{ffi::c_void, ops::Range, sync::Arc};
 
 /// A device, as `ccl info` lists it.
@@ -141,6 +142,12 @@ pub unsafe trait KernelDevice: Device {
 
     /// Maps an allocation of `bytes` that was exported in another context.
     fn import(&self, handle: Handle, bytes: u64) -> Result<Box<dyn Memory>>;
+
+    /// How a network knows this back end's memory.
+    fn interface(&self) -> DeviceInterface;
+
+    /// What a network needs to register a whole allocation of ours.
+    fn describe_for_network(&self, base: u64, bytes: usize) -> DeviceMemory;
 
     /// `None` unless its queues are streams.
     fn streams(self: Arc<Self>) -> Option<Arc<dyn Streams>> {

@@ -17,6 +17,7 @@ mod streams;
 
 pub use backend::{Backend, RawQueue};
 pub use cuda::current::{current_cuda_device, record_cuda_event};
+pub use cuda::pci_address_in_use;
 pub use device::{
     Command, Device, DeviceInfo, Execution, HostEvent, KernelDevice, Mark, Queue, SideQueue, StagedDevice,
     StreamBlock,

@@ -2,7 +2,8 @@
 //! record graphs.
 //!
 //! A waiting stream may block any other of its context, and a thread that frees memory holds the driver's lock until
-//! all streams have drained. So a thread that has to let a stream go on only ever writes memory.
+//! all streams have drained. So a thread that has to let a stream go on only ever writes memory, or uses a
+//! [`Filler`].
 
 use crate::{Memory, Place, RawQueue};
 use ccl_core::Result;
@@ -39,6 +40,16 @@ pub trait GraphOrder: Send {
     fn is_idle(&self) -> bool;
 }
 
+/// Writes device memory while the program's streams wait, whatever they have queued and whichever of its threads is
+/// inside the driver.
+pub trait Filler: Send {
+    /// Sets the bytes to `value`, and waits for that.
+    ///
+    /// # Safety
+    /// They are device memory that nothing else uses meanwhile.
+    unsafe fn fill(&mut self, place: Place, bytes: usize, value: u8) -> Result<()>;
+}
+
 pub trait Streams: Send + Sync {
     /// Pins a mapping that processes share. The place is its address on the device.
     ///
@@ -68,8 +79,8 @@ pub trait Streams: Send + Sync {
     /// The device owns the queue, which is capturing.
     unsafe fn keep_with_graph(&self, queue: RawQueue, owned: Box<dyn Send>) -> Result<()>;
 
-    /// Whether all streams share their queues, so that one which waits before a copy holds up even an `upload`.
-    fn has_one_queue(&self) -> bool;
+    /// It takes a while and much memory, so it is made only when it is needed.
+    fn filler(&self) -> Box<dyn Filler>;
 
     fn graph_order(&self) -> Result<Box<dyn GraphOrder>>;
 }

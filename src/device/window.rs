@@ -3,7 +3,6 @@
 use super::{Buffer, Calls, Device};
 use crate::raw::{self, On};
 use crate::{PlainData, Result, plain_data::data_type};
-use ccl_core::error;
 use ccl_gpu::{Memory, OneSided};
 use std::{fmt, marker::PhantomData, sync::Arc};
 
@@ -24,7 +23,7 @@ impl<T: PlainData> Window<T> {
 
     /// The part of `peer`, as this rank's device sees it. The rank's own part can be the buffer of any call.
     pub fn part(&self, peer: usize) -> Result<Buffer<T>> {
-        let (memory, len) = (self.inner.part(peer)?, self.inner.bytes / size_of::<T>());
+        let (memory, len) = (self.inner.part(peer)?, self.inner.bytes_of(peer)? / size_of::<T>());
         Ok(Buffer { memory, start: 0, len, device: self.device.clone(), element: PhantomData })
     }
 
@@ -36,7 +35,7 @@ impl<T: PlainData> Window<T> {
 impl<T> fmt::Debug for Window<T> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.debug_struct("Window")
-            .field("bytes", &self.inner.bytes)
+            .field("bytes", &self.inner.bytes_of(self.inner.comm.rank).unwrap_or(0))
             .field("peers", &self.inner.peers())
             .finish()
     }
@@ -84,6 +83,13 @@ impl Calls<'_> {
         self.one_sided(window, OneSided::Wait { peer }, Vec::new())
     }
 
+    /// Uses up a signal from `peer` if there is one, and says whether there was. It blocks until the queue has done
+    /// its earlier work, but does not wait for `peer`.
+    pub fn test<T>(&mut self, window: &Window<T>, peer: usize) -> Result<bool> {
+        // SAFETY: the queue is borrowed.
+        unsafe { self.comm.devices.test_signal(&window.inner, peer, &On::new(self.queue.raw())) }
+    }
+
     fn copy<T: PlainData>(
         &mut self,
         window: &Window<T>,
@@ -92,9 +98,6 @@ impl Calls<'_> {
     ) -> Result<()> {
         self.queue.check(source).and(self.queue.check(target))?;
         let (from, to, bytes) = (source.place(), target.place(), source.len * size_of::<T>());
-        if from.address().abs_diff(to.address()) < bytes as u64 {
-            return Err(error!(InvalidArgument, "the buffer overlaps that stretch of the window"));
-        }
         self.one_sided(
             window,
             OneSided::Copy { from, to, bytes },

@@ -1,12 +1,10 @@
-//! `ccl bench --device`, `ccl info`, and the examples of docs/gpus.md.
+//! `ccl bench --device` and `ccl info`.
 
 use crate::rig::*;
 use ccl::device::Backend;
 use serde_json::Value;
 use std::process::Command;
-use test_support::{in_ranks, run};
-
-const PAGE: &str = include_str!("../../docs/gpus.md");
+use test_support::run;
 
 fn ccl(arguments: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_ccl"));
@@ -41,7 +39,7 @@ fn info_lists_the_device() {
 #[test]
 #[ignore = "needs a device"]
 fn the_benchmark_names_the_path_that_ran() {
-    let is_shared = backend() == Backend::Cuda && backend().devices().unwrap().len() == 1 && !has_one_queue();
+    let is_shared = backend() == Backend::Cuda && backend().devices().unwrap().len() == 1;
     let runs = [
         (DEFAULT, "reduce_scatter", if is_shared { "shared_device" } else { "one_shot" }),
         (SLICES, "reduce_scatter", "one_shot"),
@@ -58,33 +56,4 @@ fn the_benchmark_names_the_path_that_ran() {
             assert_eq!(row["wrong"], 0);
         }
     }
-}
-
-#[test]
-#[ignore = "needs a device"]
-fn the_commands_on_the_page() {
-    let commands = test_support::blocks(PAGE, "sh").concat();
-    let lines: Vec<_> = commands.lines().filter_map(|line| line.strip_prefix("ccl ")).collect();
-    assert!(lines.len() >= 2);
-    for line in lines {
-        let fewer = if line.starts_with("bench") { "--iters 1 -f 512" } else { "" };
-        run(&mut ccl(&format!("{} {fewer}", line.replace("cuda", backend().name())))).success();
-    }
-}
-
-#[test]
-#[ignore = "needs a device"]
-fn the_rust_on_the_page() {
-    fn average(backend: Backend) -> ccl::Result<Vec<f32>> {
-        let comm = ccl::init()?;
-        let mut queue = ccl::device::Device::open(backend, 0)?.queue()?;
-        let mut gradients = queue.upload(&[comm.rank() as f32; 1024])?;
-        comm.on(&mut queue).allreduce(&mut gradients, ccl::Op::Avg)?; // returns at once
-        queue.download(&gradients) // waits, and gives the call's error if it had one
-    }
-    let source: Vec<_> = include_str!("command.rs").lines().map(str::trim).collect();
-    let shown = test_support::blocks(PAGE, "rust").concat();
-    let shown: Vec<_> = shown.lines().map(str::trim).collect();
-    assert!(source.windows(shown.len()).any(|lines| lines == shown), "the page shows other code");
-    in_ranks(2, &[], |_| assert_eq!(average(backend()).unwrap(), [0.5; 1024]));
 }

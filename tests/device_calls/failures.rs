@@ -103,6 +103,40 @@ fn a_rank_that_never_comes_times_out() {
     });
 }
 
+/// The first call exchanges messages to set up, and over TCP so does every other.
+#[test]
+#[ignore = "needs a device"]
+fn reports_name_the_users_call_and_no_message_of_ours() {
+    if let Some(rank) = rank() {
+        let mut rig = if std::env::var_os("IS_WARM").is_some() { warmed_up() } else { Rig::new(0) };
+        let mut buffer = rig.queue.upload(&[0f32; 77]).unwrap();
+        if rank == 1 {
+            while rig.comm.check().is_ok() {
+                std::thread::sleep(Duration::from_millis(10));
+            }
+            return;
+        }
+        rig.comm.set_timeout(Some(Duration::from_millis(300)));
+        let (mut calls, name) = (rig.comm.on(&mut rig.queue), std::env::var("CALL").unwrap());
+        let queued = if name == "recv" {
+            calls.recv(&mut buffer, 1, 0)
+        } else {
+            calls.allreduce(&mut buffer, Op::Sum)
+        };
+        let error = queued.and_then(|()| rig.queue.finish()).unwrap_err();
+        assert!(error.to_string().contains(&name) && error.rank() == Some(1), "{error}");
+        return;
+    }
+    let warm = [OVER_TCP, &[("IS_WARM", "")]].concat();
+    for (call, settings) in [("allreduce", DEFAULT), ("recv", DEFAULT), ("allreduce", &warm)] {
+        let settings = [settings, &[("CALL", call)]].concat();
+        for rank in start_ranks(2, |_, command| _ = command.envs(settings.iter().copied())) {
+            let end = rank.finish().success();
+            assert!(end.stderr.contains(call) && !end.stderr.contains(" u8"), "{end}");
+        }
+    }
+}
+
 #[test]
 #[ignore = "needs a device"]
 fn every_survivor_names_a_rank_that_is_killed_among_queued_calls() {

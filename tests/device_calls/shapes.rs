@@ -202,3 +202,53 @@ fn plain_data_moves_and_is_checked_on_its_way_to_the_host() {
         comm.barrier().unwrap();
     });
 }
+
+/// On one host, messages of up to 8 KiB go as packets of data and flag. They share their FIFO with longer ones.
+#[test]
+#[ignore = "needs a device"]
+fn small_calls_on_both_sides_of_the_limit_for_packets() {
+    in_ranks(3, SLICES, |rank| {
+        let mut rig = Rig::new(1 << 15);
+        for (skew, dtype) in DataType::built_in().enumerate() {
+            let op = [Op::Avg, Op::Max, Op::Sum][skew % 3].clone();
+            let case = |bytes: usize| Case {
+                dtype,
+                op: op.clone(),
+                skew: skew + rank,
+                ..Case::new(Allreduce, bytes / dtype.size())
+            };
+            [8, 8 << 10, (8 << 10) + 8].into_iter().for_each(|bytes| rig.check(&case(bytes)));
+        }
+        // The root runs ahead until its peers' slots are full.
+        let sent =
+            rig.queue.upload(&Vec::from_iter((0..40 * 100).map(|index| index * (rank as u32 + 1)))).unwrap();
+        for call in 0..40 {
+            rig.comm
+                .on(&mut rig.queue)
+                .broadcast(&mut sent.slice(100 * call..100 * (call + 1)).unwrap(), 0)
+                .unwrap();
+        }
+        assert!(rig.queue.download(&sent).unwrap() == Vec::from_iter(0..40 * 100));
+    });
+}
+
+/// Each worker has connections of its own, and narrows the messages that it carries.
+#[test]
+#[ignore = "needs a device"]
+fn workers_share_a_large_call_between_hosts() {
+    in_ranks(2, &[OVER_TCP, &[("CCL_WORKER_COUNT", "3")]].concat(), |rank| {
+        let mut rig = Rig::new(12 << 20);
+        rig.check(&Case::new(Allreduce, 3_000_001));
+        rig.check(&Case::new(Alltoallv, 500_001));
+        rig.comm.set_wire(ccl::Wire::Int8).unwrap();
+        rig.check(&Case::new(Allreduce, 3_000_001));
+
+        // No worker is left with a message of a call that has failed.
+        rig.comm.barrier().unwrap();
+        let Rig { comm, mut queue, .. } = rig;
+        let mut buffer = queue.upload(&vec![1u32; 3_000_000 + rank]).unwrap();
+        let error =
+            comm.on(&mut queue).allreduce(&mut buffer, Op::Sum).and_then(|()| queue.finish()).unwrap_err();
+        assert_eq!(error.kind(), ccl::ErrorKind::Mismatch, "{error}");
+    });
+}

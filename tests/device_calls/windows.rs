@@ -48,6 +48,10 @@ fn signals_add_up_and_a_part_is_an_ordinary_buffer() {
         assert_eq!(calls.get(&window, &mut got, peer, 2).unwrap_err().kind(), ErrorKind::InvalidArgument);
         assert_eq!(calls.signal(&window, 2).unwrap_err().kind(), ErrorKind::InvalidArgument);
         for to in [peer, rank] {
+            assert!(!calls.test(&window, to).unwrap());
+            calls.barrier().and_then(|()| calls.signal(&window, to)).and_then(|()| calls.barrier()).unwrap();
+            assert!(calls.test(&window, to).unwrap() && !calls.test(&window, to).unwrap());
+            calls.barrier().unwrap();
             (0..10).for_each(|_| calls.signal(&window, to).unwrap());
             (0..10).for_each(|_| calls.wait(&window, to).unwrap());
         }
@@ -74,5 +78,29 @@ fn a_rank_of_another_host_is_out_of_reach() {
         let Rig { comm, mut queue, .. } = Rig::new(0);
         assert_eq!(pass_on(&comm, &mut queue).unwrap_err().kind(), ErrorKind::Unsupported);
         comm.close().unwrap();
+    });
+}
+
+#[test]
+#[ignore = "needs a device"]
+fn a_test_takes_the_last_signal_of_a_rank_that_is_gone_and_then_fails() {
+    if backend() == Backend::OpenCl {
+        return println!("skipped: OpenCL has no windows");
+    }
+    in_ranks(2, &[], |rank| {
+        let Rig { comm, mut queue, .. } = Rig::new(0);
+        let window = comm.on(&mut queue).window::<u8>(0).unwrap();
+        if rank == 1 {
+            comm.on(&mut queue).signal(&window, 0).and_then(|()| queue.finish()).unwrap();
+            std::process::exit(0);
+        }
+        let mut signals = 0;
+        let error = loop {
+            match comm.on(&mut queue).test(&window, 1) {
+                Ok(has_come) => signals += usize::from(has_come),
+                Err(error) => break error,
+            }
+        };
+        assert_eq!((signals, error.kind(), error.rank()), (1, ErrorKind::RankLost, Some(1)), "{error}");
     });
 }

@@ -2,6 +2,7 @@
 
 mod calls;
 mod communicator;
+mod device_windows;
 mod joining;
 mod logging;
 mod operators;

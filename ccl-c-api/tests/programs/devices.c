@@ -78,6 +78,39 @@ static void download(void) {
 }
 #endif
 
+#ifndef OPENCL
+/* Each rank's part is its second third, so that it starts inside an allocation. Rank 1's is one element shorter. */
+static void windows(ccl_rs_comm *comm, const ccl_rs_queue *queue) {
+    ccl_rs_device_window *made, *registered;
+    char *own = (char *)buffer + THIRD;
+    void *part;
+    int peer = 1 - rank, done;
+    for (int i = 0; i < 3 * N; i++) host[i] = value(rank, i);
+    upload();
+    OK(ccl_rs_device_window_create(comm, THIRD, queue, &made));
+    OK(ccl_rs_device_window_register(comm, own, THIRD - rank * sizeof(int), queue, &registered));
+    OK(ccl_rs_device_window_part(registered, rank, &part));
+    CHECK(part == own);
+    CHECK(ccl_rs_device_window_put(registered, buffer, THIRD, 1, 0, queue) == CCL_RS_INVALID_ARGUMENT);
+    CHECK(ccl_rs_device_window_signal(made, peer, NULL) == CCL_RS_INVALID_ARGUMENT);
+    OK(ccl_rs_device_window_test(made, peer, queue, &done));
+    CHECK(!done);
+
+    // The first third goes to the peer's new part, and comes back into the last. The second is swapped in part.
+    OK(ccl_rs_barrier(comm, queue, NULL));
+    OK(ccl_rs_device_window_put(made, buffer, THIRD, peer, 0, queue));
+    OK(ccl_rs_device_window_put(registered, buffer, 2 * sizeof(int), peer, sizeof(int), queue));
+    OK(ccl_rs_device_window_signal(made, peer, queue) || ccl_rs_device_window_wait(made, peer, queue));
+    OK(ccl_rs_device_window_get(made, own + THIRD, THIRD, rank, 0, queue));
+    download();
+    for (int i = 0; i < N; i++) {
+        CHECK(host[N + i] == (i == 1 || i == 2 ? value(peer, i - 1) : value(rank, N + i)));
+        CHECK(host[2 * N + i] == value(peer, i));
+    }
+    OK(ccl_rs_device_window_destroy(made) || ccl_rs_device_window_destroy(registered));
+}
+#endif
+
 int main(void) {
     ccl_rs_comm *comm;
     ccl_rs_request *request;
@@ -108,6 +141,11 @@ int main(void) {
 
     CHECK(ccl_rs_allreduce(comm, buffer, buffer, 1 << 28, CCL_RS_I32, CCL_RS_SUM, &queue, NULL) == CCL_RS_INVALID_ARGUMENT);
     OK(ccl_rs_barrier(comm, &queue, &request) || ccl_rs_request_wait(request, NULL));
+
+#ifndef OPENCL
+    queue.output_offset = 0;
+    windows(comm, &queue);
+#endif
 
     // A mismatch frees the queue. It comes from the request, the query and the next call.
     ccl_rs_comm *other;

@@ -2,10 +2,11 @@
 
 use super::cache::Key;
 use super::collectives::{Collectives, Queued};
-use super::{Comm, Extent, Request, Ring, Task, extent, task};
+use super::point_to_point::PointToPoint;
+use super::{Comm, Extent, Request, Ring, Task, UserCall, extent, task};
 use crate::flight_recorder::Lane;
 use crate::signature::{Purpose, Signature};
-use crate::sync::MutexGuard;
+use crate::sync::{Mutex, MutexGuard};
 use crate::{Call, Collective, Error, ErrorExt, Result, trace::Announcement};
 use std::sync::{Arc, atomic::Ordering::*};
 
@@ -167,34 +168,27 @@ impl Comm {
     /// As for [`start`](Self::start). With a `ring`, the buffer is that ring, and the peer another rank.
     pub unsafe fn post(self: &Arc<Self>, call: &Call, ring: Option<Arc<Ring>>) -> Result<Request> {
         // SAFETY: by the caller's promise.
-        unsafe { self.post_and_trace(call, ring, true) }
+        unsafe { self.post_on(&self.point_to_point, call, ring, None) }
     }
 
-    /// The same for a message that is part of another call, and so no call of its own in the trace.
-    ///
-    /// # Safety
-    /// As for [`start`](Self::start).
-    pub unsafe fn post_untraced(self: &Arc<Self>, call: &Call) -> Result<Request> {
-        // SAFETY: by the caller's promise.
-        unsafe { self.post_and_trace(call, None, false) }
-    }
-
-    unsafe fn post_and_trace(
+    /// An internal message names the `user_call` that it belongs to.
+    pub(super) unsafe fn post_on(
         self: &Arc<Self>,
+        lane: &Mutex<PointToPoint>,
         call: &Call,
         ring: Option<Arc<Ring>>,
-        is_traced: bool,
+        user_call: Option<UserCall>,
     ) -> Result<Request> {
         self.check_reentry()?;
         let checked = self.validate(call).and_then(|_| self.is_on_device(call));
         let is_on_device = checked.map_err(|error| error.within(call.collective))?;
         let (request, outcome) = Request::new(self.clone(), Lane::PointToPoint);
-        if let Some(tracer) = self.tracer.as_ref().filter(|_| is_traced) {
+        if let Some(tracer) = self.tracer.as_ref().filter(|_| user_call.is_none()) {
             outcome.traced_as.store(tracer.post(self, call), Relaxed);
         }
         self.pending(Lane::PointToPoint).pending.fetch_add(1, SeqCst);
         // SAFETY: the caller lends the buffer until the request ends.
-        unsafe { self.point_to_point.lock().post(self, call, ring, is_on_device, outcome) };
+        unsafe { lane.lock().post(self, call, ring, is_on_device, user_call, outcome) };
         Ok(request)
     }
 }

@@ -140,8 +140,11 @@ impl Watchdog {
             gone.map(|gone| (signature, tag, Some(gone)))
         });
         let Some((signature, tag, peer)) = hopeless.or(awaited.first().copied()) else { return Ok(()) };
-        comm.flight_recorder().note_transfer(signature, tag);
-        comm.flight_recorder().note_wait(self.lane, peer);
+        // A collective that waits for an internal message has its own entry.
+        if signature.collective().is_point_to_point() {
+            comm.flight_recorder().note_transfer(signature, tag);
+            comm.flight_recorder().note_wait(self.lane, peer);
+        }
         self.judge(comm, &signature.with_tag(tag), peer, peer.filter(|_| hopeless.is_some()))
     }
 

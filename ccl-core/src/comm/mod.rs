@@ -9,6 +9,7 @@ mod diagnosis;
 mod ending;
 mod future;
 mod group;
+mod internal_messages;
 mod one_sided;
 mod pending;
 mod point_to_point;
@@ -26,6 +27,7 @@ mod wire_format;
 
 pub use future::RequestFuture;
 pub use group::Group;
+pub use internal_messages::UserCall;
 pub use one_sided::Window;
 pub use point_to_point::Ring;
 pub use progress_hook::{ProgressHook, Stall};
@@ -70,6 +72,8 @@ pub struct Parts {
     /// For large collectives. All ranks have equally many.
     pub further_channels: Vec<Box<dyn Transport>>,
     pub point_to_point: Box<dyn Transport>,
+    /// For large internal messages, and only to other hosts. All ranks have equally many.
+    pub further_point_to_point: Vec<Box<dyn Transport>>,
     /// Shared with the transports, which lend what lies in a window.
     pub windows: Arc<crate::window::WindowTable>,
     pub worker_pool: Option<Arc<WorkerPool>>,
@@ -89,7 +93,7 @@ pub struct Comm {
     flight_recorder: NonNull<FlightRecorder>,
     eventcount: &'static EventCount,
     made_in: Generation,
-    oversubscribed: bool,
+    pub oversubscribed: bool,
     /// What the membership last said of waking a sleeper.
     is_network_watched: AtomicBool,
     pub callers_only: bool,
@@ -105,6 +109,8 @@ pub struct Comm {
     /// Collectives that wait for their turn. It is apart from the lock, which a large call holds for long.
     submitted: SegQueue<Queued>,
     point_to_point: Mutex<PointToPoint>,
+    further_point_to_point: Vec<Mutex<PointToPoint>>,
+    pub worker_pool: Option<Arc<WorkerPool>>,
     device_network: Option<Arc<dyn DeviceNetwork>>,
     progress_hooks: progress_hook::ProgressHooks,
     pending_queues: [Pending; 2],
@@ -130,12 +136,15 @@ impl Comm {
             .ok_or_else(|| error!(Startup, "rank {rank} has no flight recorder"))?
             .into();
         let spins = !oversubscribed && topology.is_one_host();
-        let executor =
-            Executor::new(parts.collectives, spins).with_channels(parts.further_channels, parts.worker_pool);
+        let executor = Executor::new(parts.collectives, spins)
+            .with_channels(parts.further_channels, parts.worker_pool.clone());
+        let new_lane = |transport| Mutex::new(PointToPoint::new(transport));
         let comm = Arc::new(Self {
             collectives: Mutex::new(Collectives::new(executor)),
             device_network: parts.point_to_point.device_network(),
-            point_to_point: Mutex::new(PointToPoint::new(parts.point_to_point)),
+            point_to_point: new_lane(parts.point_to_point),
+            further_point_to_point: parts.further_point_to_point.into_iter().map(new_lane).collect(),
+            worker_pool: parts.worker_pool,
             id,
             rank,
             topology,

@@ -34,6 +34,7 @@ impl Comm {
             Lane::Collectives => self.collectives.try_lock().map(|mut collectives| collectives.drive(self)),
             Lane::PointToPoint => {
                 let progress_hooks = self.progress_hooks.drive(self);
+                self.end_further_channels_if_failed();
                 let transfers = self.point_to_point.try_lock().map(|mut transfers| transfers.drive(self));
                 Some(progress_hooks.max(transfers.unwrap_or(PollStatus::Polling)))
             }

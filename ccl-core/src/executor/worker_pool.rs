@@ -17,7 +17,7 @@ impl WorkerPool {
     }
 
     /// Gives `false` if there are no threads to run `job`.
-    pub(super) fn spawn(&self, job: impl FnOnce() + Send + 'static) -> bool {
+    pub fn spawn(&self, job: impl FnOnce() + Send + 'static) -> bool {
         self.pool.get_or_init(|| self.start()).as_ref().map(|pool| pool.spawn(job)).is_some()
     }
 

@@ -21,6 +21,11 @@ pub enum Work {
         to: u64,
         bytes: usize,
     },
+    Fill {
+        to: u64,
+        value: u8,
+        bytes: usize,
+    },
     Run {
         entry: kernel::Entry,
         blocks: u32,
@@ -45,6 +50,8 @@ type Queue = mpsc::Sender<(Work, Arc<Counts>)>;
 pub struct Stream {
     /// `None` for a default stream.
     device: Option<u64>,
+    /// It is not of the primary context, and shares no queue with that.
+    is_apart: bool,
     queue: Option<Queue>,
     counts: Arc<Counts>,
     pub capture: Option<Capture>,
@@ -98,6 +105,8 @@ fn run(work: Work) {
             // SAFETY: device ranges are checked, and the caller vouches for the host's.
             unsafe { std::ptr::copy(reach(from), reach(to), bytes) };
         }
+        // SAFETY: the range is checked.
+        Work::Fill { to, value, bytes } => unsafe { memory::reach(to, bytes).write_bytes(value, bytes) },
         Work::Pass(stamp) => _ = stamp.set(Instant::now()),
         Work::Await(stamp) => wait_until(|| stamp.get().is_some()),
         Work::Run { entry, blocks, arguments } => kernel::run(entry, blocks, &arguments),
@@ -114,10 +123,10 @@ pub fn leave_capture(id: u64) {
     STREAMS.lock().values_mut().for_each(|stream| _ = stream.capture.take_if(|capture| capture.id() == id));
 }
 
-pub fn new_stream(device: u64) -> u64 {
+pub fn new_stream(device: u64, is_primary: bool) -> u64 {
     static NEXT: AtomicU64 = AtomicU64::new(0x100);
     let stream = NEXT.fetch_add(1, SeqCst);
-    with_stream(stream, |new| new.device = Some(device));
+    with_stream(stream, |new| (new.device, new.is_apart) = (Some(device), !is_primary));
     stream
 }
 
@@ -135,7 +144,8 @@ pub fn push(stream: u64, work: Work) {
         Some(capture) => capture.add_work(work),
         None => {
             stream.counts.pushed.fetch_add(1, SeqCst);
-            let queue = ONLY_QUEUE.as_ref().unwrap_or_else(|| stream.queue.get_or_insert_with(new_queue));
+            let shared = ONLY_QUEUE.as_ref().filter(|_| !stream.is_apart);
+            let queue = shared.unwrap_or_else(|| stream.queue.get_or_insert_with(new_queue));
             queue.send((work, stream.counts.clone())).expect("the queue's thread has gone");
         }
     });
@@ -150,10 +160,20 @@ pub fn has_finished(stream: u64) -> bool {
     with_stream(stream, |stream| stream.counts.done.load(SeqCst) == stream.counts.pushed.load(SeqCst))
 }
 
+/// The threads that are in [`drain`].
+static DRAINING: AtomicU32 = AtomicU32::new(0);
+
+/// Waits for the lock of the primary context.
+pub fn wait_for_lock() {
+    wait_until(|| DRAINING.load(SeqCst) == 0);
+}
+
 /// Waits for what the streams of this device have been given so far.
 pub fn drain(device: u64) {
+    DRAINING.fetch_add(1, SeqCst);
     let so_far = |stream: &Stream| (stream.counts.clone(), stream.counts.pushed.load(SeqCst));
     let is_of_device = |stream: &&Stream| stream.device.is_none_or(|own| own == device);
     let all: Vec<_> = STREAMS.lock().values().filter(is_of_device).map(so_far).collect();
     wait_until(|| all.iter().all(|(counts, pushed)| counts.done.load(SeqCst) >= *pushed));
+    DRAINING.fetch_sub(1, SeqCst);
 }

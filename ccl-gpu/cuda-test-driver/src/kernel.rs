@@ -7,11 +7,12 @@ use std::{cell::Cell, fs::File, path::Path, process::Command, thread, time::Dura
 
 pub type Entry = unsafe extern "C" fn(*const Arguments, *mut u64);
 
-const SOURCES: [&str; 6] = [
+const SOURCES: [&str; 7] = [
     include_str!("cpu.cl"),
     include_str!("entry.cl"),
     include_str!("hooks.c"),
     include_str!("../../kernels/formats.cl"),
+    include_str!("../../kernels/packets.cl"),
     include_str!("../../kernels/program.cl"),
     include_str!("../../kernels/reduce.cl"),
 ];

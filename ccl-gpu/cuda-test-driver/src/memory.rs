@@ -68,6 +68,10 @@ pub fn is_on_device(address: u64) -> bool {
     with_region(address, |_, region| region.is_on_device()) == Some(true)
 }
 
+pub fn is_imported(address: u64) -> bool {
+    with_region(address, |_, region| matches!(region.kind, Kind::Imported(_))) == Some(true)
+}
+
 fn with_region<T>(address: u64, action: impl FnOnce(u64, &mut Region) -> T) -> Option<T> {
     let mut regions = REGIONS.lock();
     let (&base, region) = regions.range_mut(..=address).next_back()?;
@@ -114,7 +118,7 @@ fn remove(base: u64) -> Status {
 fn open(handle: Handle) -> Result<u64, i32> {
     let overlaps = |region: &Region| {
         matches!(region.kind, Kind::Imported(old)
-            if old.process == handle.process && old.base < handle.base + handle.bytes && handle.base < old.base + old.bytes)
+            if old.process == handle.process && old.inode != handle.inode && old.base < handle.base + handle.bytes && handle.base < old.base + old.bytes)
     };
     if handle.process == u64::from(std::process::id()) {
         return Err(INVALID_CONTEXT);

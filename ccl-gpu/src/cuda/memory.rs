@@ -4,6 +4,7 @@ use super::{Context, CudaDevice, api::*, devices};
 use crate::driver::past_allocation;
 use crate::{Allocation, Handle, Memory, MemoryKind, Place};
 use ccl_core::{Result, error};
+use std::os::fd::{FromRawFd, OwnedFd};
 
 impl Context {
     pub fn allocate(self, kind: MemoryKind, bytes: usize) -> Result<Box<dyn Memory>> {
@@ -110,6 +111,16 @@ impl CudaDevice {
             api.check(unsafe { (api.cuIpcGetMemHandle)(&mut handle, base) }, "export memory")
         })?;
         Ok(Handle { bytes: handle.0, descriptor: None })
+    }
+
+    /// It needs NVIDIA's open kernel module.
+    pub fn dmabuf(&self, address: u64, bytes: usize) -> Result<OwnedFd> {
+        // SAFETY: the call only writes a descriptor, which is then ours.
+        self.context.enter(|api| unsafe {
+            let export =
+                |file| (api.cuMemGetHandleForAddressRange)(file, address, bytes, RANGE_HANDLE_DMA_BUF, 0);
+            api.get("export a dma-buf", export).map(|file| OwnedFd::from_raw_fd(file))
+        })
     }
 
     pub fn open_ipc_handle(&self, handle: Handle) -> Result<Box<dyn Memory>> {

@@ -3,6 +3,7 @@
 mod api;
 pub mod current;
 mod event;
+mod filler;
 mod graph;
 mod memory;
 mod module;
@@ -13,6 +14,7 @@ use crate::{Allocation, Backend, Device, DeviceInfo, Memory, MemoryKind, Place, 
 use crate::{Execution, Handle, KernelDevice, Mark, Streams, driver, program::Launch};
 use api::*;
 use ccl_core::sync::Mutex;
+use ccl_core::transport::{DeviceInterface, DeviceMemory};
 use ccl_core::{Result, error};
 use std::{ffi::c_void, sync::Arc};
 use stream::Stream;
@@ -83,6 +85,20 @@ pub fn devices() -> Result<Vec<DeviceInfo>> {
     // SAFETY: the call only writes the count.
     let count = api.get("count CUDA devices", |count| unsafe { (api.cuDeviceGetCount)(count) })?;
     (0..count).map(|ordinal| describe(api, ordinal)).collect()
+}
+
+/// The PCI address of the GPU that this thread works on, if the program has begun to use CUDA. It starts no driver.
+pub fn pci_address_in_use() -> Option<String> {
+    // SAFETY: only a library that is loaded already is opened.
+    unsafe { libloading::os::unix::Library::open(Some("libcuda.so.1"), libc::RTLD_NOLOAD | libc::RTLD_LAZY) }
+        .ok()?;
+    let (api, action) = (api().ok()?, "find the GPU in use");
+    // SAFETY: each call fills a place of the size that it expects. The first fails unless a context is current.
+    let address: [u8; 32] = unsafe {
+        let device = api.get(action, |device| (api.cuCtxGetDevice)(device)).ok()?;
+        api.get(action, |text: *mut [u8; 32]| (api.cuDeviceGetPCIBusId)(text.cast(), 32, device)).ok()?
+    };
+    Some(driver::text(&address).to_lowercase())
 }
 
 /// The primary context, which is the runtime API's too. It is kept until the process ends, as there.
@@ -196,6 +212,15 @@ unsafe impl KernelDevice for CudaDevice {
 
     fn import(&self, handle: Handle, _bytes: u64) -> Result<Box<dyn Memory>> {
         self.open_ipc_handle(handle)
+    }
+
+    fn interface(&self) -> DeviceInterface {
+        DeviceInterface::Cuda
+    }
+
+    fn describe_for_network(&self, address: u64, bytes: usize) -> DeviceMemory {
+        let dmabuf = self.dmabuf(address, bytes).ok();
+        DeviceMemory { interface: self.interface(), ordinal: self.ordinal as u32, address, bytes, dmabuf }
     }
 
     fn streams(self: Arc<Self>) -> Option<Arc<dyn Streams>> {

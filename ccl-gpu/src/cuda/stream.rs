@@ -1,7 +1,7 @@
 //! Work on CUDA streams: the caller's, and our own.
 
-use super::{Context, CudaDevice, api::*, graph};
-use crate::streams::{GraphOrder, StreamOp};
+use super::{Context, CudaDevice, api::*, filler, graph};
+use crate::streams::{Filler, GraphOrder, StreamOp};
 use crate::{Memory, Place, Queue, RawQueue, Streams};
 use ccl_core::Result;
 
@@ -78,8 +78,8 @@ impl Streams for CudaDevice {
         unsafe { graph::keep(self.context, stream_of(queue)?, owned) }
     }
 
-    fn has_one_queue(&self) -> bool {
-        std::env::var("CUDA_DEVICE_MAX_CONNECTIONS").is_ok_and(|count| count.trim() == "1")
+    fn filler(&self) -> Box<dyn Filler> {
+        Box::new(filler::CudaFiller::new(self.context, self.ordinal))
     }
 
     fn graph_order(&self) -> Result<Box<dyn GraphOrder>> {

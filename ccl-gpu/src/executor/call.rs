@@ -2,7 +2,7 @@
 
 use crate::{Allocation, Device, Memory, Place, RawQueue, StreamBlock};
 use crate::{kernel::Arithmetic, program::Launch};
-use ccl_core::comm::{Comm, Extent, OwnedCall, extent};
+use ccl_core::comm::{Comm, Extent, OwnedCall, UserCall, extent};
 use ccl_core::signature::{Purpose, Signature};
 use ccl_core::{Call, Collective, ErrorExt, Result, error};
 use std::{ffi::c_void, fmt, sync::Arc};
@@ -185,6 +185,10 @@ impl DeviceCall {
 
     pub fn signature(&self) -> Signature {
         Signature::new(&self.arguments(), Purpose::Device)
+    }
+
+    pub fn user_call(&self) -> UserCall {
+        UserCall::new(&self.arguments(), Purpose::Device)
     }
 
     /// The input and the output. An empty one has a place that nothing uses.

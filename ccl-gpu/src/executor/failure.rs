@@ -4,13 +4,15 @@
 use ccl_core::comm::Comm;
 use ccl_core::settings::OnDeviceError;
 use ccl_core::sync::Mutex;
-use ccl_core::{Error, log, thread};
+use ccl_core::{Error, error, log, thread};
 use std::sync::atomic::{AtomicBool, Ordering::*};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Weak, mpsc};
 use std::time::Duration;
 
 /// How long an error waits to be taken.
 pub const ERROR_TIMEOUT: Duration = Duration::from_secs(10);
+
+const FILL_TIMEOUT: Duration = Duration::from_secs(30);
 
 const LOOK_EVERY: Duration = Duration::from_millis(20);
 
@@ -27,6 +29,27 @@ pub fn end_process(why: &str, error: &Error) -> ! {
     log!(Error, "{why}, so the process ends; CCL_ON_DEVICE_ERROR=release would let it go on: {error}");
     // SAFETY: it only ends the process.
     unsafe { libc::_exit(1) }
+}
+
+/// For a queue that can neither go on nor stay held, whatever `CCL_ON_DEVICE_ERROR` says.
+pub fn end_process_with(why: &str, error: &Error) -> ! {
+    log!(Error, "{why}, so the process ends: {error}");
+    // SAFETY: it only ends the process.
+    unsafe { libc::_exit(1) }
+}
+
+/// Runs driver calls that a held queue waits for. If they should ever wait for that queue in turn, the process ends.
+pub fn end_process_if_stuck<T>(comm: &Comm, work: impl FnOnce() -> T) -> T {
+    let (_is_working, ended) = mpsc::channel::<()>();
+    let error = comm.check().err().unwrap_or_else(|| error!(Aborted, "the communicator was dropped"));
+    // Counting naps leaves out the time for which the process was stopped.
+    let naps = FILL_TIMEOUT.as_millis() / LOOK_EVERY.as_millis();
+    let _ = thread::spawn("ccl-watchdog", move || {
+        if (0..naps).all(|_| ended.recv_timeout(LOOK_EVERY) == Err(mpsc::RecvTimeoutError::Timeout)) {
+            end_process_with("the driver has not filled the output of a failed call within 30 s", &error);
+        }
+    });
+    work()
 }
 
 pub struct Policy {

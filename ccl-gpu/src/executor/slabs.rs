@@ -1,7 +1,7 @@
-//! Pinned memory for sends and receives. One queue's groups run one at a time, so they can share it.
+//! The memory that sends and receives pass through. One queue's groups run one at a time, so they can share it.
 
 use super::call::CallerQueue;
-use crate::{Device, Memory, MemoryKind};
+use crate::Memory;
 use ccl_core::Result;
 use std::sync::Arc;
 use std::thread::{self, ThreadId};
@@ -25,9 +25,9 @@ impl Slabs {
     /// `queue` is `None` for a graph, which may run at any time and so shares with nobody.
     pub fn take(
         &mut self,
-        device: &dyn Device,
         queue: Option<&CallerQueue>,
         bytes: usize,
+        allocate: impl FnOnce(usize) -> Result<Box<dyn Memory>>,
     ) -> Result<Arc<dyn Memory>> {
         let user = queue.map(|queue| (queue.id(), thread::current().id()));
         let is_free =
@@ -37,7 +37,7 @@ impl Slabs {
             return Ok(slab.memory.clone());
         }
         let bytes = allocation_for(bytes);
-        let memory = Arc::<dyn Memory>::from(device.allocate(MemoryKind::Pinned, bytes)?);
+        let memory = Arc::<dyn Memory>::from(allocate(bytes)?);
         self.0.push(Slab { user, memory: memory.clone(), bytes });
         Ok(memory)
     }

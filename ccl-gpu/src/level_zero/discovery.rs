@@ -13,6 +13,8 @@ use std::sync::OnceLock;
 pub struct Gpu {
     pub driver: Raw,
     pub device: Raw,
+    /// The driver's index in the high half, and that of the root device in the low one.
+    pub ordinal: u32,
     pub info: DeviceInfo,
     /// A tile under a composite card. It is not listed, but callers may bring it.
     pub is_subdevice: bool,
@@ -35,7 +37,7 @@ fn properties(device: Raw) -> Result<DeviceProperties> {
     Ok(properties)
 }
 
-fn describe(driver: Raw, device: Raw, is_subdevice: bool) -> Result<Option<Gpu>> {
+fn describe(driver: Raw, device: Raw, ordinal: u32, is_subdevice: bool) -> Result<Option<Gpu>> {
     let properties = properties(device)?;
     if properties.kind != DEVICE_TYPE_GPU {
         return Ok(None);
@@ -55,6 +57,7 @@ fn describe(driver: Raw, device: Raw, is_subdevice: bool) -> Result<Option<Gpu>>
     Ok(groups.iter().position(computes).map(|compute_group| Gpu {
         driver,
         device,
+        ordinal,
         info: DeviceInfo {
             backend: Backend::LevelZero,
             name: text(&properties.name),
@@ -78,13 +81,15 @@ fn discover() -> Result<Vec<Gpu>> {
     // SAFETY: each handle is the driver's, and each array has the length that goes with it.
     unsafe {
         call!(zeInit(GPU_ONLY))?;
-        for driver in collect(Raw::NULL, |count, out| call!(zeDriverGet(count, out)))? {
-            for device in collect(Raw::NULL, |count, out| call!(zeDeviceGet(driver, count, out)))? {
-                let Some(gpu) = describe(driver, device, false)? else { continue };
+        let drivers = collect(Raw::NULL, |count, out| call!(zeDriverGet(count, out)))?;
+        for (driver, driver_index) in drivers.into_iter().zip(0u32..) {
+            let devices = collect(Raw::NULL, |count, out| call!(zeDeviceGet(driver, count, out)))?;
+            for (device, ordinal) in devices.into_iter().zip(driver_index << 16..) {
+                let Some(gpu) = describe(driver, device, ordinal, false)? else { continue };
                 gpus.push(gpu);
                 for tile in collect(Raw::NULL, |count, out| call!(zeDeviceGetSubDevices(device, count, out)))?
                 {
-                    gpus.extend(describe(driver, tile, true)?);
+                    gpus.extend(describe(driver, tile, ordinal, true)?);
                 }
             }
         }

@@ -17,6 +17,7 @@ use crate::{Allocation, Device, DeviceInfo, Execution, Handle, KernelDevice, Mem
 use crate::{kernel::Format, program::Launch};
 use api::Raw;
 use ccl_core::sync::Mutex;
+use ccl_core::transport::{DeviceInterface, DeviceMemory};
 use ccl_core::{Result, error};
 use discovery::Gpu;
 use queue::{Queue, barrier, immediate_list_of};
@@ -161,6 +162,21 @@ unsafe impl KernelDevice for LevelZero {
     fn may_reach(&self, uuid: [u8; 16]) -> bool {
         let is_visible = discovery::all().is_ok_and(|gpus| gpus.iter().any(|gpu| gpu.info.uuid == uuid));
         !is_visible || self.0.peers.iter().any(|peer| peer.info.uuid == uuid)
+    }
+
+    fn interface(&self) -> DeviceInterface {
+        DeviceInterface::LevelZero
+    }
+
+    /// libfabric exports the dma-buf itself.
+    fn describe_for_network(&self, address: u64, bytes: usize) -> DeviceMemory {
+        DeviceMemory {
+            interface: self.interface(),
+            ordinal: self.0.gpu.ordinal,
+            address,
+            bytes,
+            dmabuf: None,
+        }
     }
 
     fn export(&self, base: u64) -> Result<Handle> {

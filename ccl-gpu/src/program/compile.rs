@@ -2,13 +2,13 @@
 
 use super::{Area, Operand, Step};
 use ccl_core::Collective;
-use ccl_core::executor::Schedule;
 use ccl_core::executor::schedule::{self, BoundStep};
+use ccl_core::executor::{NarrowedMessage, Schedule};
 use ccl_core::kernel::Form;
 use ccl_core::plan;
 use ccl_core::signature::mix;
 use std::collections::HashMap;
-use std::ops::Range;
+use std::{ops::Range, sync::Arc};
 
 /// The messages of one step on an edge: one of `bytes` for each of its chunks.
 #[derive(Clone, Debug)]
@@ -16,6 +16,8 @@ pub struct Messages {
     pub stage: usize,
     pub chunks: Range<usize>,
     pub bytes: usize,
+    /// Set if the proxy encodes or decodes them.
+    pub narrowed: Option<Arc<NarrowedMessage>>,
 }
 
 /// All that a call sends to one peer, or receives from it, in the order of its steps.
@@ -31,6 +33,10 @@ pub struct Edge {
 impl Edge {
     pub fn bytes(&self) -> usize {
         self.messages.iter().map(|messages| messages.bytes * messages.chunks.len()).sum()
+    }
+
+    pub fn is_narrowed(&self) -> bool {
+        self.messages.iter().any(|messages| messages.narrowed.is_some())
     }
 
     pub fn salt(&self) -> u32 {
@@ -104,7 +110,8 @@ impl Compiler<'_> {
     fn add(&mut self, bound: &BoundStep, stage: usize, chunks: Range<usize>) {
         let mut operands = Vec::new();
         for (index, operand) in bound.sources.iter().chain(&bound.destinations).enumerate() {
-            let messages = Messages { stage, chunks: chunks.clone(), bytes: operand.bytes };
+            let narrowed = NarrowedMessage::of(bound, index).map(Arc::new);
+            let messages = Messages { stage, chunks: chunks.clone(), bytes: operand.bytes, narrowed };
             operands.push(self.operand(bound, operand, index >= bound.sources.len(), messages));
         }
         let mut stretches: Vec<_> =

@@ -19,6 +19,9 @@ pub const GROUP_SIZE: usize = 256;
 pub(crate) const MAX_THREADS: usize = 512;
 const MIN_THREADS: usize = 64;
 
+/// The kernel counts the blocks that have left in ten bits.
+pub(crate) const MAX_BLOCKS: usize = 1023;
+
 /// The most sources and targets of one step together.
 const MAX_OPERANDS: usize = 512;
 
@@ -28,6 +31,14 @@ const _: () = assert!(SLOTS >= ccl_core::transport::QUEUE_DEPTH, "plans are prov
 
 /// The bytes of the flags and counters at one end of one channel.
 pub(crate) const FIFO_BYTES: usize = 256;
+
+/// The longest message that can go as packets, in each of which 4 bytes of data come with a flag.
+pub(crate) const MAX_PACKED_BYTES: usize = MAX_THREADS * ITEM;
+/// Up to so many ranks, the kernel has the whole program of such a call in its shared memory.
+pub(crate) const MAX_PACKED_RANKS: usize = 16;
+pub(crate) const PACKET_SLOT_BYTES: usize = 2 * MAX_PACKED_BYTES;
+/// kernels/packets.cl says why there are more than of other slots.
+pub(crate) const PACKET_SLOTS: usize = 2 * SLOTS;
 
 /// Bits of [`Arguments::flags`].
 pub(crate) mod flags {
@@ -46,6 +57,10 @@ pub(crate) mod flags {
     pub const FAILS: u64 = 64;
     /// A replay tells the host of itself only if it has to wait or fails, as a write to the host slows its fences.
     pub const IS_QUIET: u64 = 128;
+    /// Where the kernel would wait it ends instead, and tells the host that it has missed.
+    pub const TESTS: u64 = 256;
+    /// The program's messages are packets.
+    pub const HAS_PACKETS: u64 = 512;
 }
 
 /// The kernel's one parameter.
@@ -80,8 +95,9 @@ pub struct Arguments {
     /// Unless 0, the launch only waits for this word to reach `number`.
     pub after: u64,
     pub flags: u64,
-    /// Where one rank works for all: their entries and flags, their count, and the round.
-    pub entries: u64,
+    /// How often a block that suspends looks again before it leaves.
+    pub polls: u64,
+    /// Where one rank works for all: their flags, their count, and the round.
     pub rank_flags: u64,
     pub ranks: u64,
     pub round: u64,
@@ -180,6 +196,20 @@ pub(crate) struct Step {
 }
 
 impl Step {
+    /// Whether kernels/packets.cl can run it.
+    pub fn takes_packets(&self) -> bool {
+        let is_plain = |operand: &Operand| match operand.area {
+            Area::Input | Area::Output => !operand.is_partial,
+            Area::Message { .. } => !operand.is_partial && operand.offset == 0,
+            _ => false,
+        };
+        self.bytes <= MAX_PACKED_BYTES
+            && self.chunks == (0..1)
+            && self.waits
+            && self.signals
+            && self.sources.iter().chain(&self.targets).all(is_plain)
+    }
+
     /// A copy of one chunk, on one channel.
     pub fn copy(sources: Vec<Operand>, targets: Vec<Operand>, bytes: usize) -> Self {
         Self {
@@ -217,6 +247,10 @@ pub(crate) struct Program {
     pub scratch: u64,
     /// What a failed call fills, with its bytes.
     pub outputs: Vec<(Area, usize)>,
+    /// Where one rank works for all, the address of each rank's entry. They are the last words.
+    pub entries: Vec<u64>,
+    /// Those that every launch of it has.
+    pub flags: u64,
 }
 
 fn pair(low: usize, high: usize) -> u64 {
@@ -233,9 +267,9 @@ impl Program {
         self.steps().map(used).fold(1, usize::max)
     }
 
-    /// Small blocks start sooner.
-    pub fn threads(&self) -> usize {
-        let items = self.steps().map(|step| step.bytes.div_ceil(ITEM)).fold(1, usize::max);
+    /// Small blocks start sooner. A thread for each of the program's `words` loads them all at once.
+    pub fn threads(&self, words: usize) -> usize {
+        let items = self.steps().map(|step| step.bytes.div_ceil(ITEM)).fold(words, usize::max);
         items.next_power_of_two().clamp(MIN_THREADS, MAX_THREADS)
     }
 
@@ -260,6 +294,7 @@ impl Program {
             words.extend([kind, base, bytes as u64]);
         }
         words[2] = pair(start, words.len());
+        words.extend(&self.entries);
         Ok(words)
     }
 

@@ -96,6 +96,14 @@ impl Job {
         let collectives = transport(Lane::Collectives as usize);
         let point_to_point = transport(Lane::PointToPoint as usize);
         let further_channels = (FIRST_FURTHER_CHANNEL..lanes).map(transport).collect();
+        // These have no shared memory, so their lanes come after the segment's.
+        let further_point_to_point = (1..channels)
+            .filter_map(|channel| {
+                let (endpoint, peers) = endpoints.get(channel)?;
+                let lane = (lanes + channel) as u32;
+                Some(Box::new(endpoint.transport(id.into(), lane, rank, peers.clone())) as Box<dyn Transport>)
+            })
+            .collect();
         let callers_only = network.is_some_and(|it| it.endpoint.limits().callers_only);
         let (membership, remote): (Arc<dyn Membership>, _) = match network {
             None => (Arc::new(host), None),
@@ -127,6 +135,7 @@ impl Job {
             collectives,
             further_channels,
             point_to_point,
+            further_point_to_point,
             windows,
             worker_pool: self.cores.worker_pool.clone().filter(|_| !callers_only),
             oversubscribed: self.cores.oversubscribed,

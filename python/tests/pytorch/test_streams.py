@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import ccl_rs
 import pytest
@@ -59,11 +60,11 @@ def test_a_batch_with_one_hardware_queue(rank):
     same(theirs, 1 - mine)
 
 
-def die_after_a_call(rank):
-    """Gives rank 0 a tensor whose allreduce has failed, or is about to."""
+def die_after_a_call(rank, victim=1):
+    """Gives the survivor a tensor whose allreduce has failed, or is about to."""
     dist.all_reduce(tensor := torch.ones(COUNT, device="cuda"))
     dist.barrier()
-    if rank == 1:
+    if rank == victim:
         store().wait(["queued"])
         os.kill(os.getpid(), signal.SIGKILL)
     dist.all_reduce(tensor)
@@ -74,6 +75,11 @@ def die_after_a_call(rank):
 @on_ranks(statuses=[1, -signal.SIGKILL])
 def test_a_program_that_never_asks_cannot_read_a_failed_calls_output(rank):
     die_after_a_call(rank).sum().item()
+
+
+@on_ranks(statuses=[-signal.SIGKILL, 1])
+def test_nor_can_it_when_the_rank_that_dies_is_the_leader(rank):
+    die_after_a_call(rank, victim=0).sum().item()
 
 
 @on_ranks(statuses=[0, -signal.SIGKILL])
@@ -89,6 +95,77 @@ def test_a_program_that_recovers_reads_nan(rank):
     assert die_after_a_call(rank).isnan().all()
     with pytest.raises(ccl_rs.RankLostError):
         dist.destroy_process_group()
+
+
+@on_ranks(PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True")
+def test_a_graph_with_calls_on_two_streams_in_expandable_segments(rank):
+    first, second = (torch.zeros(4 * COUNT, device="cuda") for _ in range(2))
+    assert all(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())
+    dist.all_reduce(first)
+    dist.barrier()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        work = dist.all_reduce(first, async_op=True)
+        dist.all_reduce(second)
+        work.wait()
+    for replay in range(50):
+        first.fill_(replay + rank)
+        second.fill_(100 * (replay + rank))
+        graph.replay()
+        same(first, torch.full_like(first, 2 * replay + 1))
+        same(second, torch.full_like(second, 100 * (2 * replay + 1)))
+
+
+@pytest.mark.parametrize("is_set_up", [False, True])
+@on_ranks()
+def test_the_first_bf16_allreduce_while_a_receive_waits(rank, is_set_up):
+    message = torch.full([COUNT], rank, device="cuda")
+    tensor = torch.full([COUNT], rank + 1, dtype=torch.bfloat16, device="cuda")
+    if is_set_up:
+        dist.all_reduce(torch.ones(1, device="cuda"))
+    work = dist.irecv(message, 1) if rank == 0 else None
+    dist.all_reduce(tensor)
+    torch.cuda.current_stream().synchronize()
+    work.wait() if work else dist.send(message, 0)
+    same(message, torch.ones_like(message))
+    same(tensor, torch.full_like(tensor, 3))
+
+
+@on_ranks()
+def test_the_memory_of_a_freed_tensor_comes_back(rank):
+    dist.all_reduce(torch.ones(1, device="cuda"))
+    torch.cuda.synchronize()
+    dist.barrier()
+    free_before, _ = torch.cuda.mem_get_info()
+    dist.barrier()
+    tensor = torch.ones(1 << 30, device="cuda")
+    for _ in range(10):
+        dist.all_reduce(tensor)
+        torch.cuda.synchronize()
+    assert tensor[0].item() == tensor[-1].item() == 1024
+    del tensor
+    torch.cuda.empty_cache()
+    deadline = time.monotonic() + 60
+    while (kept := free_before - torch.cuda.mem_get_info()[0]) > 256 << 20:
+        assert time.monotonic() < deadline, f"{kept} bytes stay allocated"
+        time.sleep(0.01)
+    dist.barrier()
+
+
+@pytest.mark.parametrize("queues", [1, 8])
+def test_a_survivor_whose_leader_has_died_reads_nan_after_freeing_memory(queues):
+    @on_ranks(
+        statuses=[-signal.SIGKILL, 0], CCL_ON_DEVICE_ERROR="release", CUDA_DEVICE_MAX_CONNECTIONS=queues
+    )
+    def survive(rank):
+        spare = torch.empty(64 * COUNT, device="cuda")
+        tensor = die_after_a_call(rank, victim=0)
+        del spare
+        torch.cuda.empty_cache()
+        assert tensor.cpu().isnan().all()
+        with pytest.raises(ccl_rs.RankLostError):
+            dist.destroy_process_group()
+
+    survive()
 
 
 class OnlyInterface:

@@ -123,3 +123,29 @@ fn a_replay_whose_peer_has_died_lets_its_stream_go_on() {
             .for_each(|rank| _ = rank.finish().success());
     }
 }
+
+/// Replays of one call all have the same stamp, so a packet that was left over would pass for a new one.
+#[test]
+#[ignore = "needs CUDA"]
+fn small_replays_never_read_an_earlier_ones_data_and_find_a_mismatch() {
+    only_on_cuda!();
+    for other_count in [50, 50_000] {
+        in_ranks(2, &[SLICES[0], ("OTHER_COUNT", &other_count.to_string())], |rank| {
+            let Rig { comm, mut queue, .. } = Rig::new(0);
+            let other_count = std::env::var("OTHER_COUNT").unwrap().parse().unwrap();
+            let mut buffers =
+                [100, other_count].map(|count| queue.upload(&vec![rank as u32 + 1; count]).unwrap());
+            let graphs = buffers.each_mut().map(|buffer| {
+                Graph::capture(stream_of(&queue), || comm.on(&mut queue).allreduce(buffer, Op::Sum).unwrap())
+            });
+            (0..25).for_each(|_| graphs[0].replay());
+            assert_eq!(queue.download(&buffers[0]).unwrap(), [3 << 24; 100]);
+
+            comm.barrier().unwrap();
+            graphs[rank].replay();
+            assert!(queue.download(&buffers[rank]).unwrap().iter().all(|&sum| sum == u32::MAX));
+            eventually(|| comm.check().is_err());
+            assert_eq!(comm.check().unwrap_err().kind(), ErrorKind::Mismatch);
+        });
+    }
+}

@@ -29,6 +29,7 @@ macro_rules! only_on_cuda {
     };
 }
 
+mod failures;
 mod graphs;
 mod memory;
 mod on_several_queues;

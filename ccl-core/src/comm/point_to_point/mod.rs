@@ -10,7 +10,7 @@ mod transfer;
 
 pub use ring::Ring;
 
-use super::{Comm, PollStatus, diagnosis::Watchdog, request::Outcome};
+use super::{Comm, PollStatus, UserCall, diagnosis::Watchdog, request::Outcome};
 use crate::transport::{Message, NETWORK_MESSAGE_BYTES, Transport};
 use crate::{Call, Collective, Error, ErrorExt, Result, flight_recorder::Lane};
 use matching::{MatchQueue, UnexpectedQueue};
@@ -60,12 +60,16 @@ impl PointToPoint {
         call: &Call,
         ring: Option<Arc<Ring>>,
         is_on_device: bool,
+        user_call: Option<UserCall>,
         outcome: Arc<Outcome>,
     ) {
         self.clock += 1;
         let mut transfer = Transfer::new(call, ring, self.clock, outcome);
         transfer.is_on_device = is_on_device;
-        comm.flight_recorder().note_transfer(transfer.signature, call.tag);
+        transfer.user_call = user_call.unwrap_or(transfer.user_call);
+        if transfer.user_call.signature.collective().is_point_to_point() {
+            comm.note_transfer(transfer.user_call);
+        }
         let posted = match (call.collective == Collective::Send, call.root == comm.rank) {
             (true, true) => self.send_to_self(comm, transfer),
             (true, false) => {
@@ -97,7 +101,7 @@ impl PointToPoint {
                 let needs =
                     |transfer: &Transfer| Some(transfer.peer).filter(|&peer| peer != Call::ANY_SOURCE);
                 all.iter()
-                    .map(|transfer| (transfer.signature, transfer.header.tag, needs(transfer)))
+                    .map(|transfer| (transfer.user_call.signature, transfer.user_call.tag, needs(transfer)))
                     .collect()
             })
         });
@@ -199,7 +203,7 @@ impl PointToPoint {
     }
 
     /// Ends every transfer with the communicator's failure.
-    fn fail(&mut self, comm: &Comm, error: Error) {
+    pub fn fail(&mut self, comm: &Comm, error: Error) {
         let error = comm.fail(if error.rank().is_some() {
             error
         } else {

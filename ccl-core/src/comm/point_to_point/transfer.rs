@@ -5,12 +5,14 @@ use super::protocol::{Header, Kind, protocol_error};
 use crate::executor::{Executor, Progress, Stream};
 use crate::signature::{Purpose, Signature};
 use crate::transport::Transport;
-use crate::{Call, Collective, Result, comm::request::Outcome};
+use crate::{Call, Collective, Result, comm::UserCall, comm::request::Outcome};
 use std::sync::Arc;
 
 /// A send or a receive that has not ended.
 pub struct Transfer {
     pub signature: Signature,
+    /// What reports call it.
+    pub user_call: UserCall,
     pub header: Header,
     pub peer: usize,
     pub data: *mut u8,
@@ -34,6 +36,7 @@ impl Transfer {
     pub fn new(call: &Call, ring: Option<Arc<Ring>>, number: u64, outcome: Arc<Outcome>) -> Self {
         Self {
             signature: Signature::new(call, Purpose::Plain),
+            user_call: UserCall::new(call, Purpose::Plain),
             header: Header { tag: call.tag, count: call.count as u64, dtype: call.dtype.code().into() },
             peer: call.root,
             data: if call.collective == Collective::Send { call.input.cast_mut() } else { call.output },

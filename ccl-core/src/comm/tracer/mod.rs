@@ -34,8 +34,11 @@ impl Tracer {
             Box::new(Metered { inner, meter: meter.clone(), spin_count, spun: 0 })
         };
         parts.collectives = metered(parts.collectives, &recording.collectives.meter);
-        let channels = parts.further_channels.into_iter().zip(&recording.further_channels);
+        let mut further_meters = recording.further_channels.iter();
+        let channels = parts.further_channels.into_iter().zip(&mut further_meters);
         parts.further_channels = channels.map(|(inner, meter)| metered(inner, meter)).collect();
+        let channels = parts.further_point_to_point.into_iter().zip(further_meters);
+        parts.further_point_to_point = channels.map(|(inner, meter)| metered(inner, meter)).collect();
         parts.point_to_point = metered(parts.point_to_point, &recording.transfers.meter);
         (Some(Self { announces, recording: Some(Arc::new(recording)) }), parts)
     }

@@ -40,7 +40,8 @@ impl Recording {
         let meter = || Meter::new(recorder.clone(), comm, size);
         let order = || Order { meter: Arc::new(meter()), started: AtomicU64::new(0) };
         let (collectives, transfers, devices) = (order(), order(), meter());
-        let further_channels = parts.further_channels.iter().map(|_| Arc::new(meter())).collect();
+        let further = parts.further_channels.iter().chain(&parts.further_point_to_point);
+        let further_channels = further.map(|_| Arc::new(meter())).collect();
         Self {
             recorder,
             comm,

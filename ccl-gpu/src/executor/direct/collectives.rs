@@ -5,18 +5,21 @@ use super::connection::{Connection, DeviceCard, MAX_CHANNELS, Obstacle};
 use super::control::Lane;
 use super::pool::Block;
 use super::prepared::Prepared;
-use super::proxy::{Proxy, await_proxy};
+use super::proxy::{ProxiedCollective, Proxy, SlotMemory, await_proxy};
 use super::runtime::Runtime;
 use crate::program::compile::{Compiled, Edge, compile};
-use crate::program::{Area, FIFO_BYTES, Fifo, Program, SLOTS};
+use crate::program::{
+    Area, FIFO_BYTES, Fifo, MAX_PACKED_BYTES, MAX_PACKED_RANKS, Program, SLOTS, Step, flags,
+};
 use crate::{Memory, MemoryKind};
 use bytemuck::{Pod, Zeroable};
 use ccl_core::algorithms::{Algorithm, ONE_SHOT, TWO_SHOT};
-use ccl_core::comm::Comm;
+use ccl_core::comm::{Comm, UserCall};
 use ccl_core::executor::Schedule;
 use ccl_core::selection::{self, Choice, Method, Problem};
+use ccl_core::signature::Purpose;
 use ccl_core::topology::{LOCAL_MESSAGE_BYTES, MAX_PAIRED_RANKS};
-use ccl_core::{Call, Collective::*, Result, Topology, error};
+use ccl_core::{Call, Collective::*, Op, Result, Topology, error};
 use std::collections::{HashMap, hash_map::Entry};
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
@@ -30,6 +33,8 @@ const MIN_MESSAGE_BYTES: usize = 8 << 10;
 /// smaller messages.
 const MAX_PROXIED_CHANNELS: usize = 8;
 const PROXIED_CHANNELS_IN_ALL: usize = 32;
+/// Processes that take turns on a GPU need fewer turns if each moves more.
+const TIME_SLICED_PROXIED_CHANNELS_IN_ALL: usize = 64;
 const MAX_PROXIED_MESSAGE_BYTES: usize = 512 << 10;
 const PROXIED_MESSAGE_BYTES_IN_ALL: usize = 16 << 20;
 
@@ -49,7 +54,6 @@ pub struct Summary {
     /// The first rank of its host that it has no link with, and why.
     unlinked: u64,
     obstacle: u64,
-    has_one_queue: u64,
 }
 
 impl Summary {
@@ -70,7 +74,6 @@ impl Summary {
             slot_bytes: links().map(|link| link.slot_bytes).min().unwrap_or(MAX_PROXIED_MESSAGE_BYTES) as u64,
             unlinked: unlinked.map_or(0, |(peer, _)| peer),
             obstacle: unlinked.map_or(0, |(_, obstacle)| obstacle),
-            has_one_queue: runtime.streams.as_ref().is_some_and(|streams| streams.has_one_queue()).into(),
         })
     }
 }
@@ -83,10 +86,14 @@ struct Growing {
 }
 
 impl Growing {
-    fn at_least(&mut self, runtime: &Runtime, kind: MemoryKind, bytes: usize) -> Result<u64> {
+    fn at_least(
+        &mut self,
+        bytes: usize,
+        allocate: impl FnOnce(usize) -> Result<Box<dyn Memory>>,
+    ) -> Result<u64> {
         if bytes > self.bytes {
             let bytes = bytes.next_power_of_two().max(1 << 20);
-            self.all.push(runtime.device.allocate(kind, bytes)?);
+            self.all.push(allocate(bytes)?);
             self.bytes = bytes;
         }
         Ok(self.all.last().map_or(0, |memory| memory.place().address()))
@@ -99,13 +106,16 @@ pub struct Collectives {
     /// The communicator's, with messages as large as a slot.
     topology: Topology,
     is_any_proxied: bool,
+    /// Whether any two ranks, on whichever host, take turns on a GPU.
+    is_any_time_sliced: bool,
     /// For each rank, how many others it takes turns with on its GPU; 0 if its kernels do not suspend.
     sharers: Vec<usize>,
     /// Whether one rank can work for all.
     pub is_one_shared_gpu: bool,
     /// The ends of the FIFOs to the proxy, by peer.
     proxy_ends: HashMap<usize, Block>,
-    proxy_slots: Growing,
+    /// For each kind of `SlotMemory`.
+    proxy_slots: [Growing; 2],
     scratch: Growing,
 }
 
@@ -135,18 +145,22 @@ impl Collectives {
         comm.topology.neighbours(comm.rank).iter().for_each(|&rank| sharers[rank] = sharers_of(rank));
         let is_any_proxied =
             first_obstacle.is_some() || !comm.topology.is_one_host() || !super::uses_links(comm);
-        // With one queue, a follower could not end a failed call.
-        let all_share = summaries.iter().all(|other| other.card.uuid == own.uuid && other.has_one_queue == 0)
+        let mut first_on_gpu = HashMap::new();
+        let is_any_time_sliced = summaries.iter().any(|Summary { card, .. }| {
+            card.is_time_sliced_with(first_on_gpu.entry(card.uuid).or_insert(card), comm)
+        });
+        let all_share = summaries.iter().all(|other| other.card.uuid == own.uuid)
             && sharers.iter().all(|&count| count + 1 == comm.size());
         Self {
             comm: comm.clone(),
             channels: least(|summary| summary.channels),
             topology,
             is_any_proxied,
+            is_any_time_sliced,
             sharers,
             is_one_shared_gpu: all_share && !is_any_proxied && comm.size() > 1,
             proxy_ends: HashMap::new(),
-            proxy_slots: Growing::default(),
+            proxy_slots: Default::default(),
             scratch: Growing::default(),
         }
     }
@@ -187,7 +201,11 @@ impl Collectives {
         }
         let participants =
             if choice.algorithm.is_flat() { self.comm.size() } else { self.topology.hosts().len() };
-        (PROXIED_CHANNELS_IN_ALL / participants).clamp(2, MAX_PROXIED_CHANNELS).min(self.channels)
+        let (in_all, most) = match self.is_any_time_sliced {
+            true => (TIME_SLICED_PROXIED_CHANNELS_IN_ALL, MAX_CHANNELS),
+            false => (PROXIED_CHANNELS_IN_ALL, MAX_PROXIED_CHANNELS),
+        };
+        (in_all / participants).clamp(2, most).min(self.channels)
     }
 
     /// All ranks make the same choice of algorithm, chunks and channels.
@@ -211,7 +229,7 @@ impl Collectives {
             }
         } else {
             let topology = if follows_host { &comm.topology } else { topology };
-            selection::choose(Problem::new(call, topology, ccl_core::Wire::Exact), &comm.settings)
+            selection::choose(Problem::new(call, topology, comm.wire()), &comm.settings)
         };
         let channels = self.channels_for(&choice);
         if is_ours_to_choose && collective != Alltoallv {
@@ -227,15 +245,29 @@ impl Collectives {
             let share = (PROXIED_MESSAGE_BYTES_IN_ALL / comm.size()).max(2 * MIN_MESSAGE_BYTES);
             choice.message_bytes = choice.message_bytes.min(share);
         }
-        let schedule = Schedule::new(call, choice, topology, comm.rank)?;
+        let schedule = Schedule::for_device(call, choice, topology, comm.rank)?;
         let channels =
             if schedule.plan.shape.uses_scratch { channels.min(MAX_CHANNELS_WITH_SCRATCH) } else { channels };
         Ok((schedule, channels))
     }
 
+    /// Whether a call's messages go as packets. All ranks answer alike, since this is asked of what they share, and a
+    /// small one-shot plan suits packets on every rank.
+    fn uses_packets(&self, call: &Call, schedule: &Schedule) -> bool {
+        let scales = call.collective.reduces() && matches!(call.op, Op::PreMulSum(_));
+        schedule.algorithm == &ONE_SHOT
+            && !self.is_any_proxied
+            && self.sharers.iter().all(|&sharers| sharers == 0)
+            && !matches!(call.collective, Allgatherv | Alltoallv)
+            && !scales
+            && self.bytes_of(call) <= MAX_PACKED_BYTES
+            && self.comm.size() <= MAX_PACKED_RANKS
+            && schedule.chunking.chunks == 1
+    }
+
     /// A FIFO between the kernel and the proxy, without slots yet.
     fn proxy_fifo(&mut self, runtime: &Runtime, peer: usize) -> Result<Fifo> {
-        const END_BYTES: usize = MAX_PROXIED_CHANNELS * FIFO_BYTES;
+        const END_BYTES: usize = MAX_CHANNELS * FIFO_BYTES;
         if let Entry::Vacant(entry) = self.proxy_ends.entry(peer) {
             let block = runtime.pool.take(&*runtime.device, 2 * END_BYTES / 8)?;
             block.words().iter().for_each(|word| word.store(0, Relaxed));
@@ -254,15 +286,24 @@ impl Collectives {
     ) -> Result<Prepared> {
         let (schedule, channels) = self.schedule(call)?;
         let Compiled { steps, edges, scratch_bytes } = compile(&schedule, call.collective, channels);
+        let uses_packets = self.uses_packets(call, &schedule);
+        if uses_packets
+            && !(steps.iter().all(Step::takes_packets) && edges.iter().all(|edge| edge.messages.len() == 1))
+        {
+            return Err(error!(Unsupported, "the steps of this {} cannot go as packets", call.collective));
+        }
         let mut prepared = Prepared { algorithm: schedule.algorithm.name, ..Prepared::default() };
         let mut program = Program {
             sequences: vec![steps],
-            scratch: self.scratch.at_least(runtime, MemoryKind::Device, scratch_bytes)?,
+            scratch: self
+                .scratch
+                .at_least(scratch_bytes, |bytes| runtime.device.allocate(MemoryKind::Device, bytes))?,
             outputs: vec![(Area::Output, output_bytes)],
-            fifos: Vec::new(),
+            flags: if uses_packets { flags::HAS_PACKETS } else { 0 },
+            ..Program::default()
         };
-        let mut proxied = Vec::<(usize, Edge)>::new();
-        let mut pinned_bytes = 0;
+        let mut proxied = Vec::<(usize, Edge, SlotMemory)>::new();
+        let mut proxy_bytes = [0; 2];
         for edge in edges {
             let largest = edge.messages.iter().map(|messages| messages.bytes).fold(0, usize::max);
             match connections.get(&edge.peer).and_then(|connection| connection.route.as_ref().ok()) {
@@ -273,35 +314,46 @@ impl Collectives {
                     ));
                 }
                 Some(link) => {
-                    program.fifos.push(link.fifo(
-                        Lane::Collectives,
-                        edge.sends,
-                        edge.peer,
-                        self.sharers[edge.peer] > 0,
-                    ));
+                    program.fifos.push(match uses_packets {
+                        true => link.packet_fifo(edge.sends, edge.peer),
+                        false => {
+                            link.fifo(Lane::Collectives, edge.sends, edge.peer, self.sharers[edge.peer] > 0)
+                        }
+                    });
                     prepared.traffic.extend(edge.sends.then(|| (edge.peer, edge.bytes())));
                 }
                 None => {
                     let slot_bytes = largest.next_multiple_of(256);
                     let fifo = self.proxy_fifo(runtime, edge.peer)?;
-                    program.fifos.push(Fifo { slots: pinned_bytes as u64, slot_bytes, ..fifo });
-                    pinned_bytes += channels.min(schedule.chunking.chunks) * SLOTS * slot_bytes;
+                    let memory = match edge.is_narrowed() {
+                        true => SlotMemory::Pinned,
+                        false => SlotMemory::for_peer(&self.comm, &*runtime.device, edge.peer),
+                    };
+                    let taken = &mut proxy_bytes[memory as usize];
+                    program.fifos.push(Fifo { slots: *taken as u64, slot_bytes, ..fifo });
+                    *taken += channels.min(schedule.chunking.chunks) * SLOTS * slot_bytes;
                     prepared.proxied_bytes += if edge.sends { edge.bytes() } else { 0 };
-                    proxied.push((program.fifos.len() - 1, edge));
+                    proxied.push((program.fifos.len() - 1, edge, memory));
                 }
             }
         }
         if !proxied.is_empty() {
-            let slots = self.proxy_slots.at_least(runtime, MemoryKind::Pinned, pinned_bytes)?;
-            proxied.iter().for_each(|&(index, _)| program.fifos[index].slots += slots);
-            let edges = proxied.into_iter().map(|(index, edge)| (edge, program.fifos[index])).collect();
+            let mut edges = Vec::new();
+            for (index, edge, memory) in proxied {
+                let allocate = |bytes| memory.allocate(&self.comm, &*runtime.device, bytes);
+                let slots =
+                    self.proxy_slots[memory as usize].at_least(proxy_bytes[memory as usize], allocate)?;
+                program.fifos[index].slots += slots;
+                edges.push((edge, program.fifos[index]));
+            }
             let (token, rounds) = (self.proxy_fifo(runtime, PROXY)?, program.rounds());
             // The last block waits, so that a device which runs blocks one by one has run all others by then.
             let wait = await_proxy(program.fifos.len(), rounds, program.blocks() - 1);
             program.fifos.push(token);
             program.sequences[0].push(wait);
-            prepared.proxy =
-                Some(Proxy::Collective { comm: self.comm.clone(), edges, channels, rounds, token });
+            let (comm, user_call) = (self.comm.clone(), UserCall::new(call, Purpose::Device));
+            let collective = ProxiedCollective { comm, user_call, edges, channels, rounds, token };
+            prepared.proxy = Some(Proxy::Collective(collective));
         }
         prepared.programs.push(runtime.load(&program)?);
         Ok(prepared)

@@ -2,11 +2,11 @@
 //! and writes. If that cannot be done, or does not work, the two go through the proxy.
 
 use super::control::{Doorbells, Lane};
-use super::handshake::{DescriptorOffer, MemoryOffer, swap};
+use super::handshake::{DescriptorOffer, MemoryOffer, Setup, swap};
 use super::order::Order;
 use super::runtime::{Runtime, random};
 use crate::kernel::Combine;
-use crate::program::{FIFO_BYTES, Fifo, FifoKind, SLOTS};
+use crate::program::{FIFO_BYTES, Fifo, FifoKind, PACKET_SLOT_BYTES, PACKET_SLOTS, SLOTS};
 use crate::{Backend, Memory, MemoryKind};
 use bytemuck::{Pod, Zeroable};
 use ccl_core::settings::DevicePath;
@@ -100,7 +100,7 @@ impl Obstacle {
     }
 }
 
-/// A receive buffer is both lanes' FIFO ends, and then both lanes' slots.
+/// A receive buffer is both lanes' FIFO ends, the slots for packets, and then both lanes' slots.
 pub struct Link {
     pub channels: usize,
     pub slot_bytes: usize,
@@ -111,8 +111,16 @@ pub struct Link {
 }
 
 impl Link {
-    fn ends_bytes(channels: usize) -> usize {
-        2 * channels * FIFO_BYTES
+    /// The bytes before the lanes' slots. They start as zeros.
+    fn header_bytes(channels: usize) -> usize {
+        2 * channels * FIFO_BYTES + PACKET_SLOTS * PACKET_SLOT_BYTES
+    }
+
+    /// The first channel of the collectives' FIFO, with the slots for packets in place of its own.
+    pub fn packet_fifo(&self, sends: bool, name: usize) -> Fifo {
+        let receive_buffer = if sends { &self.theirs } else { &self.own };
+        let slots = receive_buffer.place().at(2 * self.channels * FIFO_BYTES).address();
+        Fifo { slots, slot_bytes: PACKET_SLOT_BYTES, ..self.fifo(Lane::Collectives, sends, name, false) }
     }
 
     /// `rings` if the peer's stream may be waiting for its doorbell.
@@ -120,7 +128,8 @@ impl Link {
         let end = |receive_buffer: &Arc<dyn Memory>| {
             receive_buffer.place().at(lane as usize * self.channels * FIFO_BYTES).address()
         };
-        let slots = Self::ends_bytes(self.channels) + lane as usize * self.channels * SLOTS * self.slot_bytes;
+        let slots =
+            Self::header_bytes(self.channels) + lane as usize * self.channels * SLOTS * self.slot_bytes;
         Fifo {
             own: end(&self.own),
             theirs: end(&self.theirs),
@@ -163,13 +172,13 @@ fn geometry(comm: &Comm, own: &DeviceCard, theirs: &DeviceCard) -> (usize, usize
 }
 
 /// The obstacle that either rank has met.
-async fn agree(comm: &Arc<Comm>, peer: usize, obstacle: Option<Obstacle>) -> Result<Option<Obstacle>> {
+async fn agree(comm: &Setup, peer: usize, obstacle: Option<Obstacle>) -> Result<Option<Obstacle>> {
     let theirs = swap(comm, peer, obstacle.map_or(0, |obstacle| obstacle as u64)).await?;
     Ok(obstacle.max(Obstacle::from_code(theirs)))
 }
 
 /// Waits until `peer` connects too.
-pub async fn connect(comm: &Arc<Comm>, runtime: &Runtime, peer: usize) -> Result<Connection> {
+pub async fn connect(comm: &Setup, runtime: &Runtime, peer: usize) -> Result<Connection> {
     let own = DeviceCard::own(runtime)?;
     let theirs = swap(comm, peer, own).await?;
     let is_twin = own.shares_gpu_with(&theirs) && own.process == theirs.process;
@@ -197,7 +206,7 @@ pub async fn connect(comm: &Arc<Comm>, runtime: &Runtime, peer: usize) -> Result
 
 /// Offers `own` to the peer, and maps what that offers. `None` on both ranks if either cannot.
 pub async fn share(
-    comm: &Arc<Comm>,
+    comm: &Setup,
     runtime: &Runtime,
     peer: usize,
     their_card: &DeviceCard,
@@ -229,16 +238,16 @@ pub async fn share(
 }
 
 async fn link(
-    comm: &Arc<Comm>,
+    comm: &Setup,
     runtime: &Runtime,
     peer: usize,
     own_card: &DeviceCard,
     their_card: &DeviceCard,
 ) -> Result<Result<Link, Obstacle>> {
     let (channels, slot_bytes) = geometry(comm, own_card, their_card);
-    let bytes = Link::ends_bytes(channels) + 2 * channels * SLOTS * slot_bytes;
+    let bytes = Link::header_bytes(channels) + 2 * channels * SLOTS * slot_bytes;
     let own = Arc::<dyn Memory>::from(runtime.device.allocate(MemoryKind::PeerWritable, bytes)?);
-    runtime.clear(own.place(), Link::ends_bytes(channels))?;
+    runtime.clear(own.place(), Link::header_bytes(channels))?;
 
     let mut open_offers = Vec::new();
     let doorbells = match runtime.streams.as_ref().filter(|_| own_card.process != their_card.process) {
@@ -275,12 +284,12 @@ async fn link(
 
 /// Drivers report peer access that does not work. So each rank's kernel writes to the other's receive buffer, and reads
 /// its own.
-async fn try_out(comm: &Arc<Comm>, runtime: &Runtime, peer: usize, link: &Link) -> Result<Option<Obstacle>> {
+async fn try_out(comm: &Setup, runtime: &Runtime, peer: usize, link: &Link) -> Result<Option<Obstacle>> {
     let pattern = |seed: u64| -> [u64; TRIAL_WORDS] {
         std::array::from_fn(|index| seed.wrapping_mul(index as u64 + 1))
     };
     let [receive_buffer, peer_buffer] =
-        [&link.own, &link.theirs].map(|memory| memory.place().at(Link::ends_bytes(link.channels)));
+        [&link.own, &link.theirs].map(|memory| memory.place().at(Link::header_bytes(link.channels)));
     let staging = runtime.staging.place();
     let on_host = staging.address() as *mut [u64; TRIAL_WORDS];
     for _ in 0..TRIAL_ROUNDS {

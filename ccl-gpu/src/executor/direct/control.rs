@@ -197,6 +197,8 @@ pub enum Word {
     Replayed,
     /// On a shared GPU, the number of the captured call that the stream is in.
     Replaying,
+    /// Set by a test that has found no signal.
+    Missed,
 }
 
 /// Where the kernel reports on calls that run one after the other.
@@ -234,6 +236,11 @@ impl Status {
     /// Whether the call of this number has left the device, for better or worse.
     pub fn has_finished(&self, number: u64) -> bool {
         self.load(Word::Finished) >= number
+    }
+
+    /// Whether a test that has succeeded has taken a signal.
+    pub fn has_found_signal(&self) -> bool {
+        self.load(Word::Missed) == 0
     }
 
     pub fn has_succeeded(&self, number: u64) -> bool {

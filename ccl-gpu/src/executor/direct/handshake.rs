@@ -3,8 +3,8 @@
 
 use crate::{Handle, KernelDevice, Memory};
 use bytemuck::{Pod, Zeroable};
-use ccl_core::comm::{Comm, check_interrupt};
-use ccl_core::{Call, DataType, Result};
+use ccl_core::comm::{Comm, UserCall, check_interrupt};
+use ccl_core::{Call, DataType, Error, Result};
 use ccl_transport::shm::{DescriptorServer, DescriptorServerAddress, Offered};
 use std::os::fd::OwnedFd;
 use std::task::{Context, Poll, Waker};
@@ -49,8 +49,29 @@ pub fn block_on<T>(future: impl Future<Output = T>, interrupted: impl Fn()) -> T
     }
 }
 
+/// A communicator that is being set up, and the user's call that errors then name.
+pub struct Setup {
+    pub comm: Arc<Comm>,
+    pub user_call: UserCall,
+}
+
+impl std::ops::Deref for Setup {
+    type Target = Arc<Comm>;
+
+    fn deref(&self) -> &Arc<Comm> {
+        &self.comm
+    }
+}
+
+impl Setup {
+    /// Fails the communicator, which also ends its other handshakes, on both sides.
+    pub fn fail(&self, error: Error) -> Error {
+        crate::executor::fail(self, self.user_call.signature.name(), error)
+    }
+}
+
 /// Sends `value` to `peer`, and gives what that sends here.
-pub async fn swap<T: Pod>(comm: &Arc<Comm>, peer: usize, value: T) -> Result<T> {
+pub async fn swap<T: Pod>(comm: &Setup, peer: usize, value: T) -> Result<T> {
     let buffers = Box::leak(Box::new([value, T::zeroed()]));
     let [ours, theirs] = buffers.each_mut().map(|buffer| std::ptr::from_mut(buffer).cast::<u8>());
     let calls = [
@@ -59,7 +80,7 @@ pub async fn swap<T: Pod>(comm: &Arc<Comm>, peer: usize, value: T) -> Result<T> 
     ];
     let mut result = Ok(());
     // SAFETY: the buffers are freed only after both calls have ended.
-    for started in calls.map(|call| unsafe { comm.post_untraced(&call) }) {
+    for started in calls.map(|call| unsafe { comm.post_for(comm.user_call, 0, &call) }) {
         result = result.and(match started {
             Ok(request) => until(|| request.test()).await.map(drop),
             Err(error) => Err(error),
@@ -89,12 +110,12 @@ impl DescriptorOffer {
         Ok(offer)
     }
 
-    pub fn fetch(self, comm: &Comm, peer: usize) -> Result<Option<OwnedFd>> {
+    pub fn fetch(self, comm: &Setup, peer: usize) -> Result<Option<OwnedFd>> {
         let server = DescriptorServerAddress { pid: self.pid as u32, nonce: self.nonce };
         let mut stall = ccl_core::comm::Stall::default();
         let mut on_wait = || {
             comm.check()?;
-            stall.inspect(comm, &"setting up the devices", |rank| rank == peer, || Some(peer))
+            stall.inspect(comm, &comm.user_call, |rank| rank == peer, || Some(peer))
         };
         (self.pid != 0).then(|| server.fetch_segment(self.id, comm.rank, &mut on_wait)).transpose()
     }
@@ -125,7 +146,7 @@ impl MemoryOffer {
 
     pub fn import(
         self,
-        comm: &Comm,
+        comm: &Setup,
         peer: usize,
         device: &dyn KernelDevice,
     ) -> Result<Option<Box<dyn Memory>>> {

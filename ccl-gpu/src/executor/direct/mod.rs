@@ -3,7 +3,7 @@
 //! | between two ranks | messages go through |
 //! |---|---|
 //! | one host, with peer access | a FIFO in the receiver's device memory ([`connection`]) |
-//! | anywhere else | a FIFO in pinned memory, and the host's transport ([`proxy`]) |
+//! | anywhere else | a FIFO in pinned or registered memory, and the host's transport ([`proxy`]) |
 //!
 //! Where all ranks are processes on one GPU, one of them runs most collectives for all ([`shared_gpu`]).
 
@@ -27,7 +27,7 @@ mod window;
 
 pub use connection::Connection;
 pub use idle::if_process_is_idle;
-pub use one_sided::OneSided;
+pub use one_sided::{OneSided, PartBounds};
 pub use prepared::Prepared;
 pub use transfers::check_source;
 pub use window::Window;
@@ -58,13 +58,18 @@ use std::time::Duration;
 /// Beyond so many kinds of call, the programs are made anew.
 const MAX_CACHED: usize = 256;
 
+/// The proxy has moved a short message in less time than another process's turn on the GPU takes, so such a kernel
+/// waits a little before it suspends. A poll lasts about a microsecond.
+const POLLS_FOR_PROXY: u64 = 30;
+
 fn uses_links(comm: &Comm) -> bool {
     comm.settings.device_path != DevicePath::Staged
 }
 
 struct CollectiveLane {
     collectives: Collectives,
-    cache: HashMap<u64, (Signature, Arc<Prepared>)>,
+    /// By the hash of the signature, and the format between hosts.
+    cache: HashMap<(u64, u8), (Signature, Arc<Prepared>)>,
     /// Of all collectives on the device so far.
     digest: u64,
     order: Order,
@@ -99,7 +104,8 @@ pub struct Direct {
     collectives: Option<CollectiveLane>,
     connections: HashMap<usize, Arc<Connection>>,
     has_warned: bool,
-    slabs: Slabs,
+    /// For each kind of `SlotMemory`.
+    slabs: [Slabs; 2],
     /// The queues that last had a send or receive, each with its doorbell.
     doorbell_users: VecDeque<(usize, usize)>,
     /// The hooks that serve graphs.
@@ -119,7 +125,7 @@ impl Direct {
             collectives: None,
             connections: HashMap::new(),
             has_warned: false,
-            slabs: Slabs::default(),
+            slabs: Default::default(),
             doorbell_users: (0..DOORBELLS).map(|doorbell| (usize::MAX, doorbell)).collect(),
             replay_hooks: Vec::new(),
             is_closing: Arc::default(),
@@ -163,6 +169,9 @@ impl Direct {
         }
         if job.prepared.proxy.is_some() {
             launch.arguments.flags |= flags::ANNOUNCES;
+            if !job.members.is_empty() && job.prepared.programs[0].rounds <= 2 {
+                launch.arguments.polls = POLLS_FOR_PROXY;
+            }
         } else if is_captured && job.shared_gpu.is_none() {
             launch.arguments.flags |= flags::IS_QUIET;
         }
@@ -236,8 +245,8 @@ impl Direct {
             self.comm.settings.forced_algorithm(arguments.collective, lane.collectives.bytes_of(&arguments));
         let shared_gpu = lane.shared_gpu.as_ref().filter(|_| is_forced.is_none() && shared_gpu::takes(call));
         let is_ragged = matches!(arguments.collective, Collective::Allgatherv | Collective::Alltoallv);
-        if let Some((_, prepared)) = lane.cache.get(&signature.hash()).filter(|cached| cached.0 == signature)
-        {
+        let key = (signature.hash(), self.comm.wire() as u8);
+        if let Some((_, prepared)) = lane.cache.get(&key).filter(|cached| cached.0 == signature) {
             return Ok((prepared.clone(), shared_gpu.is_some()));
         }
         let prepared = Arc::new(match shared_gpu {
@@ -250,7 +259,7 @@ impl Direct {
             lane.cache.clear();
         }
         if !is_ragged {
-            lane.cache.insert(signature.hash(), (signature, prepared.clone()));
+            lane.cache.insert(key, (signature, prepared.clone()));
         }
         Ok((prepared, shared_gpu.is_some()))
     }

@@ -18,7 +18,7 @@ pub struct Prepared {
     pub proxied_bytes: usize,
     pub algorithm: &'static str,
     pub blocks: Vec<Block>,
-    pub memory: Option<Arc<dyn Memory>>,
+    pub memory: Vec<Arc<dyn Memory>>,
     pub connections: Vec<Arc<Connection>>,
     pub _window: Option<Arc<Window>>,
 }

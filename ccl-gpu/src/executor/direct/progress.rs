@@ -4,7 +4,7 @@ use super::control::{Status, Word};
 use super::idle::Unfinished;
 use super::job::{CapturedJob, Job, check_all};
 use super::proxy::ProxyRun;
-use ccl_core::comm::{Comm, ProgressHook, Session, Stall, Task};
+use ccl_core::comm::{Comm, ProgressHook, Session, Stall, Task, UserCall};
 use ccl_core::executor::Progress;
 use ccl_core::membership::Liveness;
 use ccl_core::signature::{Purpose, Signature, mix};
@@ -19,6 +19,10 @@ const LOOK_EVERY: Duration = Duration::from_millis(10);
 
 /// Streams that share a doorbell can take each other's ring, so a call that stays suspended is woken this often.
 const RING_EVERY: Duration = Duration::from_secs(1);
+
+/// Nothing wakes the proxy when a kernel has written, and a nap would add to every message's way. So it polls
+/// without a pause until it has had nothing to do for this long.
+const PROXY_SPIN_TIME: Duration = Duration::from_millis(100);
 
 /// What both ends of a send and its receive must agree on.
 pub fn transfer_salt(count: usize, dtype: DataType) -> u32 {
@@ -83,11 +87,20 @@ struct JobRun {
     proxy: Option<ProxyRun>,
     observer: Observer,
     stall: Stall,
+    moved_at: Instant,
+    has_spun: bool,
 }
 
 impl JobRun {
     fn new(job: Arc<Job>) -> Self {
-        Self { job, proxy: None, observer: Observer::default(), stall: Stall::default() }
+        Self {
+            job,
+            proxy: None,
+            observer: Observer::default(),
+            stall: Stall::default(),
+            moved_at: Instant::now(),
+            has_spun: false,
+        }
     }
 
     fn start_proxy(&mut self) {
@@ -96,18 +109,34 @@ impl JobRun {
             self.job.prepared.proxy.as_ref().map(|proxy| unsafe { ProxyRun::new(proxy, self.job.digest) });
     }
 
-    /// Says whether anything moved.
-    fn advance_proxy(&mut self) -> Result<bool> {
+    /// Starts the proxy once the kernel has begun, and says whether anything moved.
+    fn advance_call(&mut self) -> Result<bool> {
         let status = &self.job.status;
         if self.proxy.is_none() && status.load(Word::Entered) == self.job.number {
             status.take(Word::Entered);
             self.start_proxy();
         }
-        let has_moved = self.proxy.as_mut().map_or(Ok(false), ProxyRun::advance)?;
+        self.advance_proxy()
+    }
+
+    fn advance_proxy(&mut self) -> Result<bool> {
+        let has_moved =
+            self.proxy.as_mut().map_or(Ok(false), |proxy| proxy.advance(&self.job.status.control))?;
         if has_moved {
-            self.job.status.control.ring();
+            self.moved_at = Instant::now();
         }
         Ok(has_moved)
+    }
+
+    /// Whether to report progress although nothing has moved, which keeps this thread awake. Every other attempt
+    /// says no, and is left to look into the wait.
+    fn spins(&mut self) -> bool {
+        let may_spin = self.job.prepared.proxy.is_some() && !self.job.comm.oversubscribed;
+        self.has_spun = may_spin && !self.has_spun && self.moved_at.elapsed() < PROXY_SPIN_TIME;
+        if self.has_spun {
+            std::thread::yield_now();
+        }
+        self.has_spun
     }
 
     /// The rank that a collective waits for, if that rank can be blamed.
@@ -151,8 +180,8 @@ impl JobRun {
             self.observer.look(status, peer_is_gone).filter(|&awaited| self.observer.can_blame(awaited));
         let Some(member) = awaited.and_then(|awaited| direct(awaited.name)) else { return Ok(()) };
         let call = member.call.get();
-        let signature = Signature::new(&call, Purpose::Device);
-        self.stall.inspect(&member.comm, &signature, |rank| rank == call.root, || Some(call.root))
+        let user_call = UserCall::new(&call, Purpose::Device);
+        self.stall.inspect(&member.comm, &user_call, |rank| rank == call.root, || Some(call.root))
     }
 }
 
@@ -197,8 +226,11 @@ impl Task for CollectiveTask {
             session.executor.salts = [Word::TheirLength, Word::OwnLength].map(|word| status.load(word));
             return Ok(Progress::Refused(peer as usize));
         }
-        if self.run.advance_proxy()? {
+        if self.run.advance_call()? {
             session.executor.steps_done += 1;
+            return Ok(Progress::Paused);
+        }
+        if self.run.spins() {
             return Ok(Progress::Paused);
         }
         Ok(self.run.awaited_rank().map_or(Progress::Polling, Progress::Watching))
@@ -231,7 +263,7 @@ impl GroupRun {
             return Ok(Progress::Done);
         }
         check_all(job.comms())?;
-        if self.run.advance_proxy()? {
+        if self.run.advance_call()? || self.run.spins() {
             return Ok(Progress::Paused);
         }
         self.run.inspect_transfers().map(|()| Progress::Polling)
@@ -330,8 +362,7 @@ impl ReplayHook {
         }
         let Some(run) = &mut self.running else { return Ok(Progress::Polling) };
         check_all(run.job.comms())?;
-        if run.proxy.as_mut().map_or(Ok(false), ProxyRun::advance)? {
-            self.status.control.ring();
+        if run.advance_proxy()? || run.spins() {
             return Ok(Progress::Paused);
         }
         if !run.job.members.is_empty() {

@@ -26,6 +26,7 @@ pub struct Loaded {
     words: usize,
     blocks: usize,
     threads: usize,
+    flags: u64,
     pub rounds: usize,
 }
 
@@ -89,7 +90,8 @@ impl Runtime {
             id: self.last_id.fetch_add(1, Relaxed) + 1,
             words: words.len(),
             blocks,
-            threads: program.threads(),
+            threads: program.threads(words.len()),
+            flags: program.flags,
             rounds: program.rounds(),
         }))
     }
@@ -108,6 +110,7 @@ impl Runtime {
             number,
             host: self.control.place().address(),
             poisoned: self.control.on_device.place().address(),
+            flags: loaded.flags,
             ..Arguments::default()
         };
         Launch { format: arithmetic.format(), blocks: loaded.blocks, threads: loaded.threads, arguments }

@@ -3,7 +3,7 @@
 
 use super::collectives::{Collectives, Summary};
 use super::connection::connect;
-use super::handshake::{Pending, join_all, until};
+use super::handshake::{Pending, Setup, join_all, until};
 use super::shared_gpu::SharedGpu;
 use super::{CollectiveLane, Direct, transfers::linked_peer, uses_links};
 use crate::executor::call::DeviceCall;
@@ -27,7 +27,8 @@ impl Direct {
             return self.set_up_collectives(call).await;
         }
         let peers = calls.iter().filter_map(|call| linked_peer(&self.comm, &call.arguments()));
-        for peer in self.connect_to(peers.collect()).await? {
+        let unready = calls.iter().find(|call| !self.is_ready_for(call)).unwrap_or(&calls[0]);
+        for peer in self.connect_to(&self.setup_for(unready), peers.collect()).await? {
             if let Some(obstacle) =
                 self.connections[&peer].route.as_ref().err().filter(|_| self.comm.rank < peer)
                 && !std::mem::replace(&mut self.has_warned, true)
@@ -38,17 +39,18 @@ impl Direct {
         Ok(())
     }
 
+    fn setup_for(&self, call: &DeviceCall) -> Setup {
+        Setup { comm: self.comm.clone(), user_call: call.user_call() }
+    }
+
     /// Gives the peers that are new.
-    pub(super) async fn connect_to(&mut self, mut peers: Vec<usize>) -> Result<Vec<usize>> {
+    pub(super) async fn connect_to(&mut self, setup: &Setup, mut peers: Vec<usize>) -> Result<Vec<usize>> {
         peers.sort_unstable();
         peers.dedup();
         peers.retain(|peer| !self.connections.contains_key(peer) && *peer != self.comm.rank);
-        let (comm, runtime) = (&self.comm, &self.runtime);
-        // An error has to end the other handshakes too, on both sides.
+        let runtime = &self.runtime;
         let one = |&peer: &usize| -> Pending<_> {
-            Box::pin(async move {
-                connect(comm, runtime, peer).await.map_err(|error| super::fail(comm, "set-up", error))
-            })
+            Box::pin(async move { connect(setup, runtime, peer).await.map_err(|error| setup.fail(error)) })
         };
         let connections = join_all(peers.iter().map(one).collect()).await;
         for (&peer, connection) in peers.iter().zip(connections) {
@@ -62,14 +64,16 @@ impl Direct {
         let (own, all) = (Arc::new(OnceLock::<Summary>::new()), Arc::new(OnceLock::new()));
         let (given, gathered) = (own.clone(), all.clone());
         let gather = async move |turn: &Turn| {
+            turn.gather(0u8).await?;
             let summary = turn.poll_for(|| given.get().copied()).await?;
             let summaries = turn.gather(summary).await?;
             gathered.get_or_init(|| summaries);
             Ok(())
         };
         let request = self.comm.start_task(call.signature(), task(call.arguments().match_id, gather), true);
+        let setup = self.setup_for(call);
         if uses_links(&self.comm) {
-            self.connect_to(self.comm.topology.neighbours(self.comm.rank).to_vec()).await?;
+            self.connect_to(&setup, self.comm.topology.neighbours(self.comm.rank).to_vec()).await?;
         }
         let summary = Summary::new(&self.comm, &self.runtime, &self.connections)?;
         own.get_or_init(|| summary);
@@ -84,7 +88,7 @@ impl Direct {
         }
         let statuses = [self.take_status()?, self.take_status()?];
         let shared_gpu = match collectives.is_one_shared_gpu {
-            true => Some(SharedGpu::set_up(&self.comm, &self.runtime, &statuses).await?),
+            true => Some(SharedGpu::set_up(&setup, &self.runtime, &statuses).await?),
             false => None,
         };
         self.collectives = Some(CollectiveLane::new(collectives, statuses, shared_gpu));

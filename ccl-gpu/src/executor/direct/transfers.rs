@@ -1,14 +1,14 @@
 //! The program for a group's sends and receives.
 //!
 //! Those with tag 0 between two linked ranks go through a FIFO in the receiver's device memory, in order. All others
-//! are the host's own sends and receives, which the proxy makes on pinned memory.
+//! are the host's own sends and receives, which the proxy makes on slots of its own.
 
 use super::connection::{Connection, MAX_CHANNELS};
 use super::control::Lane;
 use super::job::Member;
 use super::prepared::Prepared;
 use super::progress::transfer_salt;
-use super::proxy::{ProxiedTransfer, Proxy, await_proxy};
+use super::proxy::{ProxiedTransfer, Proxy, SlotMemory, await_proxy};
 use super::runtime::Runtime;
 use crate::executor::call::{DeviceCall, INPUT, OUTPUT};
 use crate::executor::slabs::Slabs;
@@ -93,7 +93,7 @@ fn proxied_slot_bytes(transfer: &Transfer) -> usize {
 /// `connections` has each transfer's, if it is one for the FIFOs.
 pub fn prepare(
     runtime: &Runtime,
-    slabs: &mut Slabs,
+    slabs: &mut [Slabs; 2],
     transfers: &[Transfer],
     connections: Vec<Option<Arc<Connection>>>,
     is_captured: bool,
@@ -103,7 +103,7 @@ pub fn prepare(
         Group { prepared: Prepared::default(), members: Vec::new(), lanes: Vec::new(), may_suspend: true };
     let mut lane_sequences = Vec::new();
     let mut proxied = Vec::new();
-    let mut pinned_bytes = 0;
+    let mut slab_bytes = [0; 2];
     let partners = pair_self_sends(transfers);
     for (place, (transfer, connection)) in transfers.iter().zip(connections).enumerate() {
         let (call, sends, bytes) = (transfer.call.arguments(), transfer.sends(), transfer.bytes());
@@ -111,6 +111,7 @@ pub fn prepare(
             connection.as_ref().and_then(|connection| Some((connection, connection.route.as_ref().ok()?)));
         let is_proxied = link.is_none() && partners[place].is_none();
         group.members.push(Member { comm: transfer.comm.clone(), call: OwnedCall::new(&call), is_proxied });
+        transfer.comm.note_transfer(transfer.call.user_call());
         group.may_suspend &= Arc::ptr_eq(&transfer.comm, &transfers[0].comm);
         program.outputs.extend((!sends).then(|| (buffer_of(&transfer.call, false), bytes)));
         let fifo = program.fifos.len();
@@ -137,7 +138,12 @@ pub fn prepare(
             group.prepared.traffic.extend(sends.then_some((call.root, bytes)));
         } else if is_proxied {
             let slot_bytes = proxied_slot_bytes(transfer);
-            let slots = pinned_bytes as u64;
+            // The slabs are registered with the first communicator's network.
+            let memory = match Arc::ptr_eq(&transfer.comm, &transfers[0].comm) {
+                true => SlotMemory::for_peer(&transfer.comm, &*runtime.device, call.root),
+                false => SlotMemory::Pinned,
+            };
+            let slots = slab_bytes[memory as usize] as u64;
             program.fifos.push(Fifo {
                 slots,
                 slot_bytes,
@@ -145,14 +151,14 @@ pub fn prepare(
                 name: place,
                 ..Fifo::default()
             });
-            pinned_bytes += bytes.min(SLOTS * slot_bytes).next_multiple_of(256);
+            slab_bytes[memory as usize] += bytes.clamp(1, SLOTS * slot_bytes).next_multiple_of(256);
             let message = Area::Message { fifo, salt: 0, length: 0 };
             let mut sequence: Vec<_> = steps(transfer, message, slot_bytes, 1, 0).collect();
             let stage = sequence.last().map_or(0, Step::end_round);
             sequence.extend(sends.then(|| await_proxy(fifo, stage, 0)));
             program.sequences.push(sequence);
             group.prepared.proxied_bytes += if sends { bytes } else { 0 };
-            proxied.push((place, fifo));
+            proxied.push((place, fifo, memory));
         } else if let Some(receive) = partners[place].filter(|_| sends) {
             let [from, to] = [buffer_of(&transfer.call, true), buffer_of(&transfers[receive].call, false)];
             program.sequences.push(copy_steps(runtime, from, to, bytes));
@@ -160,20 +166,28 @@ pub fn prepare(
     }
     if !proxied.is_empty() {
         let queue = (!is_captured).then_some(&transfers[0].call.queue);
-        let slab = slabs.take(&*runtime.device, queue, pinned_bytes)?;
+        let mut starts = [0; 2];
+        for memory in [SlotMemory::Pinned, SlotMemory::Registered] {
+            let index = memory as usize;
+            if slab_bytes[index] > 0 {
+                let allocate = |bytes| memory.allocate(&transfers[0].comm, &*runtime.device, bytes);
+                let slab = slabs[index].take(queue, slab_bytes[index], allocate)?;
+                starts[index] = slab.place().address();
+                group.prepared.memory.push(slab);
+            }
+        }
         let ends = runtime.pool.take(&*runtime.device, proxied.len() * 2 * FIFO_BYTES / 8)?;
         ends.words().iter().for_each(|word| word.store(0, Relaxed));
         let mut all = Vec::new();
-        for (index, (place, fifo)) in proxied.into_iter().enumerate() {
+        for (index, (place, fifo, memory)) in proxied.into_iter().enumerate() {
             let fifo = &mut program.fifos[fifo];
             fifo.own = ends.pinned + (2 * index * FIFO_BYTES) as u64;
             fifo.theirs = fifo.own + FIFO_BYTES as u64;
-            fifo.slots += slab.place().address();
+            fifo.slots += starts[memory as usize];
             let Member { comm, call, .. } = &group.members[place];
             all.push((place, ProxiedTransfer { comm: comm.clone(), call: call.clone(), fifo: *fifo }));
         }
         group.prepared.proxy = Some(Proxy::Transfers(all));
-        group.prepared.memory = Some(slab);
         group.prepared.blocks.push(ends);
     }
     group.prepared.connections = group.lanes.iter().map(|lane| lane.0.clone()).collect();

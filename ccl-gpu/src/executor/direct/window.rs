@@ -1,30 +1,41 @@
 //! Windows on device memory. Each part is mapped by the ranks that have a link with its owner.
 
 use super::{connection::Connection, control::Lane, order::Order};
-use crate::Memory;
 use crate::program::{FIFO_BYTES, Fifo, FifoKind};
+use crate::{Memory, Place};
 use ccl_core::comm::Comm;
 use ccl_core::sync::Mutex;
 use ccl_core::{Result, error};
 use std::{collections::BTreeMap, sync::Arc};
 
+/// A stretch of an allocation.
+pub(super) struct Part {
+    /// `None` for the caller's own memory.
+    pub _allocation: Option<Arc<dyn Memory>>,
+    pub start: Place,
+}
+
+// SAFETY: it keeps the allocation, or whoever registered it does.
+unsafe impl Memory for Part {
+    fn place(&self) -> Place {
+        self.start
+    }
+}
+
 pub(super) struct Peer {
-    pub part: Arc<dyn Memory>,
+    pub part: Arc<Part>,
+    pub bytes: usize,
+    /// A FIFO's end for each rank of the host, which counts that rank's signals.
+    pub counters: Arc<dyn Memory>,
     /// `None` for this rank itself.
     pub connection: Option<Arc<Connection>>,
     /// For waits, and for signals.
     pub orders: [Mutex<Order>; 2],
 }
 
-/// A part's allocation is its data, and then a FIFO's end for each rank of the host.
 pub struct Window {
     pub comm: Arc<Comm>,
-    pub bytes: usize,
     pub(super) peers: BTreeMap<usize, Peer>,
-}
-
-pub(super) fn ends_offset(bytes: usize) -> usize {
-    bytes.next_multiple_of(FIFO_BYTES)
 }
 
 impl Window {
@@ -48,17 +59,47 @@ impl Window {
         Ok(self.peer(rank)?.part.clone())
     }
 
+    pub fn bytes_of(&self, rank: usize) -> Result<usize> {
+        Ok(self.peer(rank)?.bytes)
+    }
+
+    /// Where this rank's device sees the part of `rank`.
+    pub fn address(&self, rank: usize) -> Result<u64> {
+        Ok(self.peer(rank)?.part.start.address())
+    }
+
+    /// The place of `bytes` at `offset` in the part of `rank`, if they fit.
+    pub fn stretch(&self, rank: usize, offset: usize, bytes: usize) -> Result<Place> {
+        let peer = self.peer(rank)?;
+        if offset.saturating_add(bytes) > peer.bytes {
+            let room = peer.bytes;
+            return Err(error!(
+                InvalidArgument,
+                "{bytes} bytes at offset {offset} do not fit a window of {room}"
+            ));
+        }
+        Ok(peer.part.start.at(offset))
+    }
+
+    /// Whether these bytes lie in one part.
+    pub fn contains(&self, place: Place, bytes: usize) -> bool {
+        self.peers.values().any(|peer| {
+            let offset = place.address().checked_sub(peer.part.start.address());
+            offset.is_some_and(|offset| offset.saturating_add(bytes as u64) <= peer.bytes as u64)
+        })
+    }
+
     pub(super) fn counter(&self, rank: usize, sends: bool) -> Result<Fifo> {
         let (own_rank, peer) = (self.comm.rank, self.peer(rank)?);
-        let end = |part: &dyn Memory, of: usize| {
+        let end = |counters: &dyn Memory, of: usize| {
             let index = self.comm.topology.neighbours(own_rank).partition_point(|&other| other < of);
-            part.place().at(ends_offset(self.bytes) + index * FIFO_BYTES).address()
+            counters.place().at(index * FIFO_BYTES).address()
         };
         let time_sliced = peer.connection.as_ref().filter(|connection| sends && connection.is_time_sliced);
         let link = time_sliced.and_then(|connection| connection.route.as_ref().ok());
         Ok(Fifo {
-            own: end(&*self.peer(own_rank)?.part, rank),
-            theirs: end(&*peer.part, own_rank),
+            own: end(&*self.peer(own_rank)?.counters, rank),
+            theirs: end(&*peer.counters, own_rank),
             kind: FifoKind::Counter,
             doorbells: link.map_or(0, |link| link.fifo(Lane::Transfers, sends, 0, true).doorbells),
             ..Fifo::default()

@@ -113,7 +113,8 @@ impl Staged {
     ) -> Result<Vec<Request>> {
         let queue = transfers[0].call.queue.clone();
         let (transfers, bytes) = transfers::lay_out(transfers);
-        let pinned = self.slabs.take(&*self.device, Some(&queue), bytes)?;
+        let allocate = |bytes| self.device.allocate(crate::MemoryKind::Pinned, bytes);
+        let pinned = self.slabs.take(Some(&queue), bytes, allocate)?;
         // SAFETY: by the caller's promise.
         let mut blocked =
             unsafe { self.block(&queue, transfers.iter().map(|placed| &placed.transfer.call)) }?;

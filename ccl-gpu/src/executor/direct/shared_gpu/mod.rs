@@ -10,13 +10,13 @@ mod recovery;
 mod rounds;
 
 use super::control::{SharedPage, Status, Word};
-use super::handshake::{DescriptorOffer, MemoryOffer, Pending, join_all, swap};
+use super::handshake::{DescriptorOffer, MemoryOffer, Pending, Setup, join_all, swap};
 use super::prepared::Prepared;
 use super::runtime::Runtime;
 use crate::executor::call::{DeviceCall, INPUT, OUTPUT};
-use crate::program::{Launch, flags};
+use crate::program::{Launch, MAX_BLOCKS, flags};
 use crate::streams::{RELEASED, StreamOp};
-use crate::{KernelDevice, Memory, MemoryKind, RawQueue, Streams};
+use crate::{KernelDevice, Memory, MemoryKind, Place, RawQueue, Streams};
 use bytemuck::{Pod, Zeroable};
 use ccl_core::comm::Comm;
 use ccl_core::sync::Mutex;
@@ -35,14 +35,22 @@ const READY: usize = 0;
 const DONE: usize = 1;
 const BUSY: usize = 2;
 
-/// Each rank's entry in the leader's device memory.
+/// A follower's entry says where its buffers are, and which call it is in. It lies behind its bounce buffer.
 const ENTRY_BYTES: usize = 32;
 const ENTRY_STAMP: usize = 16;
 const IS_BOUNCED: u64 = 1 << 62;
 
-/// How often the service thread looks for freed memory and for failed calls, and how soon after it has ended one.
+/// How often the service threads look for freed memory and for failed calls, and how soon after ending one.
 const TICK: Duration = Duration::from_millis(25);
 const TICK_AFTER_FAILURE: Duration = Duration::from_millis(1);
+
+/// The leader's blocks wait for nothing, so it takes more than run at once, and fast multiprocessors take more of them.
+const WAVES: usize = 7;
+const LEADER_THREADS: usize = 256;
+
+fn entry_of(bounce: &dyn Memory) -> Place {
+    bounce.place().at(BOUNCE_BYTES)
+}
 
 /// Decided alike on all ranks. The others need each rank's counts or factor.
 pub fn takes(call: &DeviceCall) -> bool {
@@ -52,7 +60,7 @@ pub fn takes(call: &DeviceCall) -> bool {
 enum Role {
     Leader {
         imports: Mutex<Imports>,
-        _bounces: Vec<Box<dyn Memory>>,
+        bounces: Vec<Box<dyn Memory>>,
         /// For an alltoall in place.
         own_bounce: OnceLock<Result<Box<dyn Memory>>>,
     },
@@ -67,19 +75,34 @@ enum Role {
 pub struct SharedGpu {
     comm: Arc<Comm>,
     role: Role,
-    /// The leader's own, or a follower's mapping of them.
-    entries: Box<dyn Memory>,
     page: SharedPage,
     streams: Arc<dyn Streams>,
     device: Arc<dyn KernelDevice>,
 }
 
-/// Keeps a thread running that makes the driver calls for which no caller may come: it closes mappings, and on a
-/// follower ends failed calls.
+/// Keeps threads running that make the driver calls for which no caller may come. One closes mappings. A follower has
+/// another to end failed calls, since the first may be stuck in the driver for as long as the stream waits.
 pub struct SharedGpuService {
     shared_gpu: Arc<SharedGpu>,
-    /// Locked while the thread uses the rest.
-    is_stopped: Arc<Mutex<bool>>,
+    /// One for each thread, which keeps it locked while it uses the rest.
+    stops: Vec<Arc<Mutex<bool>>>,
+}
+
+impl SharedGpuService {
+    /// `tick` gives the time to the next.
+    fn spawn(&mut self, name: &str, tick: fn(&SharedGpu) -> Duration) -> Result<()> {
+        let (shared_gpu, is_stopped) = (Arc::downgrade(&self.shared_gpu), Arc::new(Mutex::new(false)));
+        self.stops.push(is_stopped.clone());
+        thread::spawn(name, move || {
+            loop {
+                let is_stopped = is_stopped.lock();
+                let pause = if *is_stopped { None } else { shared_gpu.upgrade().map(|gpu| tick(&gpu)) };
+                drop(is_stopped);
+                let Some(pause) = pause else { return };
+                std::thread::sleep(pause);
+            }
+        })
+    }
 }
 
 impl std::ops::Deref for SharedGpuService {
@@ -92,14 +115,14 @@ impl std::ops::Deref for SharedGpuService {
 
 impl Drop for SharedGpuService {
     fn drop(&mut self) {
-        *self.is_stopped.lock() = true;
+        self.stops.iter().for_each(|is_stopped| *is_stopped.lock() = true);
     }
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Offer {
-    /// The leader's entries, or a follower's bounce buffer.
+    /// A follower's bounce buffer.
     memory: MemoryOffer,
     page: DescriptorOffer,
 }
@@ -119,24 +142,22 @@ pub struct SharedCall<'a> {
 
 impl SharedGpu {
     pub async fn set_up(
-        comm: &Arc<Comm>,
+        comm: &Setup,
         runtime: &Runtime,
         statuses: &[Arc<Status>; 2],
     ) -> Result<SharedGpuService> {
         let (device, streams) = (&runtime.device, runtime.streams.clone().ok_or_else(|| missing("stream"))?);
         let pinned_bytes = (8 * FLAG_WORDS * comm.size()).next_multiple_of(4096);
         let page_bytes = pinned_bytes + 8 * imports::TABLE_WORDS * comm.size();
-        let (role, entries, file) = if comm.rank == 0 {
-            let (file, bytes) = (memory_file(page_bytes)?, ENTRY_BYTES * comm.size());
-            let entries = device.allocate(MemoryKind::PeerWritable, bytes)?;
-            runtime.clear(entries.place(), bytes)?;
-            let (base, shared) = (entries.place().address(), &file);
+        let (role, file) = if comm.rank == 0 {
+            let file = memory_file(page_bytes)?;
+            let shared = &file;
             let meet = |rank| -> Pending<Result<_>> {
                 Box::pin(async move {
                     let mut open_offers = Vec::new();
                     let file = shared.try_clone().map_err(Error::system("share memory for flags"))?;
                     let offer = Offer {
-                        memory: MemoryOffer::new(&**device, base, bytes, rank, &mut open_offers)?,
+                        memory: Zeroable::zeroed(),
                         page: DescriptorOffer::new(file, rank, &mut open_offers)?,
                     };
                     let bounce = swap(comm, rank, offer).await?.memory.import(comm, rank, &**device)?;
@@ -144,28 +165,29 @@ impl SharedGpu {
                     swap(comm, rank, bounce.place().address()).await.map(|_| bounce)
                 })
             };
-            let _bounces =
+            let bounces =
                 join_all((1..comm.size()).map(meet).collect()).await.into_iter().collect::<Result<_>>()?;
-            (Role::Leader { imports: Mutex::default(), _bounces, own_bounce: OnceLock::new() }, entries, file)
+            (Role::Leader { imports: Mutex::default(), bounces, own_bounce: OnceLock::new() }, file)
         } else {
-            let (bounce, mut open_offers) =
-                (device.allocate(MemoryKind::PeerWritable, BOUNCE_BYTES)?, Vec::new());
-            let memory =
-                MemoryOffer::new(&**device, bounce.place().address(), BOUNCE_BYTES, 0, &mut open_offers)?;
+            let (bytes, mut open_offers) = (BOUNCE_BYTES + ENTRY_BYTES, Vec::new());
+            let bounce = device.allocate(MemoryKind::PeerWritable, bytes)?;
+            runtime.clear(entry_of(&*bounce), ENTRY_BYTES)?;
+            let memory = MemoryOffer::new(&**device, bounce.place().address(), bytes, 0, &mut open_offers)?;
             let offer = swap(comm, 0, Offer { memory, page: Zeroable::zeroed() }).await?;
-            let entries = offer.memory.import(comm, 0, &**device)?.ok_or_else(|| missing("entries"))?;
             let file = offer.page.fetch(comm, 0)?.ok_or_else(|| missing("flags"))?;
             let bounce_at_leader = swap(comm, 0, 0u64).await?;
-            let recovery = Recovery::new(&**device, statuses.clone())?;
-            (Role::Follower { exports: Mutex::default(), recovery, bounce, bounce_at_leader }, entries, file)
+            let recovery = Recovery::new(statuses.clone());
+            (Role::Follower { exports: Mutex::default(), recovery, bounce, bounce_at_leader }, file)
         };
         let page = SharedPage::map(&*streams, &file, page_bytes, pinned_bytes)?;
         let shared_gpu =
-            Arc::new(Self { comm: comm.clone(), role, entries, page, streams, device: device.clone() });
-        let is_stopped = Arc::new(Mutex::new(false));
-        let (served, stop) = (Arc::downgrade(&shared_gpu), is_stopped.clone());
-        thread::spawn("ccl-shared-gpu", move || serve(&served, &stop))?;
-        Ok(SharedGpuService { shared_gpu, is_stopped })
+            Arc::new(Self { comm: Arc::clone(comm), role, page, streams, device: device.clone() });
+        let mut service = SharedGpuService { shared_gpu, stops: Vec::new() };
+        service.spawn("ccl-mappings", Self::update_mappings)?;
+        if comm.rank != 0 {
+            service.spawn("ccl-recovery", Self::end_failed_calls)?;
+        }
+        Ok(service)
     }
 
     fn flag(&self, rank: usize, flag: usize) -> &AtomicU64 {
@@ -209,7 +231,12 @@ impl SharedGpu {
     pub fn prepare(&self, runtime: &Runtime, call: &DeviceCall) -> Result<Prepared> {
         let rounds = Rounds::new(call, self.comm.size());
         let mut prepared = Prepared { algorithm: "shared_device", ..Prepared::default() };
-        for (program, traffic) in rounds.programs(&self.comm, call, self.device.resident_blocks())? {
+        let blocks = (WAVES * self.device.resident_blocks()).min(MAX_BLOCKS);
+        for (mut program, traffic) in rounds.programs(&self.comm, call, blocks)? {
+            if let Role::Leader { bounces, .. } = &self.role {
+                let entries = bounces.iter().map(|bounce| entry_of(&**bounce).address());
+                program.entries = [0].into_iter().chain(entries).collect();
+            }
             prepared.programs.push(runtime.load(&program)?);
             prepared.traffic = traffic;
         }
@@ -287,12 +314,12 @@ impl SharedGpu {
             let is_last = round + 1 == rounds.count;
             let program = &job.prepared.programs[if is_last { job.prepared.programs.len() - 1 } else { 0 }];
             let mut launch = runtime.launch_of(program, call.arithmetic, job.status, job.number);
+            launch.threads = launch.threads.min(LEADER_THREADS);
             let arguments = &mut launch.arguments;
             arguments.input = bounce.map_or(first.arguments.input, |bounce| bounce | IS_BOUNCED);
             arguments.output = first.arguments.output;
             arguments.digest = job.digest;
             arguments.flags = first.arguments.flags | if is_last { 0 } else { flags::CONTINUES };
-            arguments.entries = self.entries.place().address();
             arguments.rank_flags = self.flag_address(0, 0);
             arguments.ranks = self.comm.size() as u64;
             arguments.round = round as u64;
@@ -322,6 +349,7 @@ impl SharedGpu {
         operations: &mut Vec<StreamOp>,
     ) -> usize {
         let Role::Follower { exports, bounce, bounce_at_leader, .. } = &self.role else { return 0 };
+        let entry = entry_of(&**bounce);
         let (rank, rounds, bounce) =
             (self.comm.rank, Rounds::new(call, self.comm.size()), bounce.place().address());
         // `None` for a buffer that is bounced. An empty one is never used.
@@ -330,7 +358,6 @@ impl SharedGpu {
             Some(buffer) => exports.lock().address_at_leader(self, buffer, is_captured),
             None => Some(0),
         });
-        let entry = self.entries.place().at(rank * ENTRY_BYTES);
         for (which, address) in at_leader.iter().enumerate() {
             let value = address.unwrap_or(bounce_at_leader | IS_BOUNCED);
             operations.push(StreamOp::Write { word: entry.at(8 * which).address(), value });
@@ -358,27 +385,22 @@ impl SharedGpu {
         if at_leader[OUTPUT].is_none() { rounds.bounced_bytes() } else { 0 }
     }
 
-    /// Gives the time to the next.
-    fn tick(&self) -> Duration {
+    fn update_mappings(&self) -> Duration {
         match &self.role {
             Role::Leader { imports, .. } => imports.lock().apply(self),
-            Role::Follower { exports, recovery, bounce, .. } => {
-                if recovery.is_due() && recovery.advance(self, bounce.place()) {
-                    return TICK_AFTER_FAILURE;
-                }
-                exports.lock().prune(self);
-            }
+            Role::Follower { exports, .. } => exports.lock().prune(self),
         }
         TICK
     }
-}
 
-fn serve(shared_gpu: &Weak<SharedGpu>, is_stopped: &Mutex<bool>) {
-    loop {
-        let is_stopped = is_stopped.lock();
-        let pause = if *is_stopped { None } else { shared_gpu.upgrade().map(|shared_gpu| shared_gpu.tick()) };
-        drop(is_stopped);
-        let Some(pause) = pause else { return };
-        std::thread::sleep(pause);
+    fn end_failed_calls(&self) -> Duration {
+        match &self.role {
+            Role::Follower { recovery, bounce, .. }
+                if recovery.is_due() && recovery.advance(self, &**bounce) =>
+            {
+                TICK_AFTER_FAILURE
+            }
+            _ => TICK,
+        }
     }
 }

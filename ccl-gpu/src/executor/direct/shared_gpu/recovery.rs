@@ -1,18 +1,20 @@
-//! Ends a follower's failed calls. Its stream has no kernel that could, so the service thread takes the leader's
-//! place: wherever the stream waits, it shuts the leader out, fills the output with ones, and lets the stream go on.
+//! Ends a follower's failed calls. Its stream has no kernel that could, so a thread takes the leader's place:
+//! wherever the stream waits, it shuts the leader out, fills the output with ones, and lets the stream go on.
+//!
+//! The program may be waiting for that stream inside the driver, so this thread calls the driver only through a
+//! [`Filler`].
 
-use super::{BUSY, DONE, ENTRY_BYTES, ENTRY_STAMP, READY, SharedGpu};
+use super::{BUSY, DONE, ENTRY_STAMP, READY, SharedGpu, entry_of};
 use crate::executor::call::{DeviceCall, OUTPUT};
 use crate::executor::direct::control::{Status, Word};
-use crate::{KernelDevice, Memory, MemoryKind, Place, Queue};
+use crate::executor::failure::{end_process_if_stuck, end_process_with};
+use crate::streams::Filler;
+use crate::{Memory, Place};
 use ccl_core::sync::Mutex;
-use ccl_core::{Result, log, membership::Liveness};
+use ccl_core::{Result, membership::Liveness};
 use std::collections::{HashMap, VecDeque};
 use std::sync::atomic::Ordering::*;
 use std::sync::{Arc, Weak};
-
-/// Pinned bytes of all ones. A word of zeros follows them.
-const ONES_BYTES: usize = 1 << 20;
 
 #[derive(Clone, Copy)]
 struct Call {
@@ -34,22 +36,36 @@ pub struct Recovery {
     calls: Mutex<Calls>,
     /// Those of ordinary calls, and of captured ones.
     statuses: [Arc<Status>; 2],
-    /// With the number of the call whose output has been filled, while that call is held.
-    queue: Mutex<(Box<dyn Queue>, Option<u64>)>,
-    constants: Box<dyn Memory>,
+    filling: Mutex<Filling>,
+}
+
+#[derive(Default)]
+struct Filling {
+    filler: Option<Box<dyn Filler>>,
+    /// Whether the output of the call that the stream is in has been filled, while that call is held.
+    is_filled: bool,
+    /// The rounds of that call that have failed so far.
+    failed_rounds: u32,
+}
+
+impl Filling {
+    /// # Safety
+    /// As for [`Filler::fill`].
+    unsafe fn fill(&mut self, gpu: &SharedGpu, place: Place, bytes: usize, value: u8) -> Result<()> {
+        if bytes == 0 {
+            return Ok(());
+        }
+        end_process_if_stuck(&gpu.comm, || {
+            let filler = self.filler.get_or_insert_with(|| gpu.streams.filler());
+            // SAFETY: by the caller's promise.
+            unsafe { filler.fill(place, bytes, value) }
+        })
+    }
 }
 
 impl Recovery {
-    /// Allocates now, as nothing may wait for the device later.
-    pub fn new(device: &dyn KernelDevice, statuses: [Arc<Status>; 2]) -> Result<Self> {
-        let constants = device.allocate(MemoryKind::Pinned, ONES_BYTES + 8)?;
-        let start = constants.place().address() as *mut u8;
-        // SAFETY: it is host memory of that size.
-        unsafe {
-            start.write_bytes(0xff, ONES_BYTES);
-            start.add(ONES_BYTES).write_bytes(0, 8);
-        }
-        Ok(Self { calls: Mutex::default(), statuses, queue: Mutex::new((device.queue()?, None)), constants })
+    pub fn new(statuses: [Arc<Status>; 2]) -> Self {
+        Self { calls: Mutex::default(), statuses, filling: Mutex::default() }
     }
 
     pub fn note(
@@ -99,31 +115,28 @@ impl Recovery {
     }
 
     /// Says whether the stream was let go on.
-    pub fn advance(&self, gpu: &SharedGpu, bounce: Place) -> bool {
+    pub fn advance(&self, gpu: &SharedGpu, bounce: &dyn Memory) -> bool {
         self.try_advance(gpu, bounce).unwrap_or_else(|error| {
-            // A device that cannot copy runs nothing else either.
-            log!(Debug, "rank {}: cannot end a failed call: {error}", gpu.comm.rank);
-            false
+            let why = "the output of a failed call cannot be marked as failed";
+            end_process_with(why, &error)
         })
     }
 
-    fn try_advance(&self, gpu: &SharedGpu, bounce: Place) -> Result<bool> {
+    fn try_advance(&self, gpu: &SharedGpu, bounce: &dyn Memory) -> Result<bool> {
         let rank = gpu.comm.rank;
         if gpu.waiting_round(rank).is_none() {
             return Ok(false);
         }
-        // Before any copy, so that the process is ended even if that is stuck behind another stream's.
         if let Some((_, status)) = self.current().filter(|(call, _)| call.holds) {
             status.control.note_holding();
         }
-        let (queue, filled) = &mut *self.queue.lock();
+        let mut filling = self.filling.lock();
         // The leader's stream says that it is busy before its kernel looks for our stamp. So with the stamp gone,
         // a leader that is not busy will not touch our buffers.
-        let stamp = gpu.entries.place().at(rank * ENTRY_BYTES + ENTRY_STAMP);
-        if filled.is_none() {
-            // SAFETY: both are our own memory, and the wait outlasts the copy.
-            unsafe { gpu.streams.upload(queue.raw(), self.constants.place().at(ONES_BYTES), stamp, 8) }?;
-            queue.finish()?;
+        if !filling.is_filled {
+            let stamp = entry_of(bounce).at(ENTRY_STAMP);
+            // SAFETY: the word is this rank's, and its stream is waiting.
+            unsafe { filling.fill(gpu, stamp, 8, 0) }?;
             if gpu.flag(0, BUSY).load(SeqCst) != 0
                 && gpu.comm.membership.observe(0).liveness != Liveness::Dead
             {
@@ -133,22 +146,24 @@ impl Recovery {
         let (Some(round), Some((call, status))) = (gpu.waiting_round(rank), self.current()) else {
             return Ok(false);
         };
-        if filled.replace(call.number).is_none() {
+        if !filling.is_filled {
             let _ = status.word(Word::Failed).compare_exchange(0, call.number, SeqCst, SeqCst);
-            for (place, bytes) in [(call.output, call.output_bytes), (bounce, call.bounced_bytes)] {
-                for offset in (0..bytes).step_by(ONES_BYTES) {
-                    let (ones, bytes) = (self.constants.place(), ONES_BYTES.min(bytes - offset));
-                    // SAFETY: the stream is still in the call, so its output is valid.
-                    unsafe { gpu.streams.upload(queue.raw(), ones, place.at(offset), bytes) }?;
-                }
+            filling.failed_rounds += 1;
+            // The stream copies the bounce buffer to the output, which then needs no fill unless a round succeeded.
+            let is_all_bounced = call.bounced_bytes > 0 && filling.failed_rounds == round;
+            let output_bytes = if is_all_bounced { 0 } else { call.output_bytes };
+            for (place, bytes) in [(call.output, output_bytes), (bounce.place(), call.bounced_bytes)] {
+                // SAFETY: the stream is still in the call, so its output is valid.
+                unsafe { filling.fill(gpu, place, bytes, 0xff) }?;
             }
+            filling.is_filled = true;
         }
-        queue.finish()?;
         if call.holds && !status.control.is_released() {
             return Ok(false);
         }
-        *filled = None;
+        filling.is_filled = false;
         if round == call.rounds {
+            filling.failed_rounds = 0;
             gpu.flag(rank, READY).fetch_and(!u64::from(u32::MAX), SeqCst);
         }
         gpu.flag(rank, DONE).store(round.into(), SeqCst);
