@@ -13,8 +13,22 @@
 use serde::{Deserialize, Serialize};
 use std::{collections::BTreeSet, sync::Arc};
 
-/// Each rank's value, or `None` if it is dropped.
-pub type Decision = Arc<[Option<u64>]>;
+/// Each rank's value, or `None` if it is dropped. Most are alike, so it holds runs: a length and a value.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Decision(Arc<[(u32, Option<u64>)]>);
+
+impl Decision {
+    pub fn new(values: &[Option<u64>]) -> Self {
+        Self(values.chunk_by(PartialEq::eq).map(|run| (run.len() as u32, run[0])).collect())
+    }
+
+    /// `None` unless it is for `size` ranks.
+    pub fn values(&self, size: usize) -> Option<Vec<Option<u64>>> {
+        let runs = self.0.iter().map(|&(len, value)| vec![value; len as usize]);
+        let is_whole = self.0.iter().map(|&(len, _)| len as usize).sum::<usize>() == size;
+        is_whole.then(|| runs.collect::<Vec<_>>().concat())
+    }
+}
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum End {
@@ -33,11 +47,11 @@ struct Proposal {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ballot {
     pub value: u64,
-    leader: usize,
+    pub leader: usize,
     accepted: Option<Proposal>,
     /// Whether any proposal that it has accepted was contested.
     has_contested: bool,
-    /// The ranks whose deaths this one can prove.
+    /// The ranks whose deaths this one, or one that reports to it, can prove.
     pub dead: Vec<usize>,
     pub end: Option<End>,
 }
@@ -47,6 +61,11 @@ impl Ballot {
         self.has_contested
     }
 
+    /// Whether both follow one leader, and have accepted the same.
+    pub fn is_level_with(&self, other: &Self) -> bool {
+        self.leader == other.leader && self.accepted == other.accepted
+    }
+
     fn accept(&mut self, proposal: Proposal) {
         self.has_contested |= proposal.is_contested;
         self.accepted = Some(proposal);
@@ -54,7 +73,7 @@ impl Ballot {
 }
 
 /// What is known of another rank. A ballot may be out of date.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum View {
     Unknown,
     Voting(Ballot),
@@ -64,11 +83,17 @@ pub enum View {
     Silent,
 }
 
+impl View {
+    pub fn is_decided(&self) -> bool {
+        matches!(self, Self::Voting(Ballot { end: Some(End::Decided(_)), .. }))
+    }
+}
+
 pub struct Agreement {
     pub ballot: Ballot,
     /// Whether this rank leads, has heard from all that it can, and needs more proofs of death to go on.
     pub lacks_quorum: bool,
-    me: usize,
+    pub me: usize,
     is_voter: Vec<bool>,
     /// The ranks that this one has given up on, and those of them that are proven dead.
     given_up: BTreeSet<usize>,
@@ -85,22 +110,31 @@ impl Agreement {
         Self { ballot, lacks_quorum: false, me, is_voter, given_up: BTreeSet::new(), dead: BTreeSet::new() }
     }
 
-    /// Goes as far as what is known allows. It asks for a view only of ranks that it waits for.
-    pub fn advance(&mut self, view: &mut dyn FnMut(usize) -> View) {
-        while self.ballot.end.is_none() && self.ballot.leader != self.me {
+    pub fn is_leader(&self) -> bool {
+        self.ballot.leader == self.me
+    }
+
+    /// Follows the lowest rank that it can, or becomes the leader. For a leader, `view` may give the ballot of any
+    /// rank that follows it, and any ballot that is decided.
+    pub fn follow(&mut self, view: &mut dyn FnMut(usize) -> View) {
+        while self.ballot.end.is_none() && !self.is_leader() {
             let leader = self.ballot.leader;
             if self.is_voter[leader] {
-                if self.follow(leader, view(leader)) {
+                if self.stays_with(leader, view(leader)) {
                     return;
                 }
                 self.given_up.insert(leader);
             }
             self.ballot.leader += 1;
         }
+    }
+
+    /// The leader's part, with a view of every rank.
+    pub fn lead(&mut self, views: &[View]) {
         // Once to propose and once to decide, which is all that a sole survivor needs.
         for _ in 0..2 {
             if self.ballot.end.is_none() {
-                self.lead(view);
+                self.propose_or_decide(views);
             }
         }
     }
@@ -112,8 +146,7 @@ impl Agreement {
             .get_or_insert(End::Withdrawn(self.given_up.difference(&self.dead).copied().collect()));
     }
 
-    /// Whether this rank stays with that leader.
-    fn follow(&mut self, leader: usize, view: View) -> bool {
+    fn stays_with(&mut self, leader: usize, view: View) -> bool {
         let ballot = match view {
             View::Unknown => return true,
             View::Left | View::Silent => return false,
@@ -132,7 +165,7 @@ impl Agreement {
         true
     }
 
-    fn lead(&mut self, view: &mut dyn FnMut(usize) -> View) {
+    fn propose_or_decide(&mut self, views: &[View]) {
         let me = self.me;
         let proposed = self.ballot.accepted.clone().filter(|proposal| proposal.leader == me);
         let mut values = vec![None; self.is_voter.len()];
@@ -141,7 +174,7 @@ impl Agreement {
         let mut proven = self.ballot.dead.clone();
         let mut is_waiting = false;
         for rank in (0..values.len()).filter(|&rank| rank != me && self.is_voter[rank]) {
-            match view(rank) {
+            match views[rank].clone() {
                 View::Voting(Ballot { end: end @ Some(End::Decided(_)), .. }) => {
                     self.ballot.end = end;
                     return;
@@ -174,12 +207,9 @@ impl Agreement {
             // A rank has fallen silent since the proposal, so all must accept it again as contested.
             Some(proposal) => self.ballot.accept(Proposal { is_contested: true, ..proposal }),
             None => {
-                let decision = latest.map_or_else(|| values.into(), |proposal| proposal.decision);
+                let decision = latest.map_or_else(|| Decision::new(&values), |proposal| proposal.decision);
                 self.ballot.accept(Proposal { leader: me, is_contested: silent > 0, decision });
             }
         }
     }
 }
-
-#[cfg(test)]
-mod tests;

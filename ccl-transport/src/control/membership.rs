@@ -11,7 +11,7 @@ use crate::{
     socket::pause,
     tcp::Unreachable,
 };
-use ccl_core::{Error, Result};
+use ccl_core::{Error, Result, Topology};
 use std::{
     sync::{Arc, Once},
     thread::sleep,
@@ -23,7 +23,7 @@ const CAUSE_HEAD_START: Duration = Duration::from_millis(40);
 /// The same where the network cannot tell whether the rank's last messages have all come.
 const DATA_HEAD_START: Duration = Duration::from_millis(120);
 /// Stands in for the heartbeat timeout where there is none, and a wait needs a bound all the same.
-const DEFAULT_HEARTBEAT: Duration = Duration::from_secs(20);
+pub(super) const DEFAULT_HEARTBEAT: Duration = Duration::from_secs(20);
 /// A control thread that has not answered for this long is not running.
 pub(super) const UNRESPONSIVE: Duration = Duration::from_secs(3);
 /// How long a rank that fails waits for the news to reach all or any of its peers, since its process may exit next.
@@ -44,6 +44,7 @@ pub struct RemoteMembership {
     endpoints: Vec<Arc<Endpoint>>,
     sleeper: Arc<dyn Sleeper>,
     pub(super) id: RankId,
+    pub(super) topology: Arc<Topology>,
     pub(super) nodes: Arc<[NodeId]>,
     /// The ranks whose deaths this one can prove.
     pub(super) monitored: Vec<(usize, MonitorHandle)>,
@@ -56,6 +57,7 @@ impl RemoteMembership {
         node: Arc<Node>,
         endpoints: Vec<Arc<Endpoint>>,
         id: RankId,
+        topology: Arc<Topology>,
         nodes: Arc<[NodeId]>,
         state: Arc<dyn RankState>,
         mut monitored: Vec<usize>,
@@ -68,7 +70,7 @@ impl RemoteMembership {
             plane.join(id, nodes.clone(), state, sent, Instant::now());
             monitored.into_iter().map(|rank| (rank, monitors.open(nodes[rank], &node.manager))).collect()
         });
-        Self { node, endpoints, sleeper, id, nodes, monitored, is_revoked: Once::new() }
+        Self { node, endpoints, sleeper, id, topology, nodes, monitored, is_revoked: Once::new() }
     }
 
     /// As [`Membership::watch_network`](ccl_core::membership::Membership::watch_network).

@@ -1,6 +1,6 @@
 //! What processes say to each other on a control link.
 
-use super::agreement::Ballot;
+use super::{agreement::Ballot, tree::Relayed};
 use ccl_core::Error;
 use serde::{Deserialize, Serialize};
 
@@ -11,13 +11,20 @@ pub struct RankId {
     pub rank: usize,
 }
 
+/// What a rank publishes in one round of agreement.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Vote {
+    pub ballot: Ballot,
+    pub relayed: Relayed,
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Status {
     /// Empty until the rank has made the communicator, and once that has failed.
     pub flight_recorder: Vec<u8>,
     pub failure: Option<Error>,
     /// One for each round of agreement.
-    pub ballots: Vec<Ballot>,
+    pub votes: Vec<Vote>,
     /// Once it has left, how many messages its process has sent to the asker's.
     pub left_after: Option<u64>,
 }

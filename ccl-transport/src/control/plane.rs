@@ -1,7 +1,6 @@
 //! What a process asks, answers and remembers. It is told the time, and leaves its messages in an outbox.
 
-use super::agreement::Ballot;
-use super::message::{Message, RankId, Status};
+use super::message::{Message, RankId, Status, Vote};
 use crate::{
     net::{NodeId, Sleeper},
     socket::Shortage,
@@ -59,7 +58,7 @@ struct Group {
 struct LocalRank {
     state: Arc<dyn RankState>,
     sent: Counter,
-    ballots: Vec<Ballot>,
+    votes: Vec<Vote>,
     askers: BTreeSet<NodeId>,
     /// Once it has been passed on.
     failure: Option<Error>,
@@ -70,7 +69,7 @@ impl LocalRank {
         let failure = self.failure.clone().or_else(|| self.state.failure());
         // The asker takes the failure over, and needs no record to find it.
         let flight_recorder = if failure.is_none() { self.state.flight_recorder() } else { Vec::new() };
-        Status { flight_recorder, failure, ballots: self.ballots.clone(), left_after: None }
+        Status { flight_recorder, failure, votes: self.votes.clone(), left_after: None }
     }
 }
 
@@ -116,7 +115,7 @@ impl Plane {
             locals: HashMap::new(),
             remotes: HashMap::new(),
         });
-        let local = LocalRank { state, sent, ballots: Vec::new(), askers: BTreeSet::new(), failure: None };
+        let local = LocalRank { state, sent, votes: Vec::new(), askers: BTreeSet::new(), failure: None };
         group.locals.insert(id.rank, local);
         if let Some((_, error)) = self.early_failures.iter().find(|early| early.0 == id).cloned() {
             self.fail(id, &error, now);
@@ -130,7 +129,7 @@ impl Plane {
             self.groups.remove(&id.communicator);
         }
         remember(&mut self.departed, (id, local.status(), local.sent));
-        let has_recovered = |status: &Status| status.failure.is_some() && !status.ballots.is_empty();
+        let has_recovered = |status: &Status| status.failure.is_some() && !status.votes.is_empty();
         let mut recoveries = (0..self.departed.len()).rev().filter(|&at| has_recovered(&self.departed[at].1));
         if let Some(oldest) = recoveries.nth(REMEMBERED_RECOVERIES) {
             self.departed.remove(oldest);
@@ -138,13 +137,13 @@ impl Plane {
         local.askers.into_iter().for_each(|asker| self.answer(asker, id));
     }
 
-    /// Publishes a rank's ballot for a round, and tells those that have asked about the rank.
-    pub fn vote(&mut self, id: RankId, round: usize, ballot: &Ballot, now: Instant) {
+    /// Publishes a rank's vote for a round, and tells those that have asked about the rank.
+    pub fn vote(&mut self, id: RankId, round: usize, vote: &Vote, now: Instant) {
         let Some(Group { locals, remotes, .. }) = self.groups.get_mut(&id.communicator) else { return };
-        if let Some(local) = locals.get_mut(&id.rank).filter(|local| local.ballots.get(round) != Some(ballot))
+        if let Some(local) = locals.get_mut(&id.rank).filter(|local| local.votes.get(round) != Some(vote))
         {
-            local.ballots.truncate(round);
-            local.ballots.push(ballot.clone());
+            local.votes.truncate(round);
+            local.votes.push(vote.clone());
             remotes.values_mut().for_each(|remote| remote.changed = now);
             local.askers.clone().into_iter().for_each(|asker| self.answer(asker, id));
         }

@@ -3,8 +3,10 @@
 use super::{
     RankId, RemoteMembership,
     agreement::{Agreement, Ballot, End, View},
-    membership::UNRESPONSIVE,
+    membership::{DEFAULT_HEARTBEAT, UNRESPONSIVE},
+    message::Vote,
     node::Shared,
+    tree::{Heard, Relayed, Tree},
 };
 use ccl_core::{Deadline, Error, ErrorExt, Result, error};
 use std::time::{Duration, Instant};
@@ -12,6 +14,8 @@ use std::time::{Duration, Instant};
 /// How long a leader without a quorum waits for proofs of death, which may come after the refusals.
 const PROOF_TIMEOUT: Duration = Duration::from_secs(2);
 const POLL_INTERVAL: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(30));
+/// How often a report is published while it is incomplete, and changes with every rank that catches up.
+const REPORT_INTERVAL: Duration = Duration::from_millis(250);
 
 impl RemoteMembership {
     /// As [`Membership::agree`](ccl_core::membership::Membership::agree).
@@ -25,6 +29,9 @@ impl RemoteMembership {
     ) -> Result<Vec<Option<u64>>> {
         let (me, size) = (self.id.rank, self.nodes.len());
         let mut agreement = Agreement::new(me, value, size, voters);
+        let tree = Tree::new(self.topology.clone(), voters);
+        let mut relayed = Relayed::default();
+        let mut reported_at = Duration::ZERO;
         let mut deadline = Deadline::new(timeout, None);
         let mut last_had_quorum = Duration::ZERO;
         let end = loop {
@@ -38,7 +45,14 @@ impl RemoteMembership {
                     let monitored = self.monitored.iter().map(|&(rank, _)| rank);
                     agreement.ballot.dead =
                         monitored.filter(|&rank| self.is_dead(shared, rank, round)).collect();
-                    agreement.advance(&mut |rank| self.view(shared, rank, round, is_overdue));
+                    let ask = &mut |rank| self.ask(shared, rank, round, is_overdue);
+                    let new = tree.advance(&mut agreement, is_overdue, ask);
+                    let may_wait = relayed.report.is_some()
+                        && new.report.as_ref().is_some_and(|report| !report.is_complete(&agreement.ballot));
+                    if !may_wait || waited - reported_at >= REPORT_INTERVAL {
+                        relayed = new;
+                        reported_at = waited;
+                    }
                 }
                 if !agreement.lacks_quorum {
                     last_had_quorum = waited;
@@ -49,7 +63,8 @@ impl RemoteMembership {
                 if agreement.ballot.is_contested() {
                     shared.monitors.announce(self.id.communicator, round);
                 }
-                shared.plane.vote(self.id, round, &agreement.ballot, Instant::now());
+                let vote = Vote { ballot: agreement.ballot.clone(), relayed: relayed.clone() };
+                shared.plane.vote(self.id, round, &vote, Instant::now());
                 shared.plane.changes
             });
             carry_on?;
@@ -61,13 +76,9 @@ impl RemoteMembership {
             }
         };
         match end {
-            End::Decided(decision) if decision.len() == size && decision[me].is_some() => {
-                Ok(decision.to_vec())
-            }
-            End::Decided(_) => {
-                Err(error!(RankLost, "the other ranks have gone on without rank {me}, as it was silent")
-                    .blaming(me))
-            }
+            End::Decided(decision) => decision.values(size).filter(|it| it[me].is_some()).ok_or_else(|| {
+                error!(RankLost, "the other ranks have gone on without rank {me}, as it was silent").blaming(me)
+            }),
             End::Withdrawn(silent) => Err(self.no_quorum(round, voters, &silent)),
         }
     }
@@ -76,7 +87,7 @@ impl RemoteMembership {
     pub fn vote_of(&self, rank: usize, round: usize) -> Option<u64> {
         self.node.update(|shared| {
             let (remote, _) = shared.plane.observe(RankId { rank, ..self.id }, Instant::now())?;
-            Some(remote.status.as_ref()?.ballots.get(round)?.value)
+            Some(remote.status.as_ref()?.votes.get(round)?.ballot.value)
         })
     }
 
@@ -113,30 +124,38 @@ impl RemoteMembership {
         monitors.has_exited(node) && !monitors.has_contested(node, self.id.communicator, round)
     }
 
-    fn view(&self, Shared { plane, .. }: &mut Shared, rank: usize, round: usize, is_overdue: bool) -> View {
+    fn ask(&self, Shared { plane, .. }: &mut Shared, rank: usize, round: usize, is_overdue: bool) -> Heard {
         let now = Instant::now();
+        let settled = |view| Heard { view, relayed: Relayed::default(), is_slow: false };
         let Some((remote, lost)) = plane.observe(RankId { rank, ..self.id }, now) else {
-            return View::Unknown;
+            return settled(View::Unknown);
         };
-        let ballots = remote.status.as_ref().map_or(&[][..], |status| &status.ballots);
+        let votes = remote.status.as_ref().map_or(&[][..], |status| &status.votes);
         let has_left = remote.status.as_ref().is_some_and(|status| status.left_after.is_some());
         let is_responsive = remote.status.is_some() && now - remote.answered < UNRESPONSIVE;
-        let has_withdrawn = |ballot: &Ballot| matches!(ballot.end, Some(End::Withdrawn(_)));
-        let view = match ballots.get(round) {
-            Some(ballot @ Ballot { end: Some(End::Decided(_)), .. }) => return View::Voting(ballot.clone()),
-            Some(ballot) if has_left && ballot.is_contested() => return View::Silent,
-            _ if has_left => return View::Left,
-            _ if lost.is_some() => return View::Silent,
+        let has_withdrawn = |vote: &Vote| matches!(vote.ballot.end, Some(End::Withdrawn(_)));
+        let view = match votes.get(round).map(|vote| &vote.ballot) {
+            Some(ballot @ Ballot { end: Some(End::Decided(_)), .. }) => {
+                return settled(View::Voting(ballot.clone()));
+            }
+            Some(ballot) if has_left && ballot.is_contested() => return settled(View::Silent),
+            _ if has_left => return settled(View::Left),
+            _ if lost.is_some() => return settled(View::Silent),
             Some(ballot) => View::Voting(ballot.clone()),
-            None if ballots.iter().any(has_withdrawn) || is_overdue && is_responsive => return View::Silent,
+            None if votes.iter().any(has_withdrawn) || is_overdue && is_responsive => {
+                return settled(View::Silent);
+            }
             None => View::Unknown,
         };
-        if remote.unanswered_since.is_none_or(|since| now - since < UNRESPONSIVE) {
-            return view;
-        }
+        let relayed = votes.get(round).map(|vote| vote.relayed.clone()).unwrap_or_default();
+        let unanswered = remote.unanswered_since.map_or(Duration::ZERO, |since| now - since);
         // A vanished host's ranks would otherwise take a heartbeat timeout each.
         let host = |node| self.node.manager.addresses(node).first().map(|address| address.ip());
-        let is_host_silent = plane.silent().any(|node| host(node) == host(self.nodes[rank]));
-        if is_overdue || is_host_silent { View::Silent } else { view }
+        let is_host_silent = || plane.silent().any(|node| host(node) == host(self.nodes[rank]));
+        if unanswered >= UNRESPONSIVE && (is_overdue || is_host_silent()) {
+            return settled(View::Silent);
+        }
+        let heartbeat = self.node.keepalive.limit().unwrap_or(DEFAULT_HEARTBEAT);
+        Heard { view, relayed, is_slow: unanswered >= UNRESPONSIVE.max(heartbeat / 4) }
     }
 }
