@@ -1,4 +1,4 @@
-//! How soon ranks on 4 hosts of 2 learn of a fault, and what a long wait costs, with default settings:
+//! How soon ranks on 4 hosts of 2 learn of a fault, with default settings:
 //! `cargo test --bench network_faults -- --nocapture --test-threads 1`.
 //!
 //! The hosts are network namespaces, which need the component `network-tools`. The parts are `#[test]`s only since
@@ -93,17 +93,4 @@ fn vanishing() {
         hosts.cut(ODD_RANK / 2);
         seconds(ClockId::Monotonic)
     });
-}
-
-#[test]
-fn waiting() {
-    let rank = |comm: &Communicator| {
-        let [used, began] = [ClockId::ProcessCPUTime, ClockId::Monotonic].map(seconds);
-        if comm.rank() == ODD_RANK {
-            sleep(Duration::from_secs(8));
-        }
-        comm.allreduce(&mut [0f32; 256], Op::Sum).unwrap();
-        100.0 * (seconds(ClockId::ProcessCPUTime) - used) / (seconds(ClockId::Monotonic) - began)
-    };
-    measure("a rank is 8 s late: percent of a core that the busiest waiter uses", rank, |_, _| 0.0);
 }

@@ -79,14 +79,19 @@ pub struct Topology {
 impl Topology {
     /// Ranks with equal labels share memory.
     pub fn new(labels: impl IntoIterator<Item = usize>) -> Self {
+        Self::of_labels(&labels.into_iter().collect::<Vec<_>>())
+    }
+
+    fn of_labels(labels: &[usize]) -> Self {
         let mut numbers = HashMap::new();
         let mut hosts = Vec::<Vec<usize>>::new();
         let mut host_of = Vec::new();
-        for (rank, label) in labels.into_iter().enumerate() {
-            let host = *numbers.entry(label).or_insert(hosts.len());
+        for run in labels.chunk_by(usize::eq) {
+            let host = *numbers.entry(run[0]).or_insert(hosts.len());
             hosts.resize_with(numbers.len(), Vec::new);
-            hosts[host].push(rank);
-            host_of.push(host);
+            let ranks = host_of.len()..host_of.len() + run.len();
+            host_of.resize(ranks.end, host);
+            hosts[host].extend(ranks);
         }
         let sizes = || hosts.iter().map(Vec::len);
         let ranks_per_host = [sizes().min(), sizes().max()].map(|ranks| ranks.unwrap_or(1));

@@ -68,9 +68,10 @@ impl JobWarnings {
         HELD.with_borrow(|held| held.as_ref().map(|held| held.keys.clone()).unwrap_or_default())
     }
 
-    /// Takes every rank's [`keys`](Self::keys).
-    pub fn print(mut self, keys: Vec<Vec<Key>>) {
-        self.of_lower_ranks = keys.into_iter().take(self.rank).flatten().collect();
+    /// Takes the ranks' different [`keys`](Self::keys), each with the lowest rank that has them.
+    pub fn print<'a>(mut self, keys: impl Iterator<Item = (usize, &'a [Key])>) {
+        let lower = keys.filter(|&(rank, _)| rank < self.rank);
+        self.of_lower_ranks = lower.flat_map(|(_, keys)| keys).copied().collect();
     }
 }
 

@@ -1,6 +1,6 @@
 //! Which connections and interfaces carry the data over `tcp`, and how a rank waits for it.
 
-use crate::{as_rank, every_collective, hosts::start, over_loopback, succeed};
+use crate::{as_rank, every_collective, hosts::start, over_loopback, sends_and_receives, succeed};
 use ccl::Op;
 use std::{process::Command, time::Duration};
 use test_support::{Hosts, in_loopback_namespace, run, start_ranks};
@@ -26,6 +26,10 @@ fn a_large_call_is_spread_evenly_over_several_connections() {
             flows.len() == expected && flows.iter().all(|&bytes| bytes >= (15 << 20) / expected as u64),
             "{flows:?}"
         );
+        let threads = std::fs::read_dir("/proc/self/task").unwrap();
+        let names = threads.flat_map(|thread| std::fs::read_to_string(thread.unwrap().path().join("comm")));
+        let workers = 1 + names.filter(|name| name.trim() == "ccl-worker").count();
+        assert_eq!(workers.to_string(), std::env::var("CCL_WORKER_COUNT").unwrap());
         every_collective(&comm, &[300_001]);
     });
     in_loopback_namespace(|| {
@@ -37,6 +41,25 @@ fn a_large_call_is_spread_evenly_over_several_connections() {
                 &[("CCL_TCP_STREAMS", streams), ("CCL_WORKER_COUNT", workers), ("TEST_FLOWS", flows)],
             ));
         }
+    });
+}
+
+/// A single channel would wait for each round trip. Each has a connection of its own.
+#[test]
+#[ignore = "needs network-tools"]
+fn a_long_link_gets_more_in_flight() {
+    as_rank(|comm| {
+        let mut values = vec![comm.rank() as u32 + 1; 2 << 20];
+        comm.allreduce(&mut values, Op::Sum).and_then(|()| comm.barrier()).unwrap();
+        assert!(values == vec![3; values.len()]);
+        assert_eq!(busy_flows().len(), 8);
+
+        sends_and_receives(&comm, &[2 << 20]);
+    });
+    in_loopback_namespace(|| {
+        let mut hosts = Hosts::new(2);
+        hosts.delay(1, Duration::from_millis(10));
+        succeed(start(&hosts, &[0, 1], &[("CCL_TCP_STREAMS", "1"), ("CCL_WORKER_COUNT", "1")]));
     });
 }
 

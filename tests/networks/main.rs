@@ -11,6 +11,7 @@ mod heap;
 mod hosts;
 mod newcomers;
 mod partitions;
+mod scale;
 mod soak;
 mod starting;
 

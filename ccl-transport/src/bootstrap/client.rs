@@ -101,6 +101,10 @@ impl Rendezvous for Client {
         Some(key.derive(&connection.session))
     }
 
+    fn round_trip(&self) -> Option<Duration> {
+        self.joined()?.connection.round_trip
+    }
+
     fn local_address(&self) -> Option<IpAddr> {
         let joined = self.joined()?;
         let own = socket::local_address(&joined.connection.socket).map(|address| address.ip());
@@ -126,6 +130,9 @@ impl Joined {
     fn open(connection: Connection, client: &Client) -> Result<Self> {
         socket::set_keepalive(&connection.socket, client.settings.heartbeat_timeout);
         let mut frames = Frames::new(MAX_REPLY);
+        if socket::is_local(&connection.socket) {
+            frames = frames.taking_files();
+        }
         frames.queue(wire::encode(&Request::Hello {
             protocol: PROTOCOL,
             session: connection.session,
@@ -147,12 +154,22 @@ impl Joined {
         loop {
             // If sending fails, what the root said before it went is still to be read.
             let _ = self.frames.flush(&self.connection.socket);
-            match self.receive().map_err(|cause| self.lost(&cause))? {
+            let reply = match self.receive().map_err(|cause| self.lost(&cause))? {
+                Some(Reply::ValuesInFile(address)) => Some(Reply::Values(self.map_table()?, address)),
+                reply => reply,
+            };
+            match reply {
                 Some(Reply::Values(values, address)) if values.ranks() == client.size => {
                     self.root_address = address;
                     return Ok(values);
                 }
-                Some(Reply::Values(..) | Reply::Kvs(_) | Reply::Parent(_) | Reply::For { .. }) => {
+                Some(
+                    Reply::Values(..)
+                    | Reply::ValuesInFile(_)
+                    | Reply::Kvs(_)
+                    | Reply::Parent(_)
+                    | Reply::For { .. },
+                ) => {
                     return Err(self.lost(&io::Error::other("its answer made no sense")));
                 }
                 Some(Reply::Root(who, rank)) => {
@@ -217,6 +234,11 @@ impl Joined {
 
     fn receive(&mut self) -> io::Result<Option<Reply>> {
         self.frames.receive(&self.connection.socket)?.map(|frame| wire::decode(&frame)).transpose()
+    }
+
+    fn map_table(&mut self) -> Result<Table> {
+        let file = self.frames.take_file().ok_or(rustix::io::Errno::MFILE);
+        Table::map(&file.map_err(Error::system("take the table of ranks"))?)
     }
 
     fn lost(&self, cause: &io::Error) -> Error {

@@ -24,6 +24,8 @@ pub struct Connection {
     pub credential: Credential,
     /// The rank whose process holds the root, where the way there tells it.
     pub root_rank: Option<usize>,
+    /// As [`Rendezvous::round_trip`](super::Rendezvous::round_trip).
+    pub round_trip: Option<Duration>,
     pub service: Option<Service>,
     /// Rank 0 calls it while it waits for the others to join.
     pub poll_kvs: Option<PollKvs>,
@@ -53,7 +55,8 @@ impl Connection {
         credential: Credential,
         root_rank: Option<usize>,
     ) -> Self {
-        Self { socket, session, credential, root_rank, service: None, poll_kvs: None }
+        let round_trip = crate::tcp::min_round_trip(&socket);
+        Self { socket, session, credential, root_rank, round_trip, service: None, poll_kvs: None }
     }
 
     /// Makes this rank, which is rank 0, the root.

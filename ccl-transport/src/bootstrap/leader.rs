@@ -15,7 +15,7 @@ use rustix::event::PollFd;
 use std::{io::ErrorKind::*, time::Duration};
 
 /// Up to this size, the root serves all ranks itself.
-const MAX_RANKS_WITHOUT_LEADERS: usize = 32;
+pub const MAX_RANKS_WITHOUT_LEADERS: usize = 32;
 
 /// A root on another host, as ranks know it before they connect.
 pub struct RemoteRoot<'a> {
@@ -73,7 +73,7 @@ impl RemoteRoot<'_> {
 
 /// Takes a place in the tree. If the root does not answer, the plain connection is left to report that.
 fn lead(listener: Uninherited, direct: Connection, waiter: &mut Waiter) -> Result<Connection> {
-    let Connection { session, root_rank, .. } = direct;
+    let Connection { session, root_rank, round_trip, .. } = direct;
     let credential = direct.credential.clone();
     let settings = waiter.settings;
     socket::set_keepalive(&direct.socket, settings.heartbeat_timeout);
@@ -105,7 +105,8 @@ fn lead(listener: Uninherited, direct: Connection, waiter: &mut Waiter) -> Resul
     server.own_path = Path { leader: path.leader, address };
     server.path = Path { leader: Some((waiter.rank, Identity::own())), address };
     let own = Connection::remote(server.connect()?, session, credential, root_rank);
-    Ok(Connection { service: Some(Service::Relay(Relay::new(server, waiter.rank, parent).into())), ..own })
+    let service = Some(Service::Relay(Relay::new(server, waiter.rank, parent).into()));
+    Ok(Connection { service, round_trip, ..own })
 }
 
 /// The job's key and the way to the root, unless the other end has gone.

@@ -28,7 +28,7 @@ pub use threads::threads;
 pub use unique_id::{UniqueId, from_unique_id};
 
 use ccl_core::Result;
-use std::net::IpAddr;
+use std::{net::IpAddr, time::Duration};
 
 /// One rank's part in the session that makes a communicator. It is dropped once that is made.
 pub trait Rendezvous {
@@ -49,6 +49,11 @@ pub trait Rendezvous {
 
     /// A random key that only the ranks have, unless `CCL_JOB_KEY=none` let anyone in. Known after an exchange.
     fn job_key(&self) -> Option<JobKey>;
+
+    /// The shortest round trip that the kernel has seen to the root, if this rank has reached it over TCP itself.
+    fn round_trip(&self) -> Option<Duration> {
+        None
+    }
 
     /// This host's address on the way to the root, which is the one to advertise. It is loopback
     /// only if no rank came from another host. Known after an exchange.

@@ -1,10 +1,13 @@
 //! The connections of the root or of a host's leader. One from another leader carries many clients.
 
 use super::wire::{self, ClientId, MAX_REQUEST, Path, Reply, Request};
-use crate::socket::{self, Acceptor, Credential, Frames, JobKey, OverLimit, Poller, Stream, Uninherited};
+use crate::socket::{
+    self, Acceptor, Credential, FileFrame, Frames, JobKey, OverLimit, Poller, Stream, Uninherited,
+};
 use ccl_core::{Error, ErrorExt, Result, Settings};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use std::{
+    cell::LazyCell,
     collections::{BTreeMap, BTreeSet, HashMap},
     io,
     net::IpAddr,
@@ -15,6 +18,8 @@ use std::{
 
 /// No connection may keep the server to itself.
 const MAX_REQUESTS_IN_A_POLL: usize = 64;
+/// From this length on, a host's ranks map one copy of a table. Below it, their own copies cost less.
+const MIN_SHARED_TABLE_BYTES: usize = 4 << 10;
 
 pub enum Event {
     Request(ClientId, Request),
@@ -233,12 +238,15 @@ impl Server {
             by_link.entry(*number).or_default().extend(key);
         }
         let numbers: Vec<_> = by_link.keys().copied().collect();
+        let is_worth_sharing = has_values && frame.len() >= MIN_SHARED_TABLE_BYTES;
+        let in_file = LazyCell::new(|| values_in_file(frame));
         for (number, clients) in by_link {
             let Some(link) = self.links.get_mut(&number) else { continue };
+            let shares = is_worth_sharing && clients.is_empty() && socket::is_local(&link.socket);
             if !clients.is_empty() {
                 link.frames.queue(wire::encode(&Reply::For { clients, has_values }));
             }
-            link.frames.queue(frame.clone());
+            link.frames.queue_either(frame.clone(), if shares { in_file.clone() } else { None });
             self.unsent.insert(number);
             if link.is_own && has_values {
                 self.held_back.insert(number, numbers.clone());
@@ -298,6 +306,15 @@ impl Server {
             self.events.push(Event::Left(client, cause.to_owned()));
         }
     }
+}
+
+/// `None` if there is no shared memory to be had.
+fn values_in_file(frame: &[u8]) -> Option<Arc<FileFrame>> {
+    let Ok(Reply::Values(table, address)) = wire::decode(Frames::body(frame)) else { return None };
+    Some(Arc::new(FileFrame {
+        frame: wire::encode(&Reply::ValuesInFile(address)),
+        file: table.to_file().ok()?,
+    }))
 }
 
 /// Tells whether the soft limit could be raised. The usual one of 1,024 is below many jobs' size.

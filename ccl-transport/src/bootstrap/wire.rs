@@ -10,7 +10,7 @@ use std::{
 };
 
 /// Raise it with any change to what ranks send each other.
-pub const PROTOCOL: u32 = 2;
+pub const PROTOCOL: u32 = 3;
 /// The largest world size.
 pub const MAX_RANKS: usize = 1 << 20;
 /// The most that one rank gives to an exchange.
@@ -87,6 +87,8 @@ pub enum Reply {
         clients: Vec<ClientId>,
         has_values: bool,
     },
+    /// [`Values`](Self::Values), whose table is the file that comes with this.
+    ValuesInFile(Option<IpAddr>),
 }
 
 pub fn encode(message: &impl Serialize) -> Arc<[u8]> {

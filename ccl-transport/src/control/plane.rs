@@ -140,8 +140,7 @@ impl Plane {
     /// Publishes a rank's vote for a round, and tells those that have asked about the rank.
     pub fn vote(&mut self, id: RankId, round: usize, vote: &Vote, now: Instant) {
         let Some(Group { locals, remotes, .. }) = self.groups.get_mut(&id.communicator) else { return };
-        if let Some(local) = locals.get_mut(&id.rank).filter(|local| local.votes.get(round) != Some(vote))
-        {
+        if let Some(local) = locals.get_mut(&id.rank).filter(|local| local.votes.get(round) != Some(vote)) {
             local.votes.truncate(round);
             local.votes.push(vote.clone());
             remotes.values_mut().for_each(|remote| remote.changed = now);

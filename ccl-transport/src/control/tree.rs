@@ -34,7 +34,12 @@ impl Tree {
     pub fn with_fan_out(topology: Arc<Topology>, voters: &[usize], fan_out: Option<usize>) -> Self {
         let hosts = topology.hosts().len();
         let Some(fan_out) = fan_out else {
-            return Self { topology, fan_out: 1, groups: vec![voters.into()], group_of_host: vec![Some(0); hosts] };
+            return Self {
+                topology,
+                fan_out: 1,
+                groups: vec![voters.into()],
+                group_of_host: vec![Some(0); hosts],
+            };
         };
         let mut groups = Vec::<Vec<usize>>::new();
         let mut group_of_host = vec![None; hosts];

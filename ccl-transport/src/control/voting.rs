@@ -77,7 +77,8 @@ impl RemoteMembership {
         };
         match end {
             End::Decided(decision) => decision.values(size).filter(|it| it[me].is_some()).ok_or_else(|| {
-                error!(RankLost, "the other ranks have gone on without rank {me}, as it was silent").blaming(me)
+                error!(RankLost, "the other ranks have gone on without rank {me}, as it was silent")
+                    .blaming(me)
             }),
             End::Withdrawn(silent) => Err(self.no_quorum(round, voters, &silent)),
         }

@@ -1,6 +1,6 @@
 //! How many cores a rank has to itself.
 
-use super::rank_info::RankInfo;
+use super::rank_info::{RankInfo, RankInfos};
 use ccl_core::{Settings, executor::WorkerPool};
 use std::{path::Path, sync::Arc};
 
@@ -16,22 +16,23 @@ pub struct Cores {
 }
 
 impl Cores {
-    pub fn of(rank: usize, rank_infos: &[RankInfo], settings: &Settings) -> Self {
-        let mine = &rank_infos[rank];
-        let on_this_machine = |rank_info: &&RankInfo| {
-            rank_info.boot == mine.boot
-                && (!mine.boot.is_empty() || rank_info.identity.host == mine.identity.host)
-        };
+    pub fn of(rank: usize, rank_infos: &RankInfos, settings: &Settings) -> Self {
+        let RankInfos { environments, nearby, .. } = rank_infos;
+        let mine = &nearby[&rank];
+        let on_this_machine: Vec<_> = nearby
+            .iter()
+            .filter(|&(&other, _)| environments[rank].shares_machine(&environments[other]))
+            .collect();
         let overlaps = |rank_info: &&RankInfo| {
             rank_info.cpus.iter().zip(&mine.cpus).any(|(theirs, ours)| theirs & ours != 0)
         };
-        let rivals: Vec<_> = rank_infos.iter().filter(on_this_machine).filter(overlaps).collect();
+        let rivals: Vec<_> = on_this_machine.iter().map(|&(_, info)| info).filter(overlaps).collect();
 
-        let neighbours = rank_infos.iter().filter(on_this_machine).count();
+        let neighbours = on_this_machine.len();
         let own = (cpus_of(&[mine]) / rivals.len().max(1)).min(quota().unwrap_or(usize::MAX) / neighbours);
         let listed = settings.worker_affinity.as_deref().unwrap_or_default();
         let each = listed.len().div_ceil(neighbours);
-        let place = rank_infos[..rank].iter().filter(on_this_machine).count();
+        let place = on_this_machine.partition_point(|&(&other, _)| other < rank);
         let cpus: Vec<_> = listed.iter().copied().cycle().skip(place * each).take(each).collect();
         let by_default = if each > 0 { each + 1 } else { own.min(MAX_DEFAULT_WORKERS) };
         let workers = settings.worker_count.unwrap_or(by_default).max(1);

@@ -1,7 +1,7 @@
 //! The first message over a fabric. Providers connect lazily and retry for ever, so NICs that cannot reach each other
 //! would otherwise show only as a call that times out.
 
-use super::{rank_info::RankInfo, startup::Startup};
+use super::{rank_info::RankInfos, startup::Startup};
 use crate::net::{Endpoint, Fabric, NetTransport, Peer};
 use crate::socket::pause;
 use ccl_core::{Deadline, ErrorExt, Result, Topology, comm::check_interrupt, error, transport::Transport};
@@ -23,7 +23,7 @@ pub fn check(
     startup: &mut Startup,
     endpoint: &Arc<Endpoint>,
     peers: Arc<[Peer]>,
-    rank_infos: &[RankInfo],
+    rank_infos: &RankInfos,
     topology: &Topology,
     timeout: Option<Duration>,
 ) -> Result<()> {
@@ -39,7 +39,7 @@ pub fn check(
         (0..topology.size()).filter(|&other| is_owed(other)).map(|other| (other, messages)).collect()
     };
     let mut exchange = Exchange {
-        transport: endpoint.transport(rank_infos[0].nonce.into(), LANE, rank, peers),
+        transport: endpoint.transport(rank_infos.id.into(), LANE, rank, peers),
         to_send: owed(&|other| is_tried(rank, other)),
         to_receive: owed(&|other| is_tried(other, rank)),
         len,
@@ -47,12 +47,12 @@ pub fn check(
     let failure = exchange.run(startup, timeout.unwrap_or(DEFAULT_TIMEOUT));
     let failures = startup.share(failure.map(|failure| (failure, nics)))?;
     let Some((rank, (other, cause))) =
-        failures.iter().enumerate().find_map(|(rank, it)| Some((rank, it.0.as_ref()?)))
+        failures.distinct().find_map(|(rank, it)| Some((rank, it.0.as_ref()?)))
     else {
         return Ok(());
     };
     let describe = |rank: usize| match failures.get(rank) {
-        Some((_, nics)) => format!("{nics} of rank {rank} ({})", rank_infos[rank].identity),
+        Some((_, nics)) => format!("{nics} of rank {rank} ({})", rank_infos.identity(rank)),
         None => format!("rank {rank}"),
     };
     let error = error!(

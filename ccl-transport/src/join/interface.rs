@@ -7,10 +7,12 @@ use ccl_core::{Deadline, Result, Settings, Topology};
 use if_addrs::IfAddr;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
-use std::{net::IpAddr, path::Path, time::Duration};
+use std::{net::IpAddr, ops::Range, path::Path, time::Duration};
 
 /// How long the faster network has to show that it works.
 const TRIAL_TIMEOUT: Duration = Duration::from_secs(3);
+
+const SYSFS: &str = "/sys/class/net";
 
 /// One address of an interface whose speed is known.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -32,17 +34,26 @@ impl Candidate {
 /// A rank's candidates, and the speed of the interface by which it reached the rendezvous.
 type Survey = (Vec<Candidate>, Option<u32>);
 
+/// An interface's speed in Mbit/s. Virtual machines' NICs often have none.
+fn megabits(name: &str) -> Option<u32> {
+    std::fs::read_to_string(Path::new(SYSFS).join(name).join("speed")).ok()?.trim().parse().ok()
+}
+
+/// The speed of the interface that has this address.
+pub fn megabits_at(ip: IpAddr) -> Option<u32> {
+    megabits(&if_addrs::get_if_addrs().ok()?.into_iter().find(|found| found.ip() == ip)?.name)
+}
+
 fn survey(reached_by: Option<IpAddr>) -> Survey {
     let usable = socket::interfaces().unwrap_or_default();
     let candidate = |found: if_addrs::Interface| {
-        let folder = Path::new("/sys/class/net").join(&found.name);
-        let megabits = std::fs::read_to_string(folder.join("speed")).ok()?.trim().parse().ok()?;
+        let megabits = megabits(&found.name)?;
         let prefix = match &found.addr {
             IfAddr::V4(address) => address.prefixlen,
             IfAddr::V6(address) => address.prefixlen,
         };
         let (ip, subnet) = (found.ip(), IpNet::new(found.ip(), prefix).ok()?.network());
-        let name = folder.join("device").exists().then_some(found.name);
+        let name = Path::new(SYSFS).join(&found.name).join("device").exists().then_some(found.name);
         usable.iter().any(|it| it.ip == ip).then_some(Candidate { ip, subnet, name, megabits })
     };
     let candidates: Vec<_> = if_addrs::get_if_addrs().into_iter().flatten().filter_map(candidate).collect();
@@ -50,19 +61,20 @@ fn survey(reached_by: Option<IpAddr>) -> Survey {
     (candidates, current)
 }
 
-/// Each rank's address on the fastest shared network, if that is faster than the rendezvous's.
-fn fastest(surveys: &[Survey], topology: &Topology) -> Option<Vec<IpAddr>> {
-    let current = surveys.iter().map(|(_, current)| *current).min()??;
+/// Each survey's address on the fastest shared network, if that is faster than the rendezvous's. `surveys` are
+/// those of runs of ranks, the first with rank 0, and each says whether it is only for that rank's host.
+fn fastest(surveys: &[(&Survey, bool)]) -> Option<Vec<IpAddr>> {
+    let current = surveys.iter().map(|((_, current), _)| *current).min()??;
     let shared = |first: &Candidate| {
-        let ends = surveys.iter().map(|(candidates, _)| candidates.iter().find(|it| it.matches(first)));
+        let ends = surveys.iter().map(|((candidates, _), _)| candidates.iter().find(|it| it.matches(first)));
         let ends: Vec<_> = ends.collect::<Option<_>>()?;
         // A bridge for containers has the same address on every host.
-        let is_own = |rank: usize| topology.host_of(rank) != 0 && ends[rank].ip == first.ip;
+        let is_own = |run: usize| !surveys[run].1 && ends[run].ip == first.ip;
         let megabits = ends.iter().map(|end| end.megabits).min()?;
         let ips: Vec<_> = ends.iter().map(|end| end.ip).collect();
         (megabits > current && !(0..ends.len()).any(is_own)).then_some((megabits, first.ip.is_ipv4(), ips))
     };
-    surveys[0].0.iter().filter_map(shared).max().map(|(.., ips)| ips)
+    surveys[0].0.0.iter().filter_map(shared).max().map(|(.., ips)| ips)
 }
 
 /// All ranks call this. It gives this rank's address on a faster network than the rendezvous's, if all have one.
@@ -74,7 +86,10 @@ pub fn find_faster(
 ) -> Result<Option<IpAddr>> {
     let is_remote = reached_by.is_some_and(|ip| !ip.is_loopback());
     let surveys = startup.share(Ok(if is_remote { survey(reached_by) } else { Survey::default() }))?;
-    Ok(fastest(&surveys, topology).map(|ips| ips[startup.rendezvous.rank()]))
+    let is_on_first_host = |mut ranks: Range<usize>| ranks.all(|rank| topology.host_of(rank) == 0);
+    let runs: Vec<_> = surveys.runs().map(|(ranks, survey)| (survey, is_on_first_host(ranks))).collect();
+    let own = surveys.runs().position(|(ranks, _)| ranks.contains(&startup.rendezvous.rank()));
+    Ok(fastest(&runs).zip(own).map(|(ips, own)| ips[own]))
 }
 
 /// Whether a process answers at its contact.
@@ -111,7 +126,8 @@ mod tests {
             }
         };
         let chosen = |hosts: [Vec<Candidate>; 2], current| {
-            let ips = fastest(&hosts.map(|nics| (nics, current)), &Topology::new(0..2));
+            let [first, second] = hosts.map(|nics| (nics, current));
+            let ips = fastest(&[(&first, true), (&second, false)]);
             ips.map(|ips| ips[1].to_string())
         };
         let pair =

@@ -3,7 +3,7 @@
 use super::membership::{Local, WideMembership};
 use super::startup::{StartupDeadline, own_fault};
 use super::{
-    Member, connectivity, cores, cores::Cores, mixed::Mixed, network::Connection, rank_info::RankInfo,
+    Member, connectivity, cores, cores::Cores, mixed::Mixed, network::Connection, rank_info::RankInfos,
 };
 use crate::control::{RankId, RemoteMembership};
 use crate::shm::{DescriptorServer, HostMembership, Process, Segment, Shm};
@@ -11,8 +11,9 @@ use ccl_core::comm::{Comm, Parts};
 use ccl_core::sync::Mutex;
 use ccl_core::window::WindowTable;
 use ccl_core::{ErrorExt, Result, Settings, Topology, error, flight_recorder::Lane, trace};
-use ccl_core::{membership::Membership, transport::Transport};
-use std::sync::Arc;
+use ccl_core::{membership::Membership, topology::Locality, transport::Transport};
+use serde::{Deserialize, Serialize};
+use std::{collections::BTreeMap, sync::Arc};
 
 /// The lanes before this one are those of [`Lane`].
 const FIRST_FURTHER_CHANNEL: usize = 2;
@@ -20,19 +21,26 @@ const FIRST_FURTHER_CHANNEL: usize = 2;
 /// Of all the ranks of a communicator. It keeps a rank's messages in flight under 16 MiB.
 const MAX_CHANNELS_ON_A_HOST: usize = 48;
 
-/// Each has its own staging buffers for the network, and over TCP its own connections.
+/// For the workers' sake. Each has its own staging buffers for the network, and over TCP its own connections.
 const MAX_CHANNELS_BETWEEN_HOSTS: usize = 4;
+
+/// Where a rank runs.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Place {
+    /// The lowest rank that shares its memory.
+    pub leader: usize,
+    /// Its threads for large calls.
+    pub workers: usize,
+    pub locality: Locality,
+}
 
 /// What the ranks of one start-up know of each other. Communicators derived from the first share it.
 pub struct Job {
     pub settings: Arc<Settings>,
-    pub rank_infos: Vec<RankInfo>,
-    /// For each rank, the lowest that shares its memory.
-    pub leaders: Vec<usize>,
-    /// For each rank, its threads for large calls.
-    pub workers: Vec<usize>,
+    pub rank_infos: RankInfos,
+    pub places: Vec<Place>,
     /// The processes of the ranks that share this one's memory.
-    pub processes: Vec<Option<Arc<Process>>>,
+    pub processes: BTreeMap<usize, Arc<Process>>,
     pub cores: Cores,
     /// `None` if all ranks share memory.
     pub network: Option<Connection>,
@@ -50,16 +58,17 @@ impl Job {
     ) -> Result<Member> {
         let topology = Arc::new(self.topology(&ranks));
         let lanes = FIRST_FURTHER_CHANNEL + self.channels(&ranks, &topology) - 1;
-        let neighbour = |&other: &usize| match &self.processes[ranks[other]] {
+        let neighbour = |&other: &usize| match self.processes.get(&ranks[other]) {
             Some(process) => Ok((other, process.clone())),
             None => Err(error!(Startup, "ranks {rank} and {other} disagree on whether they share memory")
                 .blaming(other)),
         };
         let neighbours: Vec<_> = topology.neighbours(rank).iter().map(neighbour).collect::<Result<_>>()?;
-        let leader = self.rank_infos[ranks[neighbours[0].0]].descriptor_server;
+        let descriptor_server = |rank: usize| self.rank_infos.nearby[&rank].descriptor_server;
+        let leader = descriptor_server(ranks[neighbours[0].0]);
         let dead = |other: usize| {
-            let process = self.processes[ranks[other]].as_ref();
-            process.filter(|process| process.is_dead()).map(|_| self.rank_infos[ranks[other]].death(other))
+            let process = self.processes.get(&ranks[other]);
+            process.filter(|process| process.is_dead()).map(|_| self.rank_infos.death(ranks[other], other))
         };
         let mut on_wait = |missing: &[usize]| {
             on_wait()?;
@@ -70,9 +79,7 @@ impl Job {
         })?;
 
         let (job, job_ranks) = (self.clone(), ranks.clone());
-        let host = HostMembership::new(segment.clone(), move |rank| {
-            job.rank_infos[job_ranks[rank]].identity.clone()
-        });
+        let host = HostMembership::new(segment.clone(), move |rank| job.rank_infos.identity(job_ranks[rank]));
         let eventcount = DescriptorServer::get()?.process.eventcount();
         let network = self.network.as_ref().filter(|_| !topology.is_one_host());
         let channels = lanes - FIRST_FURTHER_CHANNEL + 1;
@@ -83,9 +90,12 @@ impl Job {
             let near = Shm::new(segment.clone(), lane, windows.clone());
             let channel = (lane + 1).saturating_sub(FIRST_FURTHER_CHANNEL);
             let shared = endpoints.get(channel).or(endpoints.first());
-            match shared
-                .map(|(endpoint, peers)| endpoint.transport(id.into(), lane as u32, rank, peers.clone()))
-            {
+            // A send has one lane for all its windows, where a collective has a channel for each.
+            let windows = network.filter(|_| lane == Lane::PointToPoint as usize).map_or(1, |it| it.windows);
+            let far = shared.map(|(endpoint, peers)| {
+                endpoint.transport(id.into(), lane as u32, rank, peers.clone()).with_windows(windows)
+            });
+            match far {
                 None => Box::new(near),
                 Some(far) if topology.neighbours(rank).len() == 1 => Box::new(far),
                 Some(far) => {
@@ -113,6 +123,7 @@ impl Job {
                     node.clone(),
                     endpoints.into_iter().map(|(endpoint, _)| endpoint).collect(),
                     RankId { communicator: id.into(), rank },
+                    topology.clone(),
                     ranks.iter().map(|&rank| processes[rank].0).collect(),
                     local.clone(),
                     connectivity::monitored(&topology, rank),
@@ -120,10 +131,9 @@ impl Job {
                 (Arc::new(WideMembership { local, remote: remote.clone() }), Some(remote))
             }
         };
-        let is_own = |rank_info: &&RankInfo| {
-            rank_info.descriptor_server == self.rank_infos[ranks[rank]].descriptor_server
-        };
-        let in_process = self.rank_infos[..ranks[rank]].iter().filter(is_own).count();
+        let earlier = self.rank_infos.nearby.range(..ranks[rank]);
+        let in_process =
+            earlier.filter(|(_, info)| info.descriptor_server == descriptor_server(ranks[rank])).count();
         let comm = Comm::new(Parts {
             trace_context: trace::RankContext { in_process, transports: self.transports(&topology) },
             id,
@@ -146,25 +156,28 @@ impl Job {
     }
 
     fn topology(&self, ranks: &[usize]) -> Topology {
-        let mut topology = Topology::new(ranks.iter().map(|&rank| self.leaders[rank]))
-            .with_localities(|rank| self.rank_infos[ranks[rank]].locality);
+        let mut topology = Topology::new(ranks.iter().map(|&rank| self.places[rank].leader))
+            .with_localities(|rank| self.places[ranks[rank]].locality);
         if let Some(network) = self.network.as_ref().filter(|_| !topology.is_one_host()) {
             topology.network_message_bytes = network.endpoint.limits().message_bytes;
         }
         if topology.is_one_host() {
             // The job's other ranks on the host compete for its cores too.
-            let all = self.rank_infos.iter().zip(&self.leaders);
-            let on_host = all.filter(|&(_, &leader)| leader == self.leaders[ranks[0]]);
-            topology.shared_cores = cores::shared_among(&on_host.map(|(info, _)| info).collect::<Vec<_>>());
+            let leader = self.places[ranks[0]].leader;
+            let on_host =
+                self.rank_infos.nearby.iter().filter(|&(&rank, _)| self.places[rank].leader == leader);
+            topology.shared_cores = cores::shared_among(&on_host.map(|(_, info)| info).collect::<Vec<_>>());
         }
         topology
     }
 
-    /// One for each worker that every rank has, as far as memory allows.
+    /// One for each worker that every rank has, and enough to keep a long link busy, as far as memory allows.
     fn channels(&self, ranks: &[usize], topology: &Topology) -> usize {
-        let workers = ranks.iter().map(|&rank| self.workers[rank]).min().unwrap_or(1);
-        let between_hosts = if topology.is_one_host() { usize::MAX } else { MAX_CHANNELS_BETWEEN_HOSTS };
-        workers.min(MAX_CHANNELS_ON_A_HOST / topology.ranks_per_host()[1]).min(between_hosts).max(1)
+        let mut channels = ranks.iter().map(|&rank| self.places[rank].workers).min().unwrap_or(1);
+        if let Some(network) = self.network.as_ref().filter(|_| !topology.is_one_host()) {
+            channels = channels.min(MAX_CHANNELS_BETWEEN_HOSTS).max(network.windows as usize);
+        }
+        channels.min(MAX_CHANNELS_ON_A_HOST / topology.ranks_per_host()[1]).max(1)
     }
 
     pub fn transports(&self, topology: &Topology) -> String {

@@ -7,6 +7,7 @@ mod fabric;
 mod grow;
 mod interface;
 mod job;
+mod link;
 mod locality;
 mod membership;
 mod mixed;
@@ -15,6 +16,7 @@ mod newcomers;
 mod rank_info;
 mod recovery;
 mod repair;
+mod shared;
 mod shrink;
 mod startup;
 mod window;
@@ -26,18 +28,19 @@ use crate::control::RemoteMembership;
 use crate::shm::{DescriptorServer, Process};
 use ccl_core::sync::Mutex;
 use ccl_core::{
-    ErrorExt, ErrorKind, Result, Settings,
+    ErrorExt, ErrorKind, Result, Settings, Topology,
     comm::{self, Comm},
     error, log,
     warnings::JobWarnings,
 };
 use cores::Cores;
-use job::Job;
+use job::{Job, Place};
 use newcomers::Commit;
-use rank_info::{Origin, RankInfo};
+use rank_info::{Origin, RankInfos};
 use recovery::Rounds;
 use startup::{Startup, StartupDeadline};
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 /// How often a start-up begins again after a death, where dead ranks are replaced.
@@ -133,23 +136,23 @@ fn meet(
     let warnings = JobWarnings::hold(rank);
     settings.warn();
     let mut startup = Startup { rendezvous, deadline };
-    let rank_infos = startup.share(RankInfo::new(&settings, origin))?;
-    rank_info::check_agreement(&rank_infos)?;
+    let rank_infos = RankInfos::share(&mut startup, &settings, origin)?;
     let newcomers = newcomers::newcomers(&rank_infos)?;
 
     let found = find_neighbours(rank, &rank_infos, &settings, &mut startup.deadline);
     let processes = found.clone().unwrap_or_default();
     let cores = Cores::of(rank, &rank_infos, &settings);
-    let leader = found.map(|found| found.iter().position(Option::is_some).unwrap_or(rank));
-    let (leaders, workers): (Vec<_>, _) =
-        startup.share(leader.map(|leader| (leader, cores.workers)))?.into_iter().unzip();
+    let leader = found.map(|found| found.into_keys().next().unwrap_or(rank));
+    let place = leader.map(|leader| Place { leader, workers: cores.workers, locality: rank_infos.locality });
+    let places = startup.share(place)?.expand(|_, &place| Ok(place))?;
 
-    let spans_hosts = leaders.iter().any(|&leader| leader != 0);
+    let topology = Topology::new(places.iter().map(|place| place.leader));
+    let spans_hosts = !topology.is_one_host();
     let network =
-        spans_hosts.then(|| network::connect(&mut startup, &rank_infos, &leaders, &settings)).transpose()?;
+        spans_hosts.then(|| network::connect(&mut startup, &rank_infos, &topology, &settings)).transpose()?;
 
-    let id = rank_infos[0].nonce;
-    let job = Arc::new(Job { settings, rank_infos, leaders, workers, processes, cores, network });
+    let id = rank_infos.id;
+    let job = Arc::new(Job { settings, rank_infos, places, processes, cores, network });
     // A neighbour whose start-up has failed may live on, and only the root can tell that it will not come.
     let rendezvous = RefCell::new(&mut startup.rendezvous);
     let check_root = || rendezvous.borrow_mut().check();
@@ -160,10 +163,10 @@ fn meet(
         job.settings.warn_of_unused_tuning(&member.comm.topology);
     }
     let keys = startup.share(outcome.map(|()| warnings.keys()))?;
-    warnings.print(keys);
+    warnings.print(keys.distinct().map(|(rank, keys)| (rank, keys.as_slice())));
     let mut member = member?;
     member.newcomers = newcomers;
-    if spans_hosts && job.rank_infos.iter().any(|rank_info| rank_info.is_traced) {
+    if spans_hosts && job.rank_infos.environments.distinct().any(|(_, it)| it.is_traced) {
         comm::compare_clocks(&member.comm)?;
     }
     let (hosts, transports) = (member.comm.topology.hosts().len(), member.transports());
@@ -174,19 +177,22 @@ fn meet(
 /// Proves by trying which ranks share memory with this one: equal host names prove nothing.
 fn find_neighbours(
     rank: usize,
-    rank_infos: &[RankInfo],
+    rank_infos: &RankInfos,
     settings: &Settings,
     deadline: &mut StartupDeadline,
-) -> Result<Vec<Option<Arc<Process>>>> {
-    let (descriptor_server, mine) = (DescriptorServer::get()?, &rank_infos[rank]);
-    let reach = |(other, rank_info): (usize, &RankInfo)| {
-        if other != rank && !(settings.shared_memory && mine.may_neighbour(rank_info)) {
-            return Ok(None);
+) -> Result<BTreeMap<usize, Arc<Process>>> {
+    let (descriptor_server, mine) = (DescriptorServer::get()?, &rank_infos.environments[rank]);
+    let mut neighbours = BTreeMap::new();
+    for (&other, rank_info) in &rank_infos.nearby {
+        let theirs = &rank_infos.environments[other];
+        if other != rank && !(settings.shared_memory && mine.may_neighbour(theirs)) {
+            continue;
         }
         match descriptor_server.neighbour(rank_info.descriptor_server, &mut || deadline.check(&[other]))? {
-            None if mine.must_neighbour(rank_info) => Err(rank_info.death(other)),
-            process => Ok(process),
+            Some(process) => _ = neighbours.insert(other, process),
+            None if mine.must_neighbour(theirs) => return Err(rank_infos.death(other, other)),
+            None => {}
         }
-    };
-    rank_infos.iter().enumerate().map(reach).collect()
+    }
+    Ok(neighbours)
 }

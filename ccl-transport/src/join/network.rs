@@ -1,15 +1,16 @@
 //! Choosing and opening the network, for a job whose ranks do not all share memory.
 
-use super::{fabric, interface, rank_info::RankInfo, startup::Startup};
+use super::{fabric, interface, link, rank_info::RankInfos, shared::Shared, startup::Startup};
 use crate::control::Node;
 use crate::net::{self, Endpoint, NodeId, Peer};
 use crate::socket::JobKey;
-use crate::tcp::{Contact, Tcp};
+use crate::tcp::{Contact, Directory, Tcp};
 use crate::{mpi, ofi};
 use ccl_core::sync::Mutex;
 use ccl_core::{
     Error, ErrorExt, ErrorKind, Result, Settings, Topology, error, fork::PerProcess, log, settings::Network,
 };
+use serde::{Deserialize, Serialize};
 use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::{Arc, Once};
@@ -40,6 +41,8 @@ pub struct Connection {
     /// Each rank's process, as the control plane and the endpoint know it.
     pub processes: Vec<(NodeId, Peer)>,
     pub key: JobKey,
+    /// How many windows of flow control the job's longest link needs.
+    pub windows: u32,
     _users: Vec<Arc<()>>,
 }
 
@@ -62,55 +65,62 @@ impl Connection {
     }
 }
 
-/// All ranks call this. `leaders` has the lowest rank of each one's host.
+/// All ranks call this.
 pub fn connect(
     startup: &mut Startup,
-    rank_infos: &[RankInfo],
-    leaders: &[usize],
+    rank_infos: &RankInfos,
+    topology: &Topology,
     settings: &Settings,
 ) -> Result<Connection> {
-    let (rank, topology) = (startup.rendezvous.rank(), Topology::new(leaders.iter().copied()));
+    let rank = startup.rendezvous.rank();
     let node = own_node(settings);
-    let (announcements, advertised) = listen(startup, &node, &topology, settings)?;
-    let (contacts, exited): (Vec<_>, Vec<_>) = announcements.into_iter().unzip();
+    let (contacts, advertised) = listen(startup, &node, topology, settings)?;
+    let listening = contacts.detail(rank)?.addresses;
+    let contacts = Arc::new(contacts);
     let (node, key) = (node?, startup.rendezvous.job_key().unwrap_or(JobKey::NONE));
-    node.forgive(contacts.iter().map(|contact| contact.node));
-    let users = update_known_processes(&node, &contacts, &exited.concat());
+    node.forgive(contacts.distinct().map(|(_, process)| process.node));
+    let users = update_known_processes(&node, &contacts);
+    let table = contacts.clone();
+    let directory = Directory { key: key.clone(), contact_of: Box::new(move |rank| table.detail(rank).ok()) };
+    node.manager.add_directory(directory, contacts.distinct().map(|(rank, process)| (process.node, rank)));
     let (network, mut reason) = choose(startup, settings)?;
 
-    let own_host = &rank_infos[rank].identity.host;
-    let local_rank = rank_infos[..rank].iter().filter(|it| it.identity.host == *own_host).count();
-    let number = rank_infos[0].nonce.wrapping_add(rank as u64);
-    let placement = ofi::Placement { number, local_rank, ranks: rank_infos.len(), advertised };
+    let local_rank = rank_infos.local_rank(rank);
+    let number = rank_infos.id.wrapping_add(rank as u64);
+    let placement = ofi::Placement { number, local_rank, ranks: rank_infos.ranks(), advertised };
     let mut open = |network| {
         let endpoint = own_endpoint(&node, (network, 0), &placement, settings);
         let addresses = startup.share(endpoint.clone().map(|endpoint| endpoint.address()))?;
         let endpoint = endpoint?;
-        let learn = |(rank, (contact, address)): (usize, (&Contact, &Vec<u8>))| {
-            let known = node
-                .manager
-                .add_contact(contact, &key)
-                .and_then(|()| endpoint.add_peer(contact.node, address));
-            let blame = |error: Error| error.within(format_args!("start-up: rank {rank}")).blaming(rank);
-            Ok((contact.node, known.map_err(blame)?))
+        let blame = |rank: usize| {
+            move |error: Error| error.within(format_args!("start-up: rank {rank}")).blaming(rank)
         };
         let reach = || {
             if network == Network::Mpi {
                 mpi::create_comm(settings, addresses.iter().map(Vec::as_slice))?;
             }
-            contacts.iter().zip(&addresses).enumerate().map(learn).collect::<Result<Vec<_>>>()
+            // If every rank can open this one, all have the same key.
+            contacts.detail(0).and_then(|first| first.open(&key)).map_err(blame(0))?;
+            contacts.expand(|rank, &Announcement { node, .. }| {
+                Ok((node, endpoint.add_peer(node, &addresses[rank]).map_err(blame(rank))?))
+            })
         };
         let processes = reach();
-        startup.share_outcome(&processes)?;
+        // A fabric's round trip is far shorter than that of TCP, and its window fills it.
+        let round_trip = startup.rendezvous.round_trip().filter(|_| network == Network::Tcp);
+        let megabits = || interface::megabits_at(listening.first()?.ip());
+        let windows = round_trip.map_or(1, |round_trip| link::windows(megabits(), round_trip));
+        let windows = startup.share(processes.as_ref().map(|_| windows).map_err(Clone::clone))?;
         let processes = processes?;
         let peers = processes.iter().map(|&(_, peer)| peer).collect();
-        fabric::check(startup, &endpoint, peers, rank_infos, &topology, settings.heartbeat_timeout)?;
+        fabric::check(startup, &endpoint, peers, rank_infos, topology, settings.heartbeat_timeout)?;
         Ok::<_, Error>(Connection {
             node: node.clone(),
             network,
             endpoint,
             processes,
             key: key.clone(),
+            windows: windows.distinct().map(|(_, &windows)| windows).max().unwrap_or(1),
             _users: users.clone(),
         })
     };
@@ -133,36 +143,49 @@ pub fn connect(
     if network == Network::Tcp && local_rank == 0 {
         warn_of_idle_fabric(&reason);
     }
-    let (name, listening) = (connection.endpoint.name(), &contacts[rank].addresses);
+    let (name, windows) = (connection.endpoint.name(), connection.windows);
+    log!(Debug, "rank {rank}: the link needs {windows} windows");
     log!(Info, "rank {rank} uses {name} between hosts, as {reason}; it listens on {listening:?}");
     Ok(connection)
 }
 
-/// A rank's contact, and the processes whose end it has seen.
-type Announcement = (Contact, Vec<NodeId>);
+/// What every rank needs of each process.
+#[derive(Serialize, Deserialize)]
+struct Announcement {
+    node: NodeId,
+    /// The processes whose end it has seen.
+    exited: Vec<NodeId>,
+}
 
-/// Listens on the fastest network that works. Gives every rank's announcement, and this rank's address on that network.
+/// A rank's contact is fetched from these only to connect to it.
+type Contacts = Shared<Announcement, Contact>;
+
+/// Listens on the fastest network that works. Gives every rank's contact, and this rank's address on that network.
 fn listen(
     startup: &mut Startup,
     node: &Result<Arc<Node>>,
     topology: &Topology,
     settings: &Settings,
-) -> Result<(Vec<Announcement>, Option<IpAddr>)> {
+) -> Result<(Contacts, Option<IpAddr>)> {
     let rendezvous = &startup.rendezvous;
     let (rank, reached_by, key) = (rendezvous.rank(), rendezvous.local_address(), rendezvous.job_key());
     let contact = |ip| {
-        node.clone().and_then(|node| Ok((node.manager.listen_for(ip, key.clone(), settings)?, node.exited())))
+        let node = node.clone()?;
+        let contact = node.manager.listen_for(ip, key.clone(), settings)?;
+        Ok((Announcement { node: contact.node, exited: node.exited() }, contact))
     };
     let is_free = settings.tcp_interface.is_none();
     if let Some(faster) = interface::find_faster(startup, reached_by.filter(|_| is_free), topology)? {
-        let contacts = startup.share(contact(Some(faster)))?;
-        let other = &contacts[fabric::counterpart(topology, rank)].0;
+        let contacts = startup.share_with_detail(contact(Some(faster)))?;
+        let other = &contacts.detail(fabric::counterpart(topology, rank))?;
         let works = startup.share(Ok(interface::is_reachable(
             other,
             key.as_ref().unwrap_or(&JobKey::NONE),
             settings,
         )))?;
-        let Some(failed) = works.iter().position(|works| !works) else { return Ok((contacts, Some(faster))) };
+        let Some((failed, _)) = works.distinct().find(|&(_, works)| !works) else {
+            return Ok((contacts, Some(faster)));
+        };
         if rank == failed {
             log!(
                 Info,
@@ -171,20 +194,21 @@ fn listen(
             );
         }
     }
-    Ok((startup.share(contact(reached_by))?, reached_by))
+    Ok((startup.share_with_detail(contact(reached_by))?, reached_by))
 }
 
 /// Notes a new job's processes, and forgets those that have exited and are in no job any more. A live process is
 /// never forgotten, since the two ends count their messages for as long as both live.
-fn update_known_processes(node: &Node, contacts: &[Contact], exited: &[NodeId]) -> Vec<Arc<()>> {
+fn update_known_processes(node: &Node, contacts: &Contacts) -> Vec<Arc<()>> {
     let known = &mut OPENED.get().lock().known;
-    let users = contacts.iter().map(|contact| known.entry(contact.node).or_default().users.clone()).collect();
-    for id in exited {
+    let processes = || contacts.distinct().map(|(_, process)| process);
+    let users = processes().map(|process| known.entry(process.node).or_default().users.clone()).collect();
+    for id in processes().flat_map(|process| &process.exited) {
         known.entry(*id).and_modify(|process| process.has_exited = true);
     }
     // It may have been a proxy that closed the monitor.
-    for contact in contacts {
-        known.entry(contact.node).and_modify(|process| process.has_exited = false);
+    for process in processes() {
+        known.entry(process.node).and_modify(|process| process.has_exited = false);
     }
     let unused = known.extract_if(|_, process| process.has_exited && Arc::strong_count(&process.users) == 1);
     unused.for_each(|(id, _)| node.forget(id));
@@ -209,7 +233,7 @@ fn choose(startup: &mut Startup, settings: &Settings) -> Result<(Network, String
     }
     let fabrics = startup.share(Ok(ofi::real_fabric(settings)))?;
     let first = fabrics[0].clone().unwrap_or_default();
-    let objection = fabrics.iter().enumerate().find_map(|(rank, fabric)| match fabric {
+    let objection = fabrics.distinct().find_map(|(rank, fabric)| match fabric {
         Err(why) => Some(format!("rank {rank} has no real fabric ({why})")),
         Ok(other) => (*other != first).then(|| format!("rank 0 is on {first} but rank {rank} on {other}")),
     });

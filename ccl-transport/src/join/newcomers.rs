@@ -5,7 +5,7 @@
 
 use super::{
     Member, meet,
-    rank_info::{Origin, RankInfo},
+    rank_info::{Origin, RankInfos},
     startup::StartupDeadline,
 };
 use crate::bootstrap::Rendezvous;
@@ -13,15 +13,14 @@ use ccl_core::comm::check_interrupt;
 use ccl_core::{Error, ErrorExt, ErrorKind, Result, error, settings::Network};
 
 /// The ranks that have no origin, if others have one.
-pub fn newcomers(rank_infos: &[RankInfo]) -> Result<Vec<usize>> {
-    let ranks = 0..rank_infos.len();
-    let mut members = ranks.clone().filter_map(|rank| Some((rank, rank_infos[rank].origin?.communicator)));
+pub fn newcomers(RankInfos { environments, .. }: &RankInfos) -> Result<Vec<usize>> {
+    let mut members = environments.distinct().filter_map(|(rank, it)| Some((rank, it.origin?)));
     let Some((first, communicator)) = members.next() else { return Ok(Vec::new()) };
     if let Some((other, _)) = members.find(|&(_, theirs)| theirs != communicator) {
         let error = error!(Mismatch, "ranks {first} and {other} grow or repair different communicators");
         return Err(error.blaming(other));
     }
-    Ok(ranks.filter(|&rank| rank_infos[rank].origin.is_none()).collect())
+    Ok(environments.runs().filter(|(_, it)| it.origin.is_none()).flat_map(|(ranks, _)| ranks).collect())
 }
 
 /// How a member's start-up ended, as one number that the others can be told. Of two, the larger explains more.
@@ -101,11 +100,6 @@ impl Member {
         let member = meet(rendezvous, comm.settings.clone(), Some(origin), deadline)?;
         member.comm.set_timeout(comm.timeout());
         Ok(member)
-    }
-
-    /// The old ranks of this new communicator's members, in the order of their new ones.
-    pub(super) fn old_ranks(&self) -> Vec<usize> {
-        self.job.rank_infos.iter().filter_map(|rank_info| Some(rank_info.origin?.rank)).collect()
     }
 
     /// Votes for this new communicator. Once one rank's start-up has succeeded all have made their part, so a rank

@@ -64,7 +64,7 @@ impl Member {
             ));
         }
         let rendezvous = bootstrap::from_launcher(settings)?;
-        let (rank, size) = (self.ranks[self.comm.rank], self.job.rank_infos.len());
+        let (rank, size) = (self.ranks[self.comm.rank], self.job.rank_infos.ranks());
         if (rendezvous.rank(), rendezvous.size()) != (rank, size) {
             return Err(error!(
                 InvalidUsage,
@@ -92,7 +92,7 @@ impl Member {
 
         let survivors = recovery.survivors.clone();
         let is_survivor = |rank: &usize| survivors.binary_search(rank).is_ok();
-        if let Some(rank) = member.old_ranks().into_iter().find(|rank| !is_survivor(rank)) {
+        if let Some(rank) = member.job.rank_infos.old_ranks().into_iter().find(|rank| !is_survivor(rank)) {
             let who = self.comm.membership.identity(rank);
             let error = error!(RankLost, "rank {rank} ({who}) died, left or was cut off while the ranks met");
             return Ok(Attempt::Failed(error.blaming(rank)));

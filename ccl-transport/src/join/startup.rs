@@ -1,9 +1,9 @@
 //! Waiting for the other ranks while a communicator is made.
 
+use super::shared::Shared;
 use crate::bootstrap::Rendezvous;
 use ccl_core::{
-    Deadline, Error, ErrorExt, ErrorKind, Result, Settings, comm::check_interrupt, error,
-    membership::Identity,
+    Deadline, Error, ErrorExt, ErrorKind, Result, Settings, comm::check_interrupt, membership::Identity,
 };
 use serde::{Serialize, de::DeserializeOwned};
 use std::time::Duration;
@@ -60,7 +60,16 @@ pub struct Startup {
 
 impl Startup {
     /// Gives every rank's value to all, or to all the error of the lowest rank that has one.
-    pub fn share<T: Serialize + DeserializeOwned>(&mut self, mine: Result<T>) -> Result<Vec<T>> {
+    pub fn share<T: Serialize + DeserializeOwned>(&mut self, mine: Result<T>) -> Result<Shared<T>> {
+        self.share_with_detail(mine.map(|value| (value, ())))
+    }
+
+    /// The same, with a part that the others read only when they need it.
+    pub fn share_with_detail<T, Detail>(&mut self, mine: Result<(T, Detail)>) -> Result<Shared<T, Detail>>
+    where
+        T: Serialize + DeserializeOwned,
+        Detail: Serialize + DeserializeOwned,
+    {
         let mine = mine.map_err(|error| own_fault(self.rendezvous.rank(), error));
         let bytes = postcard::to_stdvec(&mine).map_err(Error::system("encode a start-up message"))?;
         let all = self.rendezvous.exchange(&bytes, &mut |missing| self.deadline.check(missing));
@@ -68,16 +77,6 @@ impl Startup {
         // start-up knows which went first.
         let all =
             all.map_err(|error| mine.err().filter(|own| own.kind() != ErrorKind::RankLost).unwrap_or(error))?;
-        let decode = |(rank, bytes): (usize, &[u8])| {
-            let garbled =
-                |_| error!(Startup, "rank {rank} sent a start-up message that cannot be read").blaming(rank);
-            postcard::from_bytes::<Result<T>>(bytes).map_err(garbled)?
-        };
-        all.iter().enumerate().map(decode).collect()
-    }
-
-    /// Fails all ranks if any has failed.
-    pub fn share_outcome<T>(&mut self, mine: &Result<T>) -> Result<()> {
-        self.share(mine.as_ref().map(drop).map_err(Clone::clone)).map(drop)
+        Shared::new(all)
     }
 }

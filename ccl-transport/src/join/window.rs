@@ -31,8 +31,8 @@ impl Member {
 
     fn map_window(&self, id: u64, bytes: usize) -> Result<WindowMap> {
         let (comm, rank) = (&self.comm, self.comm.rank);
-        let info = |other: usize| &self.job.rank_infos[self.ranks[other]];
-        let process = |other: usize| self.job.processes[self.ranks[other]].clone();
+        let rank_infos = &self.job.rank_infos;
+        let process = |other: usize| self.job.processes.get(&self.ranks[other]).cloned();
         let neighbours = comm.topology.neighbours(rank);
         let members = neighbours.iter().filter_map(|&other| Some((other, process(other)?))).collect();
         let mut deadline = comm.deadline();
@@ -40,12 +40,12 @@ impl Member {
             comm.check().and(check_interrupt())?;
             if let Some(&dead) = missing.iter().find(|&&other| process(other).is_some_and(|it| it.is_dead()))
             {
-                return Err(info(dead).death(dead));
+                return Err(rank_infos.death(self.ranks[dead], dead));
             }
             let cause = || (missing.first().copied(), format!("ranks {missing:?} have not mapped it"));
             deadline.check(rank, "its memory", cause)
         };
-        let leader = info(neighbours[0]).descriptor_server;
+        let leader = rank_infos.nearby[&self.ranks[neighbours[0]]].descriptor_server;
         share_window([comm.id, id], bytes, members, rank, leader, &mut on_wait, &|error| {
             own_fault(rank, error)
         })

@@ -78,6 +78,11 @@ impl Queue {
         Self { peer, credit_bytes: limits.message_bytes as u32 / MAX_COST, ..Self::default() }
     }
 
+    /// Has a credit stand for so many times its usual bytes. Both ends must do the same before they count any.
+    pub fn set_windows(&mut self, windows: u32, limits: &Limits) {
+        self.credit_bytes = windows * (limits.message_bytes as u32 / MAX_COST);
+    }
+
     fn cost(&self, len: usize) -> u32 {
         len.saturating_sub(1) as u32 / self.credit_bytes + 1
     }

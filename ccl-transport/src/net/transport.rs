@@ -3,7 +3,7 @@
 use super::{
     Endpoint, Peer,
     header::TransportId,
-    queue::{Inbound, Payload, PostedReceive},
+    queue::{Inbound, Payload, PostedReceive, Queue},
     state::State,
     transfers::Route,
 };
@@ -29,6 +29,8 @@ pub struct NetTransport {
     endpoint: Arc<Endpoint>,
     owner: TransportId,
     peers: Arc<[Peer]>,
+    /// How many times the usual bytes may be in flight to a peer.
+    windows: u32,
     opened: Instant,
     /// For how long the caller has polled a broken way, and when it last did.
     failed_polling: Cell<(Duration, Instant)>,
@@ -51,7 +53,20 @@ impl NetTransport {
     fn new(endpoint: Arc<Endpoint>, owner: TransportId, peers: Arc<[Peer]>) -> Self {
         let opened = Instant::now();
         let failed_polling = Cell::new((Duration::ZERO, opened));
-        Self { endpoint, owner, peers, opened, failed_polling, moving: false, sending: false }
+        Self { endpoint, owner, peers, windows: 1, opened, failed_polling, moving: false, sending: false }
+    }
+
+    /// For a long link. All ranks of the communicator give the same number.
+    pub fn with_windows(mut self, windows: u32) -> Self {
+        self.windows = windows;
+        self
+    }
+
+    /// The queue, for counting credit. A message that came before this transport was made may have opened it.
+    fn counted_queue<'a>(&self, state: &'a mut State, route: Route) -> &'a mut Queue {
+        let queue = state.queue(route);
+        queue.set_windows(self.windows, self.endpoint.limits());
+        queue
     }
 
     fn route(&self, rank: usize) -> Route {
@@ -89,7 +104,7 @@ impl NetTransport {
         if len > self.endpoint.limits().message_bytes {
             return Err(error!(InvalidArgument, "a message of {len} bytes is too long for a network"));
         }
-        if !state.queue(route).can_send(len) {
+        if !self.counted_queue(state, route).can_send(len) {
             state.poll_all()?;
         }
         if state.queue(route).can_send(len) { Ok(true) } else { self.stuck(state, route, false) }
@@ -114,8 +129,8 @@ impl NetTransport {
     }
 
     /// Drops the oldest message, and tells whether that sent credit.
-    fn finish(state: &mut State, route: Route) -> Result<bool> {
-        let queue = state.queue(route);
+    fn finish(&self, state: &mut State, route: Route) -> Result<bool> {
+        let queue = self.counted_queue(state, route);
         let message =
             queue.release().ok_or_else(|| error!(InvalidUsage, "there is no message to release"))?;
         let owes_credit = queue.owes_credit();
@@ -173,7 +188,7 @@ unsafe impl Transport for NetTransport {
     }
 
     fn release(&mut self, peer: usize) -> Result<()> {
-        self.sending |= Self::finish(&mut self.endpoint.lock(), self.route(peer))?;
+        self.sending |= self.finish(&mut self.endpoint.lock(), self.route(peer))?;
         self.moving = true;
         Ok(())
     }
@@ -284,7 +299,7 @@ unsafe impl Transport for NetTransport {
             Some(Payload::Staged(buffer)) => unsafe { data.copy_from_nonoverlapping(buffer.payload(), len) },
             _ => return self.stuck(&mut state, route, Delivery::Pending),
         }
-        self.sending |= Self::finish(&mut state, route)?;
+        self.sending |= self.finish(&mut state, route)?;
         self.moving = true;
         Ok(Delivery::Done)
     }

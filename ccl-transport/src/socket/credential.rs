@@ -98,7 +98,7 @@ impl Credential {
     }
 }
 
-fn is_local(socket: impl AsFd) -> bool {
+pub fn is_local(socket: impl AsFd) -> bool {
     getsockname(socket).is_ok_and(|own| own.address_family() == AddressFamily::UNIX)
 }
 

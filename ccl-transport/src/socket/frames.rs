@@ -1,12 +1,18 @@
 //! Messages of bounded length on a non-blocking stream.
 
-use super::Stream;
+use super::{Stream, passing};
 use rustix::event::PollFlags;
-use std::{collections::VecDeque, io, sync::Arc};
+use std::{collections::VecDeque, io, os::fd::OwnedFd, sync::Arc};
 
 const HEADER: usize = size_of::<u32>();
 /// A body grows by so much at a time.
 static ZEROS: [u8; 64 << 10] = [0; 64 << 10];
+
+/// A short frame and a file, which stand in for a long frame on a Unix socket.
+pub struct FileFrame {
+    pub frame: Arc<[u8]>,
+    pub file: OwnedFd,
+}
 
 /// The frames on their way into and out of one socket. Each has a little-endian length in front.
 pub struct Frames {
@@ -14,14 +20,36 @@ pub struct Frames {
     header: [u8; HEADER],
     body: Vec<u8>,
     received: usize,
-    outgoing: VecDeque<Arc<[u8]>>,
+    /// Whether a frame may come with a file, and the file of the last.
+    takes_files: bool,
+    file: Option<OwnedFd>,
+    outgoing: VecDeque<(Arc<[u8]>, Option<Arc<FileFrame>>)>,
     sent: usize,
 }
 
 impl Frames {
     /// `limit` is the longest frame that this end accepts.
     pub fn new(limit: usize) -> Self {
-        Self { limit, header: [0; HEADER], body: Vec::new(), received: 0, outgoing: VecDeque::new(), sent: 0 }
+        Self {
+            limit,
+            header: [0; HEADER],
+            body: Vec::new(),
+            received: 0,
+            takes_files: false,
+            file: None,
+            outgoing: VecDeque::new(),
+            sent: 0,
+        }
+    }
+
+    /// For a Unix socket, which is never encrypted. Other frames' files are closed unseen.
+    pub fn taking_files(self) -> Self {
+        Self { takes_files: true, ..self }
+    }
+
+    /// The file that came with the last frame. It is missing if this process had no descriptor free.
+    pub fn take_file(&mut self) -> Option<OwnedFd> {
+        self.file.take()
     }
 
     /// Makes a frame, which any number of sockets can then share. `body` is shorter than 4 GiB.
@@ -29,15 +57,35 @@ impl Frames {
         [&(body.len() as u32).to_le_bytes(), body].concat().into()
     }
 
+    /// The reverse of [`encode`](Self::encode).
+    pub fn body(frame: &[u8]) -> &[u8] {
+        &frame[HEADER..]
+    }
+
     /// Queues what [`encode`](Self::encode) made, for [`flush`](Self::flush) to send.
     pub fn queue(&mut self, frame: Arc<[u8]>) {
-        self.outgoing.push_back(frame);
+        self.outgoing.push_back((frame, None));
+    }
+
+    /// Queues `shorter`, or `frame` should the socket refuse the file.
+    pub fn queue_either(&mut self, frame: Arc<[u8]>, shorter: Option<Arc<FileFrame>>) {
+        self.outgoing.push_back((frame, shorter));
     }
 
     /// Sends what the socket takes, and tells whether that was everything.
     pub fn flush(&mut self, socket: &Stream) -> io::Result<bool> {
-        while let Some(frame) = self.outgoing.front() {
-            self.sent += socket.send(&frame[self.sent..])?;
+        while let Some((frame, shorter)) = self.outgoing.front_mut() {
+            if let Some(FileFrame { frame: short, file }) = shorter.as_deref() {
+                match passing::send(socket, short, file) {
+                    Ok(0) => return Ok(false),
+                    Ok(sent) => (*frame, self.sent) = (short.clone(), sent),
+                    Err(_) => {}
+                }
+                *shorter = None;
+            }
+            if self.sent < frame.len() {
+                self.sent += socket.send(&frame[self.sent..])?;
+            }
             if self.sent < frame.len() {
                 return Ok(false);
             }
@@ -67,7 +115,11 @@ impl Frames {
             } else {
                 &mut self.header[self.received..]
             };
-            match socket.receive(room)? {
+            let received = match self.received {
+                0 if self.takes_files => passing::receive(socket, room, &mut self.file),
+                _ => socket.receive(room),
+            };
+            match received? {
                 0 => return Ok(None),
                 length => self.received += length,
             }

@@ -130,7 +130,7 @@ impl Connector {
     }
 
     fn dial(&self, node: NodeId, purpose: Purpose) -> Stage {
-        let known = self.manager.requests().address_book.get(&node).cloned();
+        let known = self.manager.requests().address_book.get(node);
         let (addresses, secret) = known.unwrap_or_else(|| (Vec::new(), self.manager.secret.clone()));
         let dialer = Dialer::new(addresses.into_iter().map(Address::Tcp), self.manager.credential(secret));
         Stage::Dialing(

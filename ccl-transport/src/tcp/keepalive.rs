@@ -77,6 +77,14 @@ pub(super) fn tcp_info(socket: impl AsFd) -> Option<(libc::tcp_info, usize)> {
     (status == 0 && info.tcpi_state == ESTABLISHED).then_some((info, len as usize))
 }
 
+/// The shortest round trip so far, which neither queues nor a busy peer have lengthened.
+pub fn min_round_trip(socket: impl AsFd) -> Option<Duration> {
+    let (info, filled) = tcp_info(socket)?;
+    let is_known =
+        filled > std::mem::offset_of!(libc::tcp_info, tcpi_min_rtt) && info.tcpi_min_rtt != u32::MAX;
+    is_known.then(|| Duration::from_micros(info.tcpi_min_rtt.into()))
+}
+
 pub fn peer_address(socket: impl AsFd) -> Option<SocketAddr> {
     getpeername(socket).ok()??.try_into().ok()
 }

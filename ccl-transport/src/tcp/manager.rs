@@ -1,6 +1,9 @@
 //! What the ranks' threads share with the connector: who lives where, which calls to make, and the results.
 
-use super::{Contact, StallDetector};
+use super::{
+    Contact, StallDetector,
+    address_book::{AddressBook, Directory, Entry},
+};
 use crate::{
     net::NodeId,
     socket::{
@@ -12,7 +15,6 @@ use ccl_core::{Error, ErrorExt, Result, Settings};
 use rustix::event::{EventfdFlags, eventfd};
 use serde::{Deserialize, Serialize};
 use std::{
-    collections::HashMap,
     fmt,
     net::{IpAddr, Ipv4Addr, SocketAddr},
     ops::RangeInclusive,
@@ -80,7 +82,7 @@ pub struct Connection {
 
 #[derive(Default)]
 pub(super) struct Requests {
-    pub address_book: HashMap<NodeId, (Vec<SocketAddr>, JobKey)>,
+    pub address_book: AddressBook,
     pub new_listeners: Vec<Uninherited>,
     pub calls: Vec<(NodeId, Purpose)>,
     /// Links for the data network to pick up.
@@ -163,17 +165,31 @@ impl ConnectionManager {
     /// Notes how to reach a process of the job that has this key.
     pub fn add_contact(&self, contact: &Contact, key: &JobKey) -> Result<()> {
         let secret = contact.open(key)?;
-        self.requests().address_book.insert(contact.node, (contact.addresses.clone(), secret));
+        self.requests()
+            .address_book
+            .0
+            .insert(contact.node, Entry::Fetched((contact.addresses.clone(), secret)));
         Ok(())
     }
 
+    /// Notes where to fetch the contacts of a job's `processes`, each of which is given with one of its ranks.
+    pub(crate) fn add_directory(
+        &self,
+        directory: Directory,
+        processes: impl Iterator<Item = (NodeId, usize)>,
+    ) {
+        let directory = Arc::new(directory);
+        let entries = processes.map(|(node, rank)| (node, Entry::Listed(directory.clone(), rank)));
+        self.requests().address_book.0.extend(entries);
+    }
+
     pub(crate) fn remove_contact(&self, node: NodeId) {
-        self.requests().address_book.remove(&node);
+        self.requests().address_book.0.remove(&node);
     }
 
     /// Where a process listens.
     pub(crate) fn addresses(&self, node: NodeId) -> Vec<SocketAddr> {
-        self.requests().address_book.get(&node).map(|(addresses, _)| addresses.clone()).unwrap_or_default()
+        self.requests().address_book.get(node).map(|(addresses, _)| addresses).unwrap_or_default()
     }
 
     /// Asks for a connection.

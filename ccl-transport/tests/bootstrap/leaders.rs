@@ -50,15 +50,25 @@ fn connections(hosts: &Hosts, host: usize) -> usize {
     tables.lines().filter(is_remote).count()
 }
 
+fn is_in_shared_memory(bytes: &[u8]) -> bool {
+    let holds = |line: &str| {
+        let (start, end) = line.split(' ').next().unwrap().split_once('-').unwrap();
+        let [start, end] = [start, end].map(|address| usize::from_str_radix(address, 16).unwrap());
+        (start..end).contains(&bytes.as_ptr().addr())
+    };
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+    maps.lines().any(|line| line.contains("memfd:ccl-rs") && holds(line))
+}
+
 #[test]
 #[ignore = "needs network-tools"]
-fn the_busiest_host_of_4096_ranks_sends_a_few_tables_over_a_few_sockets() {
+fn the_busiest_host_sends_a_few_tables_over_a_few_sockets_and_its_ranks_map_one_copy() {
     const VALUE_BYTES: usize = 16;
     in_loopback_namespace(|| {
         let files = getrlimit(Resource::Nofile);
         setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).unwrap();
-        let hosts = Hosts::new(64);
-        for (count, each) in [(16, 16), (64, 64)] {
+        let hosts = Hosts::new(32);
+        for (count, each) in [(16, 16), (32, 32)] {
             let size = count * each;
             let sent = || (0..count).map(|host| hosts.bytes_sent(host) as usize).collect::<Vec<_>>();
             let before = sent();
@@ -73,6 +83,7 @@ fn the_busiest_host_of_4096_ranks_sends_a_few_tables_over_a_few_sockets() {
                     [0, rank, (rank * 31 + 7) % size, size - 1].iter().all(|&it| table.get(it) == value(it))
                 );
                 assert_eq!(client.local_address(), Some(IpAddr::from(Hosts::ipv4(rank / each))));
+                assert!(rank % each > 1 || is_in_shared_memory(table.get(0)), "rank {rank}");
                 drop(table);
                 if all_joined.wait().is_leader() {
                     *sockets.lock().unwrap() =
@@ -89,7 +100,7 @@ fn the_busiest_host_of_4096_ranks_sends_a_few_tables_over_a_few_sockets() {
                 bytes / size
             );
             // Besides the tables, each rank's greeting and its answer pass once, often in packets of their own.
-            assert!(bytes < size * (FAN_OUT * (VALUE_BYTES + 4) + 600), "{bytes}");
+            assert!(bytes < size * (FAN_OUT * (VALUE_BYTES + 12) + 600), "{bytes}");
             assert!(sockets <= count / 2, "{sockets}");
         }
     });

@@ -1,6 +1,7 @@
 //! TCP over loopback, and what it has to do beyond the common cases.
 
 use crate::{World, cases};
+use ccl_core::transport::NETWORK_MESSAGE_BYTES;
 use ccl_transport::{
     control::Node,
     net::{Endpoint, NodeId, Sleeper},
@@ -60,6 +61,30 @@ fn a_send_to_a_rank_that_never_polls_completes() {
     }
     for ranks in &mut communicators {
         (0..8).for_each(|stamp| cases::receive(&mut ranks[1..], 0, 0, longest, stamp));
+    }
+}
+
+#[test]
+fn each_window_lets_a_sender_run_further_ahead() {
+    let (endpoints, _) = nodes(2, None, false);
+    for windows in [1, 3, 8] {
+        let open = |rank: usize| {
+            let own = &endpoints[rank].1;
+            let peers = endpoints.iter().map(|(node, other)| own.add_peer(*node, &other.address()).unwrap());
+            Box::new(own.transport(windows.into(), 0, rank, peers.collect()).with_windows(windows)) as _
+        };
+        let mut ranks: crate::Communicator = vec![open(0), open(1)];
+        // A message costs whole credits, of which there are 64.
+        let (len, depth) = (NETWORK_MESSAGE_BYTES, 64 / u64::from(8u32.div_ceil(windows)));
+        (0..depth).for_each(|stamp| cases::send(&mut ranks[..1], 0, 1, len, stamp));
+        assert!(ranks[0].reserve(1, len).unwrap().is_none());
+        // The receiver gives back what the sender has paid, so the sender can stay half a window ahead.
+        for stamp in 0..2 * depth {
+            cases::receive(&mut ranks, 1, 0, len, stamp);
+            if let Some(next) = Some(stamp + depth / 2).filter(|&next| next >= depth) {
+                cases::send(&mut ranks, 0, 1, len, next);
+            }
+        }
     }
 }
 

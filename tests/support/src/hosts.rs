@@ -128,6 +128,12 @@ impl Hosts {
         run(self.enter(host, &mut shell(script))).success().stdout
     }
 
+    /// Runs a shell script where the switch is, whose port to a host is `port` and the host's number.
+    #[track_caller]
+    pub fn run_on_switch(&self, script: &str) {
+        run(&mut shell(script)).success();
+    }
+
     /// Adds an nftables rule for what arrives at a host, such as `tcp dport 80 drop`.
     pub fn filter(&self, host: usize, rule: &str) {
         let chain = "add chain inet faults input { type filter hook input priority 0; }";
@@ -194,6 +200,20 @@ impl Hosts {
             "for end in near far; do until bridge link show dev ${{end}}{host} | grep -q forwarding; do sleep 0.02; done; done"
         );
         run(&mut shell(&ready)).success();
+    }
+
+    /// The bytes that a host has sent and received, on `lo` too and with packet headers, and the TCP connections
+    /// that it has made and accepted.
+    pub fn tcp_use(&self, host: usize) -> [usize; 2] {
+        let numbers = |file: &str, label: &str| -> Vec<usize> {
+            let table =
+                std::fs::read_to_string(format!("/proc/{}/net/{file}", self.holders[host].id())).unwrap();
+            let line = table.rsplit_once(label).unwrap().1.lines().next().unwrap();
+            line.split_whitespace().map(|number| number.parse().unwrap_or(0)).collect()
+        };
+        let (link, loopback, tcp) = (numbers("dev", "eth0:"), numbers("dev", "lo:"), numbers("snmp", "Tcp:"));
+        let [attempted, accepted, failed] = tcp[4..7] else { unreachable!() };
+        [link[0] + link[8] + loopback[0], attempted - failed + accepted]
     }
 
     /// The bytes that a host has sent to the others, packet headers included.

@@ -15,7 +15,9 @@ pub use executor::block_on;
 pub use fabrics::{Libfabric, Mpi};
 pub use forbid::forbid;
 pub use hosts::Hosts;
-pub use namespace::{in_loopback_namespace, in_loopback_namespace_aloud, loopback_only};
+pub use namespace::{
+    in_loopback_namespace, in_loopback_namespace_aloud, loopback_only, main_in_loopback_namespace,
+};
 pub use pages::blocks;
 pub use process::{DEADLINE, Finished, Process, run};
 pub use ranks::{free_port, in_ranks, rank, rank_command, replacing, start_ranks, succeed, this_test};

@@ -59,6 +59,18 @@ pub fn in_loopback_namespace_aloud(timeout: std::time::Duration, body: impl FnOn
     copy.expect("cannot enter a network namespace").finish_within(timeout).success();
 }
 
+/// The same for a program that is not a test. The copy gets the same arguments.
+#[track_caller]
+pub fn main_in_loopback_namespace(timeout: std::time::Duration, body: impl FnOnce()) {
+    if is_inside() {
+        return body();
+    }
+    let mut command = Command::new(std::env::current_exe().expect("cannot find this program"));
+    command.args(std::env::args_os().skip(1)).env(INSIDE_VARIABLE, "1");
+    let copy = crate::Process::start(loopback_only(&mut command));
+    copy.expect("cannot enter a network namespace").finish_within(timeout).success();
+}
+
 pub(crate) fn is_inside() -> bool {
     std::env::var_os(INSIDE_VARIABLE).is_some()
 }

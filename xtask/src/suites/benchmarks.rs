@@ -60,6 +60,8 @@ fn shortened(line: &str) -> String {
         line.replace("bench-pytorch", "bench-pytorch --debug") + " --share 0"
     } else if line.starts_with("cargo bench --bench costs") {
         "cargo bench --quiet --workspace --profile test --bench costs -- start fusion failures".to_owned()
+    } else if line.starts_with("cargo bench --bench links") {
+        "cargo bench --quiet --workspace --profile test --bench links -- --short".to_owned()
     } else {
         line.replace("cargo bench", "cargo bench --quiet --workspace --profile test")
     }

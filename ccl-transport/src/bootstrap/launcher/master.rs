@@ -10,7 +10,7 @@ use crate::{
         JobKey, Rendezvous, client,
         connect::{Connection, Waiter},
         kvs::connect_through,
-        leader::RemoteRoot,
+        leader::{MAX_RANKS_WITHOUT_LEADERS, RemoteRoot},
         threads::alone,
         wire::SessionId,
     },
@@ -125,8 +125,8 @@ impl Master {
         let Endpoint { port, .. } = self.endpoint;
         let cause = match self.listen(size, Variables(&waiter.settings.environment)) {
             Ok(mut listeners) => {
-                if credential.is_user() {
-                    // If the name is taken, this host's ranks use the key file like the others.
+                if credential.is_user() || size > MAX_RANKS_WITHOUT_LEADERS {
+                    // If the name is taken, this host's ranks use TCP like the others.
                     listeners.extend(socket::listen_locally(&local_name(port)));
                 }
                 return Connection::with_root(listeners, ONLY_SESSION, credential, waiter.settings);
@@ -189,7 +189,16 @@ impl Master {
     fn join_root(&self, rank: usize, credential: Credential, waiter: &mut Waiter) -> Result<Connection> {
         waiter.missing = vec![0];
         if is_this_host(&self.endpoint.await_addresses(waiter)?)? {
-            return self.join_directly(rank, credential, waiter);
+            let mut direct = self.join_directly(rank, credential, waiter)?;
+            // Rank 0 is this host's leader, and shares its tables over a Unix socket.
+            if waiter.size > MAX_RANKS_WITHOUT_LEADERS
+                && direct.session == ONLY_SESSION
+                && !socket::is_local(&direct.socket)
+                && let Some(local) = self.dial_locally(&direct.credential, waiter)?
+            {
+                direct.socket = local;
+            }
+            return Ok(direct);
         }
         let label = format!("{} {}", self.endpoint, self.job);
         let root = RemoteRoot {

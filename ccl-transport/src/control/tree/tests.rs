@@ -209,9 +209,13 @@ fn a_rank_has_few_links_whichever_leaders_have_died() {
 #[test]
 fn no_rank_is_dropped_on_the_word_of_a_relay() {
     // Rank 8 reaches no rank but the root.
-    cost(256, &[], |rank, other, heard| {
-        if rank.min(other) > 0 && (rank == 8 || other == 8) { only(View::Silent) } else { heard }
-    });
+    cost(
+        256,
+        &[],
+        |rank, other, heard| {
+            if rank.min(other) > 0 && (rank == 8 || other == 8) { only(View::Silent) } else { heard }
+        },
+    );
     // Rank 40 is late, which only the root and the ranks below it have waited long enough to see.
     cost(256, &[40], |rank, other, heard| if (rank, other) == (8, 40) { only(View::Unknown) } else { heard });
 }
