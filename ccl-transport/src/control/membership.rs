@@ -29,6 +29,7 @@ pub(super) const UNRESPONSIVE: Duration = Duration::from_secs(3);
 /// How long a rank that fails waits for the news to reach all or any of its peers, since its process may exit next.
 const FLUSH_TO_ALL: Duration = Duration::from_millis(100);
 const FLUSH_TO_ANY: Duration = Duration::from_secs(1);
+const WAIT_FOR_EACH_RANK: Duration = Duration::from_micros(200);
 
 /// Whether a rank still takes part.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -78,6 +79,12 @@ impl RemoteMembership {
         self.endpoints.iter().all(|endpoint| endpoint.arm(&self.sleeper))
     }
 
+    /// Until the next look, in a wait for other ranks. A large communicator's waits are longer, and its ranks may
+    /// share few cores, so they look less often from the start.
+    pub(super) fn pause(&self, began: Instant) -> Duration {
+        pause(began.elapsed() + WAIT_FOR_EACH_RANK * self.nodes.len() as u32)
+    }
+
     /// Waits until the monitors stand, or gives a rank that cannot be reached.
     /// `is_overdue` gets the rank that is waited for, and can end the wait.
     pub fn wait_for_monitors(
@@ -91,7 +98,7 @@ impl RemoteMembership {
                     Some(Ok(())) => break,
                     Some(Err(why)) => return Ok(Some((rank, why))),
                     None if is_overdue(rank)? => return Ok(None),
-                    None => sleep(pause(began.elapsed())),
+                    None => sleep(self.pause(began)),
                 }
             }
         }
@@ -132,7 +139,7 @@ impl RemoteMembership {
             if unreachable.is_some() || ranks.is_empty() || is_overdue()? {
                 return Ok(unreachable.or(ranks.first().copied()));
             }
-            sleep(pause(began.elapsed()));
+            sleep(self.pause(began));
         }
     }
 
@@ -212,7 +219,7 @@ impl RemoteMembership {
                 if untold == 0 || began.elapsed() >= limit {
                     return;
                 }
-                sleep(Duration::from_millis(1));
+                sleep(self.pause(began));
             }
         });
     }

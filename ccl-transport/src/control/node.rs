@@ -5,7 +5,7 @@ use crate::{
     net::{Endpoint, NodeId, Traffic},
     tcp::{ConnectionManager, Connector, Flow, Keepalive, Purpose, StallDetector},
 };
-use ccl_core::sync::{Condvar, Mutex, MutexGuard};
+use ccl_core::sync::{Mutex, MutexGuard};
 use ccl_core::{Result, thread};
 use std::{
     collections::BTreeSet,
@@ -30,7 +30,6 @@ pub struct Node {
     pub manager: Arc<ConnectionManager>,
     pub(super) keepalive: Keepalive,
     shared: Mutex<Shared>,
-    changed: Condvar,
     endpoints: Mutex<Vec<Weak<Endpoint>>>,
 }
 
@@ -38,13 +37,8 @@ impl Node {
     pub fn start(heartbeat_timeout: Option<Duration>, encrypts: bool) -> Result<Arc<Self>> {
         let manager = Arc::new(ConnectionManager::new(encrypts)?);
         let keepalive = Keepalive::new(heartbeat_timeout);
-        let node = Arc::new(Self {
-            manager,
-            keepalive,
-            shared: Mutex::default(),
-            changed: Condvar::new(),
-            endpoints: Mutex::default(),
-        });
+        let node =
+            Arc::new(Self { manager, keepalive, shared: Mutex::default(), endpoints: Mutex::default() });
         let own = node.clone();
         let connector = Connector::new(node.manager.clone(), keepalive)?;
         thread::spawn("ccl-control", move || own.run(connector))?;
@@ -92,21 +86,9 @@ impl Node {
     /// Works on the shared state, then sends what that left to say.
     pub(super) fn update<T>(&self, work: impl FnOnce(&mut Shared) -> T) -> T {
         let shared = &mut *self.lock();
-        let changes = shared.plane.changes;
         let result = work(shared);
         shared.links.send(&mut shared.plane, &self.manager);
-        if shared.plane.changes != changes {
-            self.changed.notify_all();
-        }
         result
-    }
-
-    /// Sleeps until the plane has counted more than `changes`, or for `limit`.
-    pub(super) fn wait_for_change(&self, changes: u64, limit: Duration) {
-        let shared = self.lock();
-        if shared.plane.changes == changes {
-            drop(self.changed.wait_timeout(shared, limit));
-        }
     }
 
     fn lock(&self) -> MutexGuard<'_, Shared> {

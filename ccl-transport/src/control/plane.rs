@@ -8,8 +8,8 @@ use crate::{
 };
 use ccl_core::{Error, ErrorExt, error};
 use std::{
-    collections::{BTreeSet, HashMap, VecDeque},
-    sync::Arc,
+    collections::{BTreeMap, BTreeSet, HashMap, VecDeque},
+    sync::{Arc, mpsc::SyncSender},
     time::{Duration, Instant},
 };
 
@@ -46,6 +46,14 @@ pub struct RemoteRank {
     pub answered: Instant,
     /// When the answer last changed.
     pub changed: Instant,
+    /// How to wake each rank of this process that waits for news of it.
+    pub waiters: BTreeMap<usize, SyncSender<()>>,
+}
+
+impl RemoteRank {
+    fn wake_waiters(&mut self) {
+        std::mem::take(&mut self.waiters).values().for_each(|waiter| _ = waiter.try_send(()));
+    }
 }
 
 /// A communicator that has ranks in this process.
@@ -76,8 +84,6 @@ impl LocalRank {
 #[derive(Default)]
 pub struct Plane {
     pub outbox: Vec<(NodeId, Message)>,
-    /// Counts the answers that differed from the last.
-    pub changes: u64,
     /// When each process was last wanted.
     wanted: HashMap<NodeId, Instant>,
     lost: HashMap<NodeId, (Unreachable, Instant)>,
@@ -153,11 +159,17 @@ impl Plane {
         &mut self,
         id: RankId,
         now: Instant,
-    ) -> Option<(&RemoteRank, Option<&(Unreachable, Instant)>)> {
+    ) -> Option<(&mut RemoteRank, Option<&(Unreachable, Instant)>)> {
         let group = self.groups.get_mut(&id.communicator)?;
         let node = *group.nodes.get(id.rank)?;
         self.wanted.insert(node, now);
-        let fresh = RemoteRank { status: None, unanswered_since: None, answered: now, changed: now };
+        let fresh = RemoteRank {
+            status: None,
+            unanswered_since: None,
+            answered: now,
+            changed: now,
+            waiters: BTreeMap::new(),
+        };
         let (remote, lost) = (group.remotes.entry(id.rank).or_insert(fresh), self.lost.get(&node));
         let pause = ((now - remote.changed) / 4).clamp(POLL_INTERVAL.0, POLL_INTERVAL.1);
         let due = remote
@@ -228,7 +240,7 @@ impl Plane {
                 (remote.answered, remote.unanswered_since) = (now, None);
                 if remote.status.as_ref() != Some(&status) {
                     (remote.status, remote.changed) = (Some(status), now);
-                    self.changes += 1;
+                    remote.wake_waiters();
                 }
                 if let Some(error) = failure {
                     let ranks: Vec<_> = group.locals.keys().copied().collect();
@@ -298,10 +310,10 @@ impl Plane {
     /// The link to a process is gone, and with it the questions that were open.
     pub fn reset(&mut self, node: NodeId) {
         for Group { nodes, remotes, .. } in self.groups.values_mut() {
-            remotes
-                .iter_mut()
-                .filter(|(rank, _)| nodes[**rank] == node)
-                .for_each(|(_, it)| it.unanswered_since = None);
+            for (_, remote) in remotes.iter_mut().filter(|(rank, _)| nodes[**rank] == node) {
+                remote.unanswered_since = None;
+                remote.wake_waiters();
+            }
         }
     }
 

@@ -9,11 +9,11 @@ use super::{
     tree::{Heard, Relayed, Tree},
 };
 use ccl_core::{Deadline, Error, ErrorExt, Result, error};
+use std::sync::mpsc::{SyncSender, sync_channel};
 use std::time::{Duration, Instant};
 
 /// How long a leader without a quorum waits for proofs of death, which may come after the refusals.
 const PROOF_TIMEOUT: Duration = Duration::from_secs(2);
-const POLL_INTERVAL: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(30));
 /// How often a report is published while it is incomplete, and changes with every rank that catches up.
 const REPORT_INTERVAL: Duration = Duration::from_millis(250);
 
@@ -32,20 +32,22 @@ impl RemoteMembership {
         let tree = Tree::new(self.topology.clone(), voters);
         let mut relayed = Relayed::default();
         let mut reported_at = Duration::ZERO;
+        let (waker, news) = sync_channel(1);
+        let began = Instant::now();
         let mut deadline = Deadline::new(timeout, None);
         let mut last_had_quorum = Duration::ZERO;
         let end = loop {
             let carry_on = on_wait();
             let waited = deadline.waited();
             let is_overdue = deadline.has_expired();
-            let changes = self.node.update(|shared| {
+            self.node.update(|shared| {
                 if carry_on.is_err() {
                     agreement.ballot.end = Some(End::Withdrawn(Vec::new()));
                 } else {
                     let monitored = self.monitored.iter().map(|&(rank, _)| rank);
                     agreement.ballot.dead =
                         monitored.filter(|&rank| self.is_dead(shared, rank, round)).collect();
-                    let ask = &mut |rank| self.ask(shared, rank, round, is_overdue);
+                    let ask = &mut |rank| self.ask(shared, rank, round, is_overdue, &waker);
                     let new = tree.advance(&mut agreement, is_overdue, ask);
                     let may_wait = relayed.report.is_some()
                         && new.report.as_ref().is_some_and(|report| !report.is_complete(&agreement.ballot));
@@ -65,14 +67,12 @@ impl RemoteMembership {
                 }
                 let vote = Vote { ballot: agreement.ballot.clone(), relayed: relayed.clone() };
                 shared.plane.vote(self.id, round, &vote, Instant::now());
-                shared.plane.changes
             });
             carry_on?;
             match agreement.ballot.end.take() {
                 Some(end) => break end,
-                None => {
-                    self.node.wait_for_change(changes, (waited / 16).clamp(POLL_INTERVAL.0, POLL_INTERVAL.1))
-                }
+                // News wakes it at once. It polls for what takes time to show.
+                None => _ = news.recv_timeout(self.pause(began)),
             }
         };
         match end {
@@ -125,12 +125,21 @@ impl RemoteMembership {
         monitors.has_exited(node) && !monitors.has_contested(node, self.id.communicator, round)
     }
 
-    fn ask(&self, Shared { plane, .. }: &mut Shared, rank: usize, round: usize, is_overdue: bool) -> Heard {
+    /// `waker` is told when there is more to hear.
+    fn ask(
+        &self,
+        Shared { plane, .. }: &mut Shared,
+        rank: usize,
+        round: usize,
+        is_overdue: bool,
+        waker: &SyncSender<()>,
+    ) -> Heard {
         let now = Instant::now();
         let settled = |view| Heard { view, relayed: Relayed::default(), is_slow: false };
         let Some((remote, lost)) = plane.observe(RankId { rank, ..self.id }, now) else {
             return settled(View::Unknown);
         };
+        remote.waiters.insert(self.id.rank, waker.clone());
         let votes = remote.status.as_ref().map_or(&[][..], |status| &status.votes);
         let has_left = remote.status.as_ref().is_some_and(|status| status.left_after.is_some());
         let is_responsive = remote.status.is_some() && now - remote.answered < UNRESPONSIVE;

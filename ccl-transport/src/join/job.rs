@@ -91,9 +91,9 @@ impl Job {
             let channel = (lane + 1).saturating_sub(FIRST_FURTHER_CHANNEL);
             let shared = endpoints.get(channel).or(endpoints.first());
             // A send has one lane for all its windows, where a collective has a channel for each.
-            let windows = network.filter(|_| lane == Lane::PointToPoint as usize).map_or(1, |it| it.windows);
+            let scale = network.filter(|_| lane == Lane::PointToPoint as usize).map_or(1, |it| it.windows);
             let far = shared.map(|(endpoint, peers)| {
-                endpoint.transport(id.into(), lane as u32, rank, peers.clone()).with_windows(windows)
+                endpoint.transport(id.into(), lane as u32, rank, peers.clone()).with_windows(scale)
             });
             match far {
                 None => Box::new(near),

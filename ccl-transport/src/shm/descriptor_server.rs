@@ -2,7 +2,7 @@
 //! abstract Unix socket. Both ends check that the other is the same user.
 
 use super::{mapping::memory_file, process::Process};
-use crate::socket::{Poller, RETRY, Reserve, Uninherited, is_same_user, random, wait};
+use crate::socket::{self, Poller, RETRY, Reserve, Uninherited, is_same_user, random, wait};
 use ccl_core::comm::Report;
 use ccl_core::sync::{Condvar, Mutex};
 use ccl_core::{Error, ErrorExt, Result, error, fork::PerProcess, log, thread};
@@ -15,7 +15,7 @@ use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Weak, mpsc};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 const NAME_PREFIX: &str = "ccl-rs.fd-server.";
 const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -272,7 +272,7 @@ impl DescriptorServerAddress {
 
     /// Waits for the process to offer a communicator's memory. `on_wait` has to notice if it dies.
     pub fn fetch_segment(self, id: u64, rank: usize, on_wait: OnWait) -> Result<OwnedFd> {
-        let mut pause = Duration::from_micros(10);
+        let (began, mut pause) = (Instant::now(), Duration::from_micros(10));
         loop {
             match self.ask(&Question::Segment { id, rank }, on_wait)? {
                 Some((Answer::Memory, Some(memory))) => return Ok(memory),
@@ -280,7 +280,8 @@ impl DescriptorServerAddress {
                 _ => on_wait()?,
             }
             std::thread::sleep(pause);
-            pause = ON_WAIT_INTERVAL.min(pause * 2);
+            // Many ranks that ask often would keep the process from getting ready.
+            pause = (pause * 2).min(ON_WAIT_INTERVAL.max(socket::pause(began.elapsed())));
         }
     }
 
