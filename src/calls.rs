@@ -2,8 +2,8 @@
 //! [`Window`], and for the in-place forms one that owns its buffer.
 
 use crate::lengths::{Span, apart, bare, in_place, input_only, reduction, transfer};
-use crate::plain_data::{Validation, validated};
 use crate::raw::{Call, Collective::*};
+use crate::validation::{Validation, validated};
 use crate::{Communicator, Element, Op, PlainData, Request, Result, Scope, Window, device};
 use std::ops::RangeBounds;
 

@@ -30,6 +30,7 @@ pub mod raw;
 mod request;
 mod scope;
 mod unique_id;
+mod validation;
 mod window;
 
 pub use ccl_core::trace::Range;

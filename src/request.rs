@@ -1,7 +1,7 @@
 //! A non-blocking call that owns its buffer.
 
-use crate::plain_data::Validation;
 use crate::raw::{Call, RequestFuture};
+use crate::validation::Validation;
 use crate::{Communicator, Result};
 use ccl_core::{comm, error};
 use std::pin::Pin;

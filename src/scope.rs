@@ -1,7 +1,7 @@
 //! Non-blocking calls on borrowed buffers.
 
-use crate::plain_data::Validation;
 use crate::raw::{self, Call};
+use crate::validation::Validation;
 use crate::{Communicator, Result};
 use std::{cell::Cell, cell::RefCell, marker::PhantomData};
 

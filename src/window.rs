@@ -1,8 +1,9 @@
 //! Memory that the ranks of a host map from each other.
 
 use crate::lengths::Span;
-use crate::plain_data::{data_type, validated};
+use crate::plain_data::data_type;
 use crate::raw::Call;
+use crate::validation::validated;
 use crate::{Communicator, PlainData, Result};
 use ccl_core::{comm, error, signature::Purpose};
 use std::ops::{Bound, RangeBounds};

@@ -19,7 +19,7 @@ mod window;
 
 use crate::lengths::Span;
 use crate::raw::{self, Call, On, RawQueue};
-use crate::{Communicator, PlainData, Result, plain_data};
+use crate::{Communicator, PlainData, Result, validation};
 use ccl_core::error;
 use ccl_gpu::{Memory, MemoryKind, Place};
 use std::collections::VecDeque;
@@ -166,7 +166,7 @@ impl Queue {
     pub fn download<T: PlainData>(&mut self, buffer: &Buffer<T>) -> Result<Vec<T>> {
         let mut elements = vec![<T::Bits as bytemuck::Zeroable>::zeroed(); buffer.len];
         self.copy(buffer, buffer.place(), Place::Host(elements.as_mut_ptr().cast()))?;
-        plain_data::from_bits(elements)
+        validation::from_bits(elements)
     }
 
     fn copy<T: PlainData>(&mut self, buffer: &Buffer<T>, from: Place, to: Place) -> Result<()> {
