@@ -366,7 +366,7 @@ enum ccl_rs_status ccl_rs_comm_duplicate(struct ccl_rs_comm *comm, struct ccl_rs
 enum ccl_rs_status ccl_rs_comm_set_timeout(struct ccl_rs_comm *comm, double seconds);
 
 // Collective: what later sums of floats send between hosts, "exact", "bf16" or "int8", in place of CCL_WIRE. Ranks that
-// give different formats get an error. comm may also be an onecclComm_t or an ncclComm_t of this library.
+// give different formats get an error. comm may also be an onecclComm_t.
 //
 // # Safety
 // wire ends with a zero byte.

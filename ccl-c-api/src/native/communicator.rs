@@ -99,7 +99,7 @@ pub extern "C" fn ccl_rs_comm_set_timeout(comm: *mut ccl_rs_comm, seconds: f64) 
 }
 
 /// Collective: what later sums of floats send between hosts, "exact", "bf16" or "int8", in place of CCL_WIRE. Ranks that
-/// give different formats get an error. comm may also be an onecclComm_t or an ncclComm_t of this library.
+/// give different formats get an error. comm may also be an onecclComm_t.
 ///
 /// # Safety
 /// wire ends with a zero byte.

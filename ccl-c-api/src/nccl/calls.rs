@@ -5,7 +5,7 @@ use super::{
     comm::{NcclComm, ncclComm_t},
 };
 use crate::{
-    arguments::{natural, required},
+    arguments::{natural, required, text},
     dispatch,
     translation::{
         calls::{Data, SUM, translate},
@@ -14,7 +14,7 @@ use crate::{
 };
 use ccl::raw::{Collective, On, RawQueue};
 use std::{
-    ffi::{c_int, c_void},
+    ffi::{c_char, c_int, c_void},
     mem::offset_of,
     ptr::{self, NonNull},
 };
@@ -167,4 +167,16 @@ unsafe extern "C" fn ncclRedOpCreatePreMulSum(
 #[unsafe(no_mangle)]
 extern "C" fn ncclRedOpDestroy(op: c_int, comm: ncclComm_t) -> ncclResult_t {
     attempt("ncclRedOpDestroy", || operators::destroy(&NcclComm::get(comm)?.joined()?.state, op))
+}
+
+/// Ours alone: `ccl_rs_comm_set_wire` for this library's communicators.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ncclCommSetWire(comm: ncclComm_t, wire: *const c_char) -> ncclResult_t {
+    attempt("ncclCommSetWire", || {
+        let comm = NcclComm::get(comm)?.ready()?;
+        // SAFETY: it is a C string.
+        let wire = unsafe { text(wire, "wire") }.and_then(|name| name.parse());
+        let refuse = |error: &ccl::Error| drop(dispatch::refuse(&comm, Collective::Allgather, error.clone()));
+        comm.communicator.set_wire(wire.inspect_err(refuse)?)
+    })
 }

@@ -39,7 +39,9 @@ pub fn read() -> Result<&'static Variables> {
 
 fn add_defaults(environment: &mut Environment) {
     let interfaces = environment.get(INTERFACES).map(interface_patterns).unwrap_or_default();
-    for (name, value) in [(OUR_INTERFACES, interfaces.as_str()), ("CCL_REPRODUCIBLE", "1")] {
+    // A narrow format between hosts rules reproducible bits out.
+    let reproducible = if environment.get("CCL_WIRE").is_none() { "1" } else { "" };
+    for (name, value) in [(OUR_INTERFACES, interfaces.as_str()), ("CCL_REPRODUCIBLE", reproducible)] {
         if environment.get(name).is_none() {
             environment.set(name, value);
         }

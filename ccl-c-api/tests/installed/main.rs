@@ -5,6 +5,7 @@ mod devices;
 mod examples;
 mod intel;
 mod manual;
+mod nccl;
 mod scenarios;
 
 use std::{

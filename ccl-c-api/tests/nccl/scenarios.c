@@ -106,6 +106,14 @@ static void types(void) {
 
 ncclResult_t ncclDevCommCreate(ncclComm_t, const void *, void *);
 
+/* The test cuts this out of nccl_device/host.h, whose rest needs the CUDA toolkit. */
+#ifdef PROPERTIES
+typedef int ncclGinType_t, ncclGinConnectionType_t;
+#pragma GCC diagnostic ignored "-Wmissing-field-initializers"
+#include PROPERTIES
+ncclResult_t ncclCommQueryProperties(ncclComm_t, ncclCommProperties_t *);
+#endif
+
 static void refusals(void) {
     ncclComm_t comm, other;
     Gpu gpu = join(&comm);
@@ -133,6 +141,15 @@ static void refusals(void) {
     FAILS(ncclGroupSimulateEnd(NULL), ncclInvalidUsage, "estimate");
     download(&gpu, out);
     CHECK(host[0] == -7);
+
+#ifdef PROPERTIES
+    ncclCommProperties_t properties = NCCL_COMM_PROPERTIES_INITIALIZER;
+    properties.deviceApiSupport = properties.hostRmaSupport = properties.cftSupport = true;
+    OK(ncclCommQueryProperties(comm, &properties));
+    CHECK(properties.rank == rank && properties.nRanks == size && properties.cudaDev == gpu.device);
+    CHECK(!properties.deviceApiSupport && !properties.hostRmaSupport && !properties.cftSupport);
+    CHECK(properties.nLsaTeams == size && properties.commHash != 0 && properties.size == sizeof properties);
+#endif
 
     void *registration;
     ncclWindow_t window;
@@ -292,6 +309,25 @@ static void never_asked(void) {
     OK(ncclCommAbort(comm));
 }
 
+__attribute__((weak)) ncclResult_t ncclCommSetWire(ncclComm_t, const char *);
+
+/* On 2 ranks that share no memory. */
+static void narrow_wire(void) {
+    ncclComm_t comm;
+    Gpu gpu = join(&comm);
+    static float values[ALL];
+    FAILS(ncclCommSetWire(comm, "f4"), ncclInvalidArgument, "f4");
+    for (int is_narrow = 0; is_narrow < 2; is_narrow++) {
+        for (int i = 0; i < ALL; i++) values[i] = 1 + 0x1p-12;
+        upload(&gpu, gpu.in, values, sizeof values);
+        OK(ncclCommSetWire(comm, is_narrow ? "bf16" : "exact"));
+        OK(ncclAllReduce(gpu.in, gpu.out, ALL, ncclFloat32, ncclSum, comm, gpu.stream));
+        upload(&gpu, values, gpu.out, sizeof values);
+        for (int i = 0; i < ALL; i++) CHECK(values[i] == (is_narrow ? 2 : 2 + 0x1p-11));
+    }
+    OK(ncclCommDestroy(comm));
+}
+
 static void one_sum(void) {
     ncclComm_t comm;
     Gpu gpu = join(&comm);
@@ -309,6 +345,7 @@ int main(int argc, char **argv) {
     SCENARIO(killed);
     SCENARIO(mismatch);
     SCENARIO(never_asked);
+    SCENARIO(narrow_wire);
     SCENARIO(one_sum);
     return 2;
 }

@@ -23,6 +23,16 @@ with ccl_rs.Communicator.from_mpi(backwards) as comm:
 print("ranks", ranks, backwards.allreduce(1))
 """
 
+BESIDE_NCCL = """
+import ccl_rs, ctypes, numpy
+process, module = ctypes.CDLL(None), ctypes.CDLL(ccl_rs._native.__file__)
+assert not hasattr(module, "ncclGetVersion") and not hasattr(process, "ccl_rs_version")
+assert process.ncclGetUniqueId(ctypes.create_string_buffer(128)) == 0
+with ccl_rs.init() as comm:
+    comm.allreduce(ranks := numpy.ones(1))
+print("ranks", ranks)
+"""
+
 
 def test_the_wheel_is_abi3_for_glibc_2_28_and_needs_nothing():
     distribution = importlib.metadata.distribution("ccl-rs")
@@ -35,7 +45,7 @@ def test_the_wheel_is_abi3_for_glibc_2_28_and_needs_nothing():
         "libccl_mpi_mpich.so",
         "libccl_mpi_openmpi.so",
     ]
-    for library in libraries:
+    for library in [*libraries, PACKAGE / "ccl-rs/libnccl.so.2"]:
         headers = run(["objdump", "--private-headers", library])
         assert max(map(int, re.findall(r"GLIBC_2\.(\d+)", headers))) <= 28, library
         assert not re.search(r"NEEDED +lib(mpi|python)", headers), library
@@ -45,6 +55,12 @@ def test_the_command_starts_ranks_of_its_own():
     ccl = PACKAGE.parent / "bin/ccl"
     assert "allreduce" in run([ccl, "bench", "-n", "2", "-e", "8"])
     assert "unrecognized" in run([ccl, "nonsense"], status=2)
+
+
+def test_the_command_preloads_our_nccl_beside_the_module():
+    job = [PACKAGE.parent / "bin/ccl", "run", "--nccl", "-n", "2", sys.executable, "-c", BESIDE_NCCL]
+    output = run(job, NCCL_DEBUG="VERSION")
+    assert output.count("provided by ccl-rs") == output.count("ranks [2.]") == 2, output
 
 
 @pytest.mark.parametrize("settings", [{}, {"CCL_ATL_TRANSPORT": "mpi", "CCL_ATL_SHM": 0}], ids=["shm", "mpi"])

@@ -1,14 +1,17 @@
 use super::level_zero;
 use crate::{
     Suite, cargo,
-    components::{c_tools, intel_gpu, kernel_compilers, launchers, peers, pocl},
-    install, target_dir,
+    components::{c_tools, intel_gpu, kernel_compilers, launchers, peers, pocl, python},
+    install,
+    suite::Skipped,
+    target_dir,
 };
-use std::fs;
+use anyhow::ensure;
+use std::{fs, path::Path, process::Command};
 
 pub const SUITE: Suite = Suite {
     name: "c-api",
-    about: "C and C++ programs on the installed tree, and beside Intel's oneCCL",
+    about: "C and C++ programs on the installed tree, beside Intel's oneCCL, and in NCCL's place",
     needs: &[
         &c_tools::COMPONENT,
         &kernel_compilers::COMPONENT,
@@ -16,6 +19,8 @@ pub const SUITE: Suite = Suite {
         &peers::ONECCL,
         &pocl::COMPONENT,
         &intel_gpu::LEVEL_ZERO,
+        &python::OLDEST_PYTORCH,
+        &python::NEWEST_PYTORCH,
     ],
     minutes: 40,
     run: |shell| {
@@ -32,5 +37,19 @@ pub const SUITE: Suite = Suite {
             cargo("test --workspace --test installed -- --ignored")
                 .env("TEST_LEVEL_ZERO_VARIABLES", on_level_zero),
         )
+    },
+};
+
+pub const NCCL_ON_A_GPU: Suite = Suite {
+    name: "nccl-gpu",
+    about: "libnccl.so.2 under the PyTorch, JAX and CuPy of `python3`, where there is an NVIDIA GPU",
+    needs: &[],
+    minutes: 40,
+    run: |shell| {
+        ensure!(Path::new("/dev/nvidiactl").exists(), Skipped("this machine has no NVIDIA GPU"));
+        let tree = target_dir().join("tmp/nccl-gpu");
+        install::everything(shell, &tree, install::Profile::Release)?;
+        let pytest = ["-m", "pytest", "-rsP", "ccl-c-api/tests/nccl"];
+        shell.run(Command::new("python3").args(pytest).env("CCL_ROOT", tree))
     },
 };

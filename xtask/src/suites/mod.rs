@@ -43,6 +43,7 @@ pub const ALL: &[&crate::Suite] = &[
     &fabrics::OFI,
     &fabrics::MPI,
     &c_api::SUITE,
+    &c_api::NCCL_ON_A_GPU,
     &package::SUITE,
     &python::PACKAGE,
     &python::OLDEST,
