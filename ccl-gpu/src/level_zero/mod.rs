@@ -1,4 +1,24 @@
 //! The Level Zero back end, for Intel's GPUs.
+//!
+//! Its shape follows from `ze_api.h` and from Intel's compute-runtime at commit `e37c60bf2a`:
+//!
+//! - Immediate lists of one engine share a ring. Max has one compute engine by default, on which low priority may
+//!   starve. So a call runs on the caller's list, and a list of ours serves only for setting up.
+//! - A barrier waits for earlier commands only if it names no event. Such barriers also spare us `IN_ORDER`, which old
+//!   loaders reject.
+//! - Only a kernel's direct arguments are made resident. Ours reads its addresses from its program, and so asks for
+//!   indirect access to all memory.
+//! - `zeMemFree` and `zeMemCloseIpcHandle` then wait for every such kernel, so ending a call never needs the driver.
+//! - `zeMemGetAllocProperties` ignores the context. A pointer of another one cannot be told apart, and works.
+//! - `zeMemGetIpcHandle` keeps the handle's descriptor, and on Xe2 decompresses the memory and waits for its last
+//!   use. So memory is exported only while setting up, or while making a window.
+//! - `zeMemOpenIpcHandle` uses `pidfd_getfd` unless the descriptor's number was changed. A handle names one buffer
+//!   object, and memory on a composite card may have one for each tile.
+//! - `zeDeviceCanAccessPeer` and `zeDeviceGetGlobalTimestamps` may run a command and wait for it, so they are asked
+//!   only while none of our calls can be waiting.
+//! - `zeVirtualMemMap` makes each piece an allocation of its own, so a range is checked piece by piece.
+//! - `zeModuleCreate` divides approximately by default, and on Arc fails a whole module for one `f64` instruction. So
+//!   we ask for exact division, and build a module for each element format.
 
 mod abi;
 #[macro_use]

@@ -2,7 +2,7 @@
 //!
 //! It is as unhelpful as the specification allows: commands run later, on another thread and out of order,
 //! device memory faults when the host touches it, and a misuse aborts the process with its cause. It is also as
-//! harsh as Intel's: see docs/level-zero.md.
+//! harsh as Intel's: see docs/contributing/gpus.md.
 //!
 //! A handle is a `Box` given away, so entry points take references and those that destroy take the `Box`.
 
