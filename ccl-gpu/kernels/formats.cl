@@ -14,7 +14,7 @@
 #define LANES (ITEM / SIZE)
 
 enum { SUM, PROD, MIN, MAX, AVG, PREMUL_SUM, AND, OR, XOR, COPY };
-enum { SIGNED = 1, FINAL = 2 };
+enum { SIGNED = 1, FINAL = 2, WRAPS = 4 };
 
 typedef __global uchar *Address;
 
@@ -168,6 +168,7 @@ INLINE Value add(Value a, Value b) {
 }
 
 INLINE Value divide(Value sum, uint ranks, uint flags) {
+    if (flags & WRAPS) sum = widen(narrow(sum), flags);
     bool negative = (SignedLow)(SIZE == 8 ? sum.high : sum.low) < 0;
     Low low = negative ? -sum.low : sum.low, quotient = low / ranks;
     if (SIZE == 8) {

@@ -52,7 +52,7 @@ INLINE Step step_of(ulong arithmetic, ulong factor, ulong bytes, uint sources, u
     step.bytes = bytes;
     step.factor = factor;
     step.op = arithmetic & 15;
-    step.flags = (arithmetic >> 4 & 1 ? SIGNED : 0) | (is_final ? FINAL : 0);
+    step.flags = (arithmetic >> 4 & 1 ? SIGNED : 0) | (arithmetic >> 5 & 1 ? WRAPS : 0) | (is_final ? FINAL : 0);
     step.width = arithmetic >> 8 & 31;
     step.ranks = arithmetic >> 32;
     step.sources = sources;

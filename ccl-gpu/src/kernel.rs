@@ -48,11 +48,13 @@ pub struct Arithmetic {
     /// The operator's code, or that of a copy.
     pub op: u8,
     pub ranks: u32,
+    /// Whether an average of integers wraps its sum in the element's type before it divides.
+    pub wraps: bool,
     partial_width: u8,
 }
 
 impl Arithmetic {
-    pub const COPY: Self = Self { dtype: DataType::U8, op: COPY, ranks: 1, partial_width: 1 };
+    pub const COPY: Self = Self { dtype: DataType::U8, op: COPY, ranks: 1, wraps: false, partial_width: 1 };
 
     /// Also gives this rank's factor, in the accumulator's type.
     pub fn new(dtype: DataType, op: &Op, ranks: usize) -> Result<(Self, u64)> {
@@ -69,7 +71,7 @@ impl Arithmetic {
             _ => 0,
         };
         let partial_width = Reduction::new(dtype, op, ranks)?.width(Form::Partial) as u8;
-        Ok((Self { dtype, op: op_code(op), ranks: ranks as u32, partial_width }, factor))
+        Ok((Self { dtype, op: op_code(op), ranks: ranks as u32, wraps: false, partial_width }, factor))
     }
 
     pub fn format(self) -> Format {
@@ -97,6 +99,7 @@ impl Arithmetic {
         let is_signed = matches!(self.dtype, DataType::I8 | DataType::I16 | DataType::I32 | DataType::I64);
         u64::from(self.op)
             | u64::from(is_signed) << 4
+            | u64::from(self.wraps) << 5
             | u64::from(self.partial_width) << 8
             | u64::from(self.ranks) << 32
     }

@@ -25,7 +25,7 @@ pub use device::{
 pub use discovery::{adopt, open};
 pub use executor::{
     ERROR_TIMEOUT, Engine, ForeignQueue, Group, On, OneSided, Reducer, Window, end_process, free_left_over,
-    on_foreign, with_factor_at,
+    on_foreign, with_factor_at, with_wrapping_averages,
 };
 pub use memory::{Allocation, Handle, Memory, MemoryKind, Place};
 pub use streams::Streams;

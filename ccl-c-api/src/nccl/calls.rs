@@ -58,6 +58,7 @@ fn submit(
         let (call, factor_at) = translate(FACE, &comm, collective, data, op, &|_, call| {
             natural(root, name).map(|rank| call.root = rank)
         })?;
+        let on = ccl_gpu::with_wrapping_averages(On::new(RawQueue::Cuda(stream)));
         // SAFETY: by the C caller's promise, who lends the buffers until the stream has passed the call.
         unsafe {
             // NCCL too records it before the launch, where CUDA has no better way.
@@ -65,11 +66,7 @@ fn submit(
                 ccl_gpu::record_cuda_event(&*nccl.gpu.device, event.as_ptr(), stream)
                     .map_err(|error| dispatch::refuse(&comm, collective, error))?;
             }
-            dispatch::enqueue(
-                &comm,
-                &call,
-                &ccl_gpu::with_factor_at(On::new(RawQueue::Cuda(stream)), factor_at),
-            )
+            dispatch::enqueue(&comm, &call, &ccl_gpu::with_factor_at(on, factor_at))
         }
     })
 }

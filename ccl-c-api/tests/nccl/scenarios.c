@@ -66,7 +66,7 @@ static void collectives(void) {
     OK(ncclCommFinalize(comm) || ncclCommDestroy(comm) || ncclMemFree(in) || ncclMemFree(out));
 }
 
-/* The bits of a whole number from 1 to 2^10 that the type holds exactly. */
+/* The bits of a whole number that the type holds exactly. */
 static uint64_t encode(ncclDataType_t type, uint64_t whole) {
     static const int fraction_bits[] = {10, 23, 52, 7, 3, 2}, bias[] = {15, 127, 1023, 127, 7, 15};
     if (type < ncclFloat16) return whole;
@@ -74,14 +74,13 @@ static uint64_t encode(ncclDataType_t type, uint64_t whole) {
     return ((uint64_t)(exponent + bias[type - ncclFloat16] - 1) << bits) + (whole << bits >> exponent);
 }
 
-static void check_reduces(Gpu *gpu, ncclComm_t comm, ncclDataType_t type, ncclRedOp_t op, int own, int expected) {
-    static const int widths[ncclNumTypes] = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1};
+static void check_reduces(Gpu *gpu, ncclComm_t comm, ncclDataType_t type, ncclRedOp_t op, uint64_t own, uint64_t expected) {
     uint64_t bits = encode(type, own), result = 0, zero = 0;
     upload(gpu, gpu->in, &bits, sizeof bits);
     upload(gpu, gpu->out, &zero, sizeof zero);
     OK(ncclAllReduce(gpu->in, gpu->out, 1, type, op, comm, gpu->stream));
     upload(gpu, &result, gpu->out, sizeof result);
-    CHECK(result == encode(type, expected) && (widths[type] == 8 || result >> 8 * widths[type] == 0));
+    CHECK(result == encode(type, expected));
 }
 
 static void types(void) {
@@ -100,6 +99,12 @@ static void types(void) {
         check_reduces(&gpu, comm, type, on_host, 2, 2 * size + 4);
         check_reduces(&gpu, comm, type, on_device, 2, 2 * size + 4);
         OK(ncclRedOpDestroy(on_host, comm) || ncclRedOpDestroy(on_device, comm));
+    }
+    // The sum of an average wraps: to -2 in a signed type, and to 2 less than its range in an unsigned one.
+    for (ncclDataType_t type = ncclInt8; type <= ncclUint64; type++) {
+        uint64_t ones = ~0ull >> (type <= ncclUint8 ? 56 : type <= ncclUint32 ? 32 : 0), is_signed = type % 2 == 0;
+        uint64_t largest = ones >> is_signed, average = is_signed ? -2 / size & ones : (ones - 1) / size;
+        check_reduces(&gpu, comm, type, ncclAvg, rank < 2 ? largest : 0, average);
     }
     OK(ncclCommDestroy(comm));
 }

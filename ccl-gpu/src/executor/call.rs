@@ -4,7 +4,7 @@ use crate::{Allocation, Device, Memory, Place, RawQueue, StreamBlock};
 use crate::{kernel::Arithmetic, program::Launch};
 use ccl_core::comm::{Comm, Extent, OwnedCall, UserCall, extent};
 use ccl_core::signature::{Purpose, Signature};
-use ccl_core::{Call, Collective, ErrorExt, Result, error};
+use ccl_core::{Call, Collective, ErrorExt, Op, Result, error};
 use std::{ffi::c_void, fmt, sync::Arc};
 
 /// Indices into whatever a call has for each of its two buffers.
@@ -68,6 +68,7 @@ pub struct On {
     pub(super) queue: CallerQueue,
     offsets: [usize; 2],
     factor_at: Option<Place>,
+    wraps_averages: bool,
 }
 
 impl On {
@@ -82,7 +83,7 @@ impl On {
     }
 
     pub(super) fn queue(queue: CallerQueue) -> Self {
-        Self { queue, offsets: [0; 2], factor_at: None }
+        Self { queue, offsets: [0; 2], factor_at: None, wraps_averages: false }
     }
 }
 
@@ -90,6 +91,11 @@ impl On {
 /// has come to the call.
 pub fn with_factor_at(on: On, factor_at: Option<usize>) -> On {
     On { factor_at: factor_at.map(|address| Place::Pointer(address as u64)), ..on }
+}
+
+/// An average of integers then wraps its sum in the element's type before it divides, as NCCL's does.
+pub fn with_wrapping_averages(on: On) -> On {
+    On { wraps_averages: true, ..on }
 }
 
 /// `factor_at` is as for [`with_factor_at`].
@@ -129,10 +135,11 @@ pub(super) struct DeviceCall {
 impl DeviceCall {
     pub fn new(comm: &Comm, device: &Arc<dyn Device>, call: &Call, on: &On) -> Result<Self> {
         let extent = extent(call, comm.rank, comm.size())?;
-        let (arithmetic, factor) = match call.collective.reduces() {
+        let (mut arithmetic, factor) = match call.collective.reduces() {
             true => Arithmetic::new(call.dtype, &call.op, comm.size())?,
             false => (Arithmetic::COPY, 0),
         };
+        arithmetic.wraps = on.wraps_averages && call.collective.reduces() && matches!(call.op, Op::Avg);
         let are_objects = matches!(on.queue, CallerQueue::Raw(RawQueue::OpenCl(_)));
         let locate = |name, start: *const u8, offset: usize, bytes| {
             if bytes == 0 || start.is_null() {

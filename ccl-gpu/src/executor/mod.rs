@@ -14,7 +14,7 @@ mod timing;
 mod transfer;
 mod window;
 
-pub use call::{ForeignQueue, On, on_foreign, with_factor_at};
+pub use call::{ForeignQueue, On, on_foreign, with_factor_at, with_wrapping_averages};
 pub use direct::{OneSided, Window};
 pub use failure::{ERROR_TIMEOUT, end_process};
 pub use group::Group;
