@@ -128,6 +128,7 @@ pub extern "C" fn synchronize(event: &Event, nanoseconds: u64) -> Status {
     engine::wait(nanoseconds, || flag.raised.load(SeqCst))
 }
 
+/// SYCL's first adapter polls events that the host need never see, so here it never does.
 pub extern "C" fn query(event: &Event) -> Status {
-    synchronize(event, 0)
+    if event.host_visible { synchronize(event, 0) } else { crate::NOT_READY }
 }

@@ -237,9 +237,31 @@ pub extern "C" fn set_group_size(kernel: &Kernel, x: u32, y: u32, z: u32) -> Sta
     SUCCESS
 }
 
+pub extern "C" fn suggest_group_size(
+    _: &Kernel,
+    global: u32,
+    _y: u32,
+    _z: u32,
+    x: Out<u32>,
+    y: Out<u32>,
+    z: Out<u32>,
+) -> Status {
+    x.write(1 << global.trailing_zeros().min(8));
+    y.write(1);
+    give(z, 1)
+}
+
+pub extern "C" fn set_global_offset(_: &Kernel, x: u32, y: u32, z: u32) -> Status {
+    if [x, y, z] != [0; 3] {
+        misuse!("kernels with a global offset are not implemented");
+    }
+    SUCCESS
+}
+
 pub extern "C" fn set_argument(kernel: &Kernel, index: u32, size: usize, value: Array<u8>) -> Status {
     lock(&kernel.arguments).get_mut(index as usize).map_or(INVALID_ARGUMENT, |argument| {
-        *argument = Some(value.items(size).to_vec());
+        // A null value stands for zeros, and SYCL passes any word of zeros that way.
+        *argument = Some(if value.0.is_null() { vec![0; size] } else { value.items(size).to_vec() });
         SUCCESS
     })
 }

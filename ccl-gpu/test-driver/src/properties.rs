@@ -49,6 +49,7 @@ pub extern "C" fn driver(_driver: usize, out: &mut DriverProperties) -> Status {
 pub extern "C" fn extensions(_driver: usize, count: &mut u32, out: Array<Extension>) -> Status {
     let names = [
         "ZE_experimental_event_pool_counter_based",
+        "ZE_experimental_global_offset",
         "ZE_experimental_immediate_command_list_append",
         "ZE_experimental_relaxed_allocation_limits",
     ];

@@ -59,11 +59,11 @@ tables! {
         0: virtual_memory::reserve, 1: virtual_memory::free, 2: virtual_memory::page_size,
         3: virtual_memory::map, 4: virtual_memory::unmap, 6: virtual_memory::access,
     }
-    zeGetModuleProcAddrTable { 0: kernel::create_module, 1: destroy::<kernel::Module> }
+    zeGetModuleProcAddrTable { 0: kernel::create_module, 1: destroy::<kernel::Module>, 6: accept }
     zeGetModuleBuildLogProcAddrTable { 0: destroy::<CString>, 1: kernel::log_text }
     zeGetKernelProcAddrTable {
-        0: kernel::create, 1: destroy::<kernel::Kernel>, 3: kernel::set_group_size, 6: kernel::set_argument,
-        7: kernel::set_indirect_access, 10: kernel::describe, 11: kernel::name,
+        0: kernel::create, 1: destroy::<kernel::Kernel>, 3: kernel::set_group_size, 4: kernel::suggest_group_size,
+        6: kernel::set_argument, 7: kernel::set_indirect_access, 10: kernel::describe, 11: kernel::name,
     }
-    zeGetKernelExpProcAddrTable { 0: accept }
+    zeGetKernelExpProcAddrTable { 0: kernel::set_global_offset }
 }
