@@ -21,6 +21,7 @@
 #define CCL_RS_LEVEL_ZERO_QUEUE(context, device, list) \
   {sizeof(ccl_rs_queue), CCL_RS_LEVEL_ZERO, (list), (context), (device), 0, 0}
 #define CCL_RS_OPENCL_QUEUE(queue) {sizeof(ccl_rs_queue), CCL_RS_OPENCL, (queue), NULL, NULL, 0, 0}
+#define CCL_RS_SYCL_QUEUE(queue) {sizeof(ccl_rs_queue), CCL_RS_SYCL, (queue), NULL, NULL, 0, 0}
 
 // As the peer of a receive: whichever rank sends that tag first.
 #define CCL_RS_ANY_SOURCE -1
@@ -87,12 +88,13 @@ typedef uint64_t ccl_rs_op;
 typedef uint32_t ccl_rs_backend;
 
 // The caller's own queue, on which a call on device memory is ordered like a kernel. It is read during the call
-// only. Start from CCL_RS_CUDA_QUEUE, CCL_RS_LEVEL_ZERO_QUEUE or CCL_RS_OPENCL_QUEUE.
+// only. Start from CCL_RS_CUDA_QUEUE, CCL_RS_LEVEL_ZERO_QUEUE, CCL_RS_OPENCL_QUEUE or CCL_RS_SYCL_QUEUE.
 typedef struct ccl_rs_queue {
   // sizeof(ccl_rs_queue).
   size_t size;
   ccl_rs_backend backend;
-  // A CUstream or cudaStream_t, which may be NULL; an immediate ze_command_list_handle_t; or a cl_command_queue.
+  // A CUstream or cudaStream_t, which may be NULL; an immediate ze_command_list_handle_t; a cl_command_queue;
+  // or a pointer to a sycl::queue.
   void *handle;
   // On Level Zero, the context and the device that the list was made for.
   void *context;
@@ -191,6 +193,8 @@ typedef void (*ccl_rs_notify)(void *context);
 #define CCL_RS_LEVEL_ZERO 2
 
 #define CCL_RS_OPENCL 3
+
+#define CCL_RS_SYCL 4
 
 #ifdef __cplusplus
 extern "C" {
@@ -528,6 +532,12 @@ enum ccl_rs_status ccl_rs_op_create(ccl_rs_dtype dtype,
 
 // The sum of each rank's elements times that rank's own factor, which must be whole for integers.
 enum ccl_rs_status ccl_rs_op_create_premul_sum(double factor, ccl_rs_op *op);
+
+// The same for calls on a queue, where factor is one element of dtype in device memory. It is read when the queue
+// comes to a call.
+enum ccl_rs_status ccl_rs_op_create_device_premul_sum(const void *factor,
+                                                      ccl_rs_dtype dtype,
+                                                      ccl_rs_op *op);
 
 // Calls that have been made with op go on.
 enum ccl_rs_status ccl_rs_op_destroy(ccl_rs_op op);

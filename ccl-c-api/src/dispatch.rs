@@ -128,6 +128,10 @@ pub fn in_group() -> bool {
     THREAD_STATES.load(Relaxed) > 0 && with_group(|group| Ok(group.depth > 0)).unwrap_or(false)
 }
 
+pub fn group_depth() -> usize {
+    with_group(|group| Ok(group.depth)).unwrap_or(0)
+}
+
 fn with_group<T>(action: impl FnOnce(&mut OpenGroup) -> Result<T>) -> Result<T> {
     GROUP
         .try_with(|group| action(&mut group.0.borrow_mut()))

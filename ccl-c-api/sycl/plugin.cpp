@@ -128,19 +128,21 @@ template <typename Action> const char *attempt(Action action) noexcept {
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
-EXPORT const int ccl_sycl_interface = 2;
+EXPORT const int ccl_sycl_interface = 3;
 
-// Replaces `given` by a copy of ours. `identity` is the same for all copies of a queue.
-EXPORT const char *ccl_sycl_copy_queue(sycl::queue **given, const Site **site, Native *native, size_t *identity,
-                                       bool *is_recording) {
+// `identity` is the same for all copies of a queue.
+EXPORT const char *ccl_sycl_describe_queue(const sycl::queue *queue, const Site **site, Native *native,
+                                           size_t *identity, bool *is_recording) {
     return attempt([&] {
-        auto *queue = *given;
         *is_recording = records(*queue);
         *site = &site_of(queue->get_context(), queue->get_device());
         *native = (*site)->native;
         *identity = std::hash<sycl::queue>{}(*queue);
-        *given = new sycl::queue(*queue);
     });
+}
+
+EXPORT const char *ccl_sycl_copy_queue(const sycl::queue *queue, sycl::queue **copy) {
+    return attempt([&] { *copy = new sycl::queue(*queue); });
 }
 
 EXPORT void ccl_sycl_delete_queue(sycl::queue *queue) { delete queue; }
@@ -174,6 +176,21 @@ EXPORT const char *ccl_sycl_is_device_memory(const void *address, bool *found) {
         *found = std::any_of(sites.begin(), sites.end(), [&](const Site &site) {
             return sycl::get_pointer_type(address, site.context) == sycl::usm::alloc::device;
         });
+    });
+}
+
+// The own queue of a site on whose device the memory lies, or null. Several contexts may claim it, so this passes
+// over the first `skipped` of them.
+EXPORT const char *ccl_sycl_queue_for_memory(const void *address, size_t skipped, sycl::queue **queue) {
+    return attempt([&] {
+        std::lock_guard lock(sites_mutex);
+        *queue = nullptr;
+        for (const auto &site : sites) {
+            if (sycl::get_pointer_type(address, site.context) != sycl::usm::alloc::device) continue;
+            if (sycl::get_pointer_device(address, site.context) != site.device || skipped-- > 0) continue;
+            *queue = &site.own_queue;
+            return;
+        }
     });
 }
 

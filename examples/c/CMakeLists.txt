@@ -6,8 +6,10 @@ find_package(ccl-rs REQUIRED)
 add_executable(gradients gradients.c)
 target_link_libraries(gradients ccl-rs::ccl_rs)
 
-find_package(oneCCL REQUIRED)
+find_package(oneCCL2 REQUIRED)
 add_executable(oneccl_c oneccl.c)
+target_link_libraries(oneccl_c oneCCL2)
+
+find_package(oneCCL REQUIRED)
 add_executable(oneccl_cpp oneccl.cpp)
-target_link_libraries(oneccl_c oneCCL)
 target_link_libraries(oneccl_cpp oneCCL)

@@ -144,6 +144,8 @@ pub fn libraries(shell: &Shell, prefix: &Path, profile: Profile) -> Result<()> {
         install_file(&scratch.path().join(soname), &lib.join(soname))?;
         replace(&lib.join(link), |new| Ok(symlink(soname, new)?))?;
     }
+    // PyTorch's build looks for this name.
+    replace(&lib.join("libccl.so.2.0"), |new| Ok(symlink("libccl.so.2", new)?))?;
     shell
         .run(&mut tool(&format!("objcopy --wildcard --keep-global-symbol={OUR_PREFIX}* whole.o ccl_rs.o")))?;
     shell.run(&mut tool("strip --strip-unneeded ccl_rs.o"))?;

@@ -2,7 +2,7 @@
 
 use super::{
     attempt, ccl_rs_comm, ccl_rs_request, ccl_rs_status,
-    operators::{CCL_RS_U8, ccl_rs_dtype, ccl_rs_op, data_type, operator},
+    operators::{CCL_RS_SUM, CCL_RS_U8, ccl_rs_dtype, ccl_rs_op, data_type, operator},
     queue::{ccl_rs_queue, read_queue},
 };
 use crate::{
@@ -31,18 +31,30 @@ struct Route<'a>(*mut ccl_rs_comm, *const ccl_rs_queue, Option<&'a mut *mut ccl_
 /// `complete` adds what is particular to the collective. The buffers are valid, by the C caller's promise.
 #[inline(always)]
 fn submit<'a>(
+    name: (&str, Collective),
+    route: Route,
+    data: Data,
+    complete: impl Fn(&Comm, &mut Call<'a>) -> Result<()>,
+) -> ccl_rs_status {
+    submit_with_op(name, route, data, CCL_RS_SUM, complete)
+}
+
+#[inline(always)]
+fn submit_with_op<'a>(
     (function, collective): (&str, Collective),
     Route(comm, queue, request): Route,
     Data(input, output, count, dtype): Data,
+    op: ccl_rs_op,
     complete: impl Fn(&Comm, &mut Call<'a>) -> Result<()>,
 ) -> ccl_rs_status {
     attempt(function, || {
         if queue.is_null()
             && request.is_none()
             && let Ok(dtype) = data_type(dtype)
+            && let Ok((op, None)) = operator(op, dtype)
             && let Some(comm) = dispatch::borrow(handle(comm))
         {
-            let mut call = Call::new(collective, input.cast(), output.cast(), count, dtype);
+            let mut call = Call::new(collective, input.cast(), output.cast(), count, dtype).with_op(op);
             if complete(&comm, &mut call).is_ok() {
                 // SAFETY: the C caller lends the buffers until the call has ended.
                 return unsafe { comm.communicator.run(&call) }.map(drop);
@@ -52,6 +64,7 @@ fn submit<'a>(
             collective,
             Route(comm, queue, request),
             Data(input, output, count, dtype),
+            op,
             &complete,
         )
     })
@@ -64,6 +77,7 @@ fn submit_in_general<'a>(
     collective: Collective,
     Route(comm, queue, mut request): Route,
     Data(input, output, count, dtype): Data,
+    op: ccl_rs_op,
     complete: &dyn Fn(&Comm, &mut Call<'a>) -> Result<()>,
 ) -> Result<()> {
     if let Some(request) = &mut request {
@@ -73,13 +87,22 @@ fn submit_in_general<'a>(
     let refuse = |error| dispatch::refuse(&comm, collective, error);
     let mut call =
         Call::new(collective, input.cast(), output.cast(), count, data_type(dtype).map_err(refuse)?);
+    let factor_at;
+    (call.op, factor_at) = operator(op, call.dtype).map_err(refuse)?;
+    if factor_at.is_some() && queue.is_null() {
+        return Err(refuse(error!(
+            InvalidArgument,
+            "the operator's factor is in device memory, so it needs a queue"
+        )));
+    }
     complete(&comm, &mut call).map_err(refuse)?;
     let match_id = dispatch::match_id();
     let mut call: Call = call;
     call.match_id = match_id.as_deref().unwrap_or_default();
     // SAFETY: the C caller passes a valid queue, and lends the buffers until the call has ended.
     unsafe {
-        match (read_queue(queue).map_err(refuse)?, request) {
+        let on = read_queue(queue).map_err(refuse)?.map(|on| ccl_gpu::with_factor_at(on, factor_at));
+        match (on, request) {
             (on, Some(request)) => {
                 dispatch::start(&comm, &call, on.as_ref()).map(|handle| *request = dispatch::pointer(handle))
             }
@@ -87,11 +110,6 @@ fn submit_in_general<'a>(
             (None, None) => dispatch::run(&comm, &call),
         }
     }
-}
-
-#[inline(always)]
-fn set_op(call: &mut Call, op: ccl_rs_op) -> Result<()> {
-    operator(op, call.dtype).map(|op| call.op = op)
 }
 
 #[inline(always)]
@@ -118,7 +136,7 @@ pub unsafe extern "C" fn ccl_rs_allreduce(
     request: Option<&mut *mut ccl_rs_request>,
 ) -> ccl_rs_status {
     let (route, data) = (Route(comm, queue, request), Data(input, output, count, dtype));
-    submit(("ccl_rs_allreduce", Collective::Allreduce), route, data, |_, call| set_op(call, op))
+    submit_with_op(("ccl_rs_allreduce", Collective::Allreduce), route, data, op, |_, _| Ok(()))
 }
 
 /// The same, but only root has an output.
@@ -135,9 +153,7 @@ pub unsafe extern "C" fn ccl_rs_reduce(
     request: Option<&mut *mut ccl_rs_request>,
 ) -> ccl_rs_status {
     let (route, data) = (Route(comm, queue, request), Data(input, output, count, dtype));
-    submit(("ccl_rs_reduce", Collective::Reduce), route, data, |_, call| {
-        set_root(call, root).and_then(|()| set_op(call, op))
-    })
+    submit_with_op(("ccl_rs_reduce", Collective::Reduce), route, data, op, |_, call| set_root(call, root))
 }
 
 /// input has count elements for each rank, and output is the reduction of this rank's parts.
@@ -154,7 +170,7 @@ pub unsafe extern "C" fn ccl_rs_reduce_scatter(
     request: Option<&mut *mut ccl_rs_request>,
 ) -> ccl_rs_status {
     let (route, data) = (Route(comm, queue, request), Data(input, output, count, dtype));
-    submit(("ccl_rs_reduce_scatter", Collective::ReduceScatter), route, data, |_, call| set_op(call, op))
+    submit_with_op(("ccl_rs_reduce_scatter", Collective::ReduceScatter), route, data, op, |_, _| Ok(()))
 }
 
 /// Every rank's output is root's input. In place: input == output.

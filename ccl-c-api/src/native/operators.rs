@@ -1,7 +1,10 @@
 //! Element types and reduction operators.
 
 use super::{attempt, ccl_rs_status};
-use crate::{arguments::required, handles::Table};
+use crate::{
+    arguments::{non_null, required},
+    handles::Table,
+};
 use ccl::{DataType, Op, Result};
 use ccl_core::error;
 use std::ffi::{c_int, c_void};
@@ -47,8 +50,15 @@ pub type ccl_rs_fold = Option<
     ) -> c_int,
 >;
 
-/// With the one type that it is for, if it is for one.
-static OPERATORS: Table<(Op, Option<DataType>)> = Table::new("operator", 0xCE);
+struct Made {
+    op: Op,
+    /// The one type that it is for, if it is for one.
+    dtype: Option<DataType>,
+    /// The address of a factor in device memory.
+    factor_at: Option<usize>,
+}
+
+static OPERATORS: Table<Made> = Table::new("operator", 0xCE);
 
 #[inline]
 pub fn data_type(dtype: ccl_rs_dtype) -> Result<DataType> {
@@ -77,9 +87,10 @@ pub fn data_type(dtype: ccl_rs_dtype) -> Result<DataType> {
     })
 }
 
+/// With the address of its factor, if that is in device memory.
 #[inline]
-pub fn operator(op: ccl_rs_op, dtype: DataType) -> Result<Op> {
-    Ok(match op {
+pub fn operator(op: ccl_rs_op, dtype: DataType) -> Result<(Op, Option<usize>)> {
+    let built_in = match op {
         CCL_RS_SUM => Op::Sum,
         CCL_RS_PROD => Op::Prod,
         CCL_RS_MIN => Op::Min,
@@ -89,16 +100,17 @@ pub fn operator(op: ccl_rs_op, dtype: DataType) -> Result<Op> {
         CCL_RS_BIT_OR => Op::BitOr,
         CCL_RS_BIT_XOR => Op::BitXor,
         _ => return made(op, dtype),
-    })
+    };
+    Ok((built_in, None))
 }
 
 #[inline(never)]
-fn made(op: ccl_rs_op, dtype: DataType) -> Result<Op> {
+fn made(op: ccl_rs_op, dtype: DataType) -> Result<(Op, Option<usize>)> {
     match &*OPERATORS.get(op)? {
-        (_, Some(own)) if *own != dtype => {
+        Made { dtype: Some(own), .. } if *own != dtype => {
             Err(error!(InvalidArgument, "the operator was made for {own}, not {dtype}"))
         }
-        (op, _) => Ok(op.clone()),
+        made => Ok((made.op.clone(), made.factor_at)),
     }
 }
 
@@ -130,7 +142,7 @@ pub unsafe extern "C" fn ccl_rs_op_create(
                 std::panic::resume_unwind(Box::new(format!("its function returned {code}")));
             }
         });
-        *op = OPERATORS.insert((custom, Some(dtype)))?;
+        *op = OPERATORS.insert(Made { op: custom, dtype: Some(dtype), factor_at: None })?;
         Ok(())
     })
 }
@@ -140,7 +152,22 @@ pub unsafe extern "C" fn ccl_rs_op_create(
 pub extern "C" fn ccl_rs_op_create_premul_sum(factor: f64, op: Option<&mut ccl_rs_op>) -> ccl_rs_status {
     attempt("ccl_rs_op_create_premul_sum", || {
         let op = required(op, "op")?;
-        *op = OPERATORS.insert((Op::PreMulSum(factor), None))?;
+        *op = OPERATORS.insert(Made { op: Op::PreMulSum(factor), dtype: None, factor_at: None })?;
+        Ok(())
+    })
+}
+
+/// The same for calls on a queue, where factor is one element of dtype in device memory. It is read when the queue
+/// comes to a call.
+#[unsafe(no_mangle)]
+pub extern "C" fn ccl_rs_op_create_device_premul_sum(
+    factor: *const c_void,
+    dtype: ccl_rs_dtype,
+    op: Option<&mut ccl_rs_op>,
+) -> ccl_rs_status {
+    attempt("ccl_rs_op_create_device_premul_sum", || {
+        let (op, factor_at) = (required(op, "op")?, Some(non_null(factor, "factor")?.addr()));
+        *op = OPERATORS.insert(Made { op: Op::PreMulSum(1.0), dtype: Some(data_type(dtype)?), factor_at })?;
         Ok(())
     })
 }

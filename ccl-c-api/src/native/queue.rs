@@ -1,6 +1,9 @@
 //! The caller's queue, for calls on device memory.
 
-use crate::arguments::{non_null, sized};
+use crate::{
+    arguments::{non_null, sized},
+    sycl,
+};
 use ccl::{
     Result,
     raw::{On, RawQueue},
@@ -13,15 +16,17 @@ pub type ccl_rs_backend = u32;
 pub const CCL_RS_CUDA: ccl_rs_backend = 1;
 pub const CCL_RS_LEVEL_ZERO: ccl_rs_backend = 2;
 pub const CCL_RS_OPENCL: ccl_rs_backend = 3;
+pub const CCL_RS_SYCL: ccl_rs_backend = 4;
 
 /// The caller's own queue, on which a call on device memory is ordered like a kernel. It is read during the call
-/// only. Start from CCL_RS_CUDA_QUEUE, CCL_RS_LEVEL_ZERO_QUEUE or CCL_RS_OPENCL_QUEUE.
+/// only. Start from CCL_RS_CUDA_QUEUE, CCL_RS_LEVEL_ZERO_QUEUE, CCL_RS_OPENCL_QUEUE or CCL_RS_SYCL_QUEUE.
 #[repr(C)]
 pub struct ccl_rs_queue {
     /// sizeof(ccl_rs_queue).
     pub size: usize,
     pub backend: ccl_rs_backend,
-    /// A CUstream or cudaStream_t, which may be NULL; an immediate ze_command_list_handle_t; or a cl_command_queue.
+    /// A CUstream or cudaStream_t, which may be NULL; an immediate ze_command_list_handle_t; a cl_command_queue;
+    /// or a pointer to a sycl::queue.
     pub handle: *mut c_void,
     /// On Level Zero, the context and the device that the list was made for.
     pub context: *mut c_void,
@@ -47,6 +52,11 @@ pub unsafe fn read_queue(queue: *const ccl_rs_queue) -> Result<Option<On>> {
             list: non_null(queue.handle, "queue->handle")?,
         },
         CCL_RS_OPENCL => RawQueue::OpenCl(non_null(queue.handle, "queue->handle")?),
+        CCL_RS_SYCL => {
+            // SAFETY: by the caller's promise.
+            let on = unsafe { sycl::on_queue(non_null(queue.handle, "queue->handle")?, None) }?;
+            return Ok(Some(on.with_offsets(queue.input_offset, queue.output_offset)));
+        }
         other => {
             return Err(error!(InvalidArgument, "queue->backend is {other}, which is no ccl_rs_backend"));
         }

@@ -1,6 +1,6 @@
 //! Collectives, sends, receives and groups.
 
-use super::{FACE, attempt, device, onecclComm_t, onecclResult_t, unasked};
+use super::{FACE, attempt, device, onecclComm_t, onecclResult_t, unasked, windows};
 use crate::{
     arguments::{array, natural},
     dispatch::{self, COMMS, Comm, handle},
@@ -68,7 +68,8 @@ fn submit_in_general<'a>(
     complete: &dyn Fn(&Comm, &mut Call<'a>) -> Result<()>,
 ) -> Result<()> {
     let submit = || translate_and_submit(collective, (comm, stream), data, op, complete);
-    if stream.is_null() { submit() } else { unasked::stream_call(submit) }
+    // SAFETY: the C caller passes a `sycl::queue`.
+    if stream.is_null() { submit() } else { unsafe { unasked::stream_call(stream, submit) } }
 }
 
 fn translate_and_submit<'a>(
@@ -256,5 +257,8 @@ extern "C" fn onecclGroupStart() -> onecclResult_t {
 
 #[unsafe(no_mangle)]
 extern "C" fn onecclGroupEnd() -> onecclResult_t {
-    attempt("onecclGroupEnd", || unasked::end_group(dispatch::end_group(device::is_synchronous())))
+    attempt("onecclGroupEnd", || {
+        let registered = if dispatch::group_depth() == 1 { windows::register_deferred() } else { Ok(()) };
+        registered.and(unasked::end_group(dispatch::end_group(device::is_synchronous())))
+    })
 }

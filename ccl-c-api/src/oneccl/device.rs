@@ -1,4 +1,4 @@
-//! All that concerns devices: SYCL queues, the thread's device, windows and the device-side API.
+//! All that concerns devices: SYCL queues, the thread's device and the device-side API.
 
 use super::{attempt, onecclResult_t};
 use crate::{
@@ -6,7 +6,7 @@ use crate::{
     handles::Ref,
     sycl,
 };
-use ccl::{Error, Result, raw::Call};
+use ccl::{Result, raw::Call};
 use ccl_core::{Settings, error};
 use std::{
     cell::Cell,
@@ -43,11 +43,8 @@ pub unsafe fn enqueue(
             "stream: it is null, but the operator has onecclScalarDevice"
         )));
     }
-    // SAFETY: by the caller's promise, and the copy of the queue goes with the call.
-    unsafe {
-        let (on, queue) = sycl::on_queue(stream, factor_at).map_err(refuse)?;
-        dispatch::enqueue(comm, call, &on).and_then(|()| dispatch::keep_queue(queue))?;
-    }
+    // SAFETY: by the caller's promise.
+    unsafe { dispatch::enqueue(comm, call, &sycl::on_queue(stream, factor_at).map_err(refuse)?) }?;
     if is_synchronous() && !dispatch::in_group() {
         ccl::internal::finish_queued(&comm.communicator)?;
     }
@@ -69,26 +66,20 @@ extern "C" fn onecclSetDevice(index: u32) -> onecclResult_t {
     })
 }
 
+fn no_device_side_api() -> Result<()> {
+    Err(error!(
+        Unsupported,
+        "the device-side API is not implemented; give a kernel the pointers from onecclGetPeerDevicePointer"
+    ))
+}
+
+// In C's calling convention a function may ignore its arguments.
 #[unsafe(no_mangle)]
-extern "C" fn onecclCommWindowDeregister(_comm: *mut c_void, window: *mut c_void) -> onecclResult_t {
-    attempt("onecclCommWindowDeregister", || if window.is_null() { Ok(()) } else { Err(no_windows()) })
+extern "C" fn onecclDevCommCreate() -> onecclResult_t {
+    attempt("onecclDevCommCreate", no_device_side_api)
 }
 
-fn no_windows() -> Error {
-    error!(Unsupported, "device windows and the device-side API are not implemented; use the collectives")
+#[unsafe(no_mangle)]
+extern "C" fn onecclDevCommDestroy() -> onecclResult_t {
+    attempt("onecclDevCommDestroy", no_device_side_api)
 }
-
-/// In C's calling convention a function may ignore its arguments.
-macro_rules! not_implemented {
-    ($($function:ident)*) => {$(
-        #[unsafe(no_mangle)]
-        extern "C" fn $function() -> onecclResult_t {
-            attempt(stringify!($function), || Err(no_windows()))
-        }
-    )*};
-}
-
-not_implemented!(
-    onecclCommWindowRegister onecclDevCommCreate onecclDevCommDestroy
-    onecclGetPeerDevicePointer onecclGetLsaDevicePointer onecclGetLocalDevicePointer
-);

@@ -1,38 +1,24 @@
 //! Allocation and registration. Registered memory is no faster than any other, so that only keeps accounts.
 
-use super::{attempt, device, onecclComm_t, onecclResult_t};
+use super::{attempt, device, host_memory, onecclComm_t, onecclResult_t};
 use crate::{
     arguments::required,
     dispatch::{COMMS, handle},
     sycl,
 };
 use ccl_core::error;
-use ccl_core::sync::Mutex;
 use std::{
-    alloc::{self, Layout},
-    collections::BTreeMap,
     ffi::c_void,
     ptr::{self, NonNull},
 };
-
-const CACHE_LINE: usize = 64;
-
-static ALLOCATIONS: Mutex<BTreeMap<usize, Layout>> = Mutex::new(BTreeMap::new());
 
 #[unsafe(no_mangle)]
 extern "C" fn onecclMemAlloc(address: Option<&mut *mut u8>, bytes: usize) -> onecclResult_t {
     attempt("onecclMemAlloc", || {
         let address = required(address, "ptr")?;
         *address = ptr::null_mut();
-        if let Some(on_device) = device::chosen().map_or(Ok(None), |index| sycl::allocate(index, bytes))? {
-            *address = on_device;
-            return Ok(());
-        }
-        let shortage = || error!(System, "cannot allocate {bytes} bytes");
-        let layout = Layout::from_size_align(bytes.max(1), CACHE_LINE).map_err(|_| shortage())?;
-        // SAFETY: the layout is not empty.
-        *address = NonNull::new(unsafe { alloc::alloc(layout) }).ok_or_else(shortage)?.as_ptr();
-        ALLOCATIONS.lock().insert(address.addr(), layout);
+        let on_device = device::chosen().map_or(Ok(None), |index| sycl::allocate(index, bytes))?;
+        *address = on_device.map_or_else(|| host_memory::allocate(bytes), Ok)?;
         Ok(())
     })
 }
@@ -41,21 +27,10 @@ extern "C" fn onecclMemAlloc(address: Option<&mut *mut u8>, bytes: usize) -> one
 unsafe extern "C" fn onecclMemFree(address: *mut u8) -> onecclResult_t {
     attempt("onecclMemFree", || {
         // SAFETY: the C caller has finished with the memory.
-        if unsafe { sycl::free(address) }? {
+        if address.is_null() || unsafe { sycl::free(address)? || host_memory::free(address) } {
             return Ok(());
         }
-        match ALLOCATIONS.lock().remove(&address.addr()) {
-            // SAFETY: it was allocated with this layout, and not freed since.
-            Some(layout) => unsafe { alloc::dealloc(address, layout) },
-            None if address.is_null() => {}
-            None => {
-                return Err(error!(
-                    InvalidArgument,
-                    "{address:p} is not from onecclMemAlloc, or was freed already"
-                ));
-            }
-        }
-        Ok(())
+        Err(error!(InvalidArgument, "{address:p} is not from onecclMemAlloc, or was freed already"))
     })
 }
 

@@ -3,9 +3,12 @@
 mod calls;
 mod communicator;
 mod device;
+mod host_memory;
 mod memory;
 mod operators;
 mod unasked;
+mod window;
+mod windows;
 
 use crate::{
     arguments::required,

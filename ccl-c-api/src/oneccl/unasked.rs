@@ -1,10 +1,10 @@
 //! Callers of the stream calls may drop return codes, as PyTorch's XCCL does, and would take a refused call's input for
 //! its result. So one that goes on without asking for the error is ended, like one whose queue is held.
 
-use crate::dispatch;
+use crate::{dispatch, sycl};
 use ccl::{Error, Result};
 use ccl_core::{Settings, settings::OnDeviceError, sync::Condvar, sync::Mutex};
-use std::cell::Cell;
+use std::{cell::Cell, ffi::c_void};
 
 static UNASKED: Mutex<Option<Error>> = Mutex::new(None);
 static ASKED: Condvar = Condvar::new();
@@ -12,18 +12,36 @@ static ASKED: Condvar = Condvar::new();
 thread_local! {
     /// A group's error is asked for after its end.
     static IS_REFUSED_IN_GROUP: Cell<bool> = const { Cell::new(false) };
+    static IS_RECORDED_IN_GROUP: Cell<bool> = const { Cell::new(false) };
+}
+
+fn may_end_process() -> bool {
+    Settings::global().is_ok_and(|settings| settings.on_device_error == OnDeviceError::Hold)
+}
+
+/// A graph is replayed without any call to the library, so there would be no later chance to stop the program.
+fn stop_recording(error: &Error) {
+    if may_end_process() {
+        ccl_gpu::end_process(
+            "a call cannot be recorded, and every replay of its SYCL graph would skip it",
+            error,
+        );
+    }
 }
 
 fn note(error: &Error) {
     if dispatch::in_group() {
         IS_REFUSED_IN_GROUP.set(true);
-    } else if Settings::global().is_ok_and(|settings| settings.on_device_error == OnDeviceError::Hold) {
+    } else if may_end_process() {
         UNASKED.lock().get_or_insert_with(|| error.clone());
     }
 }
 
 /// Makes a call on a stream, once any earlier error has been asked for. Another thread may be about to do that.
-pub fn stream_call(call: impl FnOnce() -> Result<()>) -> Result<()> {
+///
+/// # Safety
+/// `stream` points to a `sycl::queue`.
+pub unsafe fn stream_call(stream: *mut c_void, call: impl FnOnce() -> Result<()>) -> Result<()> {
     let (unasked, _) =
         ASKED.wait_timeout_while(UNASKED.lock(), ccl_gpu::ERROR_TIMEOUT, |unasked| unasked.is_some());
     if let Some(error) = &*unasked {
@@ -33,12 +51,27 @@ pub fn stream_call(call: impl FnOnce() -> Result<()>) -> Result<()> {
         );
     }
     drop(unasked);
-    call().inspect_err(note)
+    let outcome = call();
+    // SAFETY: by the caller's promise.
+    if (outcome.is_err() || dispatch::in_group()) && unsafe { sycl::is_recording(stream) } {
+        match &outcome {
+            Err(error) => stop_recording(error),
+            Ok(()) => IS_RECORDED_IN_GROUP.set(true),
+        }
+    }
+    outcome.inspect_err(note)
 }
 
 pub fn end_group(ended: Result<()>) -> Result<()> {
-    if !dispatch::in_group() && IS_REFUSED_IN_GROUP.take() {
-        ended.as_ref().err().into_iter().for_each(note);
+    if dispatch::in_group() {
+        return ended;
+    }
+    let is_recorded = IS_RECORDED_IN_GROUP.take();
+    let is_refused = IS_REFUSED_IN_GROUP.take();
+    match &ended {
+        Err(error) if is_recorded => stop_recording(error),
+        Err(error) if is_refused => note(error),
+        _ => {}
     }
     ended
 }

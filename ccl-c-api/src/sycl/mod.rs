@@ -3,7 +3,7 @@
 mod plugin;
 mod queue;
 
-pub use queue::on_queue;
+pub use queue::{is_recording, on_queue, queue_for_memory};
 
 use ccl_core::sync::Mutex;
 use ccl_core::{Result, error};

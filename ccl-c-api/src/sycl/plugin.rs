@@ -7,7 +7,7 @@ use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
 use std::{ops::RangeInclusive, os::unix::ffi::OsStrExt, path::Path, path::PathBuf, sync::OnceLock};
 
 /// `ccl_sycl_interface` in the plug-in.
-const INTERFACE: c_int = 2;
+const INTERFACE: c_int = 3;
 
 const _: () = assert!(size_of::<Arguments>() == 24 * 8, "the plug-in has this size too");
 
@@ -40,13 +40,15 @@ pub struct Native {
 }
 
 pub struct Plugin {
-    pub copy_queue:
-        unsafe extern "C" fn(&mut Object, &mut Object, &mut Native, &mut usize, &mut bool) -> Failure,
+    pub describe_queue:
+        unsafe extern "C" fn(Object, &mut Object, &mut Native, &mut usize, &mut bool) -> Failure,
+    pub copy_queue: unsafe extern "C" fn(Object, &mut Object) -> Failure,
     pub delete_queue: unsafe extern "C" fn(Object),
     pub index_site: extern "C" fn(usize, &mut Object) -> Failure,
     pub allocate: unsafe extern "C" fn(Object, usize, bool, &mut *mut u8) -> Failure,
     pub free: unsafe extern "C" fn(Object, *mut u8) -> Failure,
     pub is_device_memory: extern "C" fn(*const u8, &mut bool) -> Failure,
+    pub queue_for_memory: extern "C" fn(usize, usize, &mut Object) -> Failure,
     pub launch: unsafe extern "C" fn(Object, Object, &[*mut c_void; 2], usize, usize, &Arguments) -> Failure,
     pub block: unsafe extern "C" fn(Object, *mut u8, *mut c_void, &mut Object) -> Failure,
     pub retire: unsafe extern "C" fn(Object, &mut bool) -> Failure,
@@ -83,12 +85,14 @@ fn open(path: &Path) -> Result<Plugin, Box<dyn std::error::Error>> {
             return Err(format!("{} is of another release", path.display()).into());
         }
         Ok(Plugin {
+            describe_queue: *library.get(b"ccl_sycl_describe_queue")?,
             copy_queue: *library.get(b"ccl_sycl_copy_queue")?,
             delete_queue: *library.get(b"ccl_sycl_delete_queue")?,
             index_site: *library.get(b"ccl_sycl_index_site")?,
             allocate: *library.get(b"ccl_sycl_allocate")?,
             free: *library.get(b"ccl_sycl_free")?,
             is_device_memory: *library.get(b"ccl_sycl_is_device_memory")?,
+            queue_for_memory: *library.get(b"ccl_sycl_queue_for_memory")?,
             launch: *library.get(b"ccl_sycl_launch")?,
             block: *library.get(b"ccl_sycl_block")?,
             retire: *library.get(b"ccl_sycl_retire")?,

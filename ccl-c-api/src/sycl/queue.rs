@@ -1,10 +1,11 @@
 //! A `sycl::queue` as a queue of the device executor.
 
 use super::plugin::{Native, Object, Plugin, plugin};
+use crate::dispatch;
 use ccl::raw::{On, RawQueue};
 use ccl_core::{Result, error, sync::Mutex};
 use ccl_gpu::program::{GROUP_SIZE, Launch};
-use ccl_gpu::{Device, Execution, ForeignQueue, HostEvent};
+use ccl_gpu::{Device, Execution, ForeignQueue, HostEvent, Place};
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
@@ -119,10 +120,25 @@ impl Drop for StreamBlock {
 
 struct Queue {
     site: &'static ContextDevice,
-    /// That of a [`QueueCopy`].
+    /// The caller's own, or in a group that of a [`QueueCopy`].
     object: Object,
     identity: usize,
     is_recording: bool,
+}
+
+impl Queue {
+    /// # Safety
+    /// `object` points to a `sycl::queue`.
+    unsafe fn new(plugin: &'static Plugin, object: Object) -> Result<Self> {
+        let (mut site, mut native) = (0, Native::default());
+        let (mut identity, mut is_recording) = (0, false);
+        // SAFETY: by the caller's promise.
+        let described = unsafe {
+            (plugin.describe_queue)(object, &mut site, &mut native, &mut identity, &mut is_recording)
+        };
+        described.into_result().map_err(|cause| error!(InvalidArgument, "stream: {cause}"))?;
+        Ok(Self { site: ContextDevice::of(plugin, site, native)?, object, identity, is_recording })
+    }
 }
 
 impl ForeignQueue for Queue {
@@ -180,7 +196,7 @@ impl ForeignQueue for Queue {
 
 /// Our copy of a caller's `sycl::queue`, whose own may be gone when a group ends. Dropping the last copy can
 /// wait for the queue, so the calling thread keeps it, and not the call.
-pub struct QueueCopy(&'static Plugin, Object);
+struct QueueCopy(&'static Plugin, Object);
 
 impl Drop for QueueCopy {
     fn drop(&mut self) {
@@ -190,22 +206,62 @@ impl Drop for QueueCopy {
 }
 
 /// # Safety
-/// `stream` points to a `sycl::queue`, and the copy is kept until the call has started.
-pub unsafe fn on_queue(stream: *mut c_void, factor_at: Option<usize>) -> Result<(On, QueueCopy)> {
+/// `stream` points to a `sycl::queue`, which lives until the call has started or joined the thread's group.
+pub unsafe fn on_queue(stream: *mut c_void, factor_at: Option<usize>) -> Result<On> {
     let plugin = plugin()?.ok_or_else(|| {
         error!(
             InvalidArgument,
             "stream: it is not null, but the program has no SYCL runtime; pass null for host memory"
         )
     })?;
-    let (mut object, mut site, mut native, mut identity) = (stream as Object, 0, Native::default(), 0);
-    let mut is_recording = false;
     // SAFETY: by the caller's promise.
-    let copied =
-        unsafe { (plugin.copy_queue)(&mut object, &mut site, &mut native, &mut identity, &mut is_recording) }
-            .into_result();
-    copied.map_err(|cause| error!(InvalidArgument, "stream: {cause}"))?;
-    let copy = QueueCopy(plugin, object);
-    let queue = Queue { site: ContextDevice::of(plugin, site, native)?, object, identity, is_recording };
-    Ok((ccl_gpu::on_foreign(Arc::new(queue), factor_at), copy))
+    let mut queue = unsafe { Queue::new(plugin, stream as Object) }?;
+    if dispatch::in_group() {
+        // SAFETY: by the caller's promise.
+        let copied = unsafe { (plugin.copy_queue)(stream as Object, &mut queue.object) };
+        copied.into_result().map_err(|cause| error!(InvalidArgument, "stream: {cause}"))?;
+        dispatch::keep_queue(QueueCopy(plugin, queue.object))?;
+    }
+    Ok(ccl_gpu::on_foreign(Arc::new(queue), factor_at))
+}
+
+/// # Safety
+/// `stream` points to a `sycl::queue`, if the program has a SYCL runtime.
+pub unsafe fn is_recording(stream: *mut c_void) -> bool {
+    let plugin = match plugin() {
+        Ok(Some(plugin)) => plugin,
+        Ok(None) | Err(_) => return false,
+    };
+    let mut is_recording = false;
+    // SAFETY: by the caller's promise. The plug-in answers this question before any that can fail.
+    let _ = unsafe {
+        (plugin.describe_queue)(stream as Object, &mut 0, &mut Native::default(), &mut 0, &mut is_recording)
+    };
+    is_recording
+}
+
+/// A queue of the device that these bytes lie on, and whether other ranks can map that device's memory.
+/// Level Zero lets every context claim a pointer, so the context that the communicator already uses is preferred.
+pub fn queue_for_memory(
+    comm: &ccl::Communicator,
+    address: usize,
+    bytes: usize,
+) -> Result<Option<(On, bool)>> {
+    let Some(plugin) = plugin()? else { return Ok(None) };
+    let mut candidates = Vec::new();
+    loop {
+        let mut object = 0;
+        let found = (plugin.queue_for_memory)(address, candidates.len(), &mut object);
+        found.into_result().map_err(|cause| error!(InvalidArgument, "buff: {cause}"))?;
+        if object == 0 {
+            break;
+        }
+        // SAFETY: the plug-in keeps this queue for ever.
+        candidates.push(unsafe { Queue::new(plugin, object) }?);
+    }
+    let used = candidates.iter().position(|queue| ccl::internal::devices(comm).uses(&queue.site.device));
+    let Some(queue) = candidates.into_iter().nth(used.unwrap_or(0)) else { return Ok(None) };
+    queue.site.device.locate(Place::Pointer(address as u64), bytes)?;
+    let can_be_mapped = !matches!(queue.device().execution(), Execution::Staged(_));
+    Ok(Some((ccl_gpu::on_foreign(Arc::new(queue), None), can_be_mapped)))
 }

@@ -19,7 +19,7 @@ fn symbols_layouts_and_constants_are_as_listed() {
     assert!(ours.is_subset(&all));
     assert!(all.difference(&ours).all(|name| name.starts_with("oneccl")) && all.len() == ours.len() + 44);
 
-    let layouts = bench.sh(r#"cat "$CCL_ROOT"/include/{ccl_rs.h,oneapi/ccl.h} |
+    let layouts = bench.sh(r#"cat "$CCL_ROOT"/include/{ccl_rs.h,oneapi/ccl/v2/types.h} |
              grep -oP '\b(CCL_RS_|oneccl|ONECCL_)\w+(?= = )|#define \K(CCL_RS|ONECCL)_\w+(?= \(?-?\d+\)?$)' |
              sed 's/.*/CONSTANT(&)/' >constants.inc
            cc -I. "$PROGRAMS/layouts.c"; ./a.out"#);

@@ -32,10 +32,12 @@ fn assert_same(intels: &str, ours: &str) {
 #[ignore = "needs the installed tree and oneccl"]
 fn a_binary_built_for_intels_c_api_gives_the_same_results_on_ours() {
     let bench = Workbench::new();
-    let intels =
-        results(&bench, &format!("{COMPILE} -DC_API {WITH_INTELS} \"$INTEL/lib/libccl.so.2\""), "$INTEL/lib");
-    let is_ours =
-        "LD_LIBRARY_PATH=$CCL_ROOT/lib:$INTEL/lib ldd a.out | grep -qF \"$CCL_ROOT/lib/libccl.so.2\"";
+    // As in PyTorch's wheels, an RPATH names Intel's folder, so only LD_PRELOAD can put ours first.
+    let link = "\"$INTEL/lib/libccl.so.2\" -Wl,--disable-new-dtags,-rpath,\"$INTEL/lib\"";
+    let intels = results(&bench, &format!("{COMPILE} -DC_API {WITH_INTELS} {link}"), "$INTEL/lib");
+    let is_ours = r#"ldd a.out | grep -F "$INTEL/lib/libccl.so.2" >&2
+        export LD_PRELOAD=$CCL_ROOT/lib/libccl.so.2.0
+        test "$(ldd a.out | grep -cF "$INTEL/lib/libccl.so.2")" = 0"#;
     assert_same(&intels, &results(&bench, is_ours, "$CCL_ROOT/lib:$INTEL/lib"));
 }
 

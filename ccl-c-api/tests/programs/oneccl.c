@@ -68,15 +68,69 @@ static void newer_calls(void) {
     // Like PyTorch, this destroys nothing.
 }
 
+static int *part_of(onecclWindow_t window, int peer) {
+    void *part;
+    OK(onecclGetPeerDevicePointer(window, 0, peer, &part));
+    return part;
+}
+
+/* Two windows overlap in one allocation, and the second starts at another place on each rank. */
+static void windows(void) {
+    const onecclResult_t bad = onecclInvalidArgument;
+    onecclWindow_t whole, inner;
+    int *memory;
+    void *address;
+    join();
+    OK(onecclMemAlloc((void **)&memory, sizeof in));
+    memcpy(memory, in, sizeof in);
+    FAILS(onecclCommWindowRegister(comm, memory, sizeof in + (rank == 1), &whole, 0), bad, rank == 1 ? "past the end" : "rank 1");
+    OK(onecclCommWindowRegister(comm, memory, sizeof in, &whole, ONECCL_WINDOW_COLL_SYMMETRIC));
+    OK(onecclCommWindowRegister(comm, memory + N + rank, RANKS * sizeof(int), &inner, ONECCL_WINDOW_DEFAULT));
+    for (int peer = 0; peer < size; peer++) {
+        CHECK(part_of(whole, peer)[ALL - 1] == value(peer, ALL - 1));
+        part_of(inner, peer)[rank] = -rank;
+    }
+    OK(onecclAllReduce(in, out, 1, i32, onecclSum, comm, NULL));
+    for (int peer = 0; peer < size; peer++) CHECK(memory[N + rank + peer] == -peer && part_of(whole, peer)[N + peer + 1] == -1);
+
+    OK(onecclGetLocalDevicePointer(inner, 4, &address));
+    CHECK(address == memory + N + rank + 1);
+    OK(onecclGetLsaDevicePointer(whole, 8, 2, &address));
+    CHECK(address == part_of(whole, 2) + 2);
+    FAILS(onecclGetPeerDevicePointer(inner, 12, 0, &address), bad, "registered 12 bytes");
+    FAILS(onecclGetPeerDevicePointer(inner, 0, 3, &address), bad, "peer is 3");
+    FAILS(onecclGetLsaDevicePointer(inner, 0, 3, &address), bad, "has 3 ranks");
+    OK(onecclCommWindowDeregister(comm, inner));
+    FAILS(onecclGetLocalDevicePointer(inner, 0, &address), bad, "stale");
+    CHECK(address == NULL);
+    OK(onecclCommWindowDeregister(comm, whole));
+    OK(onecclMemFree(memory));
+}
+
+/* As PyTorch's XCCL backend does. */
+static void float_for_a_bfloat16(void) {
+    onecclRedOp_t op;
+    float factor = 0.5f;
+    OK(onecclCommInitAll(&comm, 1, NULL));
+    OK(onecclRedOpCreatePreMulSum(&op, &factor, onecclBfloat16, onecclScalarHostImmediate, comm));
+}
+
 static void one_thread_drives_all(void) {
     onecclComm_t comms[RANKS];
     int values[RANKS] = {1, 20, 300};
+    void *memory[RANKS];
+    onecclWindow_t all_windows[RANKS];
     OK(onecclCommInitAll(comms, RANKS, NULL));
     OK(onecclGroupStart());
     for (int at = 0; at < RANKS; at++) OK(onecclAllReduce(values + at, values + at, 1, i32, onecclSum, comms[at], NULL));
+    for (int at = 0; at < RANKS; at++) {
+        OK(onecclMemAlloc(memory + at, sizeof(int)));
+        *(int *)memory[at] = at;
+        OK(onecclCommWindowRegister(comms[at], memory[at], sizeof(int), all_windows + at, ONECCL_WINDOW_DEFAULT));
+    }
     OK(onecclGroupEnd());
     for (int at = 0; at < RANKS; at++) {
-        CHECK(values[at] == 321);
+        CHECK(values[at] == 321 && *part_of(all_windows[at], 2) == 2);
         OK(onecclCommFinalize(comms[at]));
         OK(onecclCommDestroy(comms[at]));
     }
@@ -128,7 +182,7 @@ static void bad_input(void) {
     FAILS(onecclCommSplit(comm, -2, 0, (onecclComm_t *)&memory, NULL), bad, "color is -2");
     FAILS(onecclCommDeregister(comm, in), bad, "not registered");
     FAILS(onecclGroupEnd(), onecclInvalidUsage, "unbalanced");
-    FAILS(onecclCommWindowRegister(comm, in, 4, &memory, ONECCL_WINDOW_DEFAULT), onecclNotImplemented, "windows");
+    FAILS(onecclCommWindowRegister(comm, in, 4, &memory, ONECCL_WINDOW_DEFAULT), bad, "onecclMemAlloc");
     FAILS(onecclDevCommCreate(comm, NULL, NULL), onecclNotImplemented, "device-side");
 
     out[0] = -1;
@@ -160,6 +214,8 @@ static void late_rank(void) {
 
 int main(int argc, char **argv) {
     SCENARIO(newer_calls);
+    SCENARIO(windows);
+    SCENARIO(float_for_a_bfloat16);
     SCENARIO(one_thread_drives_all);
     SCENARIO(watchdog_aborts);
     SCENARIO(bad_input);

@@ -302,6 +302,11 @@ impl Engine {
         state.direct().is_none_or(|direct| direct.is_idle())
     }
 
+    /// Whether a call has used this device, in this context.
+    pub fn uses(&self, device: &Arc<dyn crate::Device>) -> bool {
+        self.state.lock().devices.iter().any(|known| Arc::ptr_eq(&known.device, device))
+    }
+
     /// How the last collective runs: the name of its algorithm, or `shared_device`.
     pub fn last_algorithm(&self) -> &'static str {
         self.state.lock().devices.last().map_or("", |state| state.algorithm)
