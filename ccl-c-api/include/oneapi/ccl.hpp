@@ -1,9 +1,14 @@
-// oneCCL's C++ API for host memory, as headers over ccl_rs.h. It needs C++11. Link -lccl or -lccl_rs.
+// oneCCL's C++ API, as headers over ccl_rs.h. It needs C++11, or C++17 with SYCL. Link -lccl.
 // docs/from-oneccl.md says what differs.
 #pragma once
 
 #include "ccl/collectives.hpp"
 #include "ccl/creation.hpp"
+#include "ccl/memory.hpp"
+
+#ifdef CCL_ENABLE_SYCL
+#include "ccl/sycl.hpp"
+#endif
 
 // Programs written for oneCCL's header rely on it to bring these.
 #include <bitset>

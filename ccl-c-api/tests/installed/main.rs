@@ -5,6 +5,7 @@ mod devices;
 mod examples;
 mod intel;
 mod manual;
+mod names;
 mod nccl;
 mod scenarios;
 

@@ -3,6 +3,8 @@
 use crate::{MPIS, SANITIZED, STRICT, Workbench};
 use test_support::{Process, run};
 
+const HALF_OF_A_FLOAT: &str = "4-byte float, as PyTorch's XCCL backend does, the results are WRONG";
+
 fn build(compiler: &str, file: &str, libraries: &str) -> Workbench {
     let bench = Workbench::new();
     bench
@@ -47,6 +49,8 @@ fn oneccls_c_api() {
     for quiet in ["newer_calls", "one_thread_drives_all"] {
         assert_eq!(play(&bench, quiet), "", "{quiet}");
     }
+    play(&bench, "windows");
+    assert!(play(&bench, "float_for_a_bfloat16").contains(HALF_OF_A_FLOAT));
     play(&bench, "watchdog_aborts");
     play(&bench, "refusal_keeps_calls_apart");
     let printed = play(&bench, "bad_input");
@@ -66,6 +70,7 @@ fn oneccls_cpp_api() {
     for failing in ["stores", "reductions", "match_ids", "bad_input"] {
         play(&bench, failing);
     }
+    assert!(play(&bench, "names_of_2022").contains(HALF_OF_A_FLOAT));
     bench.sh("CCL_UNORDERED_COLL=1 ./program unordered_coll; CCL_OP_SYNC=1 ./program op_sync");
     a_late_rank_warns_and_times_out_only_on_request(&bench);
 }

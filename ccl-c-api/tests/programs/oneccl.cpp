@@ -255,6 +255,43 @@ void bad_input() {
     THROWS(ccl::allreduce(&number, &number, 1, rank ? sum : ccl::reduction::max, other).wait(), "max")
 }
 
+void names_of_2022() {
+    auto &comm = join();
+    const int root = 1;
+    ints mine = values(N), all(N * size);
+    ccl::gather(mine.data(), rank == root ? all.data() : nullptr, N, root, comm).wait();
+    for (size_t i = 0; rank == root && i < all.size(); i++) CHECK(all[i] == value(i / N, i % N));
+    ccl::scatter(all.data(), all.data(), N, root, comm).wait();
+    CHECK(std::equal(mine.begin(), mine.end(), all.begin()));
+
+    void *memory, *registration, *theirs;
+    ccl::mem_alloc(ccl::default_stream, sizeof rank, &memory);
+    std::memcpy(memory, &rank, sizeof rank);
+    ccl::comm_register(comm, memory, sizeof rank, &registration);
+    auto owned = ccl::comm_window_register(comm, memory, sizeof rank, CCL_WIN_DEFAULT);
+    auto window = ccl::comm_window_register_v2(comm, memory, sizeof rank, CCL_WIN_COLL_SYMMETRIC);
+    ccl::get_lsa_device_pointer(window, 0, 2, &theirs);
+    CHECK(*static_cast<int *>(theirs) == 2);
+    ccl::comm_window_deregister(comm, window);
+    CHECK(window == nullptr);
+    ccl::comm_deregister(comm, registration);
+    THROWS(ccl::comm_deregister(comm, registration), "not registered")
+    ccl::mem_free(ccl::default_stream, memory);
+
+    float factor = 0.5f;
+    ccl::reduction scaled;
+    ccl::reduction_create_pre_mul_sum(&scaled, &factor, ccl::datatype::bfloat16, ccl::scalar_residence_type::scalar_host_immediate, comm);
+    ccl::reduction_create_pre_mul_sum(&scaled, &factor, ccl::datatype::float32, ccl::scalar_residence_type::scalar_device, comm);
+    THROWS(ccl::allreduce(&factor, &factor, 1, scaled, comm), "needs a queue")
+
+    comm.set_wire("int8");
+    THROWS(comm.set_wire("int3"), "int3")
+
+    comm.finalize();
+    comm.finalize();
+    THROWS(ccl::barrier(comm), "communicator is null")
+}
+
 void late_rank() {
     auto &comm = join();
     if (rank == 0) return (void)finish();
@@ -277,6 +314,7 @@ int main(int argc, char **argv) {
     SCENARIO(unordered_coll);
     SCENARIO(op_sync);
     SCENARIO(bad_input);
+    SCENARIO(names_of_2022);
     SCENARIO(late_rank);
     return 2;
 }

@@ -1,10 +1,12 @@
-//! Runs program.cpp on Intel's SYCL runtimes. The suite `sycl` builds it, and sets the test driver up.
+//! Runs program.cpp and cpp_api.cpp on Intel's SYCL runtimes. The suite `sycl` builds them, and sets the test driver up.
 
 use std::{env, fs, path::Path, path::PathBuf, process::Command};
 use test_support::{Finished, Process, cache_dir, run};
 
-const HEALTHY: &str = "manual every_call wrong_queue many_calls out_of_order_queue xccl early_exit";
+const HEALTHY: &str = "every_call wrong_queue many_calls out_of_order_queue xccl xccl_on_cpp early_exit";
 const FAILING: &str = "wrong_arguments mismatch death";
+
+const ON_CPP_API: &str = "usm buffers copied_pointers dependencies dependency_on_the_host reductions windows";
 
 #[derive(Clone, Copy)]
 enum Adapter {
@@ -40,7 +42,7 @@ fn command(program: impl AsRef<Path>, runtime: &str, adapter: Adapter, ccl_folde
 }
 
 fn start(
-    runtime: &str,
+    program: &str,
     adapter: Adapter,
     size: usize,
     scenarios: &str,
@@ -48,33 +50,42 @@ fn start(
     ccl_folder: &Path,
 ) -> Vec<Finished> {
     let folder = tempfile::tempdir().unwrap();
+    // program.cpp goes by the name of the runtime that it was built for.
+    let runtime = if program == "cpp_api" { "sycl-8" } else { program };
     let rank = |rank: usize| {
-        let mut command = command(prefix().join(runtime), runtime, adapter, ccl_folder);
+        let mut command = command(prefix().join(program), runtime, adapter, ccl_folder);
         command.env("RANK", rank.to_string()).env("WORLD_SIZE", size.to_string()).env("CCL_KVS_IFACE", "lo");
-        Process::spawn(command.envs(variables.iter().copied()).arg(folder.path()).args(scenarios.split(' ')))
+        Process::spawn(
+            command.envs(variables.iter().copied()).arg(folder.path()).args(scenarios.split_whitespace()),
+        )
     };
     (0..size).map(rank).collect::<Vec<_>>().into_iter().map(Process::finish).collect()
 }
 
 /// Gives what rank 0 wrote to stderr, but for the warnings of a stalled machine.
 fn passes(
-    runtime: &str,
+    program: &str,
     adapter: Adapter,
     size: usize,
     scenarios: &str,
     variables: &[(&str, &str)],
 ) -> String {
-    let ranks = start(runtime, adapter, size, scenarios, variables, &prefix().join("lib"));
+    let ranks = start(program, adapter, size, scenarios, variables, &prefix().join("lib"));
     let report = ranks.iter().map(ToString::to_string).collect::<Vec<_>>().join("\n");
     assert!(ranks.iter().all(|rank| rank.status.success()), "{report}");
     let is_on_test_driver = matches!(adapter, Adapter::LevelZero | Adapter::LevelZeroV2);
     let passed = format!("passed on {}", if is_on_test_driver { "Test driver" } else { "" });
-    assert_eq!(ranks[0].stdout.matches(&passed).count(), scenarios.split(' ').count(), "{report}");
+    assert_eq!(ranks[0].stdout.matches(&passed).count(), scenarios.split_whitespace().count(), "{report}");
     ranks[0].stderr.split_inclusive('\n').filter(|line| !line.contains("still waiting after")).collect()
 }
 
 fn passes_all(runtime: &str, adapter: Adapter, size: usize, variables: &[(&str, &str)]) {
-    assert_eq!(passes(runtime, adapter, size, HEALTHY, variables), "");
+    // The broadcast that `early_exit` leaves behind is reported as failed if the driver shuts down before the process.
+    let printed = passes(runtime, adapter, size, HEALTHY, variables);
+    assert!(
+        printed.lines().all(|line| line.contains("broadcast #1") || line.contains("#1: broadcast")),
+        "{printed}"
+    );
     // PyTorch ignores return codes, so the library has to print a failure without being asked.
     let printed = passes(runtime, adapter, size, FAILING, variables);
     let unasked: Vec<_> = printed.lines().filter(|line| line.starts_with("ccl error: rank 0: ")).collect();
@@ -136,8 +147,40 @@ fn a_recorded_graph_replays_its_call() {
     assert_eq!(passes("sycl-9", Adapter::LevelZeroV2, 2, "graph", &[]), "");
 }
 
-fn is_ended_unless_the_setting_says_otherwise(scenario: &str, size: usize, why: &str) {
-    let adapter = Adapter::LevelZeroV2;
+#[test]
+#[ignore = "needs a SYCL runtime"]
+fn a_window_maps_the_buffers_of_peers() {
+    for adapter in [Adapter::OpenCl, Adapter::LevelZeroV2] {
+        passes("sycl-9", adapter, 2, "windows", &[]);
+    }
+}
+
+#[test]
+#[ignore = "needs a SYCL compiler"]
+fn the_example_of_the_manual_runs() {
+    let (ccl, runtime) = (prefix().join("bin/ccl"), "sycl-8");
+    let mut launcher = command(ccl, runtime, Adapter::OpenCl, &prefix().join("lib"));
+    run(launcher.args(["run", "-n", "2"]).arg(prefix().join("manual"))).success();
+}
+
+fn cpp_api_passes(adapter: Adapter, healthy: &str) {
+    assert_eq!(passes("cpp_api", adapter, 2, &format!("{ON_CPP_API} {healthy}"), &[]), "");
+    assert!(passes("cpp_api", adapter, 2, "graph failures", &[]).contains("rank 1"));
+}
+
+#[test]
+#[ignore = "needs a SYCL compiler"]
+fn cpp_api_on_opencl() {
+    cpp_api_passes(Adapter::OpenCl, "");
+}
+
+#[test]
+#[ignore = "needs a SYCL compiler"]
+fn cpp_api_on_level_zero() {
+    cpp_api_passes(Adapter::LevelZeroV2, "short_lives");
+}
+
+fn is_ended_unless_the_setting_says_otherwise(adapter: Adapter, scenario: &str, size: usize, why: &str) {
     let end = start("sycl-9", adapter, size, scenario, &[], &prefix().join("lib")).remove(0).failure(&[why]);
     assert!(!end.stdout.contains("passed"), "{end}");
     passes("sycl-9", adapter, size, scenario, &[("CCL_ON_DEVICE_ERROR", "release")]);
@@ -146,13 +189,31 @@ fn is_ended_unless_the_setting_says_otherwise(scenario: &str, size: usize, why: 
 #[test]
 #[ignore = "needs a SYCL runtime"]
 fn a_program_that_never_asks_for_an_error_is_ended() {
-    is_ended_unless_the_setting_says_otherwise("never_asks", 2, "has not taken the error");
+    is_ended_unless_the_setting_says_otherwise(
+        Adapter::LevelZeroV2,
+        "never_asks",
+        2,
+        "has not taken the error",
+    );
 }
 
 #[test]
 #[ignore = "needs a SYCL runtime"]
 fn a_program_that_goes_on_past_a_refused_call_is_ended() {
-    is_ended_unless_the_setting_says_otherwise("ignores_a_refusal", 1, "goes on past a refused call");
+    is_ended_unless_the_setting_says_otherwise(
+        Adapter::LevelZeroV2,
+        "ignores_a_refusal",
+        1,
+        "goes on past a refused call",
+    );
+}
+
+#[test]
+#[ignore = "needs a SYCL runtime"]
+fn a_call_that_cannot_be_recorded_ends_the_program() {
+    let why = "every replay of its SYCL graph would skip it";
+    is_ended_unless_the_setting_says_otherwise(Adapter::OpenCl, "records_a_call", 1, why);
+    is_ended_unless_the_setting_says_otherwise(Adapter::LevelZeroV2, "records_a_refused_group", 1, why);
 }
 
 #[test]

@@ -163,17 +163,6 @@ void op_sync() {
     OK(onecclCommDestroy(comm));
 }
 
-void manual() {
-    auto id = share_id("manual", rank);
-    const int local_rank = device_index(rank), count = 1000;
-    onecclComm_t comm;
-#include "manual.inc"
-    Values averages(count);
-    queue.copy(gradients, averages.data(), count).wait();
-    CHECK(averages == Values(count, (size - 1) / 2.0f));
-    OK(onecclCommDestroy(comm));
-}
-
 // One thread drives a rank on each of three devices, on memory from onecclMemAlloc.
 void one_process() {
     const int ranks = 3, count = 5000;
@@ -237,13 +226,6 @@ void wrong_arguments() {
     CHECK(last_error_has(comm, "neither Level Zero nor OpenCL"));
     pretends_cuda = false;
 
-    if (queue.get_backend() == sycl::backend::opencl) {
-        sycl::ext::oneapi::experimental::command_graph graph(queue);
-        graph.begin_recording(queue);
-        CHECK(sum(ours.at(), 4) == onecclInvalidArgument && last_error_has(comm, "recording a SYCL graph"));
-        graph.end_recording();
-    }
-
     OK(sum(ours.at(), 4));
     ours.start_read();
     CHECK(ours.holds(Values(4, size * poison)));
@@ -290,14 +272,18 @@ void ignores_a_refusal() {
     for (size_t count : {1 << 28, 10}) onecclAllReduce(tensor.at(), tensor.at(), count, onecclFloat32, onecclSum, comm, &queue);
 }
 
-// Replays take new inputs, between ordinary calls.
+// Replays take new inputs, between ordinary calls. The communicator's very first calls are the recorded ones.
 void graph() {
     auto queue = in_order_queue();
-    auto comm = warm_up(join("graph"), queue);
-    Tensor input(queue, 1000), output(queue, 1000);
+    auto comm = join("graph");
+    Tensor input(queue, 1000), passed_on(queue, 1000), output(queue, 1000);
     sycl::ext::oneapi::experimental::command_graph graph(queue);
     graph.begin_recording(queue);
-    OK(onecclAllReduce(input.at(), output.at(), 1000, onecclFloat32, onecclSum, comm, &queue));
+    OK(onecclGroupStart());
+    OK(onecclSend(input.at(), 1000, onecclFloat32, next, comm, &queue));
+    OK(onecclRecv(passed_on.at(), 1000, onecclFloat32, previous, comm, &queue));
+    OK(onecclGroupEnd());
+    OK(onecclAllReduce(passed_on.at(), output.at(), 1000, onecclFloat32, onecclSum, comm, &queue));
     graph.end_recording();
     auto executable = graph.finalize();
     for (int round = 0; round < 4; round++) {
@@ -307,6 +293,55 @@ void graph() {
         output.start_read();
         check(output.holds(generate(1000, [&](size_t index) { return total(index, round); })), "a replay", round);
     }
+    OK(onecclCommDestroy(comm));
+}
+
+// The recording holds the program's last call, so nothing later could tell it of the refusal.
+template <class Calls> void record(const std::string &name, Calls calls) {
+    auto queue = in_order_queue();
+    auto comm = join(name);
+    Tensor tensor(queue, 10);
+    sycl::ext::oneapi::experimental::command_graph graph(queue);
+    graph.begin_recording(queue);
+    calls([&](void *stream) { onecclAllReduce(tensor.at(), tensor.at(), 10, onecclFloat32, onecclSum, comm, stream); }, &queue);
+    graph.end_recording();
+}
+
+void records_a_call() {
+    record("records_a_call", [](auto sum, auto queue) { sum(queue); });
+}
+
+// The second call is refused for its null stream, which keeps the first from starting.
+void records_a_refused_group() {
+    record("records_a_refused_group", [](auto sum, auto queue) { onecclGroupStart(), sum(queue), sum(nullptr), onecclGroupEnd(); });
+}
+
+// Each rank copies into the next one's buffer, which starts within its allocation. On OpenCL that is out of reach.
+void windows() {
+    auto queue = in_order_queue();
+    auto comm = join("windows");
+    const size_t count = 1000, bytes = count * sizeof(float), start = 256 * (rank + 1);
+    char *memory;
+    void *ours, *theirs, *by_index;
+    onecclWindow_t window;
+    OK(onecclMemAlloc(reinterpret_cast<void **>(&memory), start + 8 + bytes));
+    CHECK(onecclCommWindowRegister(comm, memory, rank == 1 ? 1 << 30 : 8, &window, ONECCL_WINDOW_DEFAULT) == onecclInvalidArgument);
+    CHECK(last_error_has(nullptr, rank == 1 ? "allocation" : "rank 1") && !window);
+    OK(onecclCommWindowRegister(comm, memory + start, 8 + bytes, &window, ONECCL_WINDOW_COLL_SYMMETRIC));
+    OK(onecclGetLocalDevicePointer(window, 8, &ours));
+    OK(onecclGetPeerDevicePointer(window, 8, next, &theirs));
+    OK(onecclGetLsaDevicePointer(window, 8, next, &by_index));
+    CHECK(ours == memory + start + 8 && theirs == by_index && !theirs == (queue.get_backend() == sycl::backend::opencl));
+    if (theirs) {
+        Values values(count, rank);
+        queue.memcpy(theirs, values.data(), bytes).wait();
+        OK(onecclAllReduce(values.data(), values.data(), 1, onecclFloat32, onecclSum, comm, nullptr));
+        queue.memcpy(values.data(), ours, bytes).wait();
+        CHECK(values == Values(count, previous));
+    }
+    OK(onecclCommWindowDeregister(comm, window));
+    OK(onecclCommFinalize(comm));
+    OK(onecclMemFree(memory));
     OK(onecclCommDestroy(comm));
 }
 
@@ -337,14 +372,10 @@ int main(int argc, char **argv) {
         {"every_call", every_call}, {"wrong_queue", wrong_queue}, {"many_calls", many_calls},
         {"out_of_order_queue", out_of_order_queue}, {"xccl", xccl}, {"one_process", one_process},
         {"wrong_arguments", wrong_arguments}, {"mismatch", mismatch}, {"death", death},
-        {"short_lives", short_lives}, {"manual", manual}, {"early_exit", early_exit},
+        {"short_lives", short_lives}, {"windows", windows}, {"early_exit", early_exit},
         {"call_at_exit", call_at_exit}, {"graph", graph}, {"never_asks", never_asks},
-        {"ignores_a_refusal", ignores_a_refusal}, {"op_sync", op_sync},
+        {"ignores_a_refusal", ignores_a_refusal}, {"op_sync", op_sync}, {"xccl_on_cpp", xccl_on_cpp},
+        {"records_a_call", records_a_call}, {"records_a_refused_group", records_a_refused_group},
     };
-    folder = argv[1];
-    for (int argument = 2; argument < argc; argument++) {
-        scenarios.at(argv[argument])();
-        printf("%s passed on %s\n", argv[argument], in_order_queue().get_device().get_info<sycl::info::device::name>().c_str());
-        fflush(stdout);
-    }
+    return play(argc, argv, scenarios);
 }

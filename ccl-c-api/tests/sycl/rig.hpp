@@ -1,6 +1,11 @@
-// Ranks, values and buffers for the scenarios of program.cpp.
+// Ranks, values and buffers for the scenarios of program.cpp and cpp_api.cpp.
+
+// As PyTorch does, whose compiler need not know SYCL.
+#define CCL_ENABLE_ZE
+#define CCL_ENABLE_SYCL
 
 #include <oneapi/ccl.h>
+#include <oneapi/ccl.hpp>
 #include <sycl/backend/opencl.hpp>
 #include <sycl/ext/oneapi/backend/level_zero.hpp>
 #include <sycl/sycl.hpp>
@@ -59,16 +64,27 @@ sycl::queue in_order_queue(int of = rank) {
     return sycl::queue{sycl::device::get_devices()[device_index(of)], sycl::property::queue::in_order{}};
 }
 
-onecclUniqueId share_id(const std::string &name, int me) {
-    onecclUniqueId id;
+// One rank makes a value, which the others read from a file.
+template <class Value> Value share(const std::string &name, bool makes, const std::function<void(Value &)> &make) {
+    Value shared;
+    auto *bytes = reinterpret_cast<char *>(&shared);
     auto path = folder + "/" + name;
-    if (me == 0) {
-        OK(onecclGetUniqueId(&id));
-        std::ofstream(path + ".new").write(id.data, sizeof id);
+    if (makes) {
+        make(shared);
+        std::ofstream(path + ".new").write(bytes, sizeof shared);
         std::filesystem::rename(path + ".new", path);
     }
-    while (!std::ifstream(path).read(id.data, sizeof id)) usleep(2000);
-    return id;
+    while (!std::ifstream(path).read(bytes, sizeof shared)) usleep(2000);
+    return shared;
+}
+
+onecclUniqueId share_id(const std::string &name, int me) {
+    return share<onecclUniqueId>(name, me == 0, [](auto &id) { OK(onecclGetUniqueId(&id)); });
+}
+
+std::shared_ptr<ccl::kvs> share_kvs(const std::string &name) {
+    auto make = [](auto &address) { address = ccl::create_main_kvs()->get_address(); };
+    return ccl::create_kvs(share<ccl::kvs::address_type>(name, rank == 0, make));
 }
 
 onecclComm_t join(const std::string &name, int ranks = size, int me = rank) {
@@ -173,3 +189,14 @@ class Tensor {
         return staging[0] == poison && std::equal(expected.begin(), expected.end(), staging + 1);
     }
 };
+
+// Runs the scenarios that the command line names after the folder.
+int play(int argc, char **argv, const std::map<std::string, void (*)()> &scenarios) {
+    folder = argv[1];
+    for (int argument = 2; argument < argc; argument++) {
+        scenarios.at(argv[argument])();
+        printf("%s passed on %s\n", argv[argument], in_order_queue().get_device().get_info<sycl::info::device::name>().c_str());
+        fflush(stdout);
+    }
+    return 0;
+}

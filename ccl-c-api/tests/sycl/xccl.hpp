@@ -97,3 +97,31 @@ void xccl() {
     stream.wait();
     OK(onecclCommGetAsyncError(comm));
 }
+
+// Up to PyTorch 2.13 it uses the C++ API, and drops every event.
+void xccl_on_cpp() {
+    auto queue = in_order_queue();
+    ccl::vector_class<ccl::pair_class<int, ccl::device>> devices;
+    devices.emplace_back(rank, ccl::create_device(queue.get_device()));
+    auto comms = ccl::create_communicators(size, devices, ccl::create_context(queue.get_context()), share_kvs("xccl_on_cpp"));
+    const std::optional<ccl::communicator> comm(std::move(comms[0]));
+    ccl::stream stream = ccl::create_stream(queue);
+    const size_t n = 1000;
+    const auto f32 = ccl::datatype::float32;
+    for (int round : {0, 1}) {
+        Tensor gradients(queue, n), received(queue, n);
+        {
+            // The first calls set the device up, which waits for earlier work.
+            HeldBack held(queue, round ? on_device : none);
+            gradients.write_round(round);
+            ccl::group_start();
+            ccl::send(gradients.at(), n, f32, next, *comm, stream);
+            ccl::recv(received.at(), n, f32, previous, *comm, stream);
+            ccl::group_end();
+            ccl::allreduce(gradients.at(), gradients.at(), n, f32, ccl::reduction::avg, *comm, stream);
+            gradients.start_read(), received.start_read();
+        }
+        CHECK(gradients.holds(generate(n, [&](size_t i) { return total(i, round) / size; })));
+        CHECK(received.holds(generate(n, [&](size_t i) { return value(previous, i, round); })));
+    }
+}

@@ -20,6 +20,12 @@ pub const SYCL_8: Component = Component {
     sources: &[Source::Pip(&["intel-sycl-rt==2025.3.2", "intel-opencl-rt==2025.3.2", "dpctl==0.21.1"])],
 };
 
+pub const SYCL_COMPILER: Component = Component {
+    name: "sycl-compiler",
+    about: "Intel's SYCL compiler, for the runtime of sycl-8",
+    sources: &[Source::Conda(&["dpcpp_linux-64=2025.3.2"])],
+};
+
 pub const SYCL_9: Component = Component {
     name: "sycl-9",
     about: "Intel's SYCL runtime with libsycl.so.9, its OpenCL CPU device, and dpctl",

@@ -16,6 +16,12 @@ pub const ONECCL: Component = Component {
     ])],
 };
 
+pub const ONECCL_HEADERS: Component = Component {
+    name: "oneccl-headers",
+    about: "the headers of the oneCCL release that ours stand in for",
+    sources: &[Source::PipPrefix(&["oneccl-devel==2022.2.0"])],
+};
+
 pub const OPEN_MPI: Component = Component {
     name: "openmpi5",
     about: "Open MPI 5 with UCX",

@@ -17,6 +17,7 @@ pub const SUITE: Suite = Suite {
         &kernel_compilers::COMPONENT,
         &launchers::COMPONENT,
         &peers::ONECCL,
+        &peers::ONECCL_HEADERS,
         &pocl::COMPONENT,
         &intel_gpu::LEVEL_ZERO,
         &python::OLDEST_PYTORCH,

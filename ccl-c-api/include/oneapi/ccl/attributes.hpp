@@ -6,7 +6,13 @@
 namespace ccl {
 inline namespace rs {
 
-enum class operation_attr_id : int { version, priority, to_cache, synchronous, match_id };
+enum class operation_attr_id : int { version, priority, to_cache, synchronous, match_id, last_value };
+enum class allgather_attr_id : int { op_id_offset = 5 };
+enum class allgatherv_attr_id : int { op_id_offset = 5 };
+enum class alltoall_attr_id : int { op_id_offset = 5 };
+enum class alltoallv_attr_id : int { op_id_offset = 5 };
+enum class barrier_attr_id : int { op_id_offset = 5 };
+enum class broadcast_attr_id : int { op_id_offset = 5 };
 // GCC takes these enumerators to hide the type reduction_fn.
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wshadow"
@@ -148,9 +154,11 @@ CCL_RS_OPERATION_ATTR(alltoall_attr, detail::no_id)
 CCL_RS_OPERATION_ATTR(alltoallv_attr, detail::no_id)
 CCL_RS_OPERATION_ATTR(barrier_attr, detail::no_id)
 CCL_RS_OPERATION_ATTR(broadcast_attr, detail::no_id)
+CCL_RS_OPERATION_ATTR(gather_attr, detail::no_id)
 CCL_RS_OPERATION_ATTR(pt2pt_attr, pt2pt_attr_id)
 CCL_RS_OPERATION_ATTR(reduce_attr, reduce_attr_id)
 CCL_RS_OPERATION_ATTR(reduce_scatter_attr, reduce_scatter_attr_id)
+CCL_RS_OPERATION_ATTR(scatter_attr, detail::no_id)
 CCL_RS_OTHER_ATTR(comm_attr)
 CCL_RS_OTHER_ATTR(comm_split_attr)
 CCL_RS_OTHER_ATTR(datatype_attr)

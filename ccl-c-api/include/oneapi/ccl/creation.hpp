@@ -55,7 +55,8 @@ struct joiner {
         return ccl_rs_init_with_address(address.c_str(), rank, size, options(), handle);
     }
 
-    static communicator join(const shared_ptr_class<kvs_interface> &store, int size, int rank) {
+    static communicator join(const shared_ptr_class<kvs_interface> &store, int size, int rank,
+                             const device &on = {}, const context &in = {}) {
         if (!store) throw invalid_argument("", "create_communicator", "kvs is null");
         ccl_rs_comm *handle;
         if (const auto *built_in = dynamic_cast<const kvs *>(store.get())) {
@@ -66,9 +67,27 @@ struct joiner {
             const auto status = ccl_rs_init_with_store(&functions, rank, size, options(), &handle);
             check(status, self.guarded.cause());
         }
-        return communicator(handle);
+        return communicator(handle, on, in);
     }
 };
+
+// A program may give SYCL's own device and context in place of ours.
+inline device device_of(const device &given) { return given; }
+inline context context_of(const context &given) { return given; }
+template <class Native> device device_of(const Native &given) { return create_device(given); }
+template <class Native> context context_of(const Native &given) { return create_context(given); }
+
+inline communicator join_launcher(const device &on, const context &in) {
+    ccl_rs_comm *handle;
+    check(ccl_rs_init(options(), &handle));
+    return communicator(handle, on, in);
+}
+
+inline communicator require_size(communicator comm, int size) {
+    if (comm.size() == size) return comm;
+    const auto sizes = std::to_string(size) + ", but the launcher started " + std::to_string(comm.size());
+    throw invalid_argument("", "create_communicator", "size is " + sizes);
+}
 
 inline void require_one_device(size_t count) {
     if (count != 1) throw unsupported("", "create_communicators", "a call makes one rank, as with oneCCL");
@@ -90,17 +109,28 @@ inline communicator create_communicator(int size, int rank, shared_ptr_class<kvs
     return detail::joiner::join(store, size, rank);
 }
 
-inline communicator create_communicator(int size, int rank, const device &, const context &,
-                                        shared_ptr_class<kvs_interface> store, const comm_attr & = {}) {
-    return detail::joiner::join(store, size, rank);
+template <class Device, class Context>
+communicator create_communicator(int size, int rank, const Device &on, const Context &in,
+                                 shared_ptr_class<kvs_interface> store, const comm_attr & = {}) {
+    return detail::joiner::join(store, size, rank, detail::device_of(on), detail::context_of(in));
 }
 
 // devices is a vector of pairs, or a map, from rank to device.
-template <class Devices>
-vector_class<communicator> create_communicators(int size, const Devices &devices, const context &,
+template <class Devices, class Context>
+vector_class<communicator> create_communicators(int size, const Devices &devices, const Context &in,
                                                 shared_ptr_class<kvs_interface> store, const comm_attr & = {}) {
     detail::require_one_device(devices.size());
-    return detail::only(detail::joiner::join(store, size, devices.begin()->first));
+    const auto &own = *devices.begin();
+    return detail::only(rs::create_communicator(size, static_cast<int>(own.first), own.second, in, std::move(store)));
+}
+
+// oneCCL has the Ext forms for ranks that are threads of one process. Here every form takes those.
+template <class... Arguments> communicator create_communicatorExt(Arguments &&...arguments) {
+    return rs::create_communicator(std::forward<Arguments>(arguments)...);
+}
+
+template <class... Arguments> vector_class<communicator> create_communicatorsExt(Arguments &&...arguments) {
+    return rs::create_communicators(std::forward<Arguments>(arguments)...);
 }
 
 // These take the rank from the launcher.
@@ -108,24 +138,22 @@ namespace preview {
 
 using rs::create_comm_split_attr;
 
-inline communicator create_communicator(const comm_attr & = {}) {
-    ccl_rs_comm *handle;
-    detail::check(ccl_rs_init(detail::options(), &handle));
-    return communicator(handle);
-}
+inline communicator create_communicator(const comm_attr & = {}) { return detail::join_launcher({}, {}); }
 
 inline communicator create_communicator(int size, shared_ptr_class<kvs_interface>, const comm_attr & = {}) {
-    auto comm = create_communicator();
-    if (comm.size() == size) return comm;
-    const auto sizes = std::to_string(size) + ", but the launcher started " + std::to_string(comm.size());
-    throw invalid_argument("", "create_communicator", "size is " + sizes);
+    return detail::require_size(create_communicator(), size);
 }
 
-inline vector_class<communicator> create_communicators(int size, const vector_class<device> &devices,
-                                                       const context &, shared_ptr_class<kvs_interface> store,
-                                                       const comm_attr & = {}) {
+template <class Device, class Context>
+vector_class<communicator> create_communicators(int size, const vector_class<Device> &devices, const Context &in,
+                                                shared_ptr_class<kvs_interface>, const comm_attr & = {}) {
     detail::require_one_device(devices.size());
-    return detail::only(preview::create_communicator(size, std::move(store)));
+    auto comm = detail::join_launcher(detail::device_of(devices[0]), detail::context_of(in));
+    return detail::only(detail::require_size(std::move(comm), size));
+}
+
+template <class... Arguments> vector_class<communicator> create_communicatorsExt(Arguments &&...arguments) {
+    return preview::create_communicators(std::forward<Arguments>(arguments)...);
 }
 
 } // namespace preview

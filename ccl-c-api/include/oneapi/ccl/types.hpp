@@ -96,24 +96,20 @@ struct library_version {
 };
 
 inline library_version get_library_version() {
+#ifdef CCL_ENABLE_SYCL
+    const char *backend = "DPCPP";
+#else
+    const char *backend = "CPU";
+#endif
     return {CCL_MAJOR_VERSION,      CCL_MINOR_VERSION, CCL_UPDATE_VERSION, CCL_PRODUCT_STATUS,
-            CCL_PRODUCT_BUILD_DATE, CCL_PRODUCT_FULL,  "CPU"};
+            CCL_PRODUCT_BUILD_DATE, CCL_PRODUCT_FULL,  backend};
 }
-
-// Only the host has these, so they hold nothing.
-class device {};
-class context {};
-class stream {};
-static constexpr stream default_stream{};
-
-inline device create_device() { return {}; }
-inline context create_context() { return {}; }
-inline stream create_stream() { return {}; }
 
 namespace detail {
 
 template <class T, datatype Type> struct element {
     using native_type = T;
+    using ccl_type = std::integral_constant<datatype, Type>;
     static constexpr size_t size = sizeof(T);
     static constexpr datatype dtype = Type;
     static constexpr bool is_supported = true, is_class = false;
@@ -157,7 +153,13 @@ template <class T> constexpr bool is_supported() {
     return native_type_info<typename std::remove_pointer<T>::type>::is_supported;
 }
 
-template <class T> constexpr bool is_native_type_supported() { return is_supported<T>(); }
+// The only classes are SYCL's buffers.
+template <class T> constexpr bool is_class() {
+    return native_type_info<typename std::remove_pointer<T>::type>::is_class;
+}
+
+template <class T> constexpr bool is_native_type_supported() { return is_supported<T>() && !is_class<T>(); }
+template <class T> constexpr bool is_class_supported() { return is_supported<T>() && is_class<T>(); }
 
 } // namespace rs
 } // namespace ccl
