@@ -2,6 +2,7 @@
 
 use crate::{Communicator, Error, ErrorKind, Result, Store, UniqueId};
 use ccl_core::{ErrorExt, Settings, error};
+use ccl_transport::ofi;
 use ccl_transport::{
     bootstrap::{self, Rendezvous},
     mpi,
@@ -127,6 +128,7 @@ impl Options {
     /// As [`ccl::init`](init).
     pub fn init(&self) -> Result<Communicator> {
         let settings = self.settings()?;
+        ofi::set_gpu_finder(ccl_gpu::pci_address_in_use);
         let member = ccl_transport::join::join_launcher(settings.clone());
         member.map(Communicator::new).inspect_err(|_| settings.warn())
     }
@@ -193,6 +195,7 @@ impl Options {
     ) -> Result<Communicator> {
         let settings = self.settings()?;
         let rendezvous = meet(&settings).inspect_err(|_| settings.warn())?;
+        ofi::set_gpu_finder(ccl_gpu::pci_address_in_use);
         ccl_transport::join::join(rendezvous, settings).map(Communicator::new)
     }
 

@@ -7,7 +7,9 @@ mod rig;
 use ccl::raw::Collective::{Allreduce, ReduceScatter};
 use ccl::{DataType, Op, Wire};
 use rig::{Case, Rig, noise};
-use test_support::{Hosts, Libfabric, Mpi, in_loopback_namespace, in_ranks, rank, start_ranks};
+use test_support::{Hosts, Libfabric, Mpi, StrictCounts, in_loopback_namespace, in_ranks, rank, start_ranks};
+
+const MESSAGE_BYTES: usize = 5_000_001;
 
 fn every_kind_of_call() {
     let mut rig = Rig::new(4 << 20);
@@ -34,14 +36,17 @@ fn every_kind_of_call() {
         }
     }
 
-    let Rig { comm, mut queue, .. } = rig;
-    let (rank, size, message) = (comm.rank(), comm.size(), |from: usize| noise(from as u64, 5_000_001));
+    pass_on_a_message(&mut rig);
+    rig.comm.close().unwrap();
+}
+
+fn pass_on_a_message(Rig { comm, queue, .. }: &mut Rig) {
+    let (rank, size, message) = (comm.rank(), comm.size(), |from: usize| noise(from as u64, MESSAGE_BYTES));
     let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
     let [sent, mut received] = [0; 2].map(|_| queue.upload(&message(rank)).unwrap());
-    let mut calls = comm.on(&mut queue);
+    let mut calls = comm.on(queue);
     calls.group(|group| group.recv(&mut received, previous, 0).and(group.send(&sent, next, 0))).unwrap();
     assert!(queue.download(&received).unwrap() == message(previous));
-    comm.close().unwrap();
 }
 
 #[test]
@@ -72,6 +77,40 @@ fn between_hosts_of_several_ranks() {
 #[ignore = "needs a device and libfabric"]
 fn over_libfabric() {
     Libfabric::run(&[Libfabric::DebianTcp], &[], || in_ranks(2, &[], |_| every_kind_of_call()));
+}
+
+#[test]
+#[ignore = "needs CUDA or Level Zero, and libfabric"]
+fn straight_to_the_nic() {
+    const BYTES: usize = 4 << 20;
+    let variables = [("STRICT_HMEM", "any"), ("STRICT_MESSAGE_BYTES", "4194304")];
+    Libfabric::run(&[Libfabric::Strict], &variables, || {
+        in_ranks(2, &[], |_| {
+            let mut rig = Rig::new(BYTES);
+            rig.check_all(&[3]);
+            rig.check(&Case::new(Allreduce, BYTES / 4));
+            assert!(StrictCounts::take().device_registrations > 0);
+
+            let before = ccl::internal::devices(&rig.comm).proxied_bytes();
+            rig.check(&Case::new(Allreduce, BYTES / 4));
+            let left = ccl::internal::devices(&rig.comm).proxied_bytes() - before;
+            let counts = StrictCounts::take();
+            assert_eq!(
+                [left, counts.device_bytes_sent, counts.device_bytes_received],
+                [BYTES; 3],
+                "{counts:?}"
+            );
+            assert_eq!((counts.device_bytes_copied, counts.device_registrations), (0, 0), "{counts:?}");
+
+            pass_on_a_message(&mut rig);
+            let counts = StrictCounts::take();
+            assert!(
+                counts.device_bytes_sent.min(counts.device_bytes_received) >= MESSAGE_BYTES,
+                "{counts:?}"
+            );
+            rig.comm.close().unwrap();
+        })
+    });
 }
 
 #[test]

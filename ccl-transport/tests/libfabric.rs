@@ -2,11 +2,11 @@
 
 use ccl_core::{Result, Settings};
 use ccl_transport::{
-    net::{Completion, Network, Posted, Sending, Span, Token},
+    net::{Completion, Network, Posted, Sending, Span, Token, with_port},
     ofi::{self, Ofi, Placement},
 };
 use std::{ptr::NonNull, time::Instant};
-use test_support::{DEADLINE, Libfabric};
+use test_support::{DEADLINE, Libfabric, strict_function};
 
 fn settings_with(variables: &[(&str, &str)]) -> Settings {
     let mut environment = Settings::global().unwrap().environment.clone();
@@ -21,18 +21,16 @@ fn open(rank: usize, variables: &[(&str, &str)]) -> Result<Ofi> {
     )
 }
 
-/// A function of the strict libfabric.
-fn strict<T: Copy>(name: &str) -> T {
-    // SAFETY: the library is loaded for good, and callers give the function's type.
-    unsafe { *libloading::Library::new(Libfabric::Strict.path()).unwrap().get(name.as_bytes()).unwrap() }
-}
-
 fn sent_by_nic() -> [usize; 3] {
-    [0, 1, 2].map(|nic| strict::<extern "C" fn(usize) -> usize>("strict_sent")(nic))
+    // SAFETY: that is its type.
+    let sent = unsafe { strict_function::<extern "C" fn(usize) -> usize>(c"strict_sent") };
+    [0, 1, 2].map(|nic| sent(nic))
 }
 
 fn is_registered(bytes: &[u8]) -> bool {
-    strict::<extern "C" fn(*const u8, usize) -> bool>("strict_is_registered")(bytes.as_ptr(), bytes.len())
+    // SAFETY: that is its type.
+    let ask = unsafe { strict_function::<extern "C" fn(*const u8, usize) -> bool>(c"strict_is_registered") };
+    ask(bytes.as_ptr(), bytes.len())
 }
 
 fn lend(bytes: &mut [u8]) -> Span {
@@ -52,7 +50,33 @@ impl Pair {
         for (peer, address) in ends.each_ref().map(Ofi::address).into_iter().enumerate() {
             ends.iter_mut().for_each(|end| end.add_peer(peer, &address).unwrap());
         }
+        // Asking for a piece makes an offer due.
+        // SAFETY: the main port refuses the caller's memory.
+        assert_eq!(unsafe { ends[1].receive(Some(0), 1, lend(&mut [0]), 0) }, Ok(Posted::NeedsStaging));
         Self { ends, ended: Default::default(), start: Instant::now() }
+    }
+
+    /// The tag with the receiver's present port.
+    fn on_port(&mut self, tag: u32) -> u32 {
+        while let Some((_, offer)) = self.ends[1].next_offer() {
+            self.ends[0].accept_offer(1, &offer);
+        }
+        with_port(self.ends[0].port(1), tag)
+    }
+
+    /// The caller's memory, or a staging buffer where the provider is lent none.
+    fn span(&mut self, end: usize, bytes: &mut [u8]) -> Span {
+        let (span, end) = (lend(bytes), &mut self.ends[end]);
+        let is_staged = end.limits().direct_from.is_none();
+        Span { region: is_staged.then(|| end.register(span.data, span.len).unwrap()), ..span }
+    }
+
+    fn cancel(&mut self, end: usize, tag: u32) {
+        self.ends[end].cancel(tag as Token);
+        while !self.ends[end].reclaim(tag as Token) {
+            assert!(self.start.elapsed() < DEADLINE);
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
     }
 
     fn poll(&mut self) {
@@ -62,17 +86,18 @@ impl Pair {
 
     /// Sends from end 0 or receives at end 1. The tag is also the token.
     fn post(&mut self, end: usize, tag: u32, span: Span) {
+        let (token, tag) = (tag as Token, self.on_port(tag));
         loop {
             // SAFETY: tests keep their buffers until the operation has ended.
             let posted = unsafe {
                 match end {
-                    0 => self.ends[0].send(1, tag, span, Sending::Plain, tag as Token),
-                    _ => self.ends[1].receive(Some(0), tag, span, tag as Token),
+                    0 => self.ends[0].send(1, tag, span, Sending::Plain, token),
+                    _ => self.ends[1].receive(Some(0), tag, span, token),
                 }
             };
             match posted.unwrap() {
                 Posted::Busy => self.poll(),
-                _ => return,
+                posted => return assert_eq!(posted, Posted::Pending),
             }
         }
     }
@@ -93,8 +118,9 @@ impl Pair {
     /// Moves one whole piece between buffers of the caller's.
     fn transfer(&mut self, tag: u32) -> Result<()> {
         let (mut sent, mut received) = (self.piece(tag), self.piece(!tag));
-        self.post(0, tag, lend(&mut sent));
-        self.post(1, tag, lend(&mut received));
+        let spans = [self.span(0, &mut sent), self.span(1, &mut received)];
+        self.post(1, tag, spans[1]);
+        self.post(0, tag, spans[0]);
         let outcome = self.wait(1, tag);
         self.wait(0, tag).unwrap();
         outcome.map(|len| assert!(len == sent.len() && sent == received))
@@ -106,23 +132,26 @@ impl Pair {
 fn cancelled_transfers_give_memory_back_and_leave_the_network_whole() {
     Libfabric::run(&Libfabric::ALL, &[], || {
         let mut pair = Pair::new();
-        let is_shm = pair.ends[0].name() == "ofi (shm)";
-        // That provider cannot give memory back, so it must never be lent the caller's.
-        assert!(!is_shm || pair.ends[0].limits().direct_from.is_none());
-        for round in (0..2).filter(|_| !is_shm) {
+        let is_lent = pair.ends[0].limits().direct_from.is_some();
+        // The shm provider cannot give memory back, and over TCP a second endpoint of rxm is too large.
+        assert_eq!(is_lent, ["ofi (tcp)", "ofi (strict)"].contains(&&*pair.ends[0].name()));
+        for round in (0..2).filter(|_| is_lent) {
             let [warm, unread, unsent, after] = [1, 2, 3, 4].map(|tag| 10 * round + tag);
             pair.transfer(warm).unwrap();
-            let (mut sent, mut room) = (pair.piece(unread), pair.piece(0));
+            let [mut sent, mut room, mut late] = [unread, 0, 0].map(|tag| pair.piece(tag));
             pair.post(0, unread, lend(&mut sent));
-            pair.ends[0].cancel(unread as Token);
+            pair.cancel(0, unread);
             drop(sent);
             let _ = pair.wait(0, unread);
+            // The adapter receives every piece that was announced, though it may never come.
+            pair.post(1, unread, lend(&mut late));
 
             pair.post(1, unsent, lend(&mut room));
-            pair.ends[1].cancel(unsent as Token);
+            pair.cancel(1, unsent);
             pair.wait(1, unsent).unwrap_err();
             pair.transfer(after).unwrap();
             assert!(room == pair.piece(0));
+            pair.cancel(1, unread);
         }
     });
 }
@@ -133,8 +162,9 @@ fn a_receive_whose_send_never_came_yields_when_its_tag_is_used_again() {
     Libfabric::run(&Libfabric::ALL, &[], || {
         let mut pair = Pair::new();
         let (mut room, token) = (pair.piece(0), 9);
+        let (tag, span) = (pair.on_port(1), pair.span(1, &mut room));
         // SAFETY: the room outlives the operation.
-        assert_eq!(unsafe { pair.ends[1].receive(Some(0), 1, lend(&mut room), token) }, Ok(Posted::Pending));
+        assert_eq!(unsafe { pair.ends[1].receive(Some(0), tag, span, token) }, Ok(Posted::Pending));
         pair.transfer(1).unwrap();
         pair.wait(1, token as u32).unwrap_err();
     });

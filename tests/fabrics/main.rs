@@ -2,11 +2,13 @@
 
 #[path = "../collective_check/mod.rs"]
 mod collective_check;
+mod devices;
 mod faults;
 mod mpi;
 mod ofi;
 mod providers;
 mod psm3;
+mod stuck;
 
 use ccl::Communicator;
 use collective_check::{COLLECTIVES, check};

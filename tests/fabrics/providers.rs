@@ -2,48 +2,47 @@
 
 use crate::{check_every_call, collective_check::check, ofi::pretend_rdma_devices};
 use ccl::raw::Collective;
-use std::ffi::CString;
-use test_support::{Hosts, Libfabric, in_ranks, rank, start_ranks, succeed};
+use test_support::{Hosts, Libfabric, StrictCounts, in_ranks, rank, start_ranks, succeed};
 
-const LARGE_MESSAGES: (&str, &str) = ("STRICT_MESSAGE_BYTES", "4194304");
+pub const LARGE_MESSAGES: (&str, &str) = ("STRICT_MESSAGE_BYTES", "4194304");
 
-/// What the strict libfabric has seen of transfers of 64 KiB or more.
-#[derive(Debug)]
-#[repr(C)]
-struct Counts {
-    open_sends: usize,
-    open_receives: usize,
-    large_sends: usize,
-    unexpected: usize,
-    staging_registrations: usize,
-    transfer_registrations: usize,
-    longest: usize,
-}
-
-/// Runs a large collective on two ranks that are threads.
-fn count(collective: Collective) -> Counts {
-    let rank = |comm: ccl::Communicator| {
-        check(&comm, collective, 4 << 20, 0, false);
-        Ok(())
+/// Counts a large collective on two ranks that are threads. One before it has made the connections and buffers.
+fn count(collective: Collective) -> StrictCounts {
+    let run = || {
+        let rank = |comm: ccl::Communicator| {
+            check(&comm, collective, 4 << 20, 0, false);
+            Ok(())
+        };
+        ccl::Options::new().local(2, rank).unwrap();
+        StrictCounts::take()
     };
-    ccl::Options::new().local(2, rank).unwrap();
-    let path = CString::new(Libfabric::Strict.path().into_os_string().into_encoded_bytes()).unwrap();
-    // SAFETY: the library is loaded already, and the function has this type.
-    unsafe {
-        let function = libc::dlsym(libc::dlopen(path.as_ptr(), libc::RTLD_NOW), c"strict_counts".as_ptr());
-        std::mem::transmute::<*mut libc::c_void, extern "C" fn() -> Counts>(function)()
+    let first = run();
+    let counts = run();
+    StrictCounts {
+        staging_registrations: first.staging_registrations + counts.staging_registrations,
+        ..counts
     }
 }
 
 #[test]
 #[ignore = "needs libfabric"]
 fn many_transfers_are_in_flight_from_and_to_the_callers_memory() {
-    Libfabric::run(&[Libfabric::Strict], &[LARGE_MESSAGES], || {
+    Libfabric::run(&[Libfabric::Strict], &[LARGE_MESSAGES, ("STRICT_MAX_UNEXPECTED", "16")], || {
         let counts = count(Collective::Allgather);
         assert!(counts.open_sends >= 4 && counts.open_receives >= 8, "{counts:?}");
         // Only the first messages of a call come before their receives, and those of a rank that is far ahead.
         assert!(counts.large_sends >= 64 && 2 * counts.unexpected < counts.large_sends, "{counts:?}");
         assert!(counts.transfer_registrations > counts.large_sends, "{counts:?}");
+        assert!(counts.live_transfer_registrations == 0 && counts.longest == 512 << 10, "{counts:?}");
+    });
+}
+
+#[test]
+#[ignore = "needs libfabric"]
+fn a_large_broadcast_skips_staging() {
+    Libfabric::run(&[Libfabric::Strict], &[LARGE_MESSAGES], || {
+        let counts = count(Collective::Broadcast);
+        assert!(counts.transfer_registrations > counts.large_sends / 2, "{counts:?}");
     });
 }
 
@@ -53,22 +52,29 @@ fn memory_that_cannot_be_registered_is_staged() {
     Libfabric::run(&[Libfabric::Strict], &[LARGE_MESSAGES, ("STRICT_LOW_MEMLOCK", "1")], || {
         let counts = count(Collective::Alltoall);
         // Staging buffers are used again, and stay registered.
-        assert!(
-            counts.transfer_registrations == 0 && counts.staging_registrations < 32 + counts.large_sends,
-            "{counts:?}"
-        );
+        assert!(counts.transfer_registrations == 0 && counts.staging_registrations < 256, "{counts:?}");
     });
 }
 
 #[test]
 #[ignore = "needs libfabric"]
 fn efa_gets_messages_of_a_mebibyte_and_keeps_its_registration_cache() {
-    Libfabric::run(&[Libfabric::Strict], &[LARGE_MESSAGES, ("STRICT_PROVIDER", "efa")], || {
+    let builds = [Libfabric::Strict, Libfabric::StrictStriped];
+    Libfabric::run(&builds, &[LARGE_MESSAGES, ("STRICT_PROVIDER", "efa")], || {
         let counts = count(Collective::Allreduce);
         assert_eq!(
             (counts.longest, counts.staging_registrations + counts.transfer_registrations),
             (1 << 20, 0)
         );
+    });
+}
+
+#[test]
+#[ignore = "needs libfabric"]
+fn stripes_are_long_enough_for_verbs_to_use_rdma() {
+    let variables = [LARGE_MESSAGES, ("STRICT_PROVIDER", "verbs;ofi_rxm")];
+    Libfabric::run(&[Libfabric::StrictStriped], &variables, || {
+        assert_eq!(count(Collective::Allreduce).longest, 256 << 10);
     });
 }
 

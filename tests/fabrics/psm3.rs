@@ -1,6 +1,8 @@
 //! Intel's psm3, a fabric provider that also runs over plain Ethernet.
 
-use crate::{check_every_call, collective_check::check, faults};
+use crate::{
+    check_every_call, collective_check::check, collective_check::try_check, faults, ofi::outlive, ofi::strike,
+};
 use ccl::raw::Collective;
 use std::time::Duration;
 use test_support::{Hosts, Process, component, in_loopback_namespace, rank, start_ranks, succeed};
@@ -19,6 +21,8 @@ fn start(hosts: &Hosts, size: usize, variables: &[(&str, &str)]) -> Vec<Process>
 
 fn as_rank(body: impl FnOnce(ccl::Communicator)) {
     if rank().is_some() {
+        // SAFETY: this is what a program in C starts with.
+        unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
         body(ccl::init().unwrap_or_else(|error| panic!("{error}")));
         std::process::exit(0);
     }
@@ -39,6 +43,43 @@ fn every_call_is_right() {
 fn a_fault_is_an_error_that_harms_no_other_communicator() {
     as_rank(|comm| faults::check_all(&comm));
     in_loopback_namespace(|| drop(succeed(start(&Hosts::new(2), 2, &[]))));
+}
+
+#[test]
+#[ignore = "needs libfabric"]
+fn survivors_name_a_killed_rank_and_shrink() {
+    as_rank(|comm| outlive(comm, 1));
+    in_loopback_namespace(|| {
+        let hosts = Hosts::new(3);
+        strike(start(&hosts, 3, &[]), 1, |victim| victim.signal(libc::SIGKILL));
+    });
+}
+
+#[test]
+#[ignore = "needs libfabric"]
+fn a_first_message_to_a_rank_that_has_died_is_an_error() {
+    as_rank(|comm| {
+        if comm.rank() == 2 {
+            comm.recv(&mut [0u8], 0, 0).unwrap();
+            // SAFETY: it only ends this process.
+            unsafe { libc::raise(libc::SIGKILL) };
+        }
+        if comm.rank() == 0 {
+            comm.send(&[0u8], 2, 0).unwrap();
+        }
+        std::thread::sleep(Duration::from_millis(300));
+        let error = try_check(&comm, Collective::Alltoall, 10, 0, false).unwrap_err();
+        assert_eq!((error.kind(), error.rank()), (ccl::ErrorKind::RankLost, Some(2)), "{error}");
+        let survivors = comm.shrink().unwrap().communicator;
+        check(&survivors, Collective::Alltoall, 10, 0, false);
+        survivors.close().unwrap();
+    });
+    in_loopback_namespace(|| {
+        let hosts = Hosts::new(4);
+        let mut ranks = start(&hosts, 4, &[]);
+        let _victim = ranks.remove(2);
+        succeed(ranks);
+    });
 }
 
 #[test]

@@ -13,6 +13,7 @@ mod worker_pool;
 
 pub use chunking::Chunking;
 pub use narrowing::NarrowedMessage;
+pub(crate) use schedule::MIN_DIRECT_BYTES;
 pub use schedule::Schedule;
 pub use stream::Stream;
 pub use worker_pool::WorkerPool;

@@ -16,7 +16,7 @@ use crate::{Call, Collective, Collective::*, Result, Topology, selection::Choice
 const STREAMING_BYTES: usize = 16 << 20;
 
 /// Below this, a copy through staging costs less than asking whether it can be skipped.
-const MIN_DIRECT_BYTES: usize = 4 << 10;
+pub(crate) const MIN_DIRECT_BYTES: usize = 4 << 10;
 
 /// A shorter message reaches each reader sooner beside its own header.
 const MIN_PUBLISHED_BYTES: usize = 65;

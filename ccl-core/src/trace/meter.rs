@@ -202,6 +202,11 @@ unsafe impl Transport for Metered {
         unsafe { self.inner.post_receive(peer, ahead, data, len, stamp) }
     }
 
+    unsafe fn expect(&mut self, peer: usize, data: NonNull<u8>, len: usize, stamp: u64) {
+        // SAFETY: by the caller's promise.
+        unsafe { self.inner.expect(peer, data, len, stamp) }
+    }
+
     fn test_receive(&mut self, peer: usize) -> Result<Delivery> {
         self.meter.attempt(|| self.inner.test_receive(peer), |&delivery| delivery == Delivery::Done)
     }

@@ -165,6 +165,13 @@ pub unsafe trait Transport: Send {
         Ok(())
     }
 
+    /// Lets the only message from `peer` with this `stamp` go straight to `data`, wherever in the order it comes. Its
+    /// receive is still posted, with the same arguments, once it is the oldest.
+    ///
+    /// # Safety
+    /// As for `post_receive`.
+    unsafe fn expect(&mut self, _peer: usize, _data: NonNull<u8>, _len: usize, _stamp: u64) {}
+
     /// The state of the oldest message from `peer`, whose receive was posted with memory. `Done` releases it.
     fn test_receive(&mut self, _peer: usize) -> Result<Delivery> {
         Err(error!(Unsupported, "this transport has no direct receives"))

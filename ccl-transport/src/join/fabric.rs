@@ -2,7 +2,8 @@
 //! would otherwise show only as a call that times out.
 
 use super::{rank_info::RankInfos, startup::Startup};
-use crate::net::{Endpoint, Fabric, NetTransport, Peer};
+use crate::net::{Endpoint, Fabric, Limits, NetTransport, Peer};
+use crate::ofi::MAX_RAILS;
 use crate::socket::pause;
 use ccl_core::{Deadline, ErrorExt, Result, Topology, comm::check_interrupt, error, transport::Transport};
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
@@ -33,8 +34,10 @@ pub fn check(
         true => topology.host_of(from) != topology.host_of(to),
         false => counterpart(topology, from) == to,
     };
-    // The pieces of four long messages pass through every NIC.
-    let (messages, len) = if is_striped { (4, endpoint.limits().message_bytes) } else { (1, 0) };
+    // So many pieces pass through every NIC.
+    let Limits { message_bytes, piece_bytes, .. } = *endpoint.limits();
+    let striped = (MAX_RAILS.div_ceil(message_bytes.div_ceil(piece_bytes)), message_bytes);
+    let (messages, len) = if is_striped { striped } else { (1, 0) };
     let owed = |is_owed: &dyn Fn(usize) -> bool| {
         (0..topology.size()).filter(|&other| is_owed(other)).map(|other| (other, messages)).collect()
     };

@@ -107,6 +107,11 @@ unsafe impl Transport for Mixed {
         unsafe { self.way(peer).post_receive(peer, ahead, data, len, stamp) }
     }
 
+    unsafe fn expect(&mut self, peer: usize, data: NonNull<u8>, len: usize, stamp: u64) {
+        // SAFETY: by the caller's promise.
+        unsafe { self.way(peer).expect(peer, data, len, stamp) }
+    }
+
     fn test_receive(&mut self, peer: usize) -> Result<Delivery> {
         self.way(peer).test_receive(peer)
     }

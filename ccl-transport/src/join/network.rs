@@ -296,7 +296,11 @@ fn open(
     let stripes = settings.tcp_streams.map(|streams| streams as u32);
     match network {
         Network::Tcp => Ok(Box::new(Tcp::new(node.manager.clone(), channel, stripes)?)),
-        Network::Ofi => Ok(Box::new(ofi::open(settings, placement)?)),
+        Network::Ofi => {
+            let network = ofi::open(settings, placement)?;
+            node.manager.add_wakeup(network.wakeup());
+            Ok(Box::new(network))
+        }
         Network::Mpi => Ok(Box::new(mpi::open(settings)?)),
     }
 }

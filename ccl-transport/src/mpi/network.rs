@@ -3,6 +3,7 @@
 use super::{Session, abi};
 use crate::{
     net::{Completion, HEADER, Limits, Network, Peer, Posted, Sending, Span, Token},
+    ofi::rdma_devices,
     socket,
 };
 use ccl_core::{Result, Settings, error, transport::NETWORK_MESSAGE_BYTES};
@@ -34,6 +35,8 @@ pub struct Mpi {
     session: &'static Session,
     own: Address,
     world_ranks: Vec<c_int>,
+    /// Open MPI then takes UCX or libfabric, which move a long message best in one piece.
+    has_rdma: bool,
 }
 
 /// Initialises MPI unless the program has. Nothing can be sent before [`create_comm`].
@@ -41,7 +44,7 @@ pub fn open(settings: &Settings) -> Result<Mpi> {
     let session = Session::get(settings)?;
     let abi::CommInfo { rank, size, .. } = session.world;
     let own = Address { world_rank: rank, world_size: size, process: socket::random()? };
-    Ok(Mpi { session, own, world_ranks: Vec::new() })
+    Ok(Mpi { session, own, world_ranks: Vec::new(), has_rdma: !rdma_devices().is_empty() })
 }
 
 /// Lets the processes with these addresses reach each other. Each of them calls it, with the same addresses.
@@ -72,12 +75,15 @@ unsafe impl Network for Mpi {
     }
 
     fn limits(&self) -> Limits {
-        let max_message_bytes =
-            if self.session.title.starts_with("Open MPI") { OPEN_MPI_EAGER_BYTES } else { usize::MAX };
+        let is_open_mpi = self.session.title.starts_with("Open MPI");
         Limits {
             message_bytes: NETWORK_MESSAGE_BYTES,
-            eager_bytes: EAGER_BYTES.min(max_message_bytes),
-            piece_bytes: NETWORK_MESSAGE_BYTES.min(max_message_bytes),
+            eager_bytes: if is_open_mpi { OPEN_MPI_EAGER_BYTES } else { EAGER_BYTES },
+            piece_bytes: if is_open_mpi && !self.has_rdma {
+                OPEN_MPI_EAGER_BYTES
+            } else {
+                NETWORK_MESSAGE_BYTES
+            },
             // The least that the standard allows.
             max_tag: 32767,
             // MPI cannot give up a transfer that has begun, so it never gets the caller's memory.

@@ -92,7 +92,7 @@ impl Endpoint {
         let state = self.lock();
         let peer = *state.numbers.get(&node)?;
         let may_deliver = state.transfers.network.may_deliver(peer);
-        Some(Traffic { sent: state.peers[peer].sent, arrived: state.peers[peer].arrived, may_deliver })
+        Some(Traffic { sent: state.peers[peer].sent, arrived: state.arrived(peer), may_deliver })
     }
 
     pub(super) fn lock(&self) -> MutexGuard<'_, State> {

@@ -1,15 +1,20 @@
 //! The start of every eager message.
 
-use super::{EAGER_TAG, Limits, MAX_STRIPES, NodeId};
+use super::{EAGER_TAG, Limits, MAIN_PORT, MAX_STRIPES, NodeId, PORTS, network::TAGS_PER_PORT, with_port};
 use bytemuck::{Pod, Zeroable};
 
 /// A whole cache line, so that a payload behind it is aligned for any type.
 pub const HEADER: usize = size_of::<Header>();
 const _: () = assert!(HEADER == 64 && cfg!(target_endian = "little"));
 
-pub const MESSAGE: u16 = 1;
+/// A sender may cut a body into so many pieces, whatever the receiver would do.
+const MAX_PIECES: u32 = 2 * MAX_STRIPES;
+
+pub const MESSAGE: u8 = 1;
 /// An eager message that only returns credit.
-pub const CREDIT: u16 = 2;
+pub const CREDIT: u8 = 2;
+/// An eager message from one network to another, which is for no transport.
+pub const OFFER: u8 = 3;
 
 /// One rank's end of one transport.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
@@ -27,7 +32,9 @@ pub struct Header {
     pub to: TransportId,
     pub stamp: u64,
     pub from: u32,
-    pub kind: u16,
+    pub kind: u8,
+    /// Where the pieces went.
+    pub port: u8,
     /// Into how many pieces of equal length the body is cut.
     pub pieces: u16,
     pub sequence: u32,
@@ -46,18 +53,24 @@ impl Header {
         let len = header.len as usize;
         let sound = match (header.kind, header.tag) {
             (CREDIT, _) => payload.is_empty(),
+            (OFFER, _) => true,
             (MESSAGE, EAGER_TAG) => payload.len() == len,
             (MESSAGE, tag) => {
                 let pieces = u32::from(header.pieces);
                 payload.is_empty()
                     && (1..=limits.message_bytes).contains(&len)
-                    && (limits.pieces(len)..=limits.pieces(len).max(MAX_STRIPES).min(header.len))
-                        .contains(&pieces)
+                    && (1..=limits.pieces(len).max(MAX_PIECES).min(header.len)).contains(&pieces)
                     && tag.checked_add(pieces - 1).is_some_and(|last| last <= limits.max_tag)
             }
             _ => false,
         };
-        sound.then_some(header)
+        let ports = if limits.max_tag < TAGS_PER_PORT { PORTS } else { MAIN_PORT + 1 };
+        (sound && usize::from(header.port) < ports).then_some(header)
+    }
+
+    /// The tag of the body's first piece, as the network takes it.
+    pub fn first_tag(&self) -> u32 {
+        with_port(self.port.into(), self.tag)
     }
 }
 

@@ -4,6 +4,7 @@
 //! has arrived, for any communicator, and flow control bounds how much that can be. So a communicator that
 //! nobody reads holds up no other.
 
+mod device;
 mod endpoint;
 mod header;
 mod network;
@@ -19,8 +20,8 @@ pub use endpoint::{Endpoint, Traffic};
 pub(crate) use header::HEADER;
 pub(crate) use network::set_entry;
 pub use network::{
-    Completion, EAGER_TAG, Fabric, Limits, Loss, MAX_STRIPES, Network, Peer, Posted, Region, Sending, Span,
-    Token,
+    Completion, EAGER_TAG, Fabric, Limits, Loss, MAIN_PORT, MAX_STRIPES, Network, PORTS, Peer, Port, Posted,
+    Region, Sending, Span, Token, split_port, with_port,
 };
 pub use state::Sleeper;
 pub(crate) use transport::NetTransport;

@@ -4,8 +4,12 @@
 //! receives that are always posted for any source. It holds a small payload, or announces a *body*, which
 //! follows in pieces with tags of their own. A piece may arrive before its receive is posted; that happens
 //! within a few polls of its eager message's completion, so it may wait wherever it is.
+//!
+//! A network may take pieces at several *ports*, so that it can close one without losing the others. A process tells
+//! a peer which to use in an *offer*, and each header says where its pieces went.
 
-use ccl_core::{Error, Result};
+use ccl_core::transport::{DeviceInterface, DeviceMemory};
+use ccl_core::{Error, Result, error};
 use std::{ptr::NonNull, time::Instant};
 
 /// The tag of every eager message, and of nothing else.
@@ -13,6 +17,23 @@ pub const EAGER_TAG: u32 = 0;
 
 /// Another process, or this one, by a small number that can index a table.
 pub type Peer = usize;
+
+/// Below [`PORTS`].
+pub type Port = usize;
+pub const PORTS: usize = 4;
+/// The port of eager messages, and the only one of most networks.
+pub const MAIN_PORT: Port = 0;
+
+/// A network with further ports has no tags from here on, and gets a piece's port in the bits above.
+pub(super) const TAGS_PER_PORT: u32 = 1 << 30;
+
+pub fn with_port(port: Port, tag: u32) -> u32 {
+    port as u32 * TAGS_PER_PORT + tag
+}
+
+pub fn split_port(tag: u32) -> (Port, u32) {
+    ((tag / TAGS_PER_PORT) as Port, tag % TAGS_PER_PORT)
+}
 
 /// The most that [`Network::stripes`] gives.
 pub const MAX_STRIPES: u32 = 8;
@@ -23,17 +44,18 @@ pub type Token = usize;
 /// Whatever a network needs to find a registration again.
 pub type Region = usize;
 
-/// What a network can do. The first four are the same for all ranks.
+/// What a network can do. The first three are the same for all ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limits {
     /// The longest message of the layers above: `NETWORK_MESSAGE_BYTES`, or a multiple of it.
     pub message_bytes: usize,
     /// The longest eager message, its 64-byte header included: 128 bytes or more, best the eager limit.
     pub eager_bytes: usize,
-    /// The longest piece of a body. Consecutive pieces have consecutive tags, to stripe by.
-    pub piece_bytes: usize,
     /// The largest tag: 32,767 or more.
     pub max_tag: u32,
+    /// The longest piece of a body. Consecutive pieces have consecutive tags, to stripe by. Ranks may differ in it
+    /// only if it is 32 KiB or more, and no receive is preposted.
+    pub piece_bytes: usize,
     /// The size from which bodies use the caller's memory. `None` if [`Network::cancel`] cannot be kept.
     pub direct_from: Option<usize>,
     /// How many pieces may have their receives posted before they are announced. Unless this is 0,
@@ -58,7 +80,7 @@ pub struct Fabric {
 pub struct Span {
     pub data: NonNull<u8>,
     pub len: usize,
-    /// `None` for the caller's memory, which stays registered no longer than the operation.
+    /// `None` for the caller's memory. Unless that is on a device, it stays registered no longer than the operation.
     pub region: Option<Region>,
 }
 
@@ -148,6 +170,18 @@ pub unsafe trait Network: Send {
         1
     }
 
+    /// Where this peer takes the pieces of the next body.
+    fn port(&mut self, _to: Peer) -> Port {
+        MAIN_PORT
+    }
+
+    /// An offer that a peer is due, which fits in an eager message.
+    fn next_offer(&mut self) -> Option<(Peer, Vec<u8>)> {
+        None
+    }
+
+    fn accept_offer(&mut self, _from: Peer, _offer: &[u8]) {}
+
     fn fabric(&self) -> Option<Fabric> {
         None
     }
@@ -163,6 +197,29 @@ pub unsafe trait Network: Send {
     }
 
     fn deregister(&mut self, _region: Region) {}
+
+    fn takes_device_memory(&self, _interface: DeviceInterface) -> bool {
+        false
+    }
+
+    /// Lets any part of `memory` be lent like the caller's own.
+    fn register_device_memory(&mut self, _memory: DeviceMemory) -> Result<()> {
+        Err(error!(Unsupported, "this network takes no device memory"))
+    }
+
+    fn deregister_device_memory(&mut self, _address: u64) {}
+
+    fn is_device_memory(&self, _data: *const u8) -> bool {
+        false
+    }
+
+    /// Copies between a staging buffer and device memory, and waits for that.
+    ///
+    /// # Safety
+    /// The spans are valid, and equally long.
+    unsafe fn copy_through_nic(&mut self, _from: Span, _to: Span) -> Result<()> {
+        Err(error!(Unsupported, "this network takes no device memory"))
+    }
 
     /// Starts a send. Once complete it must arrive with no further call here, even if the process exits.
     ///
@@ -187,10 +244,19 @@ pub unsafe trait Network: Send {
 
     fn disarm(&mut self) {}
 
-    /// Takes back the caller's memory from a pending operation. On return the network no longer touches it,
-    /// whatever state the peer is in. The completion still follows, whenever and with whatever outcome.
+    /// Begins to take back the caller's memory from a pending operation. The completion still follows, whenever
+    /// and with whatever outcome.
     /// Tags are used again in the end, so a message must not be left unmatched at a peer that is alive.
     fn cancel(&mut self, token: Token);
+
+    /// Says that nobody waits for a pending operation any more. It still runs to its end if it can.
+    fn disregard(&mut self, _token: Token) {}
+
+    /// Whether the network no longer touches the caller's memory of a cancelled operation. Asking makes that so within
+    /// seconds, whatever state the peer is in.
+    fn reclaim(&mut self, _token: Token) -> bool {
+        true
+    }
 
     /// Whether more may yet arrive from a peer whose process has ended, if the network can tell.
     fn may_deliver(&self, _from: Peer) -> Option<bool> {

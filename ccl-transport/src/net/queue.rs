@@ -1,6 +1,6 @@
 //! The order and the flow control of messages between two ranks.
 
-use super::{Limits, Loss, Peer, pool::Buffer};
+use super::{Limits, Loss, Peer, Port, pool::Buffer};
 use ccl_core::transport::QUEUE_DEPTH;
 use std::{collections::VecDeque, ptr::NonNull};
 
@@ -57,6 +57,10 @@ pub struct Queue {
     /// The first tag of this queue's [block](super::tags) in each direction, if it has one.
     pub own_tags: Option<u32>,
     pub peer_tags: Option<u32>,
+    /// Where the last body from the peer went.
+    pub last_port: Port,
+    /// Whether the last receive that was posted is for device memory.
+    pub receives_on_device: bool,
     /// That of the last header.
     pub last_stamp: Option<u64>,
     pub loss: Option<Loss>,
@@ -67,6 +71,8 @@ pub struct Queue {
     refunded: u32,
     /// From the oldest message that has not been released, with gaps where one was overtaken.
     pub received: VecDeque<Slot>,
+    /// Receives for messages that are known by their stamp, and not by their place.
+    pub expected: Vec<PostedReceive>,
     /// The sequence number of the oldest.
     pub released: u32,
     earned: u32,

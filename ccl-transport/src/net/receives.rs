@@ -3,21 +3,31 @@
 //! A body whose receive the caller has posted goes there as soon as its header has been checked. Once one header
 //! has shown that the peer is in the same call, and if the [tags](super::tags) can be predicted, the receive begins
 //! before the header. Any other body is left in the network for a moment, in case the caller still posts, and is then
-//! staged.
+//! staged. One for a device is left longer, since staging it takes a second pass through the NIC.
 
 use super::{
     EAGER_TAG, Loss, Peer,
-    header::{CREDIT, Header, TransportId},
+    header::{CREDIT, Header, OFFER, TransportId},
     queue::{Inbound, Payload, PostedReceive},
     state::{Announced, State},
     transfers::{Route, Transfer, TransferKind},
+    with_port,
 };
-use ccl_core::{Error, Result};
-use std::ptr::NonNull;
+use ccl_core::{Error, ErrorKind, Result};
+use std::{
+    ptr::NonNull,
+    time::{Duration, Instant},
+};
+
+/// How long a body waits for a receive into device memory.
+const DEVICE_RECEIVE_WAIT: Duration = Duration::from_millis(100);
 
 impl State {
     pub fn post_receive(&mut self, route: Route, ahead: usize, posted: PostedReceive) -> Result<()> {
+        let is_on_device =
+            posted.data.is_some_and(|data| self.transfers.network.is_device_memory(data.as_ptr()));
         let queue = self.queue(route);
+        queue.receives_on_device = is_on_device;
         let sequence = queue.released.wrapping_add(ahead as u32);
         let Some(slot) = queue.slot(sequence).filter(|slot| slot.posted.is_none()) else { return Ok(()) };
         slot.posted = Some(posted);
@@ -42,7 +52,8 @@ impl State {
             let is_certain = queue.last_stamp == Some(stamp) && !limits.is_eager(len);
             let Some(block) = queue.peer_tags.filter(|_| is_certain) else { continue };
             let sequence = queue.released.wrapping_add(ahead as u32);
-            let (tag, pieces) = (limits.tag_in_block(block, sequence), limits.pieces(len));
+            let tag = with_port(queue.last_port, limits.tag_in_block(block, sequence));
+            let pieces = limits.pieces(len);
             if self.transfers.preposted_pieces() + pieces as usize > limits.preposted_receives {
                 continue;
             }
@@ -73,7 +84,7 @@ impl State {
 
     /// Stages the bodies that nobody has asked for since the last full poll.
     pub fn stage_passed_over(&mut self) -> Result<()> {
-        while let Some(body) = self.announced.iter().find(|body| body.passed_over) {
+        while let Some(body) = self.announced.iter().find(|body| body.passed_over && !body.is_kept()) {
             self.stage(body.transfer)?;
         }
         self.announced.iter_mut().for_each(|body| body.passed_over = true);
@@ -82,27 +93,37 @@ impl State {
 
     /// Stages the bodies announced by `peer`, which may be in the way of a message that is wanted.
     pub fn stage_from(&mut self, peer: Peer) -> Result<()> {
-        while let Some(body) =
-            self.announced.iter().find(|it| self.transfers.open[it.transfer].route.peer == peer)
+        while let Some(body) = self
+            .announced
+            .iter()
+            .find(|it| self.transfers.open[it.transfer].route.peer == peer && !it.is_kept())
         {
             self.stage(body.transfer)?;
         }
         Ok(())
     }
 
-    /// Takes back all of the caller's memory from a transport.
+    /// Begins to take back all of the caller's memory from a transport.
     pub fn cancel(&mut self, owner: TransportId) {
         let queues = self.queues.get_mut(&owner).into_iter().flat_map(|queues| queues.values_mut());
-        for slot in queues.flat_map(|queue| &mut queue.received) {
-            slot.posted = None;
-            slot.message.take_if(|it| it.predicted_tag.is_some() && matches!(it.payload, Payload::Coming(_)));
+        for queue in queues {
+            queue.expected.clear();
+            for slot in &mut queue.received {
+                slot.posted = None;
+                slot.message
+                    .take_if(|it| it.predicted_tag.is_some() && matches!(it.payload, Payload::Coming(_)));
+            }
         }
         self.transfers.cancel(owner);
     }
 
     pub fn finish_body(&mut self, transfer: &mut Transfer, sequence: u32, failure: Option<Error>) {
-        self.peers[transfer.route.peer].arrived += u64::from(!transfer.is_preposted);
         let Some(queue) = self.open_queue(transfer.route) else { return };
+        // Its port was closed before any header had come, so the peer will use another.
+        if transfer.is_preposted && failure.as_ref().is_some_and(|cause| cause.kind() == ErrorKind::Aborted) {
+            queue.peer_tags = None;
+            return queue.slot(sequence).into_iter().for_each(|slot| slot.message = None);
+        }
         if let Some(message) = queue.slot(sequence).and_then(|slot| slot.message.as_mut()) {
             message.payload = match failure {
                 None => transfer.buffer.take().map_or(Payload::Delivered, Payload::Staged),
@@ -120,6 +141,10 @@ impl State {
         let limits = self.transfers.limits;
         let Some(header) = Header::parse(bytes, &limits) else { return Ok(()) };
         let Some(&peer) = self.numbers.get(&header.sender) else { return Ok(()) };
+        if header.kind == OFFER {
+            self.transfers.network.accept_offer(peer, &bytes[size_of::<Header>()..]);
+            return Ok(());
+        }
         let route = Route { owner: header.to, rank: header.from, peer };
         if header.kind == CREDIT {
             self.open_queue(route).into_iter().for_each(|queue| queue.refund(header.credit));
@@ -136,6 +161,9 @@ impl State {
         }
         queue.refund(header.credit);
         queue.last_stamp = Some(header.stamp);
+        if header.tag != EAGER_TAG {
+            queue.last_port = header.port.into();
+        }
         queue.peer_tags = queue.peer_tags.or_else(|| limits.block_of(header.tag, header.sequence));
         let Some(slot) = queue.slot(header.sequence) else { return Ok(()) };
         if slot.message.as_ref().is_some_and(|message| message.predicted_tag.is_none()) {
@@ -147,7 +175,10 @@ impl State {
             None => self.announce(route, &header).or_else(|| eager.buffer.take().map(Payload::Staged)),
         };
         let queue = self.queue(route);
+        let expected = queue.expected.iter().position(|it| it.stamp == header.stamp);
+        let expected = expected.map(|place| queue.expected.swap_remove(place));
         if let Some((slot, payload)) = queue.slot(header.sequence).zip(payload) {
+            slot.posted = expected.or(slot.posted);
             slot.message =
                 Some(Inbound { len: header.len as usize, stamp: header.stamp, payload, predicted_tag: None });
         }
@@ -158,26 +189,36 @@ impl State {
         }
     }
 
+    /// Gives how many came before.
+    fn count_header(&mut self, peer: Peer) -> u64 {
+        self.peers[peer].headers += 1;
+        self.peers[peer].headers - 1
+    }
+
     /// Notes that a message has come, and gives the state of its body if it has one.
     fn announce(&mut self, route: Route, header: &Header) -> Option<Payload> {
+        let earlier_headers = self.count_header(route.peer);
         if header.tag == EAGER_TAG {
-            self.peers[route.peer].arrived += 1;
             return None;
         }
-        let kind = TransferKind::ReceiveBody { sequence: header.sequence, tag: header.tag };
+        let kind = TransferKind::ReceiveBody { sequence: header.sequence, tag: header.first_tag() };
         let mut transfer = Transfer::new(kind, route, header.len as usize);
         transfer.pieces = header.pieces.into();
+        transfer.earlier_headers = Some(earlier_headers);
         let transfer = self.transfers.open.insert(transfer);
-        self.announced.push(Announced { transfer, passed_over: false });
+        let is_for_device = self.open_queue(route).is_some_and(|queue| queue.receives_on_device);
+        let kept_until = is_for_device.then(|| Instant::now() + DEVICE_RECEIVE_WAIT);
+        self.announced.push(Announced { transfer, passed_over: false, kept_until });
         Some(Payload::Coming(transfer))
     }
 
     /// The state of a body whose receive was preposted, if its header is as predicted.
     fn confirm(&mut self, route: Route, header: &Header, predicted: Inbound) -> Option<Payload> {
         let Inbound { len, stamp, payload, predicted_tag } = predicted;
-        let is_right = (len, stamp, predicted_tag) == (header.len as usize, header.stamp, Some(header.tag));
+        let is_right =
+            (len, stamp, predicted_tag) == (header.len as usize, header.stamp, Some(header.first_tag()));
         let Payload::Coming(index) = payload else {
-            self.peers[route.peer].arrived += 1;
+            self.count_header(route.peer);
             return Some(if is_right { payload } else { Payload::Lost });
         };
         if !is_right {
@@ -185,6 +226,7 @@ impl State {
             return None;
         }
         self.transfers.open[index].is_preposted = false;
+        self.transfers.open[index].earlier_headers = Some(self.count_header(route.peer));
         Some(payload)
     }
 }

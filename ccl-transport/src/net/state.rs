@@ -2,19 +2,20 @@
 
 use super::{
     EAGER_TAG, Loss, Network, NodeId, Peer,
-    header::{CREDIT, Header, MESSAGE, TransportId},
+    header::{CREDIT, Header, MESSAGE, OFFER, TransportId},
     pool::Buffer,
     queue::Queue,
     set_entry,
     tags::Tags,
     transfers::{Route, Transfer, TransferKind, Transfers},
 };
+use bytemuck::Zeroable;
 use ccl_core::{Error, Result, log};
 use std::{
     collections::{BTreeMap, VecDeque},
     ptr::NonNull,
     sync::Arc,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 /// Receives that are always posted for eager messages.
@@ -23,6 +24,9 @@ const EAGER_RECEIVES: usize = 32;
 /// forgotten is kept as if it were unexpected, and is never read, since no id is used twice.
 const MAX_CLOSED: usize = 1024;
 
+/// The control thread polls more often than this.
+const MAX_TIME_UNPOLLED: Duration = Duration::from_millis(100);
+
 /// A shorter stripe would cost more in system calls than it gains.
 const MIN_STRIPE_BYTES: usize = 64 << 10;
 
@@ -30,7 +34,8 @@ const MIN_STRIPE_BYTES: usize = 64 << 10;
 #[derive(Default)]
 pub struct Counts {
     pub sent: u64,
-    pub arrived: u64,
+    /// The headers of messages, whose bodies may still be on their way.
+    pub headers: u64,
     tags: Tags,
 }
 
@@ -108,10 +113,19 @@ impl State {
     pub fn remove_peer(&mut self, node: NodeId) {
         let Some(peer) = self.numbers.remove(&node) else { return };
         // Every transfer then has operations, and ends with them. A failure sticks, and the next caller gets it.
+        self.announced.iter_mut().for_each(|body| body.kept_until = None);
         let _ = self.stage_from(peer);
         self.transfers.remove_peer(peer);
         let _ = self.advance(None);
         self.removed.push(peer);
+    }
+
+    /// How many messages from `peer` are here before the first that is not. Later ones can overtake a body, and must
+    /// not make up for it.
+    pub fn arrived(&self, peer: Peer) -> u64 {
+        let open = self.transfers.open.iter().map(|(_, transfer)| transfer);
+        let awaited = open.filter(|it| it.route.peer == peer && self.queues.contains_key(&it.route.owner));
+        awaited.filter_map(|transfer| transfer.earlier_headers).fold(self.peers[peer].headers, u64::min)
     }
 
     pub fn queue(&mut self, Route { owner, rank, peer }: Route) -> &mut Queue {
@@ -127,26 +141,29 @@ impl State {
     #[inline]
     fn credit_header(sender: NodeId, Route { owner, rank, .. }: Route, queue: &mut Queue) -> Header {
         let (to, from, credit) = (TransportId { rank, ..owner }, owner.rank, queue.report());
-        Header {
-            sender,
-            to,
-            from,
-            credit,
-            kind: CREDIT,
-            pieces: 0,
-            tag: EAGER_TAG,
-            stamp: 0,
-            sequence: 0,
-            len: 0,
-        }
+        Header { sender, to, from, credit, kind: CREDIT, tag: EAGER_TAG, ..Header::zeroed() }
     }
 
     pub fn send_credit(&mut self, route: Route) -> Result<()> {
         self.wake_sleepers();
         let buffer = self.transfers.take_buffer(0)?;
         let header = Self::credit_header(self.node, route, self.queue(route));
-        self.transfers.send(Transfer::new(TransferKind::Credit, route, 0), &header, buffer, None, false);
+        self.transfers.send(Transfer::new(TransferKind::Control, route, 0), &header, buffer, None, false);
         self.handle_completions()
+    }
+
+    /// A peer whose offer is lost goes on using the port that it knows.
+    fn send_offers(&mut self) {
+        while let Some((peer, offer)) = self.transfers.network.next_offer() {
+            self.wake_sleepers();
+            let Ok(buffer) = self.transfers.take_buffer(offer.len()) else { continue };
+            // SAFETY: the buffer has that much room.
+            unsafe { buffer.payload().as_ptr().copy_from_nonoverlapping(offer.as_ptr(), offer.len()) };
+            let header = Header { sender: self.node, kind: OFFER, tag: EAGER_TAG, ..Header::zeroed() };
+            let transfer =
+                Transfer::new(TransferKind::Control, Route { peer, ..Route::zeroed() }, offer.len());
+            self.transfers.send(transfer, &header, buffer, None, false);
+        }
     }
 
     /// Sends a message whose payload is in `buffer` or else `direct`, and gives its sequence number.
@@ -160,6 +177,12 @@ impl State {
     ) -> Result<u32> {
         self.wake_sleepers();
         let limits = self.transfers.limits;
+        let has_body = direct.is_some() || !limits.is_eager(len);
+        // A process that was stopped may have an offer waiting, for a peer's port that has closed since.
+        if has_body && self.polled_at.elapsed() > MAX_TIME_UNPOLLED {
+            // A failure sticks, and is given below.
+            let _ = self.poll_all();
+        }
         let queues = self.queues.entry(route.owner).or_default();
         let queue = queues.entry(route.rank).or_insert_with(|| Queue::new(route.peer, &limits));
         let sequence = queue.spend(len);
@@ -169,11 +192,12 @@ impl State {
         queue.direct_sends.extend(direct.map(|_| sequence));
         let Counts { sent, tags, .. } = &mut self.peers[route.peer];
         *sent += 1;
-        if direct.is_some() || !limits.is_eager(len) {
+        if has_body {
             let max_stripes = (len / MIN_STRIPE_BYTES) as u32;
             let stripes = if max_stripes > 1 { self.transfers.network.stripes(route.peer) } else { 1 };
             let pieces = limits.pieces(len).max(stripes.min(max_stripes));
             header.pieces = pieces as u16;
+            header.port = self.transfers.network.port(route.peer) as u8;
             header.tag = tags.next(&limits, &mut queue.own_tags, sequence, pieces);
         }
         let transfer = Transfer::new(TransferKind::Send { sequence }, route, len);
@@ -209,6 +233,7 @@ impl State {
 
     /// Tells the queues what the network has finished.
     pub fn handle_completions(&mut self) -> Result<()> {
+        self.send_offers();
         while let Some(mut transfer) = self.transfers.finished.pop_front() {
             self.wake_sleepers();
             self.completed += 1;
@@ -226,7 +251,7 @@ impl State {
                     }
                 }
                 // A peer that has finished needs no credit, and may be gone.
-                TransferKind::Credit | TransferKind::Abandoned => {}
+                TransferKind::Control | TransferKind::Abandoned => {}
                 TransferKind::Send { sequence } => match (self.open_queue(transfer.route), failure) {
                     (Some(queue), None) => {
                         queue.unsent -= 1;
@@ -250,4 +275,12 @@ pub struct Announced {
     pub transfer: usize,
     /// Whether a full poll has left it in the network already.
     pub passed_over: bool,
+    /// Until then it is staged only if the caller asks for it.
+    pub kept_until: Option<Instant>,
+}
+
+impl Announced {
+    pub fn is_kept(&self) -> bool {
+        self.kept_until.is_some_and(|until| Instant::now() < until)
+    }
 }

@@ -20,7 +20,8 @@ pub enum TransferKind {
     Send {
         sequence: u32,
     },
-    Credit,
+    /// Sends credit or an offer.
+    Control,
     /// Receives the body of this message, whose first piece has this tag.
     ReceiveBody {
         sequence: u32,
@@ -52,12 +53,24 @@ pub struct Transfer {
     pub pieces: u32,
     /// For a body that is received before its header has come.
     pub is_preposted: bool,
+    /// For a body whose header has come: how many came from that process before it.
+    pub earlier_headers: Option<u64>,
     unfinished: u32,
 }
 
 impl Transfer {
     pub fn new(kind: TransferKind, route: Route, len: usize) -> Self {
-        Self { kind, route, len, buffer: None, failure: None, pieces: 0, is_preposted: false, unfinished: 0 }
+        Self {
+            kind,
+            route,
+            len,
+            buffer: None,
+            failure: None,
+            pieces: 0,
+            is_preposted: false,
+            earlier_headers: None,
+            unfinished: 0,
+        }
     }
 }
 
@@ -67,6 +80,8 @@ struct Operation {
     span: Span,
     how: Sending,
     posted: bool,
+    /// It was posted with memory that the caller wants back.
+    is_cancelled: bool,
     /// Stands in for memory that the network cannot use, or that the caller took back before the network had seen it.
     substitute: Option<Buffer>,
     /// Where a receive's substitute is to be copied.
@@ -135,7 +150,7 @@ impl Transfers {
         // SAFETY: every buffer begins with aligned room for a header.
         unsafe { eager.data.cast().write(*header) };
         let how = match transfer.kind {
-            TransferKind::Credit => Sending::Credit,
+            TransferKind::Control => Sending::Credit,
             _ if inline && is_ahead => Sending::Ahead,
             _ if inline => Sending::Plain,
             _ => Sending::More,
@@ -146,7 +161,7 @@ impl Transfers {
         let transfer = self.open.insert(transfer);
         self.start(transfer, EAGER_TAG, eager, how);
         if !inline {
-            self.start_pieces(transfer, header.tag, direct);
+            self.start_pieces(transfer, header.first_tag(), direct);
         }
     }
 
@@ -178,7 +193,7 @@ impl Transfers {
 
     fn start(&mut self, transfer: usize, tag: u32, span: Span, how: Sending) {
         let whole = &self.open[transfer];
-        let queue = matches!(whole.kind, TransferKind::Send { .. } | TransferKind::Credit)
+        let queue = matches!(whole.kind, TransferKind::Send { .. } | TransferKind::Control)
             .then_some(whole.route.peer);
         let token = self.operations.insert(Operation {
             transfer,
@@ -186,6 +201,7 @@ impl Transfers {
             span,
             how,
             posted: false,
+            is_cancelled: false,
             substitute: None,
             destination: None,
         });
@@ -206,7 +222,7 @@ impl Transfers {
                 TransferKind::ReceiveBody { .. } | TransferKind::Abandoned => {
                     self.network.receive(Some(peer), tag, span, token)
                 }
-                TransferKind::Send { .. } | TransferKind::Credit => {
+                TransferKind::Send { .. } | TransferKind::Control => {
                     self.network.send(peer, tag, span, how, token)
                 }
             }
@@ -227,28 +243,43 @@ impl Transfers {
     fn substitute(&mut self, token: Token) -> Result<()> {
         let Operation { transfer, span, .. } = self.operations[token];
         let buffer = self.take_buffer(span.len)?;
-        let operation = &mut self.operations[token];
-        if matches!(self.open[transfer].kind, TransferKind::Send { .. }) {
-            // SAFETY: the caller's memory is still lent, and the buffer is as long.
-            unsafe { buffer.payload().copy_from_nonoverlapping(span.data, span.len) };
-        } else {
-            operation.destination = Some(span.data);
+        let (staged, sends) =
+            (buffer.span(HEADER, span.len), matches!(self.open[transfer].kind, TransferKind::Send { .. }));
+        // SAFETY: the caller's memory is still lent, and the buffer is as long.
+        if sends && let Err(cause) = unsafe { self.copy(span, staged) } {
+            self.recycle([buffer]);
+            return Err(cause);
         }
-        operation.span = buffer.span(HEADER, span.len);
+        let operation = &mut self.operations[token];
+        operation.destination = (!sends).then_some(span.data);
+        operation.span = staged;
         operation.substitute = Some(buffer);
         Ok(())
     }
 
-    fn complete(&mut self, token: Token, outcome: Result<usize>) {
+    /// Copies between a staging buffer and the caller's memory, which may be on a device.
+    ///
+    /// # Safety
+    /// The spans are valid, equally long, and apart.
+    pub unsafe fn copy(&mut self, from: Span, to: Span) -> Result<()> {
+        if [from, to].iter().any(|span| self.network.is_device_memory(span.data.as_ptr())) {
+            // SAFETY: by the caller.
+            return unsafe { self.network.copy_through_nic(from, to) };
+        }
+        // SAFETY: by the caller.
+        unsafe { to.data.copy_from_nonoverlapping(from.data, from.len) };
+        Ok(())
+    }
+
+    fn complete(&mut self, token: Token, mut outcome: Result<usize>) {
         let Some(Operation { transfer: index, span, substitute, destination, .. }) =
             self.operations.try_remove(token)
         else {
             return;
         };
-        if let Some(destination) = destination.filter(|_| outcome.as_ref().is_ok_and(|&len| len == span.len))
-        {
+        if let Some(data) = destination.filter(|_| outcome.as_ref().is_ok_and(|&len| len == span.len)) {
             // SAFETY: the memory is lent, since `cancel` would have cleared it, and is as long as its substitute.
-            unsafe { destination.copy_from_nonoverlapping(span.data, span.len) };
+            outcome = unsafe { self.copy(span, Span { data, len: span.len, region: None }) }.and(outcome);
         }
         self.recycle(substitute);
         let transfer = &mut self.open[index];
@@ -288,7 +319,7 @@ impl Transfers {
         polled
     }
 
-    /// Takes back all of the caller's memory from the transfers of `owner`. They still run to their end, since
+    /// Begins to take back the caller's memory from the transfers of `owner`. They still run to their end, since
     /// half a message would upset the other communicators on the same connection.
     pub fn cancel(&mut self, owner: TransportId) {
         let preposted = self.open.iter().filter(|(_, it)| it.is_preposted && it.route.owner == owner);
@@ -297,8 +328,12 @@ impl Transfers {
             .collect::<Vec<_>>()
             .into_iter()
             .for_each(|index| self.abandon(index));
+        let posted =
+            self.operations.iter().filter(|(_, it)| it.posted && self.open[it.transfer].route.owner == owner);
+        posted.for_each(|(token, _)| self.network.disregard(token));
         let lent = |(token, operation): (Token, &Operation)| {
             ((operation.span.region.is_none() || operation.destination.is_some())
+                && !operation.is_cancelled
                 && self.open[operation.transfer].route.owner == owner)
                 .then_some(token)
         };
@@ -307,14 +342,19 @@ impl Transfers {
             self.open[transfer].failure = Some(error!(Aborted, "the call was given up"));
             if span.region.is_none() && posted {
                 self.network.cancel(token);
-                // It is no longer the caller's, so it is not cancelled twice.
-                self.operations[token].span.region = Some(0);
+                self.operations[token].is_cancelled = true;
             } else if span.region.is_none() && self.substitute(token).is_err() {
                 self.drop_unposted(token);
                 continue;
             }
             self.operations[token].destination = None;
         }
+    }
+
+    /// Whether the network has given back all that was cancelled for `owner`.
+    pub fn reclaim(&mut self, owner: TransportId) -> bool {
+        let is_owed = |it: &Operation| it.is_cancelled && self.open[it.transfer].route.owner == owner;
+        self.operations.iter().filter(|(_, it)| is_owed(it)).all(|(token, _)| self.network.reclaim(token))
     }
 
     /// Gives up a receive that was posted for a body which may never come.
@@ -325,7 +365,7 @@ impl Transfers {
         for token in own.map(|(token, _)| token).collect::<Vec<_>>() {
             if self.operations[token].posted {
                 self.network.cancel(token);
-                self.operations[token].span.region = Some(0);
+                self.operations[token].is_cancelled = true;
                 self.operations[token].destination = None;
             } else {
                 self.drop_unposted(token);

@@ -1,15 +1,15 @@
 //! One rank's [`Transport`] over the shared endpoint.
 
 use super::{
-    Endpoint, Peer,
-    header::TransportId,
+    Endpoint, Peer, Span,
+    header::{HEADER, TransportId},
     queue::{Inbound, Payload, PostedReceive, Queue},
     state::State,
     transfers::Route,
 };
 use ccl_core::{
     ErrorExt, Result, error,
-    transport::{Delivery, MAX_POSTED_RECEIVES, Message, Token, Transport},
+    transport::{Delivery, DeviceNetwork, MAX_POSTED_RECEIVES, Message, Token, Transport},
 };
 use std::{
     cell::Cell,
@@ -24,6 +24,8 @@ const POLL_ALL_EVERY: Duration = Duration::from_micros(100);
 const MEMBERSHIP_HEAD_START: Duration = Duration::from_secs(3);
 /// A longer gap between two polls means that the process did not run, and so neither did the membership.
 const MAX_GAP: Duration = Duration::from_millis(100);
+/// How often a transport that has failed asks for the caller's memory back.
+const RECLAIM_PAUSE: Duration = Duration::from_micros(200);
 
 pub struct NetTransport {
     endpoint: Arc<Endpoint>,
@@ -221,9 +223,23 @@ unsafe impl Transport for NetTransport {
     }
 
     fn cancel(&mut self) {
-        if !self.is_inherited() {
-            self.endpoint.lock().cancel(self.owner);
+        if self.is_inherited() {
+            return;
         }
+        let mut state = self.endpoint.lock();
+        state.cancel(self.owner);
+        // The process's other communicators go on meanwhile.
+        while !state.transfers.reclaim(self.owner) {
+            // A failure sticks, and the next caller gets it.
+            let _ = state.poll_all();
+            drop(state);
+            std::thread::sleep(RECLAIM_PAUSE);
+            state = self.endpoint.lock();
+        }
+    }
+
+    fn device_network(&self) -> Option<Arc<dyn DeviceNetwork>> {
+        self.endpoint.takes_any_device_memory().then(|| self.endpoint.clone() as _)
     }
 
     fn prefers_direct(&self, _peer: usize, len: usize) -> bool {
@@ -280,6 +296,14 @@ unsafe impl Transport for NetTransport {
         self.endpoint.lock().post_receive(self.route(peer), ahead, PostedReceive { data, len, stamp })
     }
 
+    unsafe fn expect(&mut self, peer: usize, data: NonNull<u8>, len: usize, stamp: u64) {
+        self.endpoint.lock().queue(self.route(peer)).expected.push(PostedReceive {
+            data: Some(data),
+            len,
+            stamp,
+        });
+    }
+
     fn test_receive(&mut self, peer: usize) -> Result<Delivery> {
         let (route, mut state) = (self.route(peer), self.endpoint.lock());
         let posted = state.queue(route).received.front().and_then(|slot| slot.posted);
@@ -295,8 +319,11 @@ unsafe impl Transport for NetTransport {
         }
         match Self::body(&mut state, route)?.map(|message| &message.payload) {
             Some(Payload::Delivered) => {}
-            // SAFETY: the message is `len` long, and the caller lends as much.
-            Some(Payload::Staged(buffer)) => unsafe { data.copy_from_nonoverlapping(buffer.payload(), len) },
+            Some(Payload::Staged(buffer)) => {
+                let staged = buffer.span(HEADER, len);
+                // SAFETY: the message is `len` long, and the caller lends as much.
+                unsafe { state.transfers.copy(staged, Span { data, len, region: None }) }?;
+            }
             _ => return self.stuck(&mut state, route, Delivery::Pending),
         }
         self.sending |= self.finish(&mut state, route)?;
@@ -308,9 +335,8 @@ unsafe impl Transport for NetTransport {
 impl Drop for NetTransport {
     fn drop(&mut self) {
         if !self.is_inherited() {
-            let mut state = self.endpoint.lock();
-            state.cancel(self.owner);
-            state.close(self.owner);
+            self.cancel();
+            self.endpoint.lock().close(self.owner);
         }
     }
 }

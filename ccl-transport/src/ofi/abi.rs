@@ -8,6 +8,7 @@ use std::ffi::{c_char, c_int, c_void};
 pub const FI_TAGGED: u64 = 1 << 3;
 pub const FI_RECV: u64 = 1 << 10;
 pub const FI_SEND: u64 = 1 << 11;
+pub const FI_HMEM: u64 = 1 << 47;
 pub const FI_COMPLETION: u64 = 1 << 24;
 pub const FI_INJECT_COMPLETE: u64 = 1 << 26;
 pub const FI_TRANSMIT_COMPLETE: u64 = 1 << 27;
@@ -22,6 +23,11 @@ pub const FI_MR_VIRT_ADDR: c_int = 1 << 4;
 pub const FI_MR_ALLOCATED: c_int = 1 << 5;
 pub const FI_MR_PROV_KEY: c_int = 1 << 6;
 pub const FI_MR_ENDPOINT: c_int = 1 << 9;
+pub const FI_MR_HMEM: c_int = 1 << 10;
+
+pub const FI_MR_DMABUF: u64 = 1 << 40;
+pub const FI_HMEM_CUDA: c_int = 1;
+pub const FI_HMEM_ZE: c_int = 3;
 
 pub const FI_SOCKADDR: u32 = 1;
 pub const FI_SOCKADDR_IN6: u32 = 3;
@@ -34,7 +40,12 @@ pub const FI_RM_ENABLED: c_int = 2;
 pub const FI_BUS_PCI: c_int = 1;
 pub const FI_LINK_DOWN: c_int = 1;
 pub const FI_CQ_FORMAT_MSG: c_int = 2;
+pub const FI_WAIT_NONE: c_int = 0;
+pub const FI_WAIT_FD: c_int = 3;
+pub const FI_GETWAIT: c_int = 5;
 pub const FI_ENABLE: c_int = 6;
+pub const FI_OPT_ENDPOINT: c_int = 0;
+pub const FI_OPT_CUDA_API_PERMITTED: c_int = 10;
 
 pub const FI_EAGAIN: isize = libc::EAGAIN as isize;
 pub const FI_ENODATA: c_int = libc::ENODATA;
@@ -149,6 +160,8 @@ pub struct Fabric {
 pub struct FabricOps {
     _size: usize,
     pub domain: Open<Fabric, Info, Domain>,
+    _other_objects: [usize; 3],
+    pub trywait: unsafe extern "C" fn(*mut Fabric, *mut *mut Fid, c_int) -> c_int,
 }
 
 #[repr(C)]
@@ -180,6 +193,31 @@ pub struct MrOps {
         mr: *mut *mut Mr,
         context: *mut c_void,
     ) -> c_int,
+    _regv: usize,
+    pub regattr: unsafe extern "C" fn(*mut Domain, *const MrAttr, u64, *mut *mut Mr) -> c_int,
+}
+
+#[repr(C)]
+pub struct MrAttr {
+    /// An `iovec`, or under `FI_MR_DMABUF` an [`MrDmabuf`].
+    pub memory: *const c_void,
+    pub iov_count: usize,
+    pub access: u64,
+    pub offset: u64,
+    pub requested_key: u64,
+    pub context_and_auth_key: [usize; 3],
+    pub iface: c_int,
+    pub device: u64,
+    /// Room for what later versions append.
+    pub rest: [u64; 8],
+}
+
+#[repr(C)]
+pub struct MrDmabuf {
+    pub fd: c_int,
+    pub offset: u64,
+    pub len: usize,
+    pub base_addr: u64,
 }
 
 #[repr(C)]
@@ -219,7 +257,8 @@ pub struct CqAttr {
     pub size: usize,
     pub flags: u64,
     pub format: c_int,
-    pub waiting: [c_int; 3],
+    pub wait_obj: c_int,
+    pub signalling: [c_int; 2],
     pub wait_set: usize,
     /// Room for what later versions append, since providers copy all of it.
     pub rest: [u64; 8],
@@ -275,6 +314,8 @@ pub struct Ep {
 pub struct EpOps {
     _size: usize,
     pub cancel: unsafe extern "C" fn(*mut Ep, *mut c_void) -> isize,
+    _getopt: usize,
+    pub setopt: unsafe extern "C" fn(*mut Ep, c_int, c_int, *const c_void, usize) -> c_int,
 }
 
 #[repr(C)]

@@ -15,7 +15,9 @@ use std::{
 
 /// The versions of the interface that this code can ask for, as `major << 16 | minor`.
 const OLDEST: u32 = 1 << 16 | 9;
-const NEWEST: u32 = 1 << 16 | 18;
+const NEWEST: u32 = DMABUF_VERSION;
+/// The first in which memory can be registered as a dma-buf.
+pub const DMABUF_VERSION: u32 = 1 << 16 | 20;
 
 type GetInfo = unsafe extern "C" fn(
     u32,

@@ -6,36 +6,45 @@
 mod abi;
 mod fork;
 mod library;
+mod network;
 mod nic;
 mod objects;
+mod pci;
+mod ports;
 mod provider;
+mod psm3;
 mod quirks;
 mod rails;
 mod retry;
+mod wakeup;
 
+pub(crate) use nic::MAX_RAILS;
 pub use nic::rdma_devices;
+pub use pci::set_gpu_finder;
 
-use crate::net::{
-    Completion, EAGER_TAG, Fabric, HEADER, Limits, Network, Peer, Posted, Region, Sending, Span, Token,
-    set_entry,
-};
-use ccl_core::{Result, Settings, error, log, settings::Multirail};
+use crate::net::{HEADER, MAIN_PORT, Peer};
+use crate::socket::Uninherited;
+use ccl_core::{Error, Result, Settings, error, log, settings::Multirail};
 use objects::Domain;
+use ports::PeerPorts;
 use provider::ProviderInfo;
 use quirks::Quirks;
-use rails::{Destination, Rails, Route};
+use rails::Rails;
 use retry::Retry;
 use serde::{Deserialize, Serialize};
-use std::{collections::HashMap, mem::ManuallyDrop, net::IpAddr, ptr::NonNull};
+use std::{collections::HashMap, mem::ManuallyDrop, net::IpAddr, sync::Arc, time::Instant};
+use wakeup::Wakeup;
 
 /// What most providers send without a rendezvous.
 const EAGER_BYTES: usize = 16 << 10;
 /// On the `tcp` provider each further message costs system calls.
 const TCP_EAGER_BYTES: usize = HEADER + (64 << 10);
-const STRIPE_BYTES: usize = 128 << 10;
 /// The size from which skipping a copy pays, and from which it also pays for a registration.
 const DIRECT_FROM: usize = 128 << 10;
 const REGISTERED_DIRECT_FROM: usize = 256 << 10;
+
+/// The most that an offer takes beside its names.
+const OFFER_OVERHEAD: usize = 16;
 
 /// What the adapter needs at least: see [`Limits`].
 const MIN_MESSAGE: usize = 128;
@@ -85,11 +94,9 @@ impl Protocol {
                  {MIN_MESSAGE} bytes and {MIN_BITS} bits are needed"
             ));
         }
-        let piece = if settings.multirail == Multirail::None {
-            providers[0].quirks().message_bytes
-        } else {
-            STRIPE_BYTES
-        };
+        let quirks = providers[0].quirks();
+        let piece =
+            if settings.multirail == Multirail::None { quirks.message_bytes } else { quirks.stripe_bytes };
         let eager = if provider == "tcp" { TCP_EAGER_BYTES } else { EAGER_BYTES };
         let tag_bits =
             bits.saturating_sub(NUMBER_BITS).max(WANTED_TAG_BITS).min(bits - (MIN_BITS - MIN_TAG_BITS));
@@ -119,8 +126,13 @@ struct Address {
 /// What is kept of a peer's [`Address`].
 struct Remote {
     number: u64,
-    names: Vec<Vec<u8>>,
+    ports: PeerPorts,
     retry: Retry,
+    /// Why the provider must be given no more sends to it.
+    failure: Option<Error>,
+    /// Whether this process has sent it a piece, and whether it has sent one here.
+    has_got_piece: bool,
+    wants_offers: bool,
 }
 
 pub struct Ofi {
@@ -130,6 +142,16 @@ pub struct Ofi {
     peer_by_number: HashMap<u64, Peer>,
     direct_from: Option<usize>,
     preposted_receives: usize,
+    /// Whether this process has a zero-copy port to offer.
+    offers_port: bool,
+    due_offers: Vec<Peer>,
+    offered_generation: u64,
+    /// Whether the provider has `FI_HMEM`, and how many copies it has made to or from a device.
+    has_hmem: bool,
+    copies: u64,
+    wakeup: Wakeup,
+    /// When the provider last began to refuse a peer's sends.
+    busy_since: Option<Instant>,
     quirks: Quirks,
     /// Whether the provider would end the process on meeting a NIC of another fabric.
     needs_one_network: bool,
@@ -180,9 +202,7 @@ pub fn open(settings: &Settings, placement: &Placement) -> Result<Ofi> {
     let keeps_credit_apart = !quirks.is_real_fabric() && protocol.provider.ends_with(";ofi_rxm");
     let open = |provider| Domain::open(provider, placement.ranks);
     let domains = providers.into_iter().map(open).collect::<Result<Vec<_>>>()?;
-    // Software copies anyway, and the shm provider's receivers read the sender's memory even after its endpoint has
-    // closed. PSM3 keeps what comes before its receive in a copy of its own, even over Ethernet.
-    let lends = (quirks.is_real_fabric() || protocol.provider == "psm3") && library.is_fork_safe;
+    let lends = quirks.takes_callers_memory && library.is_fork_safe;
     let direct_from =
         lends.then(|| if domains[0].needs_registration() { REGISTERED_DIRECT_FROM } else { DIRECT_FROM });
     // They must leave room for the receives that their senders may be waiting for.
@@ -190,7 +210,12 @@ pub fn open(settings: &Settings, placement: &Placement) -> Result<Ofi> {
     let preposted_receives = if lends { receive_queue / 4 } else { 0 };
     let is_routed =
         ["PSM3_ALLOW_ROUTERS", "PSM3_SUBNETS"].iter().any(|name| settings.environment.get(name).is_some());
-    let (rails, names) = Rails::open(domains)?;
+    let has_hmem = domains.iter().all(|domain| domain.provider.has_hmem());
+    let rails = Rails::open(domains)?;
+    let names = rails.names(MAIN_PORT)?;
+    let offer_bytes = HEADER + OFFER_OVERHEAD + names.iter().map(|name| name.len() + 2).sum::<usize>();
+    // A second endpoint would have connections of its own to make.
+    let offers_port = lends && !quirks.connects_in_send && offer_bytes <= protocol.eager_bytes;
     let number = placement.number & ((1 << protocol.number_bits) - 1);
     Ok(Ofi {
         rails: ManuallyDrop::new(rails),
@@ -199,6 +224,13 @@ pub fn open(settings: &Settings, placement: &Placement) -> Result<Ofi> {
         peer_by_number: HashMap::new(),
         direct_from,
         preposted_receives,
+        offers_port,
+        due_offers: Vec::new(),
+        offered_generation: 0,
+        has_hmem: has_hmem && offers_port,
+        copies: 0,
+        wakeup: Wakeup::new()?,
+        busy_since: None,
         quirks,
         needs_one_network: quirks.connects_in_send && !is_routed,
         keeps_credit_apart,
@@ -206,135 +238,9 @@ pub fn open(settings: &Settings, placement: &Placement) -> Result<Ofi> {
 }
 
 impl Ofi {
-    fn tag(&self, number: u64, tag: u32) -> u64 {
-        number << self.own.protocol.tag_bits | u64::from(tag)
-    }
-
-    /// Both ends take the same place in their lists of NICs.
-    fn rail(&self, peer: Peer, tag: u32) -> usize {
-        tag as usize % self.own.names.len().min(self.peers[peer].names.len())
-    }
-}
-
-// SAFETY: it uses each buffer within its length, and only until it reports the end.
-unsafe impl Network for Ofi {
-    fn name(&self) -> String {
-        format!("ofi ({})", self.own.protocol.provider)
-    }
-
-    fn limits(&self) -> Limits {
-        let Protocol { eager_bytes, piece_bytes, tag_bits, .. } = self.own.protocol;
-        let direct_from = self.direct_from;
-        Limits {
-            message_bytes: self.quirks.message_bytes,
-            eager_bytes,
-            piece_bytes,
-            max_tag: (1 << tag_bits) - 1,
-            direct_from,
-            preposted_receives: self.preposted_receives,
-            callers_only: false,
-        }
-    }
-
-    fn fabric(&self) -> Option<Fabric> {
-        let (nics, is_striped) = (self.own.nics.clone(), self.own.protocol.is_striped);
-        Some(Fabric { nics, is_striped, needs_all_connections: self.quirks.connects_in_send })
-    }
-
-    fn pins_memory(&self) -> bool {
-        self.quirks.is_real_fabric()
-    }
-
-    fn address(&self) -> Vec<u8> {
-        postcard::to_stdvec(&self.own).unwrap_or_default()
-    }
-
-    fn add_peer(&mut self, peer: Peer, address: &[u8]) -> Result<()> {
-        let Address { protocol, number, names, nics, network } = postcard::from_bytes(address)
-            .ok()
-            .filter(|address: &Address| !address.names.is_empty())
-            .ok_or_else(|| error!(Mismatch, "its address is not one of libfabric"))?;
-        if protocol != self.own.protocol {
-            return Err(error!(
-                Mismatch,
-                "libfabric is set up differently there, {protocol:?}, and here, {:?}: \
-                 give all ranks the same FI_PROVIDER and CCL_MNIC",
-                self.own.protocol
-            ));
-        }
-        if self.needs_one_network && network != self.own.network {
-            let (provider, own) = (&protocol.provider, &self.own.nics);
-            return Err(error!(
-                Startup,
-                "{provider} cannot connect its NIC {nics} with {own} here, which is on another network: choose \
-                 others with CCL_MNIC_NAME, or set PSM3_ALLOW_ROUTERS=1"
-            ));
-        }
-        if self.peer_by_number.get(&number).is_some_and(|&other| self.peers[other].names != names) {
-            return Err(error!(
-                Startup,
-                "two processes drew the same number for libfabric's tags: start again"
-            ));
-        }
-        library::enter().and_then(|_inside| self.rails.add_peer(peer, &names))?;
-        self.peer_by_number.insert(number, peer);
-        set_entry(&mut self.peers, peer, Remote { number, names, retry: Retry::default() });
-        Ok(())
-    }
-
-    fn remove_peer(&mut self, peer: Peer) {
-        let number = self.peers[peer].number;
-        self.peer_by_number.remove(&number);
-        let tags = self.tag(number, 0)..=self.tag(number, self.limits().max_tag);
-        if let Ok(_inside) = library::enter() {
-            self.rails.remove_peer(peer, tags);
-        }
-    }
-
-    fn register(&mut self, data: NonNull<u8>, len: usize) -> Result<Region> {
-        library::enter().and_then(|_inside| self.rails.register(data, len))
-    }
-
-    fn deregister(&mut self, region: Region) {
-        if let Ok(_inside) = library::enter() {
-            self.rails.deregister(region);
-        }
-    }
-
-    unsafe fn send(&mut self, to: Peer, tag: u32, span: Span, how: Sending, token: Token) -> Result<Posted> {
-        let number = if tag == EAGER_TAG { self.peers[to].number } else { self.own.number };
-        // A NIC acknowledges for nothing, but software would double a small message's cost. The kernel has it by
-        // then, and sends it even after an exit, unless something comes back that resets the connection.
-        let is_safe_unconfirmed = !self.quirks.is_real_fabric() && tag == EAGER_TAG && how != Sending::Ahead;
-        let completion =
-            if is_safe_unconfirmed { abi::FI_INJECT_COMPLETE } else { abi::FI_TRANSMIT_COMPLETE };
-        // What has no region leaves through the second endpoint.
-        let is_apart = how == Sending::Credit && self.keeps_credit_apart;
-        let span = Span { region: span.region.filter(|_| !is_apart), ..span };
-        let (rail, is_piece, tag) = (self.rail(to, tag), tag != EAGER_TAG, self.tag(number, tag));
-        let Remote { names, retry, .. } = &mut self.peers[to];
-        let route =
-            Route { rail, tag, is_piece, to: Some(Destination { peer: to, name: &names[rail], completion }) };
-        // SAFETY: by the caller.
-        retry.attempt(|| library::enter().and_then(|_inside| unsafe { self.rails.post(route, span, token) }))
-    }
-
-    unsafe fn receive(&mut self, from: Option<Peer>, tag: u32, span: Span, token: Token) -> Result<Posted> {
-        let (rail, number) =
-            from.map_or((0, self.own.number), |peer| (self.rail(peer, tag), self.peers[peer].number));
-        let route = Route { rail, tag: self.tag(number, tag), is_piece: from.is_some(), to: None };
-        // SAFETY: by the caller.
-        library::enter().and_then(|_inside| unsafe { self.rails.post(route, span, token) })
-    }
-
-    fn poll(&mut self, _: Option<Peer>, completions: &mut Vec<Completion>) -> Result<()> {
-        library::enter().and_then(|_inside| self.rails.poll(completions))
-    }
-
-    fn cancel(&mut self, token: Token) {
-        if let Ok(_inside) = library::enter() {
-            self.rails.cancel(token);
-        }
+    /// An epoll set that becomes ready when a rank that has armed this network should wake.
+    pub fn wakeup(&self) -> Arc<Uninherited> {
+        self.wakeup.set.clone()
     }
 }
 

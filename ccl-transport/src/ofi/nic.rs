@@ -1,15 +1,19 @@
 //! Which NICs a rank takes.
 
-use super::Placement;
+use super::{Placement, pci};
 use crate::socket;
 use ccl_core::{
     Result, Settings, error,
     settings::{Multirail, parse},
 };
-use std::{fs, net::IpAddr, path::Path};
+use std::{
+    fs,
+    net::IpAddr,
+    path::{Path, PathBuf},
+};
 
 /// The most NICs that one rank stripes over.
-const MAX_RAILS: usize = 16;
+pub(crate) const MAX_RAILS: usize = 16;
 
 #[derive(Clone, Debug, Default)]
 pub struct Nic {
@@ -20,17 +24,31 @@ pub struct Nic {
     pub down: bool,
 }
 
+/// Higher is nearer. The GPU that the program has chosen counts first, then the rank's CPUs, then the GPU that it
+/// will probably choose.
+type Nearness = (usize, usize, usize);
+
 impl Nic {
-    /// How many of this thread's CPUs are local to the NIC, or `None` if the system does not say.
-    fn nearness(&self) -> Option<usize> {
-        let by_name =
-            ["infiniband", "cxi", "net"].map(|class| format!("/sys/class/{class}/{}/device", self.name));
-        let mut devices = self.pci.iter().map(|pci| format!("/sys/bus/pci/devices/{pci}")).chain(by_name);
-        let local =
-            devices.find_map(|device| fs::read_to_string(Path::new(&device).join("local_cpulist")).ok())?;
-        let mine = rustix::thread::sched_getaffinity(None).ok()?;
-        Some(parse::cpus(local.trim()).ok()?.into_iter().filter(|&cpu| mine.is_set(cpu)).count())
+    /// Its folder in sysfs.
+    fn device(&self) -> Option<PathBuf> {
+        let by_name = ["infiniband", "cxi", "net"]
+            .map(|class| format!("/sys/class/{class}/{}/device", self.name).into());
+        let mut folders = self.pci.iter().map(|address| pci::folder(address)).chain(by_name);
+        folders.find_map(|folder| folder.canonicalize().ok())
     }
+
+    fn nearness(&self, gpu_in_use: Option<&Path>, likely_gpu: Option<&Path>) -> Nearness {
+        let Some(device) = self.device() else { return Nearness::default() };
+        let near = |gpu: Option<&Path>| gpu.map_or(0, |gpu| pci::nearness(gpu, &device));
+        (near(gpu_in_use), local_cpus(&device).unwrap_or(0), near(likely_gpu))
+    }
+}
+
+/// How many of this thread's CPUs are local to a device, or `None` if the system does not say.
+fn local_cpus(device: &Path) -> Option<usize> {
+    let local = fs::read_to_string(device.join("local_cpulist")).ok()?;
+    let mine = rustix::thread::sched_getaffinity(None).ok()?;
+    Some(parse::cpus(local.trim()).ok()?.into_iter().filter(|&cpu| mine.is_set(cpu)).count())
 }
 
 /// The names of this host's RDMA devices.
@@ -62,7 +80,10 @@ pub fn choose(settings: &Settings, nics: &[Nic], placement: &Placement) -> Resul
     // The opx provider gives all its NICs one name.
     usable.sort_by_key(|&at| (&nics[at].name, &nics[at].pci));
     usable.dedup_by_key(|at| (&nics[*at].name, &nics[*at].pci));
-    let rated = usable.into_iter().map(|at| (at, nics[at].nearness().unwrap_or(0))).collect();
+    let gpu_in_use = pci::gpu_in_use();
+    let likely_gpu = gpu_in_use.is_none().then(|| pci::likely_gpu(settings, placement.local_rank)).flatten();
+    let nearness = |at: usize| nics[at].nearness(gpu_in_use.as_deref(), likely_gpu.as_deref());
+    let rated = usable.into_iter().map(|at| (at, nearness(at))).collect();
     Ok(nearest(rated, settings.multirail, placement.local_rank))
 }
 
@@ -102,7 +123,7 @@ fn is_named(patterns: &str, name: &str) -> bool {
 }
 
 /// Chooses among NICs, given with their nearness. A host's ranks take equally near ones in turn.
-fn nearest(rated: Vec<(usize, usize)>, multirail: Multirail, local_rank: usize) -> Vec<usize> {
+fn nearest<T: Copy + Ord>(rated: Vec<(usize, T)>, multirail: Multirail, local_rank: usize) -> Vec<usize> {
     let best = rated.iter().map(|&(_, nearness)| nearness).max();
     let taken =
         rated.iter().filter(|&&(_, nearness)| multirail == Multirail::Global || Some(nearness) == best);

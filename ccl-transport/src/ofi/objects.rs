@@ -2,14 +2,18 @@
 
 use super::{
     abi,
-    library::{Library, set_closed_at_exit, text},
+    library::{DMABUF_VERSION, Library, set_closed_at_exit, text},
     provider::ProviderInfo,
+    psm3,
     quirks::Quirks,
 };
 use crate::net::{Peer, Span};
+use ccl_core::transport::{DeviceInterface, DeviceMemory};
 use ccl_core::{Result, error};
 use std::{
+    collections::BTreeMap,
     ffi::{c_int, c_void},
+    os::fd::{AsRawFd, RawFd},
     ptr::{self, NonNull},
 };
 
@@ -44,6 +48,26 @@ impl<T> Owned<T> {
     }
 }
 
+impl Owned<abi::Cq> {
+    /// The queue's `FI_WAIT_FD`, which it has to have been opened with.
+    fn descriptor(&self) -> Option<RawFd> {
+        let (fid, mut descriptor) = (self.get().cast::<abi::Fid>(), -1);
+        // SAFETY: the queue is open, and for that wait object this command writes an int.
+        let code = unsafe { ((*(*fid).ops).control)(fid, abi::FI_GETWAIT, (&raw mut descriptor).cast()) };
+        (code == 0 && descriptor >= 0).then_some(descriptor)
+    }
+}
+
+impl Owned<abi::Ep> {
+    /// Gives whether the provider agrees.
+    fn forbid_cuda_calls(&self) -> bool {
+        let (ep, is_permitted) = (self.get(), false);
+        let (option, value) = (abi::FI_OPT_CUDA_API_PERMITTED, (&raw const is_permitted).cast());
+        // SAFETY: the endpoint is open, and this option is a bool.
+        unsafe { ((*(*ep).ops).setopt)(ep, abi::FI_OPT_ENDPOINT, option, value, size_of::<bool>()) == 0 }
+    }
+}
+
 impl<T> Drop for Owned<T> {
     fn drop(&mut self) {
         let fid = self.get().cast::<abi::Fid>();
@@ -64,7 +88,7 @@ impl Registration {
 /// One NIC, opened.
 pub struct Domain {
     domain: Owned<abi::Domain>,
-    _fabric: Owned<abi::Fabric>,
+    fabric: Owned<abi::Fabric>,
     pub provider: ProviderInfo,
     pub quirks: Quirks,
     /// How many processes the first job has.
@@ -83,7 +107,7 @@ impl Domain {
         let domain = Owned::open(library, &format!("open {}", provider.nic().name), |domain| unsafe {
             ((*(*fabric.get()).ops).domain)(fabric.get(), provider.as_ptr(), domain, ptr::null_mut())
         })?;
-        Ok(Self { domain, _fabric: fabric, quirks: provider.quirks(), provider, peers, next_key: 0 })
+        Ok(Self { domain, fabric, quirks: provider.quirks(), provider, peers, next_key: 0 })
     }
 
     /// Whether a registration belongs to one endpoint, and has to be closed before it.
@@ -95,33 +119,87 @@ impl Domain {
         self.provider.domain().mr_mode & abi::FI_MR_LOCAL != 0
     }
 
-    /// Registers memory for `endpoint`, if the provider needs that.
-    pub fn register(&mut self, endpoint: &Endpoint, span: Span, access: u64) -> Result<Option<Registration>> {
-        if !self.needs_registration() {
-            return Ok(None);
-        }
-        let (library, domain) = (self.provider.library, self.domain.get());
-        // Unless the provider picks keys, ours must differ, and may have only 32 bits.
+    /// Unless the provider picks keys, ours must differ, and may have only 32 bits.
+    fn new_key(&mut self) -> u64 {
         self.next_key = self.next_key.wrapping_add(1);
-        let (data, key) = (span.data.as_ptr(), self.next_key.into());
+        self.next_key.into()
+    }
+
+    pub fn register(&mut self, endpoint: &Endpoint, span: Span, access: u64) -> Result<Registration> {
+        let (library, domain, key) = (self.provider.library, self.domain.get(), self.new_key());
         // SAFETY: the domain is open, and registering does not touch the memory.
         let registration = Owned::open(library, "register memory (see `ulimit -l`)", |mr| unsafe {
-            ((*(*domain).mr).reg)(domain, data, span.len, access, 0, key, 0, mr, ptr::null_mut())
+            ((*(*domain).mr).reg)(
+                domain,
+                span.data.as_ptr(),
+                span.len,
+                access,
+                0,
+                key,
+                0,
+                mr,
+                ptr::null_mut(),
+            )
         })?;
+        self.bind(registration, endpoint)
+    }
+
+    /// Tries the dma-buf first, which needs no module in the kernel, and then the address.
+    pub fn register_device_memory(
+        &mut self,
+        endpoint: &Endpoint,
+        memory: &DeviceMemory,
+    ) -> Result<Registration> {
+        let (library, domain) = (self.provider.library, self.domain.get());
+        let &DeviceMemory { interface, ordinal, address, bytes, ref dmabuf } = memory;
+        let mut register = |description: *const c_void, flags| {
+            let attributes = abi::MrAttr {
+                memory: description,
+                iov_count: 1,
+                access: abi::FI_SEND | abi::FI_RECV,
+                offset: 0,
+                requested_key: self.new_key(),
+                context_and_auth_key: [0; 3],
+                iface: if interface == DeviceInterface::Cuda { abi::FI_HMEM_CUDA } else { abi::FI_HMEM_ZE },
+                device: ordinal.into(),
+                rest: [0; 8],
+            };
+            // SAFETY: the domain is open, and the description is of the kind that the flags say.
+            Owned::open(library, "register device memory", |mr| unsafe {
+                ((*(*domain).mr).regattr)(domain, &attributes, flags, mr)
+            })
+        };
+        let as_dmabuf = dmabuf.as_ref().filter(|_| library.interface() >= DMABUF_VERSION).and_then(|file| {
+            let dmabuf = abi::MrDmabuf { fd: file.as_raw_fd(), offset: 0, len: bytes, base_addr: address };
+            register((&raw const dmabuf).cast(), abi::FI_MR_DMABUF).ok()
+        });
+        let range = libc::iovec { iov_base: address as *mut c_void, iov_len: bytes };
+        let registration = as_dmabuf.map_or_else(|| register((&raw const range).cast(), 0), Ok)?;
+        self.bind(registration, endpoint)
+    }
+
+    fn bind(&self, registration: Registration, endpoint: &Endpoint) -> Result<Registration> {
         if self.binds_registrations() {
-            library.check(registration.bind(&endpoint.ep, 0), "bind a registration")?;
-            library.check(registration.enable(), "enable a registration")?;
+            self.provider.library.check(registration.bind(&endpoint.ep, 0), "bind a registration")?;
+            self.provider.library.check(registration.enable(), "enable a registration")?;
         }
-        Ok(Some(registration))
+        Ok(registration)
     }
 
     /// Opens an endpoint, which must be dropped before the domain.
     pub fn endpoint(&self) -> Result<Endpoint> {
-        let (library, domain, room) = (self.provider.library, self.domain.get(), self.provider.queue_sizes());
+        let open = |wait_obj| self.quirks.guard(|| self.endpoint_with(wait_obj));
+        let with_descriptor = self.quirks.wakes_sleepers.then(|| open(abi::FI_WAIT_FD));
+        with_descriptor.and_then(Result::ok).map_or_else(|| open(abi::FI_WAIT_NONE), Ok)
+    }
+
+    fn endpoint_with(&self, wait_obj: c_int) -> Result<Endpoint> {
+        let (library, domain) = (self.provider.library, self.domain.get());
+        let capacity = self.provider.queue_sizes();
         let mut av_attr =
             abi::AvAttr { kind: self.provider.domain().av_type, count: self.peers, ..Default::default() };
-        let size = if self.quirks.keeps_queue_size { 0 } else { room[0].saturating_add(room[1]) };
-        let mut cq_attr = abi::CqAttr { size, format: abi::FI_CQ_FORMAT_MSG, ..Default::default() };
+        let size = if self.quirks.keeps_queue_size { 0 } else { capacity[0].saturating_add(capacity[1]) };
+        let mut cq_attr = abi::CqAttr { size, format: abi::FI_CQ_FORMAT_MSG, wait_obj, ..Default::default() };
         // SAFETY: the domain is open, and the attributes are valid.
         let (av, cq, ep) = unsafe {
             let (ops, none) = (&*(*domain).ops, ptr::null_mut());
@@ -137,13 +215,31 @@ impl Domain {
                 })?,
             )
         };
-        let endpoint = Endpoint { ep, cq, av, library, peers: Vec::new(), room };
+        let endpoint = Endpoint {
+            wait_descriptor: if wait_obj == abi::FI_WAIT_FD { cq.descriptor() } else { None },
+            avoids_cuda_calls: self.provider.has_hmem() && ep.forbid_cuda_calls(),
+            ep,
+            cq,
+            av,
+            library,
+            quirks: self.quirks,
+            addresses: BTreeMap::new(),
+            capacity,
+            pending: [0; 2],
+        };
         library.check(endpoint.ep.bind(&endpoint.av, 0), "bind an address vector")?;
         library
             .check(endpoint.ep.bind(&endpoint.cq, abi::FI_SEND | abi::FI_RECV), "bind a completion queue")?;
         library.check(endpoint.ep.enable(), "enable an endpoint")?;
         set_closed_at_exit(endpoint.ep.get(), self.quirks.completes_early);
         Ok(endpoint)
+    }
+
+    /// The descriptor of the endpoint's completion queue, if the provider says that it is safe to sleep on it.
+    pub fn try_wait(&self, endpoint: &Endpoint) -> Option<RawFd> {
+        let (fabric, mut queue) = (self.fabric.get(), endpoint.cq.get().cast());
+        // SAFETY: the fabric is open, and so is the queue, which has a wait object.
+        endpoint.wait_descriptor.filter(|_| unsafe { ((*(*fabric).ops).trywait)(fabric, &mut queue, 1) } == 0)
     }
 }
 
@@ -173,9 +269,14 @@ pub struct Endpoint {
     cq: Owned<abi::Cq>,
     av: Owned<abi::Av>,
     library: &'static Library,
-    peers: Vec<Option<u64>>,
-    /// How many more sends and receives fit. Not every provider refuses one too many.
-    room: [usize; 2],
+    quirks: Quirks,
+    /// The names of each peer's endpoints, and the provider's handles for them. `None` is this endpoint itself.
+    addresses: BTreeMap<Option<Peer>, Vec<(Vec<u8>, u64)>>,
+    /// How many sends and receives fit, and how many are pending. Not every provider refuses one too many.
+    capacity: [usize; 2],
+    pending: [usize; 2],
+    wait_descriptor: Option<RawFd>,
+    pub avoids_cuda_calls: bool,
 }
 
 impl Drop for Endpoint {
@@ -195,8 +296,9 @@ impl Endpoint {
     }
 
     /// The provider's handle for `peer`, whose endpoint has this name.
-    pub fn resolve(&mut self, peer: Peer, name: &[u8]) -> Result<u64> {
-        if let Some(&Some(address)) = self.peers.get(peer) {
+    pub fn resolve(&mut self, peer: Option<Peer>, name: &[u8]) -> Result<u64> {
+        let known = self.addresses.entry(peer).or_default();
+        if let Some(&(_, address)) = known.iter().find(|(other, _)| other == name) {
             return Ok(address);
         }
         // The provider takes the length from its own format, or looks for a final zero.
@@ -207,24 +309,29 @@ impl Endpoint {
         let inserted =
             unsafe { ((*(*av).ops).insert)(av, padded.as_ptr(), 1, &mut address, 0, ptr::null_mut()) };
         self.library.check(if inserted == 0 { -libc::EINVAL } else { inserted }, "take a peer's address")?;
-        self.peers.resize(self.peers.len().max(peer + 1), None);
-        self.peers[peer] = Some(address);
+        known.push((name.to_vec(), address));
         Ok(address)
     }
 
-    /// Forgets a peer. Its handle stays with the provider if a send still uses it, which would be undefined
+    /// Forgets a peer. A handle stays with the provider if a send still uses it, which would be undefined
     /// otherwise, or if a later process has been given the same name.
-    pub fn remove_peer(&mut self, peer: Peer, is_in_use: impl FnOnce(u64) -> bool) {
-        let Some(mut address) = self.peers.get_mut(peer).and_then(Option::take) else { return };
-        if !is_in_use(address) && !self.peers.contains(&Some(address)) {
-            let av = self.av.get();
-            // SAFETY: the vector is open, and the handle is one of its own. A refusal only leaves the entry.
-            unsafe { ((*(*av).ops).remove)(av, &mut address, 1, 0) };
+    pub fn remove_peer(&mut self, peer: Peer, is_in_use: impl Fn(u64) -> bool) {
+        for (_, mut address) in self.addresses.remove(&Some(peer)).unwrap_or_default() {
+            let is_shared = self.addresses.values().flatten().any(|&(_, other)| other == address);
+            if !is_in_use(address) && !is_shared {
+                let av = self.av.get();
+                // SAFETY: the vector is open, and the handle is one of its own. A refusal only leaves the entry.
+                unsafe { ((*(*av).ops).remove)(av, &mut address, 1, 0) };
+            }
         }
     }
 
     pub fn room(&self, direction: Direction) -> usize {
-        self.room[direction as usize]
+        self.capacity[direction as usize] - self.pending[direction as usize]
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.pending == [0, 0]
     }
 
     /// Starts a transfer if there is room; `false` means that the provider is busy.
@@ -245,14 +352,19 @@ impl Endpoint {
         };
         let (ep, flags) = (self.ep.get(), transfer.flags | abi::FI_COMPLETION);
         // SAFETY: by the caller. Even under FI_ASYNC_IOV, a vector of one element is not kept.
-        let (code, action) = unsafe {
+        let (code, action) = self.quirks.guard(|| unsafe {
             match transfer.direction {
-                Direction::Send => (((*(*ep).tagged).sendmsg)(ep, &message, flags), "send"),
+                Direction::Send => {
+                    if self.quirks.mishandles_dead_peers {
+                        psm3::prepare_stack();
+                    }
+                    (((*(*ep).tagged).sendmsg)(ep, &message, flags), "send")
+                }
                 Direction::Receive => (((*(*ep).tagged).recvmsg)(ep, &message, flags), "receive"),
             }
-        };
+        });
         match -code {
-            0 => self.room[transfer.direction as usize] -= 1,
+            0 => self.pending[transfer.direction as usize] += 1,
             abi::FI_EAGAIN => {}
             _ => return Err(self.library.failure(code, action)),
         }
@@ -260,8 +372,8 @@ impl Endpoint {
     }
 
     /// Counts a transfer as complete.
-    pub fn retire(&mut self, direction: Direction) {
-        self.room[direction as usize] += 1;
+    pub fn release(&mut self, direction: Direction) {
+        self.pending[direction as usize] -= 1;
     }
 
     /// Asks to drop a receive that no message has matched. Either way its completion follows.
@@ -275,7 +387,8 @@ impl Endpoint {
     pub fn poll(&mut self, events: &mut Vec<Event>) -> Result<()> {
         let (cq, mut entries) = (self.cq.get(), [abi::CqEntry::default(); 32]);
         // SAFETY: the queue is open, and its entries have this format.
-        let count = unsafe { ((*(*cq).ops).read)(cq, entries.as_mut_ptr(), entries.len()) };
+        let count =
+            self.quirks.guard(|| unsafe { ((*(*cq).ops).read)(cq, entries.as_mut_ptr(), entries.len()) });
         match -count {
             ..=0 => events
                 .extend(entries.iter().take(count as usize).map(|entry| (entry.op_context, Ok(entry.len)))),

@@ -9,6 +9,7 @@ use super::{
 use crate::socket;
 use ccl_core::{Result, Settings, error};
 use std::{
+    collections::BTreeSet,
     net::IpAddr,
     ptr::{self, NonNull},
 };
@@ -72,6 +73,10 @@ impl ProviderInfo {
         Quirks::of(&self.provider(), &self.network())
     }
 
+    pub fn has_hmem(&self) -> bool {
+        self.info().caps & abi::FI_HMEM != 0 && self.quirks().is_real_fabric()
+    }
+
     pub fn is_real_fabric(&self) -> bool {
         self.quirks().is_real_fabric()
     }
@@ -131,8 +136,16 @@ impl Drop for ProviderInfo {
     }
 }
 
+/// What libfabric is asked for, beside what we always need.
+#[derive(Clone, Copy)]
+struct Request {
+    /// Whether we offer to register host memory.
+    registers: bool,
+    wants_hmem: bool,
+}
+
 /// What we need, and the demands of a provider that we can meet. One that makes others is not offered.
-fn hints(library: &'static Library, registers: bool) -> Result<ProviderInfo> {
+fn hints(library: &'static Library, Request { registers, wants_hmem }: Request) -> Result<ProviderInfo> {
     // SAFETY: a copy of null is an entry of zeros with all its attributes, which nothing else refers to yet.
     unsafe {
         let hints = ProviderInfo::copy(library, ptr::null())?;
@@ -150,13 +163,17 @@ fn hints(library: &'static Library, registers: bool) -> Result<ProviderInfo> {
             | abi::FI_MR_ALLOCATED
             | abi::FI_MR_PROV_KEY
             | abi::FI_MR_ENDPOINT;
+        if wants_hmem {
+            info.caps |= abi::FI_HMEM;
+            domain.mr_mode |= abi::FI_MR_HMEM;
+        }
         Ok(hints)
     }
 }
 
-/// All that libfabric offers. `registers` says whether we offer to register memory.
-fn list(library: &'static Library, registers: bool) -> Result<Vec<ProviderInfo>> {
-    let (hints, mut first) = (hints(library, registers)?, ptr::null_mut());
+/// All that libfabric offers.
+fn list(library: &'static Library, request: Request) -> Result<Vec<ProviderInfo>> {
+    let (hints, mut first) = (hints(library, request)?, ptr::null_mut());
     // SAFETY: the hints are valid, and the name and service may be null.
     let code = keeping_signal_handlers(|| unsafe {
         (library.getinfo)(library.interface(), ptr::null(), ptr::null(), 0, hints.as_ptr(), &mut first)
@@ -183,7 +200,8 @@ fn list(library: &'static Library, registers: bool) -> Result<Vec<ProviderInfo>>
 pub fn providers(settings: &Settings) -> Result<Vec<ProviderInfo>> {
     let library = Library::get(settings)?;
     let _inside = enter()?;
-    let mut all = list(library, true)?;
+    let mut request = Request { registers: true, wants_hmem: false };
+    let mut all = list(library, request)?;
     let kind = |info: &ProviderInfo| (info.quirks().preference, info.provider());
     let Some(best) = all.iter().min_by_key(|info| (info.nic().down, info.quirks().preference)).map(kind)
     else {
@@ -196,9 +214,25 @@ pub fn providers(settings: &Settings) -> Result<Vec<ProviderInfo>> {
         ));
     };
     all.retain(|info| kind(info) == best);
-    if all[0].quirks().caches_registrations {
-        let caching: Vec<_> = list(library, false)?.into_iter().filter(|info| kind(info) == best).collect();
-        all = if caching.is_empty() { all } else { caching };
+    let quirks = all[0].quirks();
+    let nics = |list: &[ProviderInfo]| {
+        list.iter().map(ProviderInfo::nic).map(|nic| (nic.name, nic.pci)).collect::<BTreeSet<_>>()
+    };
+    // Asks for more, and takes the answer unless that costs a NIC.
+    let mut try_request = |wanted: Request| {
+        let mut offered = list(library, wanted).unwrap_or_default();
+        offered.retain(|info| kind(info) == best);
+        let is_taken = nics(&offered) == nics(&all);
+        if is_taken {
+            all = offered;
+        }
+        is_taken
+    };
+    if quirks.caches_registrations {
+        request.registers = !try_request(Request { registers: false, ..request });
+    }
+    if quirks.is_real_fabric() && !quirks.connects_in_send {
+        try_request(Request { wants_hmem: true, ..request });
     }
     Ok(all)
 }

@@ -5,7 +5,7 @@ use ccl_core::Result;
 use std::time::{Duration, Instant};
 
 /// A peer that is there seldom keeps a provider busy for so long.
-const EAGER_TIME: Duration = Duration::from_millis(50);
+pub const EAGER_TIME: Duration = Duration::from_millis(50);
 const MAX_PAUSE: Duration = Duration::from_millis(100);
 
 /// Spaces out the sends to one peer, so that a dead one does not slow every poll.
@@ -16,6 +16,10 @@ pub struct Retry {
 }
 
 impl Retry {
+    pub fn busy_since(&self) -> Option<Instant> {
+        self.busy.map(|(since, _)| since)
+    }
+
     pub fn attempt(&mut self, send: impl FnOnce() -> Result<Posted>) -> Result<Posted> {
         if self.busy.is_some_and(|(_, next)| Instant::now() < next) {
             return Ok(Posted::Busy);

@@ -239,7 +239,7 @@ impl ConnectionManager {
     }
 
     /// Has the control thread look after the data network whenever this epoll set becomes ready.
-    pub(super) fn add_wakeup(&self, set: Arc<Uninherited>) {
+    pub(crate) fn add_wakeup(&self, set: Arc<Uninherited>) {
         self.requests().new_wakeups.push(set);
         self.wake();
     }

@@ -155,7 +155,7 @@ fn play_grow(rank: usize) {
     }
     let id = UniqueId::from_bytes(&std::fs::read("id").unwrap()).unwrap();
     // A newcomer that is killed before it has met anyone can only be timed out on.
-    let timeout = Some(Duration::from_secs(2));
+    let timeout = Some(if number("KILLS_LATE") == Some(1) { DEADLINE } else { Duration::from_secs(2) });
     old.iter().for_each(|old| old.set_timeout(timeout));
     let grown = match &old {
         Some(old) => old.grow(Some(&id), size),
@@ -182,8 +182,11 @@ fn one_run_of_grow(seed: u64, tally: &mut BTreeMap<&str, usize>) {
     let (members, port) = (random.random_range(1..=3), free_port());
     let size = members + random.random_range(1..=2);
     let [maker, victim] = [(); 2].map(|()| random.random_range(0..size));
+    // A newcomer may take far longer to open its network than the start took, so time alone would never reach the end.
+    let kills_late = seed % 4 == 1;
     let start = |rank| {
         let mut command = rank_command(rank, members, port);
+        command.env("KILLS_LATE", u8::from(kills_late).to_string());
         command.env("GROWN_SIZE", size.to_string()).env("MAKER", maker.to_string());
         Process::spawn(command.current_dir(&folder))
     };
@@ -191,8 +194,11 @@ fn one_run_of_grow(seed: u64, tally: &mut BTreeMap<&str, usize>) {
     let mut ranks: Vec<_> = (0..size).map(start).collect();
     ranks.iter_mut().for_each(|rank| rank.wait_for_output("starting"));
     std::fs::write(folder.path().join("go"), "").unwrap();
-    // A grow takes about as long as that start did, whatever the network and the load.
-    sleep(began.elapsed().mul_f64(2f64.powf(random.random_range(-3.0..1.5))));
+    if kills_late {
+        ranks[maker].wait_for_output("outcome: ");
+    } else {
+        sleep(began.elapsed().mul_f64(2f64.powf(random.random_range(-3.0..1.5))));
+    }
     ranks.remove(victim).kill();
     std::fs::write(folder.path().join("killed"), "").unwrap();
 
@@ -200,6 +206,7 @@ fn one_run_of_grow(seed: u64, tally: &mut BTreeMap<&str, usize>) {
     let outcomes: BTreeSet<_> = ends.iter().flat_map(|end| said(&end.stdout, "outcome: ")).collect();
     assert_eq!(outcomes.len(), 1, "seed {seed}: {ends:?}");
     let has_grown = !outcomes.contains("error");
+    assert!(has_grown || !kills_late, "seed {seed}: {ends:?}");
     let survivors: Vec<_> =
         (0..if has_grown { size } else { members }).filter(|&rank| rank != victim).collect();
     let lists: Vec<_> = ends.iter().flat_map(|end| said(&end.stdout, "survivors: ")).collect();

@@ -5,7 +5,7 @@ use crate::{
     namespace::{INSIDE_VARIABLE, is_inside, loopback_only},
     run, this_test,
 };
-use std::{path::PathBuf, process::Command};
+use std::{ffi::CStr, ffi::CString, path::PathBuf, process::Command};
 
 const MPI_VARIABLE: &str = "TEST_MPI";
 
@@ -69,6 +69,56 @@ impl Libfabric {
         for build in builds {
             run_copies(build.select(&mut this_test()).envs(variables.iter().copied()), 1);
         }
+    }
+}
+
+/// A function of the strict libfabric, which this process has loaded.
+///
+/// # Safety
+/// `T` is the function's type.
+pub unsafe fn strict_function<T: Copy>(name: &CStr) -> T {
+    let path = CString::new(Libfabric::Strict.path().into_os_string().into_encoded_bytes()).expect("a path");
+    // SAFETY: the library is never unloaded, and the caller gives the type.
+    unsafe {
+        let function = libc::dlsym(libc::dlopen(path.as_ptr(), libc::RTLD_NOW), name.as_ptr());
+        assert!(!function.is_null(), "the strict libfabric lacks {name:?}");
+        std::mem::transmute_copy(&function)
+    }
+}
+
+/// What the strict libfabric has seen in this process.
+#[derive(Debug)]
+#[repr(C)]
+pub struct StrictCounts {
+    /// Of transfers of 64 KiB or more: the most that were open at once, and how many were sent.
+    pub open_sends: usize,
+    pub open_receives: usize,
+    pub large_sends: usize,
+    /// Those that were sent before this same process had posted their receives.
+    pub unexpected: usize,
+    pub longest: usize,
+    pub staging_registrations: usize,
+    pub transfer_registrations: usize,
+    pub device_registrations: usize,
+    pub dmabuf_registrations: usize,
+    /// Those that stand now.
+    pub live_transfer_registrations: usize,
+    pub live_device_registrations: usize,
+    pub device_bytes_sent: usize,
+    pub device_bytes_received: usize,
+    /// Those of both that the process sent to itself.
+    pub device_bytes_copied: usize,
+    pub open_device_receives: usize,
+    pub endpoints_closed: usize,
+    /// How often `fi_trywait` has allowed a sleep.
+    pub sleeps: usize,
+}
+
+impl StrictCounts {
+    /// The counts since they were last taken. No call is under way meanwhile.
+    pub fn take() -> Self {
+        // SAFETY: that is its type.
+        unsafe { strict_function::<extern "C" fn() -> Self>(c"strict_take_counts")() }
     }
 }
 

@@ -12,7 +12,7 @@ mod ranks;
 
 pub use components::{INSTALLED_MARKER, cache_dir, component, example};
 pub use executor::block_on;
-pub use fabrics::{Libfabric, Mpi};
+pub use fabrics::{Libfabric, Mpi, StrictCounts, strict_function};
 pub use forbid::forbid;
 pub use hosts::Hosts;
 pub use namespace::{

@@ -24,7 +24,7 @@ pub const MPI: Suite = Suite {
 };
 
 fn ofi(shell: &Shell) -> Result<()> {
-    build(shell, Command::new("cc"), "strict_libfabric.c", "libstrict_fabric.so")?;
+    build_strict(shell)?;
     shell.ignored_tests("libfabric", "")?;
     // The cases mostly sleep.
     shell.ignored_tests("conformance", "over_libfabric --test-threads 6")?;
@@ -47,6 +47,10 @@ fn mpi(shell: &Shell) -> Result<()> {
     }
     shell.ignored_tests("conformance", "over_mpi")?;
     shell.ignored_tests("fabrics", "mpi::")
+}
+
+pub fn build_strict(shell: &Shell) -> Result<()> {
+    build(shell, Command::new("cc"), "strict_libfabric.c", "libstrict_fabric.so")
 }
 
 /// Compiles a library of tests/fabrics to where `test_support` looks for it.

@@ -51,9 +51,10 @@ pub const NETWORKS: Suite = Suite {
     run: |shell| {
         mpi_plugins::build(shell, &target_dir().join("debug"))?;
         let test = "test --workspace --test device_networks -- --ignored";
-        shell.run(cargo(test).env("TEST_DEVICE", "opencl"))?;
+        shell.run(cargo(test).args(["--skip", "straight_to_the_nic"]).env("TEST_DEVICE", "opencl"))?;
+        super::fabrics::build_strict(shell)?;
         let on_cuda = [("TEST_DEVICE", "cuda"), ("LD_LIBRARY_PATH", &*cuda_test_driver(shell)?)];
-        shell.run(cargo(test).args(["between_hosts", "only_a_stripe"]).envs(on_cuda))
+        shell.run(cargo(test).args(["between_hosts", "only_a_stripe", "straight_to_the_nic"]).envs(on_cuda))
     },
 };
 

@@ -1,11 +1,16 @@
-use crate::{Shell, Suite, cargo, components::intel_gpu, suite::Skipped, target_dir};
+use crate::{
+    Shell, Suite, cargo,
+    components::{fabrics, intel_gpu},
+    suite::Skipped,
+    target_dir,
+};
 use anyhow::{Result, ensure};
 use std::{fs, process::Command};
 
 pub const SUITE: Suite = Suite {
     name: "level-zero",
     about: "the Level Zero back end, through Intel's loader and validation layer, on the test driver",
-    needs: &[&intel_gpu::LEVEL_ZERO],
+    needs: &[&intel_gpu::LEVEL_ZERO, &fabrics::DEBIAN_LIBFABRIC],
     minutes: 30,
     run: |shell| {
         let driver = test_driver(shell)?;
@@ -20,6 +25,8 @@ pub const SUITE: Suite = Suite {
         };
         alone("", "--test level_zero -- any_driver test_driver")?;
         alone("ZE_FLAT_DEVICE_HIERARCHY=COMPOSITE", "--test level_zero -- any_driver")?;
+        super::fabrics::build_strict(shell)?;
+        on("", "--test device_networks -- straight_to_the_nic")?;
         on("", &device_tests())
     },
 };

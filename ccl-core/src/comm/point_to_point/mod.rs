@@ -130,6 +130,12 @@ impl PointToPoint {
         if was_holding_back || !self.held_back.is_empty() {
             comm.flight_recorder().note_held_back(self.held_back.first().copied());
         }
+        for state in self.peers.values_mut() {
+            while let Some(send) = state.take_complete_send(self.data_path.transport())? {
+                comm.finish(Lane::PointToPoint, &send.outcome, Ok(None));
+                self.clock += 1;
+            }
+        }
         let flushed = self.data_path.transport().poll()?.is_none();
         for send in self.peers.values_mut().filter(|_| flushed).flat_map(|state| state.flushing.drain(..)) {
             comm.finish(Lane::PointToPoint, &send.outcome, Ok(None));

@@ -70,6 +70,7 @@ impl PointToPoint {
                 state.cts_to_send.push_back(number);
                 receive.number = number;
                 receive.peer = source;
+                self.data_path.expect(&receive, super::message_bytes(comm, source));
                 state.receiving.push_back(receive);
                 return Ok(());
             }

@@ -2,7 +2,7 @@
 
 use super::protocol::{HEADER_BYTES, Kind};
 use super::transfer::{DataPath, Transfer};
-use crate::{Result, kernel, transport::Transport};
+use crate::{Result, kernel, transport::Token, transport::Transport};
 use std::collections::{BTreeMap, VecDeque};
 
 /// The largest send that does not wait for its receive.
@@ -14,6 +14,8 @@ pub struct PeerState {
     pub unsent: VecDeque<Transfer>,
     pub awaiting_cts: BTreeMap<u64, Transfer>,
     pub sending: VecDeque<Transfer>,
+    /// Sends of one message that the transport reads from their own buffers, several at a time.
+    direct_sends: VecDeque<(Transfer, Token)>,
     /// Sends that the transport has, but may still need polling for.
     pub flushing: Vec<Transfer>,
     /// The peer's RTS messages that have found their receives, and those receives.
@@ -26,7 +28,17 @@ pub struct PeerState {
 impl PeerState {
     pub fn transfers(&self) -> impl Iterator<Item = &Transfer> {
         let queued = [&self.unsent, &self.sending, &self.receiving].into_iter().flatten();
-        queued.chain(self.awaiting_cts.values()).chain(&self.flushing)
+        let direct = self.direct_sends.iter().map(|(send, _)| send);
+        queued.chain(self.awaiting_cts.values()).chain(&self.flushing).chain(direct)
+    }
+
+    /// The oldest direct send, if it is complete.
+    pub fn take_complete_send(&mut self, transport: &mut dyn Transport) -> Result<Option<Transfer>> {
+        let Some((send, token)) = self.direct_sends.front() else { return Ok(None) };
+        if !transport.test_send(send.peer, *token)? {
+            return Ok(None);
+        }
+        Ok(self.direct_sends.pop_front().map(|(send, _)| send))
     }
 
     pub fn is_idle(&self) -> bool {
@@ -35,6 +47,16 @@ impl PeerState {
 
     /// Sends a message of at most `max_bytes` bytes, if there is one and it has room.
     pub fn send_one(&mut self, data_path: &mut DataPath, peer: usize, max_bytes: usize) -> Result<bool> {
+        if let Some(send) =
+            self.sending.front().filter(|send| data_path.is_one_direct_message(send, max_bytes))
+        {
+            let stamp = Kind::Data.stamp(send.number);
+            // SAFETY: the buffer was promised to `post`, and a transfer that ends early cancels the transport.
+            let token = unsafe { data_path.transport().post_send(peer, send.data, send.bytes, stamp) }?;
+            let Some(token) = token else { return Ok(false) };
+            self.direct_sends.extend(self.sending.pop_front().map(|send| (send, token)));
+            return Ok(true);
+        }
         // The receiver posts ahead for the fragments after the first, so nothing may come between them.
         if let Some(send) = self.sending.front_mut() {
             let moved = data_path.advance(send, max_bytes)?;

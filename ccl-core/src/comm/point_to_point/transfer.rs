@@ -2,11 +2,11 @@
 
 use super::Ring;
 use super::protocol::{Header, Kind, protocol_error};
-use crate::executor::{Executor, Progress, Stream};
+use crate::executor::{Executor, MIN_DIRECT_BYTES, Progress, Stream};
 use crate::signature::{Purpose, Signature};
 use crate::transport::Transport;
 use crate::{Call, Collective, Result, comm::UserCall, comm::request::Outcome};
-use std::sync::Arc;
+use std::{ptr::NonNull, sync::Arc};
 
 /// A send or a receive that has not ended.
 pub struct Transfer {
@@ -84,6 +84,24 @@ impl DataPath {
     #[inline]
     pub fn transport(&mut self) -> &mut dyn Transport {
         &mut *self.executor.transport
+    }
+
+    /// Whether a transfer needs no stream, and so need not wait for the ones before it.
+    pub fn is_one_direct_message(&mut self, transfer: &Transfer, message_bytes: usize) -> bool {
+        let &Transfer { peer, bytes, is_on_device, .. } = transfer;
+        bytes <= message_bytes
+            && transfer.ring.is_none()
+            && (is_on_device || bytes >= MIN_DIRECT_BYTES && self.transport().prefers_direct(peer, bytes))
+    }
+
+    /// Lets a matched receive begin as soon as its message comes, if that can be.
+    pub fn expect(&mut self, receive: &Transfer, message_bytes: usize) {
+        let &Transfer { peer, data, bytes, number, .. } = receive;
+        if let Some(data) = NonNull::new(data).filter(|_| self.is_one_direct_message(receive, message_bytes))
+        {
+            // SAFETY: the buffer was promised to `post`, and a transfer that ends early cancels the transport.
+            unsafe { self.transport().expect(peer, data, bytes, Kind::Data.stamp(number)) };
+        }
     }
 
     /// Gives whether anything moved, or `None` if the peer's next message is not this transfer's.

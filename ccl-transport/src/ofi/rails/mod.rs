@@ -1,38 +1,52 @@
 //! The pending operations of a process, over its NICs.
 
 mod closing;
+mod copy;
+mod regions;
 mod rotation;
+mod waiting;
 
 use super::{
     abi,
     objects::{Direction, Domain, Endpoint, Event, Registration, Transfer},
 };
-use crate::net::{Completion, Peer, Posted, Region, Span, Token};
-use ccl_core::{Error, ErrorKind, Result};
+use crate::net::{Completion, MAIN_PORT, PORTS, Peer, Port, Posted, Span, Token};
+use ccl_core::{Error, ErrorKind, Result, error};
+use closing::Retired;
+use regions::Regions;
 use std::{
     collections::VecDeque,
     ptr::{self, NonNull},
+    rc::Rc,
     time::Instant,
 };
 
-/// A rail's endpoints, as indices. Sends from memory with no region have their own: see [`closing`].
-const MAIN: usize = 0;
-const ZERO_COPY: usize = 1;
+/// An endpoint with nothing pending is read at one poll in so many, since a read can cost a system call.
+const POLLS_PER_IDLE_READ: u32 = 16;
 
+/// The place of an operation in the tables. The first are those of a [`copy`], and the tokens follow.
+type Slot = usize;
+const COPY_SLOTS: usize = 2;
+
+/// One NIC.
 struct Rail {
-    /// The main endpoint, and the zero-copy one once it is needed.
-    endpoints: [Option<Endpoint>; 2],
-    /// By [`Region`].
-    regions: Vec<Option<Registration>>,
-    pending_zero_copy: usize,
+    /// By port, and then by region. Unless each belongs to an endpoint, those of the main port serve all.
+    registrations: [Vec<Option<Rc<Registration>>>; PORTS],
+    /// By port.
+    endpoints: [Option<Endpoint>; PORTS],
     domain: Domain,
 }
 
 impl Rail {
+    fn endpoint(&mut self, port: Port) -> Result<&mut Endpoint> {
+        self.endpoints[port].as_mut().ok_or_else(closed_port)
+    }
+
     /// Counts an operation as gone from the provider.
-    fn retire(&mut self, operation: &Operation) {
-        self.endpoints[operation.endpoint].iter_mut().for_each(|it| it.retire(operation.transfer.direction));
-        self.pending_zero_copy -= usize::from(operation.endpoint == ZERO_COPY);
+    fn release(&mut self, operation: &Operation) {
+        if let Some(endpoint) = &mut self.endpoints[operation.port] {
+            endpoint.release(operation.transfer.direction);
+        }
     }
 }
 
@@ -40,7 +54,7 @@ impl Rail {
 #[repr(C)]
 struct Context {
     provider: [usize; 8],
-    token: Token,
+    slot: Slot,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -57,24 +71,31 @@ enum OperationState {
 
 struct Operation {
     rail: usize,
-    endpoint: usize,
+    port: Port,
+    peer: Option<Peer>,
     transfer: Transfer,
     state: OperationState,
-    /// Of the caller's memory.
-    registration: Option<Registration>,
+    is_awaited: bool,
+    /// Since when someone has waited to get its memory back.
+    cancelled_at: Option<Instant>,
+    registration: Option<Rc<Registration>>,
 }
 
 /// Where a message goes or comes from.
+#[derive(Clone, Copy)]
 pub struct Route<'a> {
     pub rail: usize,
+    /// That of this process.
+    pub port: Port,
+    /// `None` for the receive of an eager message, and within a copy.
+    pub peer: Option<Peer>,
     pub tag: u64,
-    pub is_piece: bool,
     /// `None` for a receive.
     pub to: Option<Destination<'a>>,
 }
 
+#[derive(Clone, Copy)]
 pub struct Destination<'a> {
-    pub peer: Peer,
     /// That of the peer's endpoint.
     pub name: &'a [u8],
     /// The flag that says when the send is complete.
@@ -83,16 +104,22 @@ pub struct Destination<'a> {
 
 pub struct Rails {
     rails: Vec<Rail>,
-    /// By token, as is `operations`.
+    regions: Regions,
+    /// By slot, as is `operations`.
     contexts: Vec<NonNull<Context>>,
     operations: Vec<Option<Operation>>,
-    region_count: usize,
-    free_regions: Vec<Region>,
-    parked: VecDeque<Token>,
+    /// The port of the endpoints that carry the caller's memory, once they are needed.
+    zero_copy: Option<Port>,
+    retired: Option<Retired>,
+    /// How many such ports have been given up.
+    generation: u64,
+    parked: VecDeque<Slot>,
     /// When the present turn began, if receives are waiting for room.
     rotated_at: Option<Instant>,
+    polls_until_idle_read: u32,
     events: Vec<Event>,
     finished: Vec<Completion>,
+    copy_failure: Option<Error>,
     failure: Option<Error>,
 }
 
@@ -100,131 +127,146 @@ pub struct Rails {
 unsafe impl Send for Rails {}
 
 impl Rails {
-    /// Also gives the name of each NIC's endpoint.
-    pub fn open(domains: Vec<Domain>) -> Result<(Self, Vec<Vec<u8>>)> {
-        let (mut rails, mut names) = (Vec::new(), Vec::new());
-        for domain in domains {
-            let main = domain.endpoint()?;
-            names.push(main.name()?);
-            rails.push(Rail {
-                endpoints: [Some(main), None],
-                regions: Vec::new(),
-                pending_zero_copy: 0,
-                domain,
-            });
-        }
-        let rails = Self {
-            rails,
+    pub fn open(domains: Vec<Domain>) -> Result<Self> {
+        let new_rail =
+            |domain| Rail { registrations: Default::default(), endpoints: Default::default(), domain };
+        let mut rails = Self {
+            rails: domains.into_iter().map(new_rail).collect(),
+            regions: Regions::default(),
             contexts: Vec::new(),
             operations: Vec::new(),
-            region_count: 0,
-            free_regions: Vec::new(),
+            zero_copy: None,
+            retired: None,
+            generation: 0,
             parked: VecDeque::new(),
             rotated_at: None,
+            polls_until_idle_read: 0,
             events: Vec::new(),
             finished: Vec::new(),
+            copy_failure: None,
             failure: None,
         };
-        Ok((rails, names))
+        rails.open_port(MAIN_PORT)?;
+        Ok(rails)
     }
 
     fn check(&self) -> Result<()> {
         self.failure.clone().map_or(Ok(()), Err)
     }
 
+    /// Opens an endpoint on every NIC, or on none.
+    fn open_port(&mut self, port: Port) -> Result<()> {
+        let endpoints = self.rails.iter().map(|rail| rail.domain.endpoint()).collect::<Result<Vec<_>>>()?;
+        for (rail, endpoint) in self.rails.iter_mut().zip(endpoints) {
+            rail.endpoints[port] = Some(endpoint);
+        }
+        Ok(())
+    }
+
+    /// The port for the caller's memory, which is opened if need be.
+    pub fn zero_copy_port(&mut self) -> Result<Port> {
+        if let Some(port) = self.zero_copy {
+            return Ok(port);
+        }
+        self.check()?;
+        let port = 1 + self.generation as usize % (PORTS - 1);
+        self.open_port(port)?;
+        Ok(*self.zero_copy.insert(port))
+    }
+
+    pub fn generation(&self) -> u64 {
+        self.generation
+    }
+
+    pub fn is_open(&self, port: Port) -> bool {
+        self.rails[0].endpoints[port].is_some()
+    }
+
+    fn endpoints_of(&self, port: Port) -> impl Iterator<Item = &Endpoint> {
+        self.rails.iter().flat_map(move |rail| &rail.endpoints[port])
+    }
+
+    /// The name of a port's endpoint on each NIC.
+    pub fn names(&self, port: Port) -> Result<Vec<Vec<u8>>> {
+        self.endpoints_of(port).map(Endpoint::name).collect()
+    }
+
+    /// Whether the provider has promised to move CUDA's memory without calling CUDA.
+    pub fn avoids_cuda_calls(&self) -> bool {
+        self.endpoints_of(MAIN_PORT).all(|endpoint| endpoint.avoids_cuda_calls)
+    }
+
     pub fn add_peer(&mut self, peer: Peer, names: &[Vec<u8>]) -> Result<()> {
         self.check()?;
-        let mains = self.rails.iter_mut().flat_map(|rail| &mut rail.endpoints[MAIN]);
-        mains.zip(names).try_for_each(|(main, name)| main.resolve(peer, name).map(drop))
-    }
-
-    pub fn register(&mut self, data: NonNull<u8>, len: usize) -> Result<Region> {
-        self.check()?;
-        let span = Span { data, len, region: None };
-        let register = |rail: &mut Rail| match &rail.endpoints[MAIN] {
-            Some(main) => rail.domain.register(main, span, abi::FI_SEND | abi::FI_RECV),
-            None => Ok(None),
-        };
-        let registrations = self.rails.iter_mut().map(register).collect::<Result<Vec<_>>>()?;
-        let region = self.free_regions.pop().unwrap_or(self.region_count);
-        self.region_count = self.region_count.max(region + 1);
-        for (rail, registration) in self.rails.iter_mut().zip(registrations) {
-            rail.regions.resize_with(self.region_count, || None);
-            rail.regions[region] = registration;
-        }
-        Ok(region)
-    }
-
-    pub fn deregister(&mut self, region: Region) {
-        self.rails.iter_mut().flat_map(|rail| rail.regions.get_mut(region)).for_each(|entry| *entry = None);
-        self.free_regions.push(region);
+        let mains = self.rails.iter_mut().flat_map(|rail| &mut rail.endpoints[MAIN_PORT]);
+        mains.zip(names).try_for_each(|(main, name)| main.resolve(Some(peer), name).map(drop))
     }
 
     /// # Safety
-    /// The span stays valid until the operation completes or is cancelled.
+    /// The span stays valid until the operation completes or is reclaimed.
     pub unsafe fn post(&mut self, route: Route, span: Span, token: Token) -> Result<Posted> {
+        // SAFETY: by the caller.
+        unsafe { self.post_in(COPY_SLOTS + token, route, span) }
+    }
+
+    unsafe fn post_in(&mut self, slot: Slot, route: Route, span: Span) -> Result<Posted> {
         self.check()?;
-        while self.contexts.len() <= token {
-            let context = Box::new(Context { provider: [0; 8], token: self.contexts.len() });
+        let Route { port, peer, tag, .. } = route;
+        // The main endpoint is never closed, so it could not be made to give the caller's memory back.
+        if port == MAIN_PORT && span.region.is_none() {
+            return Ok(Posted::NeedsStaging);
+        }
+        while self.contexts.len() <= slot {
+            let context = Box::new(Context { provider: [0; 8], slot: self.contexts.len() });
             self.contexts.push(Box::leak(context).into());
             self.operations.push(None);
         }
-        let (direction, access) = if route.to.is_some() {
-            (Direction::Send, abi::FI_SEND)
-        } else {
-            (Direction::Receive, abi::FI_RECV)
-        };
-        if direction == Direction::Receive && route.is_piece {
-            self.forget(route.tag);
+        let direction = if route.to.is_some() { Direction::Send } else { Direction::Receive };
+        let receives_piece = direction == Direction::Receive && peer.is_some();
+        if receives_piece {
+            self.forget(tag);
         }
-        let which = if direction == Direction::Send && span.region.is_none() { ZERO_COPY } else { MAIN };
         let rail = &mut self.rails[route.rail];
-        // A second endpoint would have connections of its own to make.
-        if which == ZERO_COPY && rail.domain.quirks.connects_in_send {
-            return Ok(Posted::NeedsStaging);
-        }
-        let endpoint = match &mut rail.endpoints[which] {
-            Some(endpoint) => endpoint,
-            closed => closed.insert(rail.domain.endpoint()?),
-        };
-        if endpoint.room(direction) == 0 {
+        if rail.endpoint(port)?.room(direction) == 0 {
             if direction == Direction::Receive {
                 self.rotated_at.get_or_insert_with(Instant::now);
             }
             return Ok(Posted::Busy);
         }
+        let registration = match span.region.or_else(|| self.regions.on_device(span.data.as_ptr())) {
+            Some(region) => rail.registration(port, region, &self.regions)?,
+            None => match rail.register_for_transfer(port, span, direction) {
+                Ok(registration) => registration,
+                // `ulimit -l` may be small, or the memory of a kind that cannot be pinned.
+                Err(_) => return Ok(Posted::NeedsStaging),
+            },
+        };
+        let endpoint = rail.endpoint(port)?;
         let (address, flags) = match route.to {
-            Some(Destination { peer, name, completion }) => (endpoint.resolve(peer, name)?, completion),
+            Some(Destination { name, completion }) => (endpoint.resolve(peer, name)?, completion),
             None => (abi::FI_ADDR_UNSPEC, 0),
         };
-        let mut registration = None;
-        let covering = match span.region {
-            Some(region) => &rail.regions[region],
-            None => {
-                // `ulimit -l` may be small, or the memory of a kind that cannot be pinned.
-                let Ok(made) = rail.domain.register(endpoint, span, access) else {
-                    return Ok(Posted::NeedsStaging);
-                };
-                registration = made;
-                &registration
-            }
-        };
-        let descriptor = covering.as_ref().map_or(ptr::null_mut(), Registration::descriptor);
-        let context = self.contexts[token].as_ptr().cast();
-        let transfer = Transfer { direction, span, descriptor, address, tag: route.tag, flags, context };
+        let descriptor = registration.as_deref().map_or(ptr::null_mut(), Registration::descriptor);
+        let context = self.contexts[slot].as_ptr().cast();
+        let transfer = Transfer { direction, span, descriptor, address, tag, flags, context };
         // SAFETY: the span by the caller; the registration and the context are kept until the operation ends.
         if !unsafe { endpoint.post(transfer) }? {
-            if which == ZERO_COPY && rail.pending_zero_copy == 0 {
-                // It is connecting, and polls pass over it while it has nothing pending.
-                endpoint.poll(&mut self.events)?;
-            }
+            // It may be connecting, which needs progress though nothing is pending.
+            self.polls_until_idle_read = 0;
             return Ok(Posted::Busy);
         }
-        rail.pending_zero_copy += usize::from(which == ZERO_COPY);
-        let is_movable = direction == Direction::Receive && route.is_piece && span.region.is_some();
+        let is_movable = receives_piece && span.region.is_some();
         let state = if is_movable { OperationState::Movable } else { OperationState::Fixed };
-        self.operations[token] =
-            Some(Operation { rail: route.rail, endpoint: which, transfer, state, registration });
+        self.operations[slot] = Some(Operation {
+            rail: route.rail,
+            port,
+            peer,
+            transfer,
+            state,
+            is_awaited: true,
+            cancelled_at: None,
+            registration,
+        });
         Ok(Posted::Pending)
     }
 
@@ -236,43 +278,58 @@ impl Rails {
 
     fn progress(&mut self) -> Result<()> {
         self.check()?;
-        let polled = self.rails.iter_mut().try_for_each(|rail| {
-            let busy = if rail.pending_zero_copy > 0 { ZERO_COPY } else { MAIN };
-            rail.endpoints[..=busy]
-                .iter_mut()
-                .flatten()
-                .try_for_each(|endpoint| endpoint.poll(&mut self.events))
-        });
+        let reads_idle = self.polls_until_idle_read == 0;
+        self.polls_until_idle_read =
+            if reads_idle { POLLS_PER_IDLE_READ } else { self.polls_until_idle_read - 1 };
+        let endpoints = self.rails.iter_mut().flat_map(|rail| rail.endpoints.iter_mut().enumerate());
+        let polled = endpoints
+            .filter_map(|(port, endpoint)| {
+                endpoint.as_mut().filter(|it| port == MAIN_PORT || reads_idle || !it.is_idle())
+            })
+            .try_for_each(|endpoint| endpoint.poll(&mut self.events));
         let mut events = std::mem::take(&mut self.events);
-        for (context, outcome) in events.drain(..) {
-            let token = match outcome {
-                // SAFETY: a success carries the context of one of our operations. The token is not the provider's.
-                Ok(_) => Some(unsafe { (*(context as *const Context)).token }),
-                // Providers also report on connections and buffers of their own, when a peer goes away.
-                Err(_) => self.contexts.iter().position(|ours| ours.as_ptr() as usize == context),
-            };
-            let Some(token) = token else { continue };
-            let was_cancelled = outcome.as_ref().is_err_and(|cause| cause.kind() == ErrorKind::Aborted);
-            match &mut self.operations[token] {
-                Some(operation) if was_cancelled && operation.state == OperationState::Leaving => {
-                    self.rails[operation.rail].retire(operation);
-                    operation.state = OperationState::Parked;
-                    self.parked.push_back(token);
-                }
-                _ => self.finish(token, outcome),
-            }
-        }
+        events.drain(..).for_each(|event| self.handle(event));
         self.events = events;
         self.rotate();
+        self.close_retired();
         polled.inspect_err(|cause| self.close_all(cause.clone()))
     }
 
-    fn finish(&mut self, token: Token, outcome: Result<usize>) {
-        let Some(operation) = self.operations[token].take() else { return };
-        match operation.state {
-            OperationState::Parked => self.parked.retain(|&parked| parked != token),
-            _ => self.rails[operation.rail].retire(&operation),
+    fn handle(&mut self, (context, outcome): Event) {
+        let slot = match outcome {
+            // SAFETY: a success carries the context of one of our operations. The slot is not the provider's.
+            Ok(_) => Some(unsafe { (*(context as *const Context)).slot }),
+            // Providers also report on connections and buffers of their own, when a peer goes away.
+            Err(_) => self.contexts.iter().position(|ours| ours.as_ptr() as usize == context),
+        };
+        let Some(slot) = slot else { return };
+        let was_cancelled = outcome.as_ref().is_err_and(|cause| cause.kind() == ErrorKind::Aborted);
+        match &mut self.operations[slot] {
+            Some(operation) if was_cancelled && operation.state == OperationState::Leaving => {
+                self.rails[operation.rail].release(operation);
+                operation.state = OperationState::Parked;
+                self.parked.push_back(slot);
+            }
+            _ => self.finish(slot, outcome),
         }
-        self.finished.push(Completion { token, outcome });
     }
+
+    fn finish(&mut self, slot: Slot, outcome: Result<usize>) {
+        let Some(operation) = self.operations[slot].take() else { return };
+        match operation.state {
+            OperationState::Parked => self.parked.retain(|&parked| parked != slot),
+            _ => self.rails[operation.rail].release(&operation),
+        }
+        match slot.checked_sub(COPY_SLOTS) {
+            Some(token) => self.finished.push(Completion { token, outcome }),
+            None => self.copy_failure = self.copy_failure.take().or(outcome.err()),
+        }
+    }
+}
+
+fn closed_port() -> Error {
+    error!(
+        Aborted,
+        "the transfer's libfabric endpoint was closed, to take memory back from another that was stuck"
+    )
 }
