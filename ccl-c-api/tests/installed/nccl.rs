@@ -88,6 +88,12 @@ fn a_communicator_narrows_its_sums_unless_they_are_to_be_reproducible() {
 
 #[test]
 #[ignore = "needs the installed tree, the test driver and NCCL's header"]
+fn a_late_rank_is_a_timeout() {
+    start(&build("scenarios.c", ""), "CCL_TIMEOUT=8", "late").success();
+}
+
+#[test]
+#[ignore = "needs the installed tree, the test driver and NCCL's header"]
 fn only_a_program_that_never_asks_for_the_error_is_ended() {
     let errors = start(&build("scenarios.c", ""), "", "never_asked").success().stderr;
     assert_eq!(errors.matches("the process ends").count(), 1, "{errors}");

@@ -103,3 +103,13 @@ static inline void check_members(Gpu *gpu, ncclComm_t comm, unsigned ranks, int 
     OK(ncclAllReduce(gpu->in, gpu->out, N, ncclInt32, ncclSum, comm, gpu->stream));
     check_sum(gpu, ranks);
 }
+
+static inline void check_is_held(Gpu *gpu) {
+    usleep(200000);
+    CHECK(cuStreamQuery(gpu->stream) == CUDA_NOT_READY);
+}
+
+static inline void check_is_no_result(Gpu *gpu, int count) {
+    download(gpu, gpu->out);
+    for (int i = 0; i < count; i++) CHECK(host[i] == -1);
+}

@@ -161,6 +161,10 @@ static void refusals(void) {
     OK(ncclCommRegister(comm, in, sizeof host, &registration));
     OK(ncclCommWindowRegister(comm, out, sizeof host, &window, NCCL_WIN_COLL_SYMMETRIC));
     check_members(&gpu, comm, everyone(), rank);
+#if NCCL_VERSION_CODE >= NCCL_VERSION(2, 30, 0)
+    void *address;
+    CHECK(ncclWinGetUserPtr(comm, window, &address) == ncclSuccess && address == out);
+#endif
     OK(ncclCommDeregister(comm, registration) || ncclCommWindowDeregister(comm, window));
     FAILS(ncclCommDeregister(comm, registration), ncclInvalidArgument, "not registered");
     OK(ncclCommDestroy(comm) || ncclCommDestroy(NULL) || ncclCommAbort(NULL));
@@ -223,7 +227,10 @@ static void one_thread(void) {
     // An abort does not wait for the calls of another communicator, which would never end.
     for (int c = 0; c < 2; c++) OK(ncclAllReduce(gpus[c].in, gpus[c].out, N, ncclInt32, ncclSum, comms[c][c], gpus[c].stream));
     for (int r = 0; r < size; r++) OK(ncclCommAbort(comms[0][r]));
-    for (int r = 0; r < size; r++) OK(ncclCommAbort(comms[1][r]));
+    for (int r = 0; r < size; r++) OK(ncclCommRevoke(comms[1][r], NCCL_REVOKE_DEFAULT) || state(comms[1][r]));
+    check_is_no_result(&gpus[1], N);
+    FAILS(ncclBcast(gpus[0].in, N, ncclInt32, 0, comms[1][0], NULL), ncclInvalidUsage, "revoked");
+    for (int r = 0; r < size; r++) OK(ncclCommDestroy(comms[1][r]));
     for (int r = 0; r < size; r++) OK(ncclCommFinalize(comms[2][r]) || ncclCommDestroy(comms[2][r]));
 }
 
@@ -250,16 +257,6 @@ static void shrink_and_grow(void) {
 #endif
     if (rank != last) OK(state(comm) || ncclCommFinalize(comm) || ncclCommDestroy(comm));
     OK(ncclCommDestroy(shrunk) || ncclCommDestroy(again));
-}
-
-static void check_is_held(Gpu *gpu) {
-    usleep(200000);
-    CHECK(cuStreamQuery(gpu->stream) == CUDA_NOT_READY);
-}
-
-static void check_is_no_result(Gpu *gpu, int count) {
-    download(gpu, gpu->out);
-    for (int i = 0; i < count; i++) CHECK(host[i] == -1);
 }
 
 static void killed(void) {
@@ -314,6 +311,24 @@ static void never_asked(void) {
     OK(ncclCommAbort(comm));
 }
 
+/* On 2 ranks, with CCL_TIMEOUT. A program that never polls gets the error of its last call from the destroy. */
+static void late(void) {
+    ncclUniqueId id;
+    ncclComm_t comm;
+    int *steps = shared_memory(sizeof(int));
+    Gpu gpu = start(&id, 1);
+    __atomic_fetch_add(steps, 1, __ATOMIC_SEQ_CST);
+    while (__atomic_load_n(steps, __ATOMIC_SEQ_CST) < 2) usleep(1000);
+    OK(ncclCommInitRank(&comm, size, id, rank));
+    if (rank == 0) {
+        OK(ncclAllReduce(gpu.in, gpu.out, N, ncclInt32, ncclSum, comm, gpu.stream));
+        FAILS(ncclCommDestroy(comm), ncclTimeout, "rank 1");
+        check_is_no_result(&gpu, N);
+        __atomic_fetch_add(steps, 1, __ATOMIC_SEQ_CST);
+    }
+    while (__atomic_load_n(steps, __ATOMIC_SEQ_CST) < 3) usleep(1000);
+}
+
 __attribute__((weak)) ncclResult_t ncclCommSetWire(ncclComm_t, const char *);
 
 /* On 2 ranks that share no memory. */
@@ -350,6 +365,7 @@ int main(int argc, char **argv) {
     SCENARIO(killed);
     SCENARIO(mismatch);
     SCENARIO(never_asked);
+    SCENARIO(late);
     SCENARIO(narrow_wire);
     SCENARIO(one_sum);
     return 2;
