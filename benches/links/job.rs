@@ -53,7 +53,7 @@ impl Cluster {
 
     /// In both directions, as a NIC and its port on the switch are.
     pub fn limit_links(&self, megabits: u32) {
-        let limit = format!("root tbf rate {megabits}mbit burst 256k latency 20ms");
+        let limit = format!("root tbf rate {megabits}mbit burst {} latency 20ms", burst(megabits));
         for host in 0..self.count {
             self.hosts.run(host, &format!("tc qdisc add dev eth0 {limit}"));
             self.hosts.run_on_switch(&format!("tc qdisc add dev port{host} {limit}"));
@@ -61,10 +61,9 @@ impl Cluster {
     }
 
     pub fn limit_each_flow(&self, megabits: u32) {
+        let limit = format!("rate {megabits}mbit burst {0} cburst {0} quantum 65536", burst(megabits));
         let class = |port: u16| format!("1:{:x}", port - PORTS.start + 1);
-        let add = |port| {
-            format!("class add dev eth0 classid {} htb rate {megabits}mbit quantum 65536\n", class(port))
-        };
+        let add = |port| format!("class add dev eth0 classid {} htb {limit}\n", class(port));
         let classes: String = PORTS.map(add).collect();
         let map: Vec<_> = PORTS.map(|port| format!("{port} : {}", class(port))).collect();
         let script = format!(
@@ -131,6 +130,11 @@ impl Cluster {
         };
         largest_figure((0..size).map(start).collect())
     }
+}
+
+/// The bytes of 2 ms. With less, a late timer costs the link its rate; with more, a call gets a head start.
+fn burst(megabits: u32) -> u32 {
+    250 * megabits
 }
 
 fn largest_figure(processes: Vec<Process>) -> f64 {

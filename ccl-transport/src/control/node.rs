@@ -17,6 +17,8 @@ use std::{
 /// How often a network that no rank polls is polled for them: while nothing comes, and while something does.
 const DRIVE_IDLE: Duration = Duration::from_millis(40);
 const DRIVE_BUSY: Duration = Duration::from_millis(1);
+/// While a rank sleeps on every network, whatever comes wakes the thread.
+const DRIVE_ARMED: Duration = Duration::from_millis(250);
 
 #[derive(Default)]
 pub(super) struct Shared {
@@ -125,7 +127,9 @@ impl Node {
                 let endpoints = self.endpoints();
                 endpoints.iter().filter(|_| outcome.delivered).for_each(|endpoint| endpoint.wake_sleepers());
                 let busy = endpoints.iter().filter(|endpoint| endpoint.drive(since)).count() > 0;
-                drive_after = if busy { DRIVE_BUSY } else { DRIVE_IDLE.min(2 * drive_after) };
+                let is_armed = !endpoints.is_empty() && endpoints.iter().all(|endpoint| endpoint.is_armed());
+                let longest = if is_armed { DRIVE_ARMED } else { DRIVE_IDLE };
+                drive_after = if busy { DRIVE_BUSY } else { longest.min(2 * drive_after) };
                 driven = Instant::now();
             }
         }

@@ -83,6 +83,10 @@ impl Endpoint {
         is_armed
     }
 
+    pub fn is_armed(&self) -> bool {
+        self.state.try_lock().is_some_and(|state| !state.sleepers.is_empty())
+    }
+
     pub fn wake_sleepers(&self) {
         self.lock().wake_sleepers();
     }
