@@ -34,7 +34,7 @@ fn a_large_call_is_spread_evenly_over_several_connections() {
     });
     in_loopback_namespace(|| {
         let hosts = Hosts::new(2);
-        for (streams, workers, flows) in [("", "1", "4"), ("1", "1", "1"), ("2", "2", "4")] {
+        for (streams, workers, flows) in [("", "1", "5"), ("1", "1", "1"), ("2", "2", "4")] {
             succeed(start(
                 &hosts,
                 &[0, 1],

@@ -11,7 +11,6 @@ mod heap;
 mod hosts;
 mod newcomers;
 mod partitions;
-mod scale;
 mod soak;
 mod starting;
 

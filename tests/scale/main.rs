@@ -1,4 +1,5 @@
-//! Algorithms across hosts, `ccl sim` and `ccl tune`. Those in `hosts` need the component `network-tools`.
+//! Algorithms across hosts, `ccl sim` and `ccl tune`. Also large jobs' start-up.
+//! Those in `hosts` and `start` need the component `network-tools`.
 
 #[path = "../collective_check/mod.rs"]
 mod collective_check;
@@ -6,6 +7,7 @@ mod commands;
 mod hosts;
 mod manual;
 mod model;
+mod start;
 mod wire;
 
 use serde_json::Value;

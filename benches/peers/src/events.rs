@@ -77,7 +77,7 @@ impl Event {
             (Shm, Allgather, 2) => vec![goal(all, Some(1.25), Some(0.8))],
             (Shm, Broadcast | Alltoall, 2) => vec![goal(all, Some(1.2), Some(0.8))],
             (Shm, Allreduce, 4 | 8) => vec![goal(all, Some(1.4), None)],
-            (Tcp, Allreduce, 2) => vec![goal(all, Some(1.0), None)],
+            (Tcp, Allreduce, 2) => vec![goal(all, Some(1.2), Some(1.0))],
             (Ofi, Allreduce, 2) => {
                 vec![goal(0..=K, Some(1.2), None), goal(K + 1..=usize::MAX, None, Some(0.9))]
             }

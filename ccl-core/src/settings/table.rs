@@ -142,7 +142,7 @@ settings! {
     /// The ports that a rank may listen on, such as 40000-40099.
     tcp_ports: Option<RangeInclusive<usize>> = "CCL_TCP_PORT_RANGE", "auto",
         |text| parse::or_auto(text, |text| parse::range(text, 65535));
-    /// How many TCP connections share a long message, from 1 to 8. The default is 4, and 1 over loopback.
+    /// How many TCP connections share a long message, from 1 to 8. The default is 5, and 1 over loopback.
     tcp_streams: Option<usize> = "CCL_TCP_STREAMS", "auto",
         |text| parse::or_auto(text, |text| parse::number(text, 1..=8));
     /// The interface on which the maker of a unique id listens. The default is CCL_TCP_IFACE.

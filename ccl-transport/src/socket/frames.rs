@@ -14,6 +14,9 @@ pub struct FileFrame {
     pub file: OwnedFd,
 }
 
+/// A frame, and what may go in its place.
+type Outgoing = (Arc<[u8]>, Option<Arc<FileFrame>>);
+
 /// The frames on their way into and out of one socket. Each has a little-endian length in front.
 pub struct Frames {
     limit: usize,
@@ -23,7 +26,7 @@ pub struct Frames {
     /// Whether a frame may come with a file, and the file of the last.
     takes_files: bool,
     file: Option<OwnedFd>,
-    outgoing: VecDeque<(Arc<[u8]>, Option<Arc<FileFrame>>)>,
+    outgoing: VecDeque<Outgoing>,
     sent: usize,
 }
 

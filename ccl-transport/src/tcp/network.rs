@@ -26,8 +26,9 @@ const CREDIT: usize = 1;
 const FIRST_STRIPE: usize = 2;
 const SLOTS: usize = 1 + MAX_STRIPES as usize;
 
-/// Four flows fill the links of most clouds. Many more only fill the queues of a link that has no cap, and are lost there.
-const DEFAULT_FLOWS: u32 = 4;
+/// Clouds cap a flow at 5 Gbit/s or more, so five fill the usual link of 25. Many more only fill the queues of a link
+/// that has no cap, and are lost there.
+const DEFAULT_FLOWS: u32 = 5;
 /// The peers of so many long bodies count as being served at the same time, and share the flows.
 const RECENT_BODIES: usize = 16;
 /// It bounds the sockets.

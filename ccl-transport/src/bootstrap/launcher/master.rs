@@ -189,16 +189,7 @@ impl Master {
     fn join_root(&self, rank: usize, credential: Credential, waiter: &mut Waiter) -> Result<Connection> {
         waiter.missing = vec![0];
         if is_this_host(&self.endpoint.await_addresses(waiter)?)? {
-            let mut direct = self.join_directly(rank, credential, waiter)?;
-            // Rank 0 is this host's leader, and shares its tables over a Unix socket.
-            if waiter.size > MAX_RANKS_WITHOUT_LEADERS
-                && direct.session == ONLY_SESSION
-                && !socket::is_local(&direct.socket)
-                && let Some(local) = self.dial_locally(&direct.credential, waiter)?
-            {
-                direct.socket = local;
-            }
-            return Ok(direct);
+            return self.join_on_this_host(rank, credential, waiter);
         }
         let label = format!("{} {}", self.endpoint, self.job);
         let root = RemoteRoot {
@@ -208,6 +199,30 @@ impl Master {
             rank: Some(0),
         };
         root.connect(waiter, |waiter| self.join_directly(rank, credential.clone(), waiter))
+    }
+
+    /// In a large job rank 0 is this host's leader, and shares its tables over a Unix socket.
+    fn join_on_this_host(
+        &self,
+        rank: usize,
+        credential: Credential,
+        waiter: &mut Waiter,
+    ) -> Result<Connection> {
+        if waiter.size <= MAX_RANKS_WITHOUT_LEADERS {
+            return self.join_directly(rank, credential, waiter);
+        }
+        if let Some(socket) = self.dial_locally(&credential, waiter)? {
+            return Ok(Connection::remote(socket, ONLY_SESSION, credential, Some(0)));
+        }
+        let mut direct = self.join_directly(rank, credential, waiter)?;
+        // It was not there yet.
+        if direct.session == ONLY_SESSION
+            && !socket::is_local(&direct.socket)
+            && let Some(socket) = self.dial_locally(&direct.credential, waiter)?
+        {
+            direct.socket = socket;
+        }
+        Ok(direct)
     }
 
     fn join_directly(&self, rank: usize, credential: Credential, waiter: &mut Waiter) -> Result<Connection> {

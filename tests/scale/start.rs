@@ -141,10 +141,10 @@ fn the_busiest_process_of_4096_ranks_costs_in_proportion_to_ranks_and_hosts() {
             // The second host is a relay for a quarter of the others.
             measure(&hosts, Shape { hosts: count, processes: 1, threads: count }, &[1])
         });
-        // 16 times the ranks on 4 times the hosts. The slack is for questions that are repeated while ranks wait.
+        // 16 times the ranks on 4 times the hosts, each with 4 times the ranks. The slack is for questions that are repeated while ranks wait.
         for (small, large) in [(small.start, large.start), (small.shrink, large.shrink)] {
             assert!(large.bytes <= 2 * 16 * small.bytes, "{small:?}, {large:?}");
-            assert!(large.connections <= 3 * 64, "{small:?}, {large:?}");
+            assert!(large.connections <= 4 * 64, "{small:?}, {large:?}");
         }
         assert!(large.sockets <= 3 * 64, "{}", large.sockets);
     });
