@@ -1,4 +1,4 @@
-"""Fine-tunes with DDP on two ranks that reach each other over TCP, in each wire format, and compares the losses."""
+"""Fine-tunes with DDP on two ranks over TCP, in each wire format, and compares the losses."""
 
 import argparse
 import functools
