@@ -36,6 +36,26 @@ pub struct Signature {
     pub(crate) detail: u64,
 }
 
+/// The call that an internal message belongs to.
+#[derive(Clone, Copy, Debug)]
+pub struct UserCall {
+    pub signature: Signature,
+    pub tag: u64,
+}
+
+impl UserCall {
+    #[inline]
+    pub fn new(call: &Call, purpose: Purpose) -> Self {
+        Self { signature: Signature::new(call, purpose), tag: call.tag }
+    }
+}
+
+impl fmt::Display for UserCall {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.signature.with_tag(self.tag))
+    }
+}
+
 /// Not secure, but every bit of each input reaches every bit of the result.
 #[inline]
 pub fn mix(state: u64, word: u64) -> u64 {

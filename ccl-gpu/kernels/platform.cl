@@ -8,6 +8,9 @@
 #define IN_FLIGHT 8
 #define KERNEL __kernel
 
+// A small call lasts a few thousand cycles, so rare code is kept out of its way.
+#define RARELY(condition) __builtin_expect((condition) != 0, 0)
+
 INLINE uint thread_index(void) { return __nvvm_read_ptx_sreg_tid_x(); }
 INLINE uint thread_count(void) { return __nvvm_read_ptx_sreg_ntid_x(); }
 INLINE uint block_index(void) { return __nvvm_read_ptx_sreg_ctaid_x(); }
@@ -17,9 +20,6 @@ INLINE void system_fence(void) { __asm__ volatile("fence.acq_rel.sys;" ::: "memo
 
 // Volatile accesses pass the caches by themselves.
 INLINE void flush_caches(void) {}
-
-// It does not fault, whatever the address.
-INLINE void prefetch_item(ulong address) { __asm__ volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
 
 INLINE ulong load_acquire(ulong address) {
     ulong value;
@@ -36,6 +36,7 @@ INLINE uint fetch_add(ulong address, uint addend) {
 #else
 
 #define IN_FLIGHT 2
+#define RARELY(condition) (condition)
 
 // Intel's compiler would take 32 work items a thread, whose registers then spill to scratch memory.
 #define KERNEL __kernel __attribute__((intel_reqd_sub_group_size(16)))
@@ -51,7 +52,6 @@ INLINE uint block_count(void) { return get_num_groups(0); }
 INLINE void block_barrier(void) { barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE); }
 INLINE void system_fence(void) { __spirv_MemoryBarrier(CROSS_DEVICE, ACQUIRE_RELEASE | GLOBAL_MEMORY); }
 INLINE void flush_caches(void) { system_fence(); }
-INLINE void prefetch_item(ulong address) {}
 
 // Not an atomic load, which becomes a read-modify-write that PCIe need not carry. The fence also keeps the next
 // poll from being served by a cache.

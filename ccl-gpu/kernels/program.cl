@@ -35,7 +35,7 @@ enum { OPERAND_KIND, OPERAND_BASE, OPERAND_STRIDE, OPERAND_OWN, OPERAND_THEIRS, 
 enum { INPUT, OUTPUT, BUFFER, SCRATCH, INPUT_OF, OUTPUT_OF, FIFO, RING, COUNTER };
 enum { IS_COPY = 1, IS_FINAL = 2, WAITS = 4, SIGNALS = 8 };
 enum { RESUMES = 1, SUSPENDS = 2, CONTINUES = 4, HOLDS = 8, ANNOUNCES = 16, IS_REPLAY = 32, FAILS = 64, IS_QUIET = 128,
-       TESTS = 256, HAS_PACKETS = 512 };
+       TESTS = 256, HAS_PACKETS = 512, IS_ONE_SHOT_SUM = 1024 };
 
 // Offsets in one end of a FIFO, in a call's status, and in the host's words.
 enum { FIFO_FLAGS = 0, FIFO_LENGTHS = 32, FIFO_CREDIT = 64, FIFO_SENT = 128, FIFO_RECEIVED = 136 };
@@ -83,7 +83,7 @@ INLINE uint high(ulong word) { return word >> 32; }
 INLINE void load_program(CONTEXT) {
     __global ulong *mirror = (__global ulong *)launch.mirror;
     uint cached = launch.words <= CACHED_WORDS ? launch.words : 1;
-    ulong poisoned = SHARED_WORD(launch.poisoned);
+    ulong poisoned = *(__global ulong *)launch.poisoned;
     EACH_OF(word, cached) shared->program[word] = mirror[word];
     if (thread_index() == 0) {
         shared->awaited = 0;
@@ -91,7 +91,7 @@ INLINE void load_program(CONTEXT) {
         shared->has_failed = launch.flags & FAILS || poisoned;
     }
     block_barrier();
-    if (shared->program[PROGRAM_ID] != launch.id) {
+    if (RARELY(shared->program[PROGRAM_ID] != launch.id)) {
         EACH_OF(word, launch.words) if (word != PROGRAM_ID) {
             mirror[word] = SHARED_WORD(launch.program + 8 * word);
             if (word < cached) shared->program[word] = mirror[word];
@@ -365,11 +365,10 @@ INLINE void await_earlier_call(Launch launch) {
 }
 
 INLINE void run_launch(CONTEXT) {
-    if (launch.after) {
+    if (RARELY(launch.after)) {
         if (thread_index() == 0) await_earlier_call(launch);
         return;
     }
-    if (launch.flags & HAS_PACKETS) prefetch_item(launch.input + thread_index() * ITEM);
     load_program(launch, shared);
     if (launch.flags & ANNOUNCES && block_index() == 0 && thread_index() == 0 && !shared->has_failed)
         SHARED_WORD(launch.status + STATUS_ENTERED) = launch.number;

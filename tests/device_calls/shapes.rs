@@ -219,6 +219,18 @@ fn small_calls_on_both_sides_of_the_limit_for_packets() {
             };
             [8, 8 << 10, (8 << 10) + 8].into_iter().for_each(|bytes| rig.check(&case(bytes)));
         }
+        // Aligned sums of floats have a loop of their own, which rank 2 does not take here.
+        for (dtype, op) in [(DataType::F32, Op::Sum), (DataType::BF16, Op::Avg), (DataType::F64, Op::Sum)] {
+            for (count, in_place) in [(8, false), (1024, true)] {
+                rig.check(&Case {
+                    dtype,
+                    op: op.clone(),
+                    in_place,
+                    skew: rank / 2 * 8,
+                    ..Case::new(Allreduce, count)
+                });
+            }
+        }
         // The root runs ahead until its peers' slots are full.
         let sent =
             rig.queue.upload(&Vec::from_iter((0..40 * 100).map(|index| index * (rank as u32 + 1)))).unwrap();

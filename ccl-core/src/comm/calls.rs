@@ -3,9 +3,9 @@
 use super::cache::Key;
 use super::collectives::{Collectives, Queued};
 use super::point_to_point::PointToPoint;
-use super::{Comm, Extent, Request, Ring, Task, UserCall, extent, task};
+use super::{Comm, Extent, Request, Ring, Task, extent, task};
 use crate::flight_recorder::Lane;
-use crate::signature::{Purpose, Signature};
+use crate::signature::{Purpose, Signature, UserCall};
 use crate::sync::{Mutex, MutexGuard};
 use crate::{Call, Collective, Error, ErrorExt, Result, trace::Announcement};
 use std::sync::{Arc, atomic::Ordering::*};

@@ -5,30 +5,10 @@
 
 use super::point_to_point::PointToPoint;
 use super::{Comm, PollStatus, Request};
-use crate::signature::{Purpose, Signature};
+use crate::signature::UserCall;
 use crate::sync::Mutex;
 use crate::{Call, Result};
-use std::{fmt, sync::Arc};
-
-/// The call that a message belongs to.
-#[derive(Clone, Copy, Debug)]
-pub struct UserCall {
-    pub signature: Signature,
-    pub tag: u64,
-}
-
-impl UserCall {
-    #[inline]
-    pub fn new(call: &Call, purpose: Purpose) -> Self {
-        Self { signature: Signature::new(call, purpose), tag: call.tag }
-    }
-}
-
-impl fmt::Display for UserCall {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(&self.signature.with_tag(self.tag))
-    }
-}
+use std::sync::Arc;
 
 impl Comm {
     /// How many channels lead to `peer`, which may be this rank. Both ends get the same number.

@@ -27,7 +27,6 @@ mod wire_format;
 
 pub use future::RequestFuture;
 pub use group::Group;
-pub use internal_messages::UserCall;
 pub use one_sided::Window;
 pub use point_to_point::Ring;
 pub use progress_hook::{ProgressHook, Stall};

@@ -2,6 +2,7 @@
 
 #define SHARED_WORD(address) (*(volatile __global ulong *)(address))
 #define IN_FLIGHT 2
+#define RARELY(condition) (condition)
 
 // In hooks.c.
 uint cuda_test_block_index(void);
@@ -15,7 +16,6 @@ INLINE uint block_count(void) { return cuda_test_block_count(); }
 INLINE void block_barrier(void) {}
 INLINE void system_fence(void) { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 INLINE void flush_caches(void) {}
-INLINE void prefetch_item(ulong address) {}
 INLINE ulong load_acquire(ulong address) { return __atomic_load_n((__global ulong *)address, __ATOMIC_ACQUIRE); }
 INLINE uint fetch_add(ulong address, uint addend) { return __atomic_fetch_add((__global uint *)address, addend, __ATOMIC_SEQ_CST); }
 INLINE void between_polls(void) { cuda_test_between_polls(); }

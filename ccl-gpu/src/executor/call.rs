@@ -2,8 +2,8 @@
 
 use crate::{Allocation, Device, Memory, Place, RawQueue, StreamBlock};
 use crate::{kernel::Arithmetic, program::Launch};
-use ccl_core::comm::{Comm, Extent, OwnedCall, UserCall, extent};
-use ccl_core::signature::{Purpose, Signature};
+use ccl_core::comm::{Comm, Extent, OwnedCall, extent};
+use ccl_core::signature::{Purpose, Signature, UserCall};
 use ccl_core::{Call, Collective, ErrorExt, Op, Result, error};
 use std::{ffi::c_void, fmt, sync::Arc};
 

@@ -12,7 +12,8 @@ use std::time::Duration;
 /// How long an error waits to be taken.
 pub const ERROR_TIMEOUT: Duration = Duration::from_secs(10);
 
-const FILL_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long the driver may take to fill a failed call's output.
+pub const FILL_TIMEOUT: Duration = Duration::from_secs(30);
 
 const LOOK_EVERY: Duration = Duration::from_millis(20);
 
@@ -32,8 +33,11 @@ pub fn end_process(why: &str, error: &Error) -> ! {
 }
 
 /// For a queue that can neither go on nor stay held, whatever `CCL_ON_DEVICE_ERROR` says.
-pub fn end_process_with(why: &str, error: &Error) -> ! {
-    log!(Error, "{why}, so the process ends: {error}");
+pub fn end_process_unfilled(error: &Error) -> ! {
+    log!(
+        Error,
+        "the driver has not filled the output of a failed call within 30 s, so the process ends: {error}"
+    );
     // SAFETY: it only ends the process.
     unsafe { libc::_exit(1) }
 }
@@ -46,7 +50,7 @@ pub fn end_process_if_stuck<T>(comm: &Comm, work: impl FnOnce() -> T) -> T {
     let naps = FILL_TIMEOUT.as_millis() / LOOK_EVERY.as_millis();
     let _ = thread::spawn("ccl-watchdog", move || {
         if (0..naps).all(|_| ended.recv_timeout(LOOK_EVERY) == Err(mpsc::RecvTimeoutError::Timeout)) {
-            end_process_with("the driver has not filled the output of a failed call within 30 s", &error);
+            end_process_unfilled(&error);
         }
     });
     work()

@@ -4,8 +4,9 @@ use super::direct::handshake::{Setup, block_on};
 use super::direct::{Direct, PartBounds};
 use super::{Engine, On, OneSided, State, Window};
 use crate::Place;
-use ccl_core::comm::{Request, UserCall};
-use ccl_core::{Call, Collective, DataType, Result, error, signature::Purpose};
+use ccl_core::comm::Request;
+use ccl_core::signature::{Purpose, UserCall};
+use ccl_core::{Call, Collective, DataType, Result, error};
 use std::sync::Arc;
 
 impl Engine {

@@ -61,6 +61,8 @@ pub(crate) mod flags {
     pub const TESTS: u64 = 256;
     /// The program's messages are packets.
     pub const HAS_PACKETS: u64 = 512;
+    /// Its steps are those that [`is_one_shot_allreduce`](super::is_one_shot_allreduce) accepts, of a sum or an average.
+    pub const IS_ONE_SHOT_SUM: u64 = 1024;
 }
 
 /// The kernel's one parameter.
@@ -238,6 +240,20 @@ impl Step {
     pub fn end_round(&self) -> usize {
         self.stage + self.chunks.end.div_ceil(self.channels.len())
     }
+}
+
+/// Whether the first step sends the input to all other ranks, and the second reduces what has come into the output.
+pub(crate) fn is_one_shot_allreduce(steps: &[Step], ranks: usize) -> bool {
+    let [send, reduce] = steps else { return false };
+    let is_input = |operand: &Operand| matches!(operand.area, Area::Input) && operand.offset == 0;
+    let is_message = |operand: &Operand| matches!(operand.area, Area::Message { .. });
+    let sends_input = matches!(&send.sources[..], [source] if is_input(source))
+        && send.targets.len() + 1 == ranks
+        && send.targets.iter().all(is_message);
+    let reduces_all = reduce.sources.len() == ranks
+        && reduce.sources.iter().all(|source| is_input(source) || is_message(source))
+        && matches!(reduce.targets[..], [Operand { area: Area::Output, offset: 0, .. }]);
+    sends_input && reduces_all && send.bytes == reduce.bytes && send.bytes > 0
 }
 
 #[derive(Debug, Default)]

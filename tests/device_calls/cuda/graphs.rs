@@ -134,16 +134,16 @@ fn small_replays_never_read_an_earlier_ones_data_and_find_a_mismatch() {
             let Rig { comm, mut queue, .. } = Rig::new(0);
             let other_count = std::env::var("OTHER_COUNT").unwrap().parse().unwrap();
             let mut buffers =
-                [100, other_count].map(|count| queue.upload(&vec![rank as u32 + 1; count]).unwrap());
+                [100, other_count].map(|count| queue.upload(&vec![rank as f32 + 1.0; count]).unwrap());
             let graphs = buffers.each_mut().map(|buffer| {
                 Graph::capture(stream_of(&queue), || comm.on(&mut queue).allreduce(buffer, Op::Sum).unwrap())
             });
             (0..25).for_each(|_| graphs[0].replay());
-            assert_eq!(queue.download(&buffers[0]).unwrap(), [3 << 24; 100]);
+            assert_eq!(queue.download(&buffers[0]).unwrap(), [(3 << 24) as f32; 100]);
 
             comm.barrier().unwrap();
             graphs[rank].replay();
-            assert!(queue.download(&buffers[rank]).unwrap().iter().all(|&sum| sum == u32::MAX));
+            assert!(queue.download(&buffers[rank]).unwrap().iter().all(|sum| sum.is_nan()));
             eventually(|| comm.check().is_err());
             assert_eq!(comm.check().unwrap_err().kind(), ErrorKind::Mismatch);
         });

@@ -10,7 +10,8 @@ mod transfer;
 
 pub use ring::Ring;
 
-use super::{Comm, PollStatus, UserCall, diagnosis::Watchdog, request::Outcome};
+use super::{Comm, PollStatus, diagnosis::Watchdog, request::Outcome};
+use crate::signature::UserCall;
 use crate::transport::{Message, NETWORK_MESSAGE_BYTES, Transport};
 use crate::{Call, Collective, Error, ErrorExt, Result, flight_recorder::Lane};
 use matching::{MatchQueue, UnexpectedQueue};

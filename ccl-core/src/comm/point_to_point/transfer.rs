@@ -3,9 +3,9 @@
 use super::Ring;
 use super::protocol::{Header, Kind, protocol_error};
 use crate::executor::{Executor, MIN_DIRECT_BYTES, Progress, Stream};
-use crate::signature::{Purpose, Signature};
+use crate::signature::{Purpose, Signature, UserCall};
 use crate::transport::Transport;
-use crate::{Call, Collective, Result, comm::UserCall, comm::request::Outcome};
+use crate::{Call, Collective, Result, comm::request::Outcome};
 use std::{ptr::NonNull, sync::Arc};
 
 /// A send or a receive that has not ended.

@@ -10,14 +10,15 @@ use super::runtime::Runtime;
 use crate::program::compile::{Compiled, Edge, compile};
 use crate::program::{
     Area, FIFO_BYTES, Fifo, MAX_PACKED_BYTES, MAX_PACKED_RANKS, Program, SLOTS, Step, flags,
+    is_one_shot_allreduce,
 };
 use crate::{Memory, MemoryKind};
 use bytemuck::{Pod, Zeroable};
 use ccl_core::algorithms::{Algorithm, ONE_SHOT, TWO_SHOT};
-use ccl_core::comm::{Comm, UserCall};
+use ccl_core::comm::Comm;
 use ccl_core::executor::Schedule;
 use ccl_core::selection::{self, Choice, Method, Problem};
-use ccl_core::signature::Purpose;
+use ccl_core::signature::{Purpose, UserCall};
 use ccl_core::topology::{LOCAL_MESSAGE_BYTES, MAX_PAIRED_RANKS};
 use ccl_core::{Call, Collective::*, Op, Result, Topology, error};
 use std::collections::{HashMap, hash_map::Entry};
@@ -292,6 +293,12 @@ impl Collectives {
         {
             return Err(error!(Unsupported, "the steps of this {} cannot go as packets", call.collective));
         }
+        let is_sum = matches!(call.op, Op::Sum | Op::Avg) && is_one_shot_allreduce(&steps, self.comm.size());
+        let program_flags = match (uses_packets, is_sum) {
+            (false, _) => 0,
+            (true, false) => flags::HAS_PACKETS,
+            (true, true) => flags::HAS_PACKETS | flags::IS_ONE_SHOT_SUM,
+        };
         let mut prepared = Prepared { algorithm: schedule.algorithm.name, ..Prepared::default() };
         let mut program = Program {
             sequences: vec![steps],
@@ -299,7 +306,7 @@ impl Collectives {
                 .scratch
                 .at_least(scratch_bytes, |bytes| runtime.device.allocate(MemoryKind::Device, bytes))?,
             outputs: vec![(Area::Output, output_bytes)],
-            flags: if uses_packets { flags::HAS_PACKETS } else { 0 },
+            flags: program_flags,
             ..Program::default()
         };
         let mut proxied = Vec::<(usize, Edge, SlotMemory)>::new();

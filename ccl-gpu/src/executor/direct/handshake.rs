@@ -3,7 +3,8 @@
 
 use crate::{Handle, KernelDevice, Memory};
 use bytemuck::{Pod, Zeroable};
-use ccl_core::comm::{Comm, UserCall, check_interrupt};
+use ccl_core::comm::{Comm, check_interrupt};
+use ccl_core::signature::UserCall;
 use ccl_core::{Call, DataType, Error, Result};
 use ccl_transport::shm::{DescriptorServer, DescriptorServerAddress, Offered};
 use std::os::fd::OwnedFd;

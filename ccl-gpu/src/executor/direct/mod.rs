@@ -169,7 +169,7 @@ impl Direct {
         }
         if job.prepared.proxy.is_some() {
             launch.arguments.flags |= flags::ANNOUNCES;
-            if !job.members.is_empty() && job.prepared.programs[0].rounds <= 2 {
+            if job.prepared.programs[0].rounds <= 2 {
                 launch.arguments.polls = POLLS_FOR_PROXY;
             }
         } else if is_captured && job.shared_gpu.is_none() {

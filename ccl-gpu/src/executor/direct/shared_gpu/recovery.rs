@@ -7,7 +7,7 @@
 use super::{BUSY, DONE, ENTRY_STAMP, READY, SharedGpu, entry_of};
 use crate::executor::call::{DeviceCall, OUTPUT};
 use crate::executor::direct::control::{Status, Word};
-use crate::executor::failure::{end_process_if_stuck, end_process_with};
+use crate::executor::failure::{FILL_TIMEOUT, end_process_if_stuck, end_process_unfilled};
 use crate::streams::Filler;
 use crate::{Memory, Place};
 use ccl_core::sync::Mutex;
@@ -15,6 +15,7 @@ use ccl_core::{Result, membership::Liveness};
 use std::collections::{HashMap, VecDeque};
 use std::sync::atomic::Ordering::*;
 use std::sync::{Arc, Weak};
+use std::time::Instant;
 
 #[derive(Clone, Copy)]
 struct Call {
@@ -46,6 +47,8 @@ struct Filling {
     is_filled: bool,
     /// The rounds of that call that have failed so far.
     failed_rounds: u32,
+    /// When the driver began to refuse fills.
+    failing_since: Option<Instant>,
 }
 
 impl Filling {
@@ -116,10 +119,17 @@ impl Recovery {
 
     /// Says whether the stream was let go on.
     pub fn advance(&self, gpu: &SharedGpu, bounce: &dyn Memory) -> bool {
-        self.try_advance(gpu, bounce).unwrap_or_else(|error| {
-            let why = "the output of a failed call cannot be marked as failed";
-            end_process_with(why, &error)
-        })
+        let advanced = self.try_advance(gpu, bounce);
+        let failing_since = &mut self.filling.lock().failing_since;
+        match &advanced {
+            Ok(_) => *failing_since = None,
+            // If the program's own kernel has broken the context, the program gets the time to report that.
+            Err(error) if failing_since.get_or_insert_with(Instant::now).elapsed() > FILL_TIMEOUT => {
+                end_process_unfilled(error)
+            }
+            Err(_) => {}
+        }
+        advanced.unwrap_or(false)
     }
 
     fn try_advance(&self, gpu: &SharedGpu, bounce: &dyn Memory) -> Result<bool> {
@@ -148,14 +158,14 @@ impl Recovery {
         };
         if !filling.is_filled {
             let _ = status.word(Word::Failed).compare_exchange(0, call.number, SeqCst, SeqCst);
-            filling.failed_rounds += 1;
             // The stream copies the bounce buffer to the output, which then needs no fill unless a round succeeded.
-            let is_all_bounced = call.bounced_bytes > 0 && filling.failed_rounds == round;
+            let is_all_bounced = call.bounced_bytes > 0 && filling.failed_rounds + 1 == round;
             let output_bytes = if is_all_bounced { 0 } else { call.output_bytes };
             for (place, bytes) in [(call.output, output_bytes), (bounce.place(), call.bounced_bytes)] {
                 // SAFETY: the stream is still in the call, so its output is valid.
                 unsafe { filling.fill(gpu, place, bytes, 0xff) }?;
             }
+            filling.failed_rounds += 1;
             filling.is_filled = true;
         }
         if call.holds && !status.control.is_released() {
