@@ -26,6 +26,8 @@ impl Rank {
         let device = ccl_gpu::open(Backend::Cuda, 0)?;
         let allocate = || device.allocate(MemoryKind::Device, bytes);
         let mut rank = Self { comm, queue: device.queue()?, buffers: [allocate()?, allocate()?], device };
+        // As in any CUDA program, the thread has its context current.
+        crate::cuda::stream_of(&*rank.queue);
         let mut values: Vec<_> = (0..bytes / 4).map(|index| value(rank.comm.rank(), index)).collect();
         rank.copy(Place::Host(values.as_mut_ptr().cast()), rank.buffers[0].place(), bytes)?;
         rank.queue.finish().map(|()| rank)

@@ -115,7 +115,8 @@ INLINE bool run_packet_item(CONTEXT, Step work, uint step, uint first, uint at) 
 #endif
     LOOP for (uint source = 0; source < work.sources && is_sound; source++) {
         ulong address = shared->addresses[first + source] + at;
-        if (address & IS_MESSAGE) item = receive_item(launch, shared, OPERAND(source), (Packets)(address - IS_MESSAGE + at), &is_sound);
+        Packets packets = (Packets)(address - IS_MESSAGE + at);
+        if (address & IS_MESSAGE) item = receive_item(launch, shared, OPERAND(source), packets, &is_sound);
         else item = load_item((Address)address, bytes);
 #ifndef FORMAT_BYTES
         EACH(i, LANES) next[i] = widen(lane_of(item, i), work.flags);
@@ -179,8 +180,8 @@ INLINE uint sum_packets(CONTEXT, uint step, uint bytes) {
         LOOP for (uint index = ranks; index < 2 * ranks && is_sound; index++) {
             ulong address = shared->addresses[index];
             uint4 item = own;
-            if (address & IS_MESSAGE)
-                item = receive_item(launch, shared, OPERAND(index) + STEP_HEADER, (Packets)(address - IS_MESSAGE + 2 * at), &is_sound);
+            Packets packets = (Packets)(address - IS_MESSAGE + 2 * at);
+            if (address & IS_MESSAGE) item = receive_item(launch, shared, OPERAND(index) + STEP_HEADER, packets, &is_sound);
             EACH(i, LANES) {
                 Value value = widen(lane_of(item, i), 0);
                 total[i] = index == ranks ? value : add(total[i], value);
@@ -199,7 +200,8 @@ INLINE uint run_packets(CONTEXT) {
     uint operands;
 #ifdef NOT_A_NUMBER
     uint step = PROGRAM_HEADER + SEQUENCE_WORDS, bytes = CACHED(step + STEP_BYTES);
-    if (launch.flags & IS_ONE_SHOT_SUM && (launch.input | launch.output | bytes) % ITEM == 0) operands = sum_packets(launch, shared, step, bytes);
+    if (launch.flags & IS_ONE_SHOT_SUM && (launch.input | launch.output | bytes) % ITEM == 0)
+        operands = sum_packets(launch, shared, step, bytes);
     else
 #endif
         operands = run_packet_steps(launch, shared);

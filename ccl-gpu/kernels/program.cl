@@ -244,7 +244,8 @@ INLINE uint run_sequence(CONTEXT, ulong factor, uint sequence, ulong *cursor, ui
 // Goes round the sequences, so that none waits for another, until all are done or the block has to leave.
 INLINE uint run_channel(CONTEXT) {
     // No buffer of another rank is touched unless all of them are in this very call.
-    EACH_OF(rank, launch.ranks) if (rank > 0 && SHARED_WORD(ENTRY_OF(rank) + ENTRY_STAMP) != launch.digest) shared->has_failed = 1;
+    EACH_OF(rank, launch.ranks)
+        if (rank > 0 && SHARED_WORD(ENTRY_OF(rank) + ENTRY_STAMP) != launch.digest) shared->has_failed = 1;
     block_barrier();
     uint sequences = WORD(PROGRAM_SEQUENCES), outcome = shared->has_failed ? FAILED : BLOCKED;
     bool suspends = launch.flags & (SUSPENDS | TESTS);

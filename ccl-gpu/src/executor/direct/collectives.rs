@@ -32,10 +32,8 @@ const MIN_MESSAGE_BYTES: usize = 8 << 10;
 
 /// Each channel has pinned slots for each peer behind the proxy, so there are fewer channels, and among many ranks
 /// smaller messages.
-const MAX_PROXIED_CHANNELS: usize = 8;
+const MAX_PROXIED_CHANNELS: usize = 16;
 const PROXIED_CHANNELS_IN_ALL: usize = 32;
-/// Processes that take turns on a GPU need fewer turns if each moves more.
-const TIME_SLICED_PROXIED_CHANNELS_IN_ALL: usize = 64;
 const MAX_PROXIED_MESSAGE_BYTES: usize = 512 << 10;
 const PROXIED_MESSAGE_BYTES_IN_ALL: usize = 16 << 20;
 
@@ -107,8 +105,6 @@ pub struct Collectives {
     /// The communicator's, with messages as large as a slot.
     topology: Topology,
     is_any_proxied: bool,
-    /// Whether any two ranks, on whichever host, take turns on a GPU.
-    is_any_time_sliced: bool,
     /// For each rank, how many others it takes turns with on its GPU; 0 if its kernels do not suspend.
     sharers: Vec<usize>,
     /// Whether one rank can work for all.
@@ -146,10 +142,6 @@ impl Collectives {
         comm.topology.neighbours(comm.rank).iter().for_each(|&rank| sharers[rank] = sharers_of(rank));
         let is_any_proxied =
             first_obstacle.is_some() || !comm.topology.is_one_host() || !super::uses_links(comm);
-        let mut first_on_gpu = HashMap::new();
-        let is_any_time_sliced = summaries.iter().any(|Summary { card, .. }| {
-            card.is_time_sliced_with(first_on_gpu.entry(card.uuid).or_insert(card), comm)
-        });
         let all_share = summaries.iter().all(|other| other.card.uuid == own.uuid)
             && sharers.iter().all(|&count| count + 1 == comm.size());
         Self {
@@ -157,7 +149,6 @@ impl Collectives {
             channels: least(|summary| summary.channels),
             topology,
             is_any_proxied,
-            is_any_time_sliced,
             sharers,
             is_one_shared_gpu: all_share && !is_any_proxied && comm.size() > 1,
             proxy_ends: HashMap::new(),
@@ -202,11 +193,7 @@ impl Collectives {
         }
         let participants =
             if choice.algorithm.is_flat() { self.comm.size() } else { self.topology.hosts().len() };
-        let (in_all, most) = match self.is_any_time_sliced {
-            true => (TIME_SLICED_PROXIED_CHANNELS_IN_ALL, MAX_CHANNELS),
-            false => (PROXIED_CHANNELS_IN_ALL, MAX_PROXIED_CHANNELS),
-        };
-        (in_all / participants).clamp(2, most).min(self.channels)
+        (PROXIED_CHANNELS_IN_ALL / participants).clamp(2, MAX_PROXIED_CHANNELS).min(self.channels)
     }
 
     /// All ranks make the same choice of algorithm, chunks and channels.
@@ -268,7 +255,7 @@ impl Collectives {
 
     /// A FIFO between the kernel and the proxy, without slots yet.
     fn proxy_fifo(&mut self, runtime: &Runtime, peer: usize) -> Result<Fifo> {
-        const END_BYTES: usize = MAX_CHANNELS * FIFO_BYTES;
+        const END_BYTES: usize = MAX_PROXIED_CHANNELS * FIFO_BYTES;
         if let Entry::Vacant(entry) = self.proxy_ends.entry(peer) {
             let block = runtime.pool.take(&*runtime.device, 2 * END_BYTES / 8)?;
             block.words().iter().for_each(|word| word.store(0, Relaxed));

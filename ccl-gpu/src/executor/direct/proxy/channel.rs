@@ -1,4 +1,5 @@
-//! The flows that share one of the communicator's channels. In a large call, each channel but the first has a worker.
+//! The flows that share one of the communicator's channels. In a large call, each channel has a worker, which leaves the
+//! proxy's own thread free to wake the kernel.
 //! One that has to wait for long leaves its channel to the proxy's own thread, so no call depends on a worker.
 
 use super::flow::Flow;
@@ -32,14 +33,14 @@ pub struct Channel {
 }
 
 impl Channel {
-    pub fn new(comm: &Arc<Comm>, index: usize, flows: Vec<Flow>) -> Arc<Self> {
+    pub fn new(comm: &Arc<Comm>, index: usize, flows: Vec<Flow>, is_alone: bool) -> Arc<Self> {
         let bytes: usize = flows.iter().map(Flow::bytes_to_post).sum();
         Arc::new(Self {
             comm: comm.clone(),
             index,
             is_open: AtomicBool::new(!flows.is_empty()),
             state: Mutex::new(State { flows, failure: None }),
-            wants_worker: index > 0 && bytes >= MIN_WORKER_BYTES,
+            wants_worker: !is_alone && bytes >= MIN_WORKER_BYTES,
             has_worker: AtomicBool::new(false),
             returned_slots: AtomicUsize::new(0),
         })

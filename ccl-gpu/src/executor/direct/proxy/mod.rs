@@ -74,7 +74,8 @@ impl ProxyRun {
                         }
                     }
                 }
-                let channel = |(index, flows)| Channel::new(&call.comm, index, flows);
+                let is_alone = by_host_channel.len() == 1;
+                let channel = |(index, flows)| Channel::new(&call.comm, index, flows, is_alone);
                 run.channels.extend(by_host_channel.into_iter().enumerate().map(channel));
                 // SAFETY: by the caller's promise.
                 run.token = Some((unsafe { HostEnd::new(&call.token, 0) }, digest as u32));
@@ -92,8 +93,7 @@ impl ProxyRun {
     /// Says whether anything moved. It wakes a kernel that has suspended, if that can now go on.
     pub fn advance(&mut self, control: &Control) -> Result<bool> {
         let mut has_moved = false;
-        // The first comes last, so that workers have started before this thread takes its own share.
-        for channel in self.channels.iter().rev().filter(|channel| channel.is_open()) {
+        for channel in self.channels.iter().filter(|channel| channel.is_open()) {
             has_moved |= channel.advance()?;
         }
         let have_ended = !self.channels.iter().any(|channel| channel.is_open());
