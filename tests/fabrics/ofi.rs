@@ -4,7 +4,7 @@ use crate::{check_every_call, collective_check::check, faults};
 use ccl::{ErrorKind, Op, raw::Collective};
 use std::process::Command;
 use std::time::{Duration, Instant};
-use test_support::{Hosts, Libfabric, Process, in_ranks, rank, run, start_ranks, succeed};
+use test_support::{Hosts, Libfabric, Process, StrictCounts, in_ranks, rank, run, start_ranks, succeed};
 
 #[test]
 #[ignore = "needs libfabric"]
@@ -179,6 +179,11 @@ fn a_waiter_sleeps_on_its_completion_queues() {
             // Naps last 4 ms at most, and a sleep 50 ms.
             let (sleeps, allowed) = (sleeps() - before, 40 + began.elapsed().as_millis() as usize / 25);
             assert!(sleeps < allowed, "{sleeps} sleeps");
+            let is_strict = std::env::var_os("CCL_MNIC").is_some();
+            assert!(
+                rank == 1 || !is_strict || StrictCounts::take().sleeps > 0,
+                "fi_trywait allowed no sleep"
+            );
         })
     });
 }

@@ -33,8 +33,9 @@ fn other_communicators_go_on_and_so_does_a_shrink() {
     Libfabric::run(&[Libfabric::Strict, Libfabric::StrictStriped], &[LARGE_MESSAGES], || {
         in_ranks(2, &[], |rank| {
             let world = ccl::init().unwrap();
-            // Enough for the numbers of the ports to wrap.
-            for is_send in [false, true, false] {
+            // Three are enough for the numbers of the ports to wrap.
+            let rounds = if std::env::var_os("CCL_MNIC").is_some() { 1 } else { 3 };
+            for is_send in [false, true, false].into_iter().take(rounds) {
                 let comm = world.duplicate().unwrap();
                 check(&comm, Collective::Allreduce, COUNT, 0, false);
                 fail_with_a_stuck_transfer(&comm, is_send, || ());

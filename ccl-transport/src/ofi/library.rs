@@ -150,6 +150,18 @@ pub fn set_closed_at_exit(endpoint: *mut abi::Ep, is_closed: bool) {
     endpoints.extend(is_closed.then_some(endpoint as usize));
 }
 
+/// Keeps the shared library that holds `code` loaded. At exit libfabric unloads its providers, though a thread of
+/// theirs may still be running.
+pub fn keep_loaded(code: *const c_void) {
+    // SAFETY: all zeros is a valid `Dl_info`, whose name is then that of a library which is loaded already.
+    unsafe {
+        let mut found: libc::Dl_info = std::mem::zeroed();
+        if libc::dladdr(code, &mut found) != 0 {
+            libc::dlopen(found.dli_fname, libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE);
+        }
+    }
+}
+
 /// PSM's libraries and Intel's providers take over these signals merely by being loaded.
 pub fn keeping_signal_handlers<T>(action: impl FnOnce() -> T) -> T {
     use libc::{SIGABRT, SIGBUS, SIGFPE, SIGHUP, SIGILL, SIGINT, SIGSEGV, SIGTERM, sigaction};

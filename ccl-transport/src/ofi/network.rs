@@ -188,13 +188,12 @@ unsafe impl Network for Ofi {
         for offset in (0..from.len).step_by(piece_bytes) {
             let len = piece_bytes.min(from.len - offset);
             // SAFETY: the offset is inside both spans.
-            let [from, to] =
-                [from, to].map(|span| Span { data: unsafe { span.data.add(offset) }, len, ..span });
+            let part = |span: Span| Span { data: unsafe { span.data.add(offset) }, len, ..span };
             // No eager message goes to the zero-copy port, and the count keeps a failed copy from the next.
             self.copies = (self.copies + 1) % (1 << self.own.protocol.number_bits);
             let tag = self.tag(self.copies, EAGER_TAG);
             // SAFETY: by the caller.
-            unsafe { self.rails.copy(from, to, tag) }?;
+            unsafe { self.rails.copy(part(from), part(to), tag) }?;
         }
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use super::{
     abi,
-    library::{DMABUF_VERSION, Library, set_closed_at_exit, text},
+    library::{DMABUF_VERSION, Library, keep_loaded, set_closed_at_exit, text},
     provider::ProviderInfo,
     psm3,
     quirks::Quirks,
@@ -107,6 +107,8 @@ impl Domain {
         let domain = Owned::open(library, &format!("open {}", provider.nic().name), |domain| unsafe {
             ((*(*fabric.get()).ops).domain)(fabric.get(), provider.as_ptr(), domain, ptr::null_mut())
         })?;
+        // SAFETY: the domain is open.
+        keep_loaded(unsafe { (*(*domain.get()).ops).endpoint } as *const c_void);
         Ok(Self { domain, fabric, quirks: provider.quirks(), provider, peers, next_key: 0 })
     }
 

@@ -5,6 +5,7 @@ mod direct;
 mod fabrics;
 mod jumble;
 mod junk;
+mod overtaking;
 mod shm;
 mod tcp;
 
