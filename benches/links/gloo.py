@@ -1,4 +1,4 @@
-"""Times Gloo's allreduce as rank.rs times ours: `gloo.py BYTES CALLS NAMESPACE...`, with a namespace a rank."""
+"""Times Gloo as rank.rs times us: `gloo.py BYTES CALLS NAMESPACE...`, with a namespace for each rank."""
 
 import ctypes
 import os

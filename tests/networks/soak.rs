@@ -27,9 +27,9 @@ const COLD_SLACK_KIB: u64 = 48 << 10;
 const WARM_SLACK_KIB: u64 = 2 << 10;
 /// For the least live heap apart from staging buffers, which neither the allocator nor a busy moment moves.
 const HEAP_SLACK_KIB: u64 = 256;
-/// A listener, and to each rank one connection for data, and one each way for credit, control, monitoring and three stripes. Twice that,
-/// since calls may cross.
-const MAX_SOCKETS: u64 = 2 * 13 * PLACES.len() as u64;
+/// A listener, and to each rank one connection for data, and one each way for credit, control, monitoring and four
+/// stripes. Twice that, since calls may cross.
+const MAX_SOCKETS: u64 = 2 * 15 * PLACES.len() as u64;
 
 pub const MEASURES: [&str; 7] =
     ["resident KiB", "staging KiB", "other heap KiB", "mappings", "threads", "sockets", "other descriptors"];
