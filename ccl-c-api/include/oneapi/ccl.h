@@ -3,6 +3,7 @@
 #ifndef ONECCL_C_API_H
 #define ONECCL_C_API_H
 
+#include "ccl/config.h"
 #include "ccl/v2/types.h"
 
 #ifdef __cplusplus

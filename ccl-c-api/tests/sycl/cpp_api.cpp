@@ -128,6 +128,13 @@ void buffers() {
     ccl::allgather(both, both, n, job.comm, job.stream);
     CHECK(contents(both) == generate(n * size, [](size_t i) { return value(i / n, i, 0); }));
 
+    // A sub-buffer has to start at an aligned place.
+    const size_t aligned = 1024;
+    Buffer whole(aligned * size), own_part(whole, rank * aligned, aligned);
+    fill(job.queue, whole, 0);
+    ccl::allgather(own_part, whole, aligned, job.comm, job.stream);
+    CHECK(contents(whole) == generate(aligned * size, [&](size_t i) { return value(i / aligned, i, 0); }));
+
     // Without a stream the host makes the copies.
     std::vector<Buffer> apart;
     for (int of = 0; of < size; of++) apart.emplace_back(n);
@@ -165,7 +172,6 @@ void dependencies() {
         auto producer = in_order_queue(), consumer = in_order_queue();
         Job job("dependencies" + std::to_string(in_order), in_order ? in_order_queue() : sycl::queue(producer.get_device()));
         for (auto obstacle : {on_device, host_task}) {
-            if (obstacle == host_task && !in_order) continue;
             Tensor tensor(consumer, n);
             float *result = sycl::malloc_host<float>(n, consumer);
             ccl::event call;
@@ -176,6 +182,8 @@ void dependencies() {
                 consumer.copy(tensor.at(), result, n, call.get_native());
                 CHECK(!call.test());
             }
+            job.queue.wait();
+            CHECK(call.get_native().get_info<sycl::info::event::command_execution_status>() == sycl::info::event_command_status::complete);
             consumer.wait();
             check(Values(result, result + n) == totals(n, round), "a dependency", round);
             call.wait();
@@ -183,6 +191,19 @@ void dependencies() {
             sycl::free(result, consumer);
         }
     }
+}
+
+// On an out-of-order queue, the call also follows earlier work that it does not name, and later work follows it.
+void unnamed_work() {
+    Job job("unnamed_work", sycl::queue(in_order_queue().get_device()));
+    Tensor tensor(job.queue, n);
+    {
+        HeldBack held(job.queue, on_device);
+        tensor.write_round(1, {held.ended});
+        ccl::allreduce(tensor.at(), tensor.at(), n, sum, job.comm, job.stream, {}, after(ccl::event()));
+        tensor.start_read();
+    }
+    CHECK(tensor.holds(totals(n, 1)));
 }
 
 // Rank 0 makes its call on the host only after the others have queued the call that depends on it.
@@ -313,6 +334,6 @@ void failures() {
 int main(int argc, char **argv) {
     return play(argc, argv,
                 {{"usm", usm}, {"buffers", buffers}, {"copied_pointers", copied_pointers}, {"dependencies", dependencies},
-                 {"dependency_on_the_host", dependency_on_the_host}, {"reductions", reductions},
+                 {"dependency_on_the_host", dependency_on_the_host}, {"unnamed_work", unnamed_work}, {"reductions", reductions},
                  {"short_lives", short_lives}, {"windows", windows}, {"graph", graph}, {"failures", failures}});
 }

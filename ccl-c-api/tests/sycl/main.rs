@@ -6,7 +6,8 @@ use test_support::{Finished, Process, cache_dir, run};
 const HEALTHY: &str = "every_call wrong_queue many_calls out_of_order_queue xccl xccl_on_cpp early_exit";
 const FAILING: &str = "wrong_arguments mismatch death";
 
-const ON_CPP_API: &str = "usm buffers copied_pointers dependencies dependency_on_the_host reductions windows";
+const ON_CPP_API: &str =
+    "usm buffers copied_pointers dependencies unnamed_work dependency_on_the_host reductions windows";
 
 #[derive(Clone, Copy)]
 enum Adapter {

@@ -23,8 +23,8 @@ struct place {
     bool is_null() const { return !address && !object; }
 
     bool is(const place &other) const {
-        if (object) return other.object && object->identity == other.object->identity && index == other.index;
-        return address && address == other.address;
+        if (!object || !other.object) return address && address == other.address;
+        return object->identity == other.object->identity && object->sub_buffer == other.object->sub_buffer;
     }
 
     void skip(size_t elements, size_t width) {

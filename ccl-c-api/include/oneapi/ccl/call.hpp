@@ -25,8 +25,8 @@ public:
         operation_->is_collective = std::strcmp(name, "send") != 0 && std::strcmp(name, "recv") != 0;
         operation_->is_recorded = queue_ && queue_->is_recording();
         operation_->is_synchronous = (attr.synchronous || comm_.synchronous) && !operation_->is_recorded;
-        if (queue_) raw_queue_.handle = queue_->address;
         if (!deps.empty()) refusing("a dependency failed", [&] { follow(deps); });
+        if (queue_) raw_queue_.handle = queue_->address;
         if (!attr_.match_id.empty()) check(ccl_rs_set_match_id(attr_.match_id.c_str()));
     }
 
@@ -145,6 +145,13 @@ private:
     // On a stream it is the queue that waits for the dependencies, and not the host.
     void follow(const vector_class<event> &deps) {
         std::vector<std::shared_ptr<native_event>> natives;
+        // On an out-of-order queue the library blocks while a host task is pending, and any dependency may be one.
+        // A group keeps to the caller's queue, since only the sends and receives of one queue start together.
+        if (queue_ && !queue_->is_in_order() && !operation_->is_recorded && !current_group()) {
+            natives.push_back(queue_->mark());
+            operation_->callers_queue = queue_;
+            operation_->queue = queue_ = comm_.stand_in_for(queue_);
+        }
         for (const auto &dependency : deps) {
             const operation *other = dependency.state();
             if (!other) continue;
@@ -293,7 +300,7 @@ private:
                 if (!earlier->staged) continue;
                 const auto &written = earlier->staged->written;
                 if (std::count(written.begin(), written.end(), input.start.object->identity))
-                    refuse("it reads a sycl::buffer that an earlier call of its open group writes");
+                    refuse("it reads a sycl::buffer, or a part of one, that an earlier call of its open group writes");
             }
         }
     }
@@ -392,8 +399,8 @@ private:
     const char *name_;
     comm_state &comm_;
     const attribute_values &attr_;
-    // The stream's. The operation has it too, unless the host runs the call all the same.
-    const std::shared_ptr<native_queue> &queue_;
+    // The stream's, or its stand-in. The operation has it too, unless the host runs the call all the same.
+    std::shared_ptr<native_queue> queue_;
     ccl_rs_queue raw_queue_ = CCL_RS_SYCL_QUEUE(nullptr);
     std::shared_ptr<operation> operation_;
     bool follows_in_group_ = false;

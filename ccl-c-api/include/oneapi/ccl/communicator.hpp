@@ -26,6 +26,20 @@ struct comm_state {
     scratch_pool scratch;
     // Calls on queues whose events were dropped. Destroying the communicator would abort them.
     std::deque<ccl_rs_request *> unattended;
+    // By the identity of an out-of-order queue: that queue, and an in-order one that runs its calls.
+    std::map<size_t, std::pair<std::shared_ptr<native_queue>, std::shared_ptr<native_queue>>> stand_ins;
+
+    // The queue itself once there are too many to keep.
+    std::shared_ptr<native_queue> stand_in_for(const std::shared_ptr<native_queue> &queue) {
+        const size_t max_stand_ins = 64;
+        std::lock_guard<std::mutex> lock(mutex);
+        const auto found = stand_ins.find(queue->identity);
+        if (found != stand_ins.end()) return found->second.second;
+        if (stand_ins.size() == max_stand_ins) return queue;
+        auto made = queue->make_in_order();
+        stand_ins[queue->identity] = {queue, made};
+        return made;
+    }
 
     void keep_until_ended(ccl_rs_request *request) {
         std::lock_guard<std::mutex> lock(mutex);

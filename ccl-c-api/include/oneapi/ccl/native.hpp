@@ -27,7 +27,10 @@ struct native_queue : native_object {
     // The identities of its context and its device.
     std::pair<size_t, size_t> site;
 
+    virtual bool is_in_order() = 0;
     virtual bool is_recording() = 0;
+    // A new in-order queue of the same device and context.
+    virtual std::shared_ptr<native_queue> make_in_order() = 0;
     virtual void await(const std::vector<std::shared_ptr<native_event>> &events) = 0;
     virtual void run_on_host(std::function<void()> task) = 0;
     virtual void copy(void *to, const void *from, size_t bytes) = 0;
@@ -46,6 +49,8 @@ struct native_context : native_object {
 // With a queue, a copy is only put on it. Without one, the host makes the copy at once.
 struct native_buffer : native_object {
     size_t count = 0;
+    // A sub-buffer has its parent's identity, and SYCL does not tell its offset. So it goes by the caller's object.
+    const void *sub_buffer = nullptr;
 
     virtual void read(native_queue *queue, size_t first, size_t elements, void *to) = 0;
     virtual void write(native_queue *queue, size_t first, size_t elements, const void *from) = 0;

@@ -27,6 +27,8 @@ struct operation {
     std::exception_ptr failure;
     // Null for a call that the host runs.
     std::shared_ptr<native_queue> queue;
+    // The stream's own queue, if `queue` stands in for that.
+    std::shared_ptr<native_queue> callers_queue;
     // Comes when the queue has passed the call and its copies.
     std::shared_ptr<native_event> passed;
     bool in_open_group = false, is_collective = true, is_recorded = false, is_synchronous = false;
@@ -36,6 +38,10 @@ struct operation {
         try {
             if (staged && staged->deliver) staged->deliver();
             passed = queue->mark();
+            if (callers_queue) {
+                callers_queue->await({passed});
+                callers_queue->mark();
+            }
         } catch (const std::exception &thrown) {
             failure = std::make_exception_ptr(exception(std::string("cannot queue the call's result: ") + thrown.what()));
         }

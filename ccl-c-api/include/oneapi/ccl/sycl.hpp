@@ -45,6 +45,13 @@ struct sycl_queue : sycl_object<native_queue, ::sycl::queue> {
         });
     }
 
+    bool is_in_order() override { return native.is_in_order(); }
+
+    std::shared_ptr<native_queue> make_in_order() override {
+        const ::sycl::queue made(native.get_context(), native.get_device(), ::sycl::property::queue::in_order());
+        return std::make_shared<sycl_queue>(made);
+    }
+
     bool is_recording() override {
         return native.ext_oneapi_get_state() == ::sycl::ext::oneapi::experimental::queue_state::recording;
     }
@@ -93,7 +100,10 @@ struct sycl_context : sycl_object<native_context, ::sycl::context> {
 template <class Buffer> struct sycl_buffer : sycl_object<native_buffer, Buffer> {
     using element = typename Buffer::value_type;
 
-    explicit sycl_buffer(const Buffer &given) : sycl_object<native_buffer, Buffer>(given) { this->count = given.size(); }
+    explicit sycl_buffer(const Buffer &given) : sycl_object<native_buffer, Buffer>(given) {
+        this->count = given.size();
+        if (given.is_sub_buffer()) this->sub_buffer = &given;
+    }
 
     void read(native_queue *queue, size_t first, size_t elements, void *to) override {
         const ::sycl::range<1> range(elements);
