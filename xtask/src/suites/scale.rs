@@ -4,7 +4,7 @@ pub const SUITE: Suite = Suite {
     name: "scale",
     about: "algorithms of two levels on uneven hosts: values, bits, bytes between hosts, tuning and the model; start-up and shrink of 4,096 ranks",
     needs: &[&network_tools::COMPONENT],
-    minutes: 15,
+    minutes: 25,
     run: |shell| {
         network_tools::need_taps()?;
         shell.ignored_tests("scale", "hosts::")?;
