@@ -30,7 +30,7 @@ assert not hasattr(module, "ncclGetVersion") and not hasattr(process, "ccl_rs_ve
 assert process.ncclGetUniqueId(ctypes.create_string_buffer(128)) == 0
 with ccl_rs.init() as comm:
     comm.allreduce(ranks := numpy.ones(1))
-print("ranks", ranks)
+print(f"ranks {ranks}")
 """
 
 

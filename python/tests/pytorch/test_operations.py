@@ -353,7 +353,7 @@ def test_the_package_takes_tensors_too(rank, device):
 
 
 @on_ranks(CCL_ATL_SHM="0", CCL_ATL_TRANSPORT="tcp")
-def test_each_group_has_its_own_wire_format(rank):
+def test_each_group_has_its_own_wire_format(rank, device):
     narrow, fine = dist.new_group(), 1 + 2**-12
     set_wire("int8", narrow)
     for group, mean in [(narrow, 1.0), (None, fine)]:

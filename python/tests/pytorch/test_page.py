@@ -3,5 +3,5 @@
 import ccl_rs.torch
 
 
-def test_the_module_has_one_public_name():
-    assert [name for name in dir(ccl_rs.torch) if name[0] != "_"] == ["ProcessGroupCCL"]
+def test_the_module_has_only_the_documented_names():
+    assert [name for name in dir(ccl_rs.torch) if name[0] != "_"] == ["ProcessGroupCCL", "set_wire"]
