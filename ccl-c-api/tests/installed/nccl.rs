@@ -88,6 +88,16 @@ fn a_communicator_narrows_its_sums_unless_they_are_to_be_reproducible() {
 
 #[test]
 #[ignore = "needs the installed tree, the test driver and NCCL's header"]
+fn a_mapping_of_freed_memory_neither_fails_a_start_nor_forces_staging() {
+    let bench = build("scenarios.c", "");
+    for devices in [1, 3] {
+        let variables = format!("CUDA_TEST_DRIVER_LINK=stale RANKS=3 DEVICES={devices}");
+        assert_eq!(start(&bench, &variables, "one_sum").success().stderr, "");
+    }
+}
+
+#[test]
+#[ignore = "needs the installed tree, the test driver and NCCL's header"]
 fn a_late_rank_is_a_timeout() {
     start(&build("scenarios.c", ""), "CCL_TIMEOUT=8", "late").success();
 }

@@ -4,7 +4,8 @@
 //! - With `CUDA_DEVICE_MAX_CONNECTIONS=1`, all streams of a process share one queue.
 //! - Freeing or unmapping memory and loading a module wait for the device, and a call from the progress thread aborts.
 //! - Meanwhile those calls hold their context's lock, which a fill in that context needs.
-//! - Addresses are given out again at once, and fresh memory holds rubbish.
+//! - Addresses are given out again at once, and fresh memory holds rubbish. With
+//! `stale`, a process's first allocation of each size is refused, as if an old mapping of its addresses were open.
 //! - A handle cannot be opened while a mapping of an earlier allocation at its address is still open.
 //!
 //! It has four devices. With `CUDA_TEST_DRIVER_LINK=broken`, another device's memory maps but holds rubbish.

@@ -6,7 +6,7 @@ use crate::{
 use ccl_core::sync::Mutex;
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::os::{fd::AsRawFd, unix::fs::FileExt, unix::fs::MetadataExt};
 
@@ -115,6 +115,12 @@ fn remove(base: u64) -> Status {
     Ok(())
 }
 
+fn pretends_stale_mapping(handle: Handle) -> bool {
+    static SEEN: Mutex<BTreeSet<[u64; 2]>> = Mutex::new(BTreeSet::new());
+    std::env::var("CUDA_TEST_DRIVER_LINK").is_ok_and(|link| link == "stale")
+        && SEEN.lock().insert([handle.process, handle.bytes])
+}
+
 fn open(handle: Handle) -> Result<u64, i32> {
     let overlaps = |region: &Region| {
         matches!(region.kind, Kind::Imported(old)
@@ -122,7 +128,7 @@ fn open(handle: Handle) -> Result<u64, i32> {
     };
     if handle.process == u64::from(std::process::id()) {
         return Err(INVALID_CONTEXT);
-    } else if REGIONS.lock().values().any(overlaps) {
+    } else if REGIONS.lock().values().any(overlaps) || pretends_stale_mapping(handle) {
         return Err(ALREADY_MAPPED);
     }
     let path = format!("/proc/{}/fd/{}", handle.process, handle.descriptor);

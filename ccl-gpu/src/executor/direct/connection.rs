@@ -2,7 +2,7 @@
 //! and writes. If that cannot be done, or does not work, the two go through the proxy.
 
 use super::control::{Doorbells, Lane};
-use super::handshake::{DescriptorOffer, MemoryOffer, Setup, swap};
+use super::handshake::{DescriptorOffer, MAX_MAPPING_ATTEMPTS, MemoryOffer, Setup, swap};
 use super::order::Order;
 use super::runtime::{Runtime, random};
 use crate::kernel::Combine;
@@ -107,6 +107,8 @@ pub struct Link {
     /// Dropped first, as a mapping should be closed before its memory is freed.
     theirs: Arc<dyn Memory>,
     own: Arc<dyn Memory>,
+    /// Freeing these now could wait for the calls of other communicators.
+    _refused: Vec<Arc<dyn Memory>>,
     doorbells: Option<Doorbells>,
 }
 
@@ -246,9 +248,6 @@ async fn link(
 ) -> Result<Result<Link, Obstacle>> {
     let (channels, slot_bytes) = geometry(comm, own_card, their_card);
     let bytes = Link::header_bytes(channels) + 2 * channels * SLOTS * slot_bytes;
-    let own = Arc::<dyn Memory>::from(runtime.device.allocate(MemoryKind::PeerWritable, bytes)?);
-    runtime.clear(own.place(), Link::header_bytes(channels))?;
-
     let mut open_offers = Vec::new();
     let doorbells = match runtime.streams.as_ref().filter(|_| own_card.process != their_card.process) {
         Some(streams) => {
@@ -266,8 +265,24 @@ async fn link(
         (Some(streams), Some(file)) => Some(Doorbells::map(&**streams, &file)?),
         _ => None,
     };
-    let (theirs, mut obstacle) = (share(comm, runtime, peer, their_card, &own, bytes).await?, None);
-    let link = theirs.map(|theirs| Link { channels, slot_bytes, theirs, own: own.clone(), doorbells });
+    let mut refused = Vec::new();
+    let (own, theirs) = loop {
+        let own = Arc::<dyn Memory>::from(runtime.device.allocate(MemoryKind::PeerWritable, bytes)?);
+        runtime.clear(own.place(), Link::header_bytes(channels))?;
+        match share(comm, runtime, peer, their_card, &own, bytes).await? {
+            None if refused.len() + 1 < MAX_MAPPING_ATTEMPTS => refused.push(own),
+            theirs => break (own, theirs),
+        }
+    };
+    let link = theirs.map(|theirs| Link {
+        channels,
+        slot_bytes,
+        theirs,
+        own: own.clone(),
+        _refused: refused.clone(),
+        doorbells,
+    });
+    let mut obstacle = None;
     if let Some(link) = link.as_ref().filter(|_| !own_card.shares_gpu_with(their_card)) {
         obstacle = try_out(comm, runtime, peer, link).await?;
     }

@@ -122,6 +122,10 @@ impl DescriptorOffer {
     }
 }
 
+/// CUDA refuses to map memory at addresses where its owner has freed other memory that is still mapped, as after the
+/// owner alone has ended a communicator. The owner then keeps what was refused, and offers a new allocation.
+pub const MAX_MAPPING_ATTEMPTS: usize = 8;
+
 /// Device memory that a rank has exported for a peer in another context. All zeros is none.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]

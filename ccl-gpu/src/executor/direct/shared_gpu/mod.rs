@@ -10,7 +10,7 @@ mod recovery;
 mod rounds;
 
 use super::control::{SharedPage, Status, Word};
-use super::handshake::{DescriptorOffer, MemoryOffer, Pending, Setup, join_all, swap};
+use super::handshake::{DescriptorOffer, MAX_MAPPING_ATTEMPTS, MemoryOffer, Pending, Setup, join_all, swap};
 use super::prepared::Prepared;
 use super::runtime::Runtime;
 use crate::executor::call::{DeviceCall, INPUT, OUTPUT};
@@ -25,6 +25,7 @@ use ccl_transport::shm::memory_file;
 use imports::{Exports, Imports};
 use recovery::Recovery;
 use rounds::{BOUNCE_BYTES, Rounds};
+use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU64, Ordering::*};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
@@ -69,6 +70,8 @@ enum Role {
         recovery: Recovery,
         bounce: Box<dyn Memory>,
         bounce_at_leader: u64,
+        /// Freeing these now could wait for the calls of other communicators.
+        _refused: Vec<Box<dyn Memory>>,
     },
 }
 
@@ -140,6 +143,33 @@ pub struct SharedCall<'a> {
     pub prepared: &'a Prepared,
 }
 
+/// The leader's answer in place of an address, which asks for another bounce buffer.
+const NOT_MAPPED: u64 = 0;
+
+/// The leader gives a follower the `page` of flags, and maps its bounce buffer.
+async fn map_bounce(
+    comm: &Setup,
+    device: &dyn KernelDevice,
+    page: &OwnedFd,
+    rank: usize,
+) -> Result<Box<dyn Memory>> {
+    let mut attempt = 1;
+    loop {
+        let mut open_offers = Vec::new();
+        let page = page.try_clone().map_err(Error::system("share memory for flags"))?;
+        let offer =
+            Offer { memory: Zeroable::zeroed(), page: DescriptorOffer::new(page, rank, &mut open_offers)? };
+        match swap(comm, rank, offer).await?.memory.import(comm, rank, device) {
+            Err(_) if attempt < MAX_MAPPING_ATTEMPTS => swap(comm, rank, NOT_MAPPED).await?,
+            imported => {
+                let bounce = imported?.ok_or_else(|| missing("bounce buffer"))?;
+                return swap(comm, rank, bounce.place().address()).await.map(|_| bounce);
+            }
+        };
+        attempt += 1;
+    }
+}
+
 impl SharedGpu {
     pub async fn set_up(
         comm: &Setup,
@@ -151,33 +181,30 @@ impl SharedGpu {
         let page_bytes = pinned_bytes + 8 * imports::TABLE_WORDS * comm.size();
         let (role, file) = if comm.rank == 0 {
             let file = memory_file(page_bytes)?;
-            let shared = &file;
-            let meet = |rank| -> Pending<Result<_>> {
-                Box::pin(async move {
-                    let mut open_offers = Vec::new();
-                    let file = shared.try_clone().map_err(Error::system("share memory for flags"))?;
-                    let offer = Offer {
-                        memory: Zeroable::zeroed(),
-                        page: DescriptorOffer::new(file, rank, &mut open_offers)?,
-                    };
-                    let bounce = swap(comm, rank, offer).await?.memory.import(comm, rank, &**device)?;
-                    let bounce = bounce.ok_or_else(|| missing("bounce buffer"))?;
-                    swap(comm, rank, bounce.place().address()).await.map(|_| bounce)
-                })
-            };
+            let meet = |rank| -> Pending<Result<_>> { Box::pin(map_bounce(comm, &**device, &file, rank)) };
             let bounces =
                 join_all((1..comm.size()).map(meet).collect()).await.into_iter().collect::<Result<_>>()?;
             (Role::Leader { imports: Mutex::default(), bounces, own_bounce: OnceLock::new() }, file)
         } else {
-            let (bytes, mut open_offers) = (BOUNCE_BYTES + ENTRY_BYTES, Vec::new());
-            let bounce = device.allocate(MemoryKind::PeerWritable, bytes)?;
-            runtime.clear(entry_of(&*bounce), ENTRY_BYTES)?;
-            let memory = MemoryOffer::new(&**device, bounce.place().address(), bytes, 0, &mut open_offers)?;
-            let offer = swap(comm, 0, Offer { memory, page: Zeroable::zeroed() }).await?;
-            let file = offer.page.fetch(comm, 0)?.ok_or_else(|| missing("flags"))?;
-            let bounce_at_leader = swap(comm, 0, 0u64).await?;
-            let recovery = Recovery::new(statuses.clone());
-            (Role::Follower { exports: Mutex::default(), recovery, bounce, bounce_at_leader }, file)
+            let mut refused = Vec::new();
+            loop {
+                let (bytes, mut open_offers) = (BOUNCE_BYTES + ENTRY_BYTES, Vec::new());
+                let bounce = device.allocate(MemoryKind::PeerWritable, bytes)?;
+                runtime.clear(entry_of(&*bounce), ENTRY_BYTES)?;
+                let memory =
+                    MemoryOffer::new(&**device, bounce.place().address(), bytes, 0, &mut open_offers)?;
+                let offer = swap(comm, 0, Offer { memory, page: Zeroable::zeroed() }).await?;
+                let file = offer.page.fetch(comm, 0)?.ok_or_else(|| missing("flags"))?;
+                let bounce_at_leader = swap(comm, 0, NOT_MAPPED).await?;
+                if bounce_at_leader != NOT_MAPPED {
+                    let (exports, recovery) = (Mutex::default(), Recovery::new(statuses.clone()));
+                    break (
+                        Role::Follower { exports, recovery, bounce, bounce_at_leader, _refused: refused },
+                        file,
+                    );
+                }
+                refused.push(bounce);
+            }
         };
         let page = SharedPage::map(&*streams, &file, page_bytes, pinned_bytes)?;
         let shared_gpu =
