@@ -160,7 +160,8 @@ fn a_tuned_file_steers_the_job_and_must_be_the_same_everywhere() {
         let tuned = run("tune --collective allgather -b 3K -e 3K --duration 0.002 -o tuned", None);
         tuned.into_iter().for_each(|end| drop(end.success()));
         let text = std::fs::read_to_string(folder.path().join("0/tuned")).unwrap();
-        assert!(text.contains("shm+tcp") && text.contains("allgather          2     3  362-2896"), "{text}");
+        let has_rule = |line: &str| line.split_whitespace().take(4).eq(["allgather", "2", "3", "362-2896"]);
+        assert!(text.contains("shm+tcp") && text.lines().any(has_rule), "{text}");
 
         let bench = |files: [&str; 2]| -> Vec<Finished> {
             (0..2).for_each(|host| {

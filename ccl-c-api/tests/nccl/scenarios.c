@@ -1,6 +1,7 @@
 /* NCCL's API, as its users call it. */
 #include "rig.h"
 #include <signal.h>
+#include <stdint.h>
 
 /* Makes a call on fresh buffers, and checks the first `count` elements of `buffer`, as a function of i. */
 #define GIVES(call, buffer, count, expected)                              \
@@ -310,6 +311,11 @@ static void never_asked(void) {
     check_is_held(&gpu);
     OK(ncclCommAbort(comm));
 }
+
+// Older headers lack the name.
+#if NCCL_VERSION_CODE < NCCL_VERSION(2, 32, 0)
+#define ncclTimeout 8
+#endif
 
 /* On 2 ranks, with CCL_TIMEOUT. A program that never polls gets the error of its last call from the destroy. */
 static void late(void) {
