@@ -4,11 +4,11 @@
 //! - With `CUDA_DEVICE_MAX_CONNECTIONS=1`, all streams of a process share one queue.
 //! - Freeing or unmapping memory and loading a module wait for the device, and a call from the progress thread aborts.
 //! - Meanwhile those calls hold their context's lock, which a fill in that context needs.
-//! - Addresses are given out again at once, and fresh memory holds rubbish. With
-//! `stale`, a process's first allocation of each size is refused, as if an old mapping of its addresses were open.
+//! - Addresses are given out again at once, and fresh memory holds rubbish.
 //! - A handle cannot be opened while a mapping of an earlier allocation at its address is still open.
 //!
-//! It has four devices. With `CUDA_TEST_DRIVER_LINK=broken`, another device's memory maps but holds rubbish.
+//! It has four devices. With `CUDA_TEST_DRIVER_LINK=broken`, another device's memory maps but holds rubbish. With
+//! `stale`, a process's first allocation of each size is refused, as if an old mapping of its addresses were open.
 //! With `CUDA_TEST_DRIVER_CONTEXTS=1`, there is no memory for a context besides the primary one.
 //! It runs the kernel's source on the CPU; only a GPU runs the PTX.
 #![allow(non_snake_case, clippy::missing_safety_doc)]
