@@ -3,8 +3,14 @@
 
 use crate::{dispatch, sycl};
 use ccl::{Error, Result};
-use ccl_core::{Settings, settings::OnDeviceError, sync::Condvar, sync::Mutex};
-use std::{cell::Cell, ffi::c_void};
+use ccl_core::{Settings, log, settings::OnDeviceError, sync::Condvar, sync::Mutex};
+use std::ffi::{c_int, c_void};
+use std::{cell::Cell, process, ptr, sync::Once};
+
+unsafe extern "C" {
+    /// glibc's `atexit` that also gives the status.
+    fn on_exit(function: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+}
 
 static UNASKED: Mutex<Option<Error>> = Mutex::new(None);
 static ASKED: Condvar = Condvar::new();
@@ -33,8 +39,27 @@ fn note(error: &Error) {
     if dispatch::in_group() {
         IS_REFUSED_IN_GROUP.set(true);
     } else if may_end_process() {
+        static AT_EXIT: Once = Once::new();
+        // SAFETY: the library is never unloaded.
+        AT_EXIT.call_once(|| {
+            _ = unsafe { on_exit(at_exit, ptr::without_provenance_mut(process::id() as usize)) }
+        });
         UNASKED.lock().get_or_insert_with(|| error.clone());
     }
+}
+
+/// A program whose last call was refused must not report success. A forked child has made no such call.
+extern "C" fn at_exit(status: c_int, process_id: *mut c_void) {
+    if status != 0 || process_id.addr() != process::id() as usize {
+        return;
+    }
+    let Some(error) = UNASKED.lock().take() else { return };
+    log!(
+        Error,
+        "the program never asked for the error of a refused call, so its status is 1; CCL_ON_DEVICE_ERROR=release would leave it: {error}"
+    );
+    // SAFETY: glibc lets a handler call `exit`, and goes on with the remaining handlers.
+    unsafe { libc::exit(1) }
 }
 
 /// Makes a call on a stream, once any earlier error has been asked for. Another thread may be about to do that.

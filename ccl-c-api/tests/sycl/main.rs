@@ -211,6 +211,15 @@ fn a_program_that_goes_on_past_a_refused_call_is_ended() {
 
 #[test]
 #[ignore = "needs a SYCL runtime"]
+fn a_program_whose_last_call_was_refused_does_not_succeed() {
+    let (adapter, scenario) = (Adapter::LevelZeroV2, "ends_on_a_refusal");
+    let end = start("sycl-9", adapter, 1, scenario, &[], &prefix().join("lib")).remove(0);
+    end.failure(&["never asked for the error", "reach past its allocation"]);
+    passes("sycl-9", adapter, 1, scenario, &[("CCL_ON_DEVICE_ERROR", "release")]);
+}
+
+#[test]
+#[ignore = "needs a SYCL runtime"]
 fn a_call_that_cannot_be_recorded_ends_the_program() {
     let why = "every replay of its SYCL graph would skip it";
     is_ended_unless_the_setting_says_otherwise(Adapter::OpenCl, "records_a_call", 1, why);

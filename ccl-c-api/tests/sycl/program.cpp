@@ -272,6 +272,13 @@ void ignores_a_refusal() {
     for (size_t count : {1 << 28, 10}) onecclAllReduce(tensor.at(), tensor.at(), count, onecclFloat32, onecclSum, comm, &queue);
 }
 
+void ends_on_a_refusal() {
+    auto comm = join("ends_on_a_refusal");
+    auto queue = in_order_queue();
+    Tensor tensor(queue, 10);
+    onecclAllReduce(tensor.at(), tensor.at(), 1 << 28, onecclFloat32, onecclSum, comm, &queue);
+}
+
 // Replays take new inputs, between ordinary calls. The communicator's very first calls are the recorded ones.
 void graph() {
     auto queue = in_order_queue();
@@ -376,6 +383,7 @@ int main(int argc, char **argv) {
         {"call_at_exit", call_at_exit}, {"graph", graph}, {"never_asks", never_asks},
         {"ignores_a_refusal", ignores_a_refusal}, {"op_sync", op_sync}, {"xccl_on_cpp", xccl_on_cpp},
         {"records_a_call", records_a_call}, {"records_a_refused_group", records_a_refused_group},
+        {"ends_on_a_refusal", ends_on_a_refusal},
     };
     return play(argc, argv, scenarios);
 }
