@@ -69,7 +69,7 @@ fn programs_run_on_separate_gpus_on_a_shared_one_and_over_tcp() {
     let bench = build("scenarios.c", "");
     for variables in ["RANKS=2", "RANKS=4", "RANKS=4 DEVICES=1", "RANKS=4 CCL_ATL_SHM=0"] {
         for scenario in
-            "collectives types refusals without_blocking one_thread shrink_and_grow killed mismatch"
+            "collectives types pinned_memory refusals without_blocking one_thread shrink_and_grow killed mismatch"
                 .split(' ')
         {
             println!("{variables} {scenario}");

@@ -12,6 +12,7 @@ int cuMemcpyAsync(void *, const void *, size_t, void *), cuEventCreate(void **, 
 int cuEventElapsedTime(float *, void *, void *), cuStreamBeginCapture_v2(void *, int), cuStreamEndCapture(void *, void **);
 int cuGraphInstantiateWithFlags(void **, void *, unsigned long long), cuGraphLaunch(void *, void *);
 int cuGraphDestroy(void *), cuGraphExecDestroy(void *);
+int cuMemHostAlloc(void **, size_t, unsigned), cuMemHostRegister_v2(void *, size_t, unsigned);
 
 enum { N = 1001, MAX_RANKS = 8, ALL = MAX_RANKS * N, CUDA_NOT_READY = 600, STREAM_NON_BLOCKING = 1 };
 

@@ -120,6 +120,22 @@ typedef int ncclGinType_t, ncclGinConnectionType_t;
 ncclResult_t ncclCommQueryProperties(ncclComm_t, ncclCommProperties_t *);
 #endif
 
+static void pinned_memory(void) {
+    ncclComm_t comm;
+    Gpu gpu = join(&comm);
+    int *registered = aligned_alloc(4096, 1 << 16);
+    OK(cuMemHostAlloc((void **)&gpu.in, sizeof host, 0) || cuMemHostRegister_v2(registered, 1 << 16, 0));
+    int *in = gpu.in, *out = gpu.out = registered, next = (rank + 1) % size, previous = (rank + size - 1) % size;
+
+    GIVES(ncclAllReduce(in, out, N, ncclInt32, ncclSum, comm, gpu.stream) || cuStreamSynchronize(gpu.stream), out, N, sum_of_values(i));
+    GIVES(ncclAllGather(out, in, 1, ncclInt32, comm, gpu.stream) || cuStreamSynchronize(gpu.stream), in, size, -7);
+    GIVES(ncclGroupStart() || ncclSend(in, N, ncclInt32, next, comm, gpu.stream) ||
+              ncclRecv(out, N, ncclInt32, previous, comm, gpu.stream) || ncclGroupEnd() || cuStreamSynchronize(gpu.stream),
+          out, N, value(previous, i));
+    FAILS(ncclBcast(in, 1 << 28, ncclInt32, 0, comm, gpu.stream), ncclInvalidArgument, "past its allocation");
+    OK(ncclCommDestroy(comm));
+}
+
 static void refusals(void) {
     ncclComm_t comm, other;
     Gpu gpu = join(&comm);
@@ -364,6 +380,7 @@ static void one_sum(void) {
 int main(int argc, char **argv) {
     SCENARIO(collectives);
     SCENARIO(types);
+    SCENARIO(pinned_memory);
     SCENARIO(refusals);
     SCENARIO(without_blocking);
     SCENARIO(one_thread);

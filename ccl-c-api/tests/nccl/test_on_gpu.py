@@ -15,7 +15,9 @@ import pytest
 
 HERE, TREE = Path(__file__).parent, Path(os.environ["CCL_ROOT"])
 DEADLINE = int(os.environ.get("TEST_DEADLINE", 300))
-SCENARIOS = "collectives types refusals without_blocking one_thread shrink_and_grow killed mismatch".split()
+SCENARIOS = (
+    "collectives types pinned_memory refusals without_blocking one_thread shrink_and_grow killed mismatch"
+).split()
 
 on_2_and_4 = pytest.mark.parametrize("ranks", [2, 4])
 

@@ -23,6 +23,14 @@ impl Context {
         })
     }
 
+    /// Where the device sees pinned host memory. Registered memory may have another address there.
+    pub fn address_on_device(self, host: u64) -> Result<u64> {
+        // SAFETY: the call only writes the address.
+        self.enter(|api| {
+            api.get("map pinned memory", |at| unsafe { (api.cuMemHostGetDevicePointer_v2)(at, host, 0) })
+        })
+    }
+
     /// Memory at `place` that `release(key)` gives back.
     pub fn memory(
         self,
@@ -56,10 +64,16 @@ impl Drop for CudaMemory {
 }
 
 /// As [`Device::locate`](crate::Device::locate), for the device of that ordinal.
-pub fn locate(api: &Api, ordinal: i32, address: u64, bytes: usize) -> Result<Option<Allocation>> {
-    let (first, end) = (api.pointer(address)?, address.saturating_add(bytes as u64));
+pub fn locate(context: Context, ordinal: i32, address: u64, bytes: usize) -> Result<Option<Allocation>> {
+    let (api, end) = (context.api, address.saturating_add(bytes as u64));
+    let first = api.pointer(address)?;
+    let is_pinned = first.memory_type == MEMORY_TYPE_HOST && !first.is_managed;
+    if is_pinned && context.address_on_device(address) == Ok(address) {
+        let is_within = end <= first.range.end;
+        return is_within.then_some(None).ok_or_else(|| past_allocation(address, bytes, first.range.end));
+    }
     if first.memory_type != MEMORY_TYPE_DEVICE && !first.is_managed {
-        return Err(error!(InvalidArgument, "{address:#x} is not CUDA device memory"));
+        return Err(error!(InvalidArgument, "{address:#x} is not CUDA device memory, or pinned and mapped"));
     }
     if first.ordinal != ordinal && !first.is_managed {
         let theirs = first.ordinal;

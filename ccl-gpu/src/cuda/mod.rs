@@ -162,7 +162,7 @@ unsafe impl Device for CudaDevice {
         let Place::Pointer(address) = place else {
             return Err(error!(InvalidArgument, "CUDA takes a device pointer, not a cl_mem"));
         };
-        memory::locate(self.context.api, self.ordinal, address, bytes)
+        memory::locate(self.context, self.ordinal, address, bytes)
     }
 
     fn prepare(&self, _format: Format) -> Result<()> {

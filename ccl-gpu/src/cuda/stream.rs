@@ -21,7 +21,7 @@ impl Streams for CudaDevice {
         // SAFETY: the caller vouches for the mapping.
         self.context.enter(|api| unsafe {
             api.check((api.cuMemHostRegister_v2)(host, bytes, HOST_MAPPED), action)?;
-            let address = api.get(action, |at| (api.cuMemHostGetDevicePointer_v2)(at, host, 0));
+            let address = self.context.address_on_device(host);
             let place = Place::Pointer(*address.as_ref().unwrap_or(&0));
             let memory = self.context.memory(place, api.cuMemHostUnregister, host);
             address.map(|_| memory)
