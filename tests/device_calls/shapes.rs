@@ -136,6 +136,27 @@ fn sends_and_receives() {
     }
 }
 
+#[test]
+#[ignore = "needs a device"]
+fn a_long_send_that_its_tag_stages_warns_once() {
+    if let Some(rank) = test_support::rank() {
+        let Rig { comm, mut queue, .. } = Rig::new(0);
+        let mut buffer = queue.upload(&vec![0u8; 1 << 20]).unwrap();
+        for tag in [0, 1, 2] {
+            match rank {
+                0 => comm.on(&mut queue).send(&buffer, 1, tag).unwrap(),
+                _ => comm.on(&mut queue).recv(&mut buffer, 0, tag).unwrap(),
+            }
+        }
+        queue.download(&buffer).unwrap();
+        return comm.close().unwrap();
+    }
+    let ends = test_support::start_ranks(2, |_, _| {}).into_iter().map(|rank| rank.finish().success());
+    let warnings: Vec<_> =
+        ends.map(|end| end.stderr.matches("a send with a tag is staged").count()).collect();
+    assert_eq!(warnings, [usize::from(backend() != ccl::device::Backend::OpenCl), 0]);
+}
+
 /// These have tag 0, so on one host they go from device to device.
 #[test]
 #[ignore = "needs a device"]

@@ -15,7 +15,7 @@ use crate::executor::slabs::Slabs;
 use crate::executor::transfer::{Transfer, pair_self_sends};
 use crate::program::{Area, FIFO_BYTES, Fifo, FifoKind, Operand, Program, SLOTS, Step};
 use ccl_core::comm::{Comm, OwnedCall, Ring};
-use ccl_core::{Call, Collective, Result, error};
+use ccl_core::{Call, Collective, Result, error, warnings::warn_once};
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 const MIN_CHUNK_BYTES: usize = 16 << 10;
@@ -23,11 +23,28 @@ const MIN_CHUNK_BYTES: usize = 16 << 10;
 /// A longer message passes through the proxy in a ring of slots of about this size.
 const PROXIED_SLOT_BYTES: usize = 1 << 20;
 
+/// A shorter message loses too little in host memory to be worth a warning.
+const MIN_WARNED_BYTES: usize = 1 << 20;
+
+fn may_link(comm: &Comm, peer: usize) -> bool {
+    let is_neighbour = peer < comm.size() && comm.topology.host_of(peer) == comm.topology.host_of(comm.rank);
+    is_neighbour && peer != comm.rank && super::uses_links(comm)
+}
+
 /// The rank that a send or receive has to be connected to, if it is one for the FIFOs.
 pub fn linked_peer(comm: &Comm, call: &Call) -> Option<usize> {
-    let peer = call.root;
-    let is_neighbour = peer < comm.size() && comm.topology.host_of(peer) == comm.topology.host_of(comm.rank);
-    (call.tag == 0 && is_neighbour && peer != comm.rank && super::uses_links(comm)).then_some(peer)
+    (call.tag == 0 && may_link(comm, call.root)).then_some(call.root)
+}
+
+fn warn_if_staged_by_tag(transfer: &Transfer) {
+    let call = transfer.call.arguments();
+    if transfer.sends()
+        && transfer.bytes() >= MIN_WARNED_BYTES
+        && call.tag != 0
+        && may_link(&transfer.comm, call.root)
+    {
+        warn_once("a send with a tag is staged through host memory, which is slow: with tag 0 it goes from device to device".into());
+    }
 }
 
 pub fn check_source(comm: &Comm, call: &Call) -> Result<()> {
@@ -137,6 +154,7 @@ pub fn prepare(
             group.may_suspend &= connection.is_time_sliced;
             group.prepared.traffic.extend(sends.then_some((call.root, bytes)));
         } else if is_proxied {
+            warn_if_staged_by_tag(transfer);
             let slot_bytes = proxied_slot_bytes(transfer);
             // The slabs are registered with the first communicator's network.
             let memory = match Arc::ptr_eq(&transfer.comm, &transfers[0].comm) {
