@@ -8,8 +8,9 @@ use std::time::Duration;
 /// A wake-up costs 13 to 25 µs, which after this long is little.
 pub(super) const YIELD_TIME: Duration = Duration::from_millis(1);
 
-/// Sleepers wake this often to look for dead peers, whom nobody announces.
-pub(super) const MAX_SLEEP: Duration = Duration::from_millis(50);
+/// Sleepers wake this often to look for dead peers, whom nobody announces. In a long wait they wake half as often,
+/// since the wake-ups are all that it costs.
+pub(super) const WAKE_EVERY: Duration = Duration::from_millis(50);
 
 /// What one attempt to advance a lane's non-blocking calls achieved.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -31,7 +32,7 @@ pub(super) fn wait_key(eventcount: &EventCount) -> WaitKey {
 /// Where no eventcount will be notified, naps are a small part of the wait so far, which bounds both delay and cost.
 pub(super) fn sleep_limit(status: PollStatus, waited: Duration) -> Duration {
     match status {
-        PollStatus::Stuck => waited.clamp(YIELD_TIME, MAX_SLEEP),
+        PollStatus::Stuck => waited.clamp(YIELD_TIME, (waited / 8).clamp(WAKE_EVERY, 2 * WAKE_EVERY)),
         _ => {
             let longest = (waited / 256).clamp(Duration::from_millis(4), Duration::from_millis(16));
             (waited / 8).clamp(Duration::from_micros(50), longest)

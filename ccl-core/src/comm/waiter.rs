@@ -1,6 +1,6 @@
 //! How a caller waits: spin, then yield, then sleep.
 
-use super::sleep::{MAX_SLEEP, YIELD_TIME, sleep_limit, wait_key};
+use super::sleep::{WAKE_EVERY, YIELD_TIME, sleep_limit, wait_key};
 use super::{Comm, PollStatus, progress};
 use crate::eventcount::WaitKey;
 use crate::flight_recorder::FlightRecorder;
@@ -92,7 +92,7 @@ impl Waiter {
             return comm.register_sleeper(*self.wait_key.insert(wait_key(comm.eventcount)));
         };
         comm.eventcount.sleep(wait_key, sleep_limit(status, waited));
-        if waited >= self.asked_at + MAX_SLEEP {
+        if waited >= self.asked_at + WAKE_EVERY {
             self.asked_at = waited;
             if check_interrupt().is_err() {
                 comm.abort("was interrupted");
