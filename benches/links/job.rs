@@ -92,10 +92,10 @@ impl Cluster {
         self.run(job, &format!("allreduce {} {}", job.bytes, job.calls), variables)
     }
 
-    /// The largest share of a core that a rank uses while one is so many `seconds` late.
-    pub fn wait(&self, seconds: f64) -> f64 {
+    /// The largest share of a core that a waiter uses while one rank is so many `seconds` late, or that rank's own.
+    pub fn wait(&self, seconds: f64, of_late_rank: bool) -> f64 {
         let seconds = if self.is_short { 0.1 } else { seconds };
-        self.run(self.job(self.count, 2, 0, 1), &format!("wait {seconds}"), &[])
+        self.run(self.job(self.count, 2, 0, 1), &format!("wait {seconds} {of_late_rank}"), &[])
     }
 
     /// As [`allreduce`](Self::allreduce).

@@ -102,6 +102,8 @@ fn encryption(cluster: &Cluster) {
 }
 
 fn wait(cluster: &Cluster) {
-    heading(&["4 hosts of 2 ranks", "share of a core that the busiest waiter uses"]);
-    println!("| a rank is 10 s late | {:.2}% |", 100.0 * cluster.wait(10.0));
+    heading(&["4 hosts of 2 ranks, of which one is 10 s late", "share of a core"]);
+    for (name, of_late_rank) in [("the busiest waiter", false), ("the late rank, which answers them", true)] {
+        println!("| {name} | {:.2}% |", 100.0 * cluster.wait(10.0, of_late_rank));
+    }
 }

@@ -13,7 +13,7 @@ pub fn run(task: &str) {
     let comm = ccl::init().unwrap();
     let figure = match task.split(' ').collect::<Vec<_>>()[..] {
         ["allreduce", bytes, calls] => allreduce(&comm, bytes.parse().unwrap(), calls.parse().unwrap()),
-        ["wait", seconds] => wait(&comm, seconds.parse().unwrap()),
+        ["wait", seconds, of_late] => wait(&comm, seconds.parse().unwrap(), of_late.parse().unwrap()),
         _ => panic!("there is no task {task}"),
     };
     println!("{figure}");
@@ -43,15 +43,17 @@ fn allreduce(comm: &Communicator, bytes: usize, calls: usize) -> f64 {
     seconds[calls / 2]
 }
 
-/// The share of a core that this process uses in a call to which one rank comes late.
-fn wait(comm: &Communicator, lateness: f64) -> f64 {
+/// The share of a core that this process uses in a call to which one rank comes late. Either that rank or the
+/// others report it, and the rest 0.
+fn wait(comm: &Communicator, lateness: f64, of_late_rank: bool) -> f64 {
     let used = || Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap();
     let sum = || comm.allreduce(&mut [0f32; 256], Op::Sum).unwrap();
     sum();
     let (before, began) = (used(), Instant::now());
-    if comm.rank() == comm.size() / 2 + 1 {
+    let is_late = comm.rank() == comm.size() / 2 + 1;
+    if is_late {
         std::thread::sleep(Duration::from_secs_f64(lateness));
     }
     sum();
-    (used() - before).div_duration_f64(began.elapsed())
+    if is_late == of_late_rank { (used() - before).div_duration_f64(began.elapsed()) } else { 0.0 }
 }
