@@ -40,8 +40,8 @@ fn note(error: &Error) {
         IS_REFUSED_IN_GROUP.set(true);
     } else if may_end_process() {
         static AT_EXIT: Once = Once::new();
-        // SAFETY: the library is never unloaded.
         AT_EXIT.call_once(|| {
+            // SAFETY: the library is never unloaded.
             _ = unsafe { on_exit(at_exit, ptr::without_provenance_mut(process::id() as usize)) }
         });
         UNASKED.lock().get_or_insert_with(|| error.clone());

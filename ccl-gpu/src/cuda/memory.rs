@@ -26,8 +26,8 @@ impl Context {
     /// Where the device sees pinned host memory. Registered memory may have another address there.
     pub fn address_on_device(self, host: u64) -> Result<u64> {
         // SAFETY: the call only writes the address.
-        self.enter(|api| {
-            api.get("map pinned memory", |at| unsafe { (api.cuMemHostGetDevicePointer_v2)(at, host, 0) })
+        self.enter(|api| unsafe {
+            api.get("map pinned memory", |at| (api.cuMemHostGetDevicePointer_v2)(at, host, 0))
         })
     }
 
