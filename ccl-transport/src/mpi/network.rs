@@ -86,6 +86,7 @@ unsafe impl Network for Mpi {
             },
             // The least that the standard allows.
             max_tag: 32767,
+            ports: 1,
             // MPI cannot give up a transfer that has begun, so it never gets the caller's memory.
             direct_from: None,
             preposted_receives: 0,

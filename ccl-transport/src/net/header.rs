@@ -1,6 +1,6 @@
 //! The start of every eager message.
 
-use super::{EAGER_TAG, Limits, MAIN_PORT, MAX_STRIPES, NodeId, PORTS, network::TAGS_PER_PORT, with_port};
+use super::{EAGER_TAG, Limits, MAX_STRIPES, NodeId, with_port};
 use bytemuck::{Pod, Zeroable};
 
 /// A whole cache line, so that a payload behind it is aligned for any type.
@@ -64,8 +64,7 @@ impl Header {
             }
             _ => false,
         };
-        let ports = if limits.max_tag < TAGS_PER_PORT { PORTS } else { MAIN_PORT + 1 };
-        (sound && usize::from(header.port) < ports).then_some(header)
+        (sound && usize::from(header.port) < limits.ports).then_some(header)
     }
 
     /// The tag of the body's first piece, as the network takes it.

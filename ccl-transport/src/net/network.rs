@@ -25,7 +25,7 @@ pub const PORTS: usize = 4;
 pub const MAIN_PORT: Port = 0;
 
 /// A network with further ports has no tags from here on, and gets a piece's port in the bits above.
-pub(super) const TAGS_PER_PORT: u32 = 1 << 30;
+const TAGS_PER_PORT: u32 = 1 << 30;
 
 pub fn with_port(port: Port, tag: u32) -> u32 {
     port as u32 * TAGS_PER_PORT + tag
@@ -53,8 +53,10 @@ pub struct Limits {
     pub eager_bytes: usize,
     /// The largest tag: 32,767 or more.
     pub max_tag: u32,
+    /// How many ports a piece may come to: 1 to [`PORTS`].
+    pub ports: usize,
     /// The longest piece of a body. Consecutive pieces have consecutive tags, to stripe by. Ranks may differ in it
-    /// only if it is 32 KiB or more, and no receive is preposted.
+    /// only if it is 32 KiB or more, and no receive is preposted. The sender cuts, so a receive may be longer.
     pub piece_bytes: usize,
     /// The size from which bodies use the caller's memory. `None` if [`Network::cancel`] cannot be kept.
     pub direct_from: Option<usize>,

@@ -7,8 +7,8 @@ use super::{
     retry::{EAGER_TIME, Retry},
 };
 use crate::net::{
-    Completion, EAGER_TAG, Fabric, Limits, MAIN_PORT, Network, Peer, Port, Posted, Region, Sending, Span,
-    Token, set_entry, split_port,
+    Completion, EAGER_TAG, Fabric, Limits, MAIN_PORT, Network, PORTS, Peer, Port, Posted, Region, Sending,
+    Span, Token, set_entry, split_port,
 };
 use ccl_core::transport::{DeviceInterface, DeviceMemory};
 use ccl_core::{Result, error};
@@ -61,6 +61,7 @@ unsafe impl Network for Ofi {
             eager_bytes,
             piece_bytes,
             max_tag: (1 << tag_bits) - 1,
+            ports: PORTS,
             direct_from,
             preposted_receives: self.preposted_receives,
             callers_only: false,

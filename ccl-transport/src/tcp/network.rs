@@ -304,6 +304,7 @@ unsafe impl Network for Tcp {
             eager_bytes: EAGER_BYTES,
             piece_bytes: NETWORK_MESSAGE_BYTES,
             max_tag: u32::MAX,
+            ports: 1,
             direct_from: Some(0),
             preposted_receives: 0,
             callers_only: false,

@@ -18,6 +18,7 @@ const LIMITS: Limits = Limits {
     eager_bytes: 256,
     piece_bytes: 100_000,
     max_tag: 61,
+    ports: 1,
     direct_from: Some(1000),
     preposted_receives: 0,
     callers_only: false,
@@ -68,10 +69,11 @@ impl Jumble {
             span.region
                 .is_none_or(|it| self.regions[it].start <= start && start + span.len <= self.regions[it].end)
         );
-        assert!(
-            tag <= self.limits.max_tag
-                && span.len <= if tag == EAGER_TAG { LIMITS.eager_bytes } else { LIMITS.piece_bytes }
-        );
+        assert!(tag <= self.limits.max_tag);
+        // A damaged header may look like that of a peer which cuts longer pieces, as it is allowed to.
+        let is_from_noisy = ends.0 == Some(0) && self.own != 0 && self.ether.lock().unwrap().noisy;
+        let piece_bytes = if is_from_noisy { LIMITS.message_bytes } else { LIMITS.piece_bytes };
+        assert!(span.len <= if tag == EAGER_TAG { LIMITS.eager_bytes } else { piece_bytes });
         Operation { ends, tag, span, token: Some(token), own: Vec::new() }
     }
 }
@@ -176,8 +178,9 @@ unsafe impl Network for Jumble {
     }
 }
 
-fn with_noise(size: usize, limits: Limits, noisy: bool) -> World {
-    let (random, completions) = (SmallRng::seed_from_u64(7), vec![Vec::new(); size]);
+fn with_noise(size: usize, limits: Limits, noise_seed: Option<u64>) -> World {
+    let (random, noisy) = (SmallRng::seed_from_u64(noise_seed.unwrap_or(7)), noise_seed.is_some());
+    let completions = vec![Vec::new(); size];
     let ether =
         Arc::new(Mutex::new(Ether { random, sends: Vec::new(), receives: Vec::new(), completions, noisy }));
     let open = |own| {
@@ -188,17 +191,21 @@ fn with_noise(size: usize, limits: Limits, noisy: bool) -> World {
 }
 
 pub fn world(size: usize) -> World {
-    with_noise(size, LIMITS, false)
+    with_noise(size, LIMITS, None)
 }
 
 /// The same with enough tags to predict them, for the first few communicators.
 pub fn world_with_preposted_receives(size: usize) -> World {
-    with_noise(size, Limits { max_tag: 8191, preposted_receives: 20, ..LIMITS }, false)
+    with_noise(size, Limits { max_tag: 8191, preposted_receives: 20, ..LIMITS }, None)
 }
 
 #[test]
 fn damaged_headers_harm_no_other_peer() {
-    let mut world = with_noise(3, LIMITS, true);
+    (0..5).for_each(damage_headers);
+}
+
+fn damage_headers(seed: u64) {
+    let mut world = with_noise(3, LIMITS, Some(seed));
     for round in 0..300 {
         let ranks = &mut (world.communicator)();
         for len in [0, 100, 192, 193, 5000].repeat(4) {

@@ -62,6 +62,7 @@ unsafe impl Network for Babbler {
             eager_bytes,
             piece_bytes,
             max_tag: 32_767,
+            ports: 1,
             direct_from: None,
             preposted_receives: 0,
             callers_only: false,

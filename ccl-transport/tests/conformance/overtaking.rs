@@ -32,6 +32,7 @@ unsafe impl Network for Loopback {
             eager_bytes: 128,
             piece_bytes: 512 << 10,
             max_tag: 32_767,
+            ports: 1,
             direct_from: None,
             preposted_receives: 0,
             callers_only: false,
