@@ -144,6 +144,24 @@ fn a_call_works_after_the_threads_variables_are_gone() {
 
 #[test]
 #[ignore = "needs a SYCL runtime"]
+fn an_exit_lets_queued_calls_end_before_opencl_shuts_down() {
+    // It is a race, which one run may win by luck.
+    for runtime in ["sycl-8", "sycl-9"].repeat(3) {
+        assert_eq!(passes(runtime, Adapter::OpenCl, 2, "early_exit", &[]), "");
+    }
+}
+
+#[test]
+#[ignore = "needs a SYCL runtime"]
+fn an_exit_aborts_a_queued_call_whose_peer_never_comes() {
+    let release = [("CCL_ON_DEVICE_ERROR", "release")];
+    let ranks = start("sycl-8", Adapter::OpenCl, 2, "exit_alone", &release, &prefix().join("lib"));
+    ranks.iter().for_each(|rank| assert!(rank.status.success(), "{rank}"));
+    assert!(ranks[1].stderr.contains("exited while its device calls were queued"), "{}", ranks[1]);
+}
+
+#[test]
+#[ignore = "needs a SYCL runtime"]
 fn a_recorded_graph_replays_its_call() {
     assert_eq!(passes("sycl-9", Adapter::LevelZeroV2, 2, "graph", &[]), "");
 }

@@ -361,6 +361,16 @@ void early_exit() {
     onecclBroadcast(data, data, 4, onecclFloat32, 0, comm, &queue);
 }
 
+// Rank 0 ends with a call queued that rank 1 never makes.
+void exit_alone() {
+    auto comm = join("exit_alone");
+    static auto queue = in_order_queue();
+    auto *data = sycl::malloc_device<float>(4, queue);
+    if (rank == 0) OK(onecclAllReduce(data, data, 4, onecclFloat32, onecclSum, comm, &queue));
+    float value = 0;
+    if (rank == 1) CHECK(onecclRecv(&value, 1, onecclFloat32, 0, comm, nullptr) != onecclSuccess);
+}
+
 // As from the destructor of a static, which runs after those of the thread's own variables.
 void call_at_exit() {
     static auto comm = join("call_at_exit");
@@ -383,7 +393,7 @@ int main(int argc, char **argv) {
         {"call_at_exit", call_at_exit}, {"graph", graph}, {"never_asks", never_asks},
         {"ignores_a_refusal", ignores_a_refusal}, {"op_sync", op_sync}, {"xccl_on_cpp", xccl_on_cpp},
         {"records_a_call", records_a_call}, {"records_a_refused_group", records_a_refused_group},
-        {"ends_on_a_refusal", ends_on_a_refusal},
+        {"ends_on_a_refusal", ends_on_a_refusal}, {"exit_alone", exit_alone},
     };
     return play(argc, argv, scenarios);
 }

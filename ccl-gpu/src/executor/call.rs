@@ -1,5 +1,6 @@
 //! A call on device memory, and the checks of its arguments.
 
+use super::exit::DriverUser;
 use crate::{Allocation, Device, Memory, Place, RawQueue, StreamBlock};
 use crate::{kernel::Arithmetic, program::Launch};
 use ccl_core::comm::{Comm, Extent, OwnedCall, extent};
@@ -130,10 +131,18 @@ pub(super) struct DeviceCall {
     pub factor: u64,
     pub factor_at: Option<Place>,
     pub retained: Vec<Arc<dyn Memory>>,
+    /// On OpenCL.
+    _driver_user: Option<DriverUser>,
 }
 
 impl DeviceCall {
-    pub fn new(comm: &Comm, device: &Arc<dyn Device>, call: &Call, on: &On) -> Result<Self> {
+    pub fn new(
+        comm: &Comm,
+        device: &Arc<dyn Device>,
+        call: &Call,
+        on: &On,
+        driver_user: Option<DriverUser>,
+    ) -> Result<Self> {
         let extent = extent(call, comm.rank, comm.size())?;
         let (mut arithmetic, factor) = match call.collective.reduces() {
             true => Arithmetic::new(call.dtype, &call.op, comm.size())?,
@@ -179,6 +188,7 @@ impl DeviceCall {
             factor,
             factor_at,
             retained,
+            _driver_user: driver_user,
         })
     }
 

@@ -3,7 +3,7 @@
 use super::call::{CallerQueue, DeviceCall};
 use super::direct::{Connection, Direct, Started};
 use super::timing::{Pending, Timer};
-use super::{failure::Policy, staged::Staged, transfer::Transfer};
+use super::{exit::DriverUser, failure::Policy, staged::Staged, transfer::Transfer};
 use crate::{Device, Execution};
 use ccl_core::comm::{Comm, Request};
 use ccl_core::{Error, Result};
@@ -45,6 +45,13 @@ impl DeviceState {
         match &mut self.path {
             Path::Direct(direct) => Some(direct),
             Path::Staged(_) => None,
+        }
+    }
+
+    pub fn driver_user(&self) -> Option<DriverUser> {
+        match &self.path {
+            Path::Direct(_) => None,
+            Path::Staged(staged) => Some(staged.driver_user()),
         }
     }
 

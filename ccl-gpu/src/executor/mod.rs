@@ -4,6 +4,7 @@
 mod call;
 mod device_state;
 mod direct;
+mod exit;
 mod failure;
 mod group;
 mod reducer;
@@ -182,7 +183,7 @@ impl Engine {
             Some(_) => direct::check_source(&self.comm, call)?,
             None => on.queue.check_is_not_recording()?,
         }
-        DeviceCall::new(&self.comm, &device.device, call, on)
+        DeviceCall::new(&self.comm, &device.device, call, on, device.driver_user())
     }
 
     /// A caller that ignores this error must not find its input where the result should be.

@@ -1,5 +1,6 @@
 //! A caller's queue that is blocked, and the device work that is done meanwhile.
 
+use crate::executor::exit::DriverUser;
 use crate::executor::failure::{Holder, Policy};
 use crate::executor::timing::Pending;
 use crate::{Command, Memory, Place, SideQueue, StreamBlock, driver::monotonic};
@@ -35,6 +36,7 @@ pub struct Outputs {
     pub ranges: Vec<(Place, usize)>,
     pub retained: Vec<Arc<dyn Memory>>,
     pub holds: bool,
+    pub user: Option<DriverUser>,
 }
 
 struct Failed {
@@ -54,11 +56,16 @@ impl Side {
     /// The queue's earlier work may still write the output, and may take any time, so a thread waits for that.
     fn end_failed(self: &Arc<Self>, call: Failed) {
         let (calls, has_thread) = &mut *self.failed.lock();
-        calls.push(call);
         if !*has_thread {
-            let side = self.clone();
-            *has_thread = thread::spawn("ccl-device-fill", move || side.serve_failed()).is_ok();
+            // The thread may be the last owner of the side queue.
+            let (side, user) = (self.clone(), call.outputs.user.clone());
+            let serve = move || {
+                side.serve_failed();
+                drop((side, user));
+            };
+            *has_thread = thread::spawn("ccl-device-fill", serve).is_ok();
         }
+        calls.push(call);
     }
 
     fn serve_failed(&self) {
@@ -79,7 +86,8 @@ impl Side {
 
     /// Says whether the queue may go on. A device that fails here runs nothing more either.
     fn try_end(&self, Failed { block, outputs }: &mut Failed, ones: Place) -> bool {
-        if block.reached() == Ok(false) {
+        // Once it is filled, a held call stays out of the driver, which may be shutting down.
+        if !outputs.ranges.is_empty() && block.reached() == Ok(false) {
             return false;
         }
         for (place, bytes) in outputs.ranges.drain(..) {

@@ -7,6 +7,7 @@ mod staging;
 mod transfers;
 
 use super::call::{CallerQueue, DeviceCall, OUTPUT};
+use super::exit::{DriverUser, DriverUsers};
 use super::failure::Policy;
 use super::task::{Turn, task};
 use super::timing::Pending;
@@ -28,6 +29,7 @@ pub struct Staged {
     slabs: Slabs,
     side: Arc<Side>,
     device: Arc<dyn StagedDevice>,
+    users: Arc<DriverUsers>,
 }
 
 impl Staged {
@@ -40,7 +42,12 @@ impl Staged {
             slabs: Slabs::default(),
             side,
             device,
+            users: DriverUsers::new(comm),
         })
+    }
+
+    pub fn driver_user(&self) -> DriverUser {
+        self.users.add()
     }
 
     /// # Safety
@@ -52,6 +59,7 @@ impl Staged {
     ) -> Result<BlockedQueue> {
         let mut outputs = Outputs {
             holds: self.policy.holds(matches!(queue, CallerQueue::Foreign(_))),
+            user: Some(self.driver_user()),
             ..Outputs::default()
         };
         for call in calls {
